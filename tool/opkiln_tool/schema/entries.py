@@ -1,0 +1,192 @@
+"""Builds one op or optimiser from validated data, with the checks that need no expression graph."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Literal, cast
+
+from .document import Node, quoted
+from .formulas import Report, parse_formula
+from .model import Formula, Input, InputKind, Loss, Op, Optimizer, Param
+from .names import BUILTIN_PACKAGE, OPTIMIZER_NAMES, name_fault, reserved_arguments
+from .params import read_param
+from .problems import Location, suggestion
+
+Named = tuple[str, Location]
+
+
+def read_doc(node: Node) -> str:
+    # A YAML block ends in a line break that the same text in JSON lacks.
+    return str(node.scalar_of("doc") or "").replace("\r\n", "\n").strip()
+
+
+def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool) -> Op:
+    """`whole` is false if validation took parts out; rules that relate fields would then mislead."""
+    inputs = tuple(map(_read_input, node.items_of("inputs"))) or (
+        Input("x", "plain", None, node.key_location),
+    )
+    outputs = _read_names(node, "outputs")
+    backward = {
+        key: parse_formula(formula, report, in_backward=True) or ()
+        for key, formula in node.fields_of("backward").items()
+    }
+    op = Op(
+        name=name,
+        doc=read_doc(node),
+        inputs=inputs,
+        params=_read_params(node, report),
+        outputs=tuple(output for output, _ in outputs),
+        formula=_read_formula(node, "formula", report),
+        backward={item.name: backward[item.name] for item in inputs if item.name in backward},
+        loss=_read_loss(node, report),
+        axis=cast(Literal["one", "last", "any"], node.scalar_of("axis") or "one"),
+        dtype_argument=node.scalar_of("dtype_argument") is True,
+        operator=cast(str | None, node.scalar_of("operator")),
+        location=node.key_location,
+    )
+    input_names = [(item.name, item.location) for item in inputs]
+    param_names = [(param.name, param.location) for param in op.params]
+    _check_reserved([*input_names, *param_names], reserved_arguments(op), report)
+    _check_names({"an input": input_names, "a param": param_names, "an output": outputs}, report)
+    if whole:
+        _check_inputs(op, report)
+        _check_results(op, outputs, report)
+        _check_backward(op, node.fields_of("backward"), report)
+        if op.operator:
+            _check_operator(op, package, node.fields["operator"].location, report)
+    return op
+
+
+def read_optimizer(name: str, node: Node, report: Report, *, whole: bool) -> Optimizer:
+    params = _read_params(node, report)
+    state = _read_names(node, "state")
+    update = _read_formula(node, "update", report)
+    param_names = [(param.name, param.location) for param in params]
+    _check_reserved([*param_names, *state], OPTIMIZER_NAMES, report)
+    _check_names({"a param": param_names, "a state array": state}, report)
+    _check_required_first(params, report)
+    if whole and update:
+        _check_assigns(update, "every line of an update must assign", report)
+        if all(line.target for line in update):
+            _check_assigned([("p", update[-1].location), *state], update, "update", report)
+    return Optimizer(
+        name, read_doc(node), params, tuple(name for name, _ in state), update, node.key_location
+    )
+
+
+def _read_input(node: Node) -> Input:
+    name = node.fields.get("name", node)
+    kind = cast(InputKind, node.scalar_of("kind") or "plain")
+    # Without a name, `validate` has reported the input, and the stand-in lets the checks go on.
+    text = name.value if isinstance(name.value, str) else f"input_at_{node.start}"
+    return Input(text, kind, cast(float | None, node.scalar_of("default")), name.location)
+
+
+def _read_names(node: Node, key: str) -> list[Named]:
+    return [(str(item.value), item.location) for item in node.items_of(key)]
+
+
+def _read_params(node: Node, report: Report) -> tuple[Param, ...]:
+    return tuple(read_param(name, param, report) for name, param in node.fields_of("params").items())
+
+
+def _read_formula(node: Node, key: str, report: Report) -> Formula:
+    return (parse_formula(node.fields[key], report) or ()) if key in node.fields else ()
+
+
+def _read_loss(node: Node, report: Report) -> Loss | None:
+    if "loss" not in node.fields or node.scalar_of("loss") is False:
+        return None
+    lines = _read_formula(node.fields["loss"], "ignore", report)
+    if len(lines) > 1 or (lines and lines[0].target):
+        report(lines[0].location, '"ignore" is one condition, such as "target == ignore_index"')
+    return Loss(lines[0] if lines else None)
+
+
+def _check_reserved(names: Iterable[Named], reserved: frozenset[str], report: Report) -> None:
+    for name, location in names:
+        if name in reserved:
+            report(location, f'the name "{name}" is reserved: the generated code has its own; choose another')
+
+
+def _check_names(groups: dict[str, list[Named]], report: Report) -> None:
+    roles: dict[str, str] = {}
+    for role, names in groups.items():
+        for name, location in names:
+            if fault := name_fault(name):
+                report(location, fault)
+            elif name in roles:
+                report(location, f'"{name}" is already the name of {roles[name]}')
+            roles.setdefault(name, role)
+
+
+def _check_inputs(op: Op, report: Report) -> None:
+    if not any(item.kind == "plain" and item.default is None for item in op.inputs):
+        report(
+            op.inputs[0].location, "an op needs a plain input with no default, to give the result its shape"
+        )
+    for item in op.inputs:
+        if item.kind == "index" and item.default is not None:
+            report(item.location, f"the index {quoted(item.name)} cannot have a default")
+    for before, item in itertools.pairwise(op.inputs):
+        if before.default is not None and item.default is None:
+            report(
+                item.location,
+                f"input {quoted(item.name)} must come before the optional {quoted(before.name)}",
+            )
+    if len(op.inputs) == 1:
+        _check_required_first(op.params, report)
+
+
+def _check_required_first(params: Sequence[Param], report: Report) -> None:
+    """For params that callers may pass by position."""
+    for before, param in itertools.pairwise(params):
+        if before.default is not None and param.default is None:
+            message = (
+                f"param {quoted(param.name)} has no default, so it must come before {quoted(before.name)}"
+            )
+            report(param.location, message)
+
+
+def _check_results(op: Op, outputs: list[Named], report: Report) -> None:
+    if not outputs:
+        _check_assigns(op.formula[:-1], "every line but the last must assign", report)
+        return
+    if op.loss:
+        report(outputs[0][1], 'a loss has one result, so it takes no "outputs"')
+    _check_assigns(op.formula, 'with "outputs", every line must assign', report)
+    if op.formula:
+        _check_assigned(outputs, op.formula, "formula", report)
+
+
+def _check_assigns(lines: Formula, rule: str, report: Report) -> None:
+    for line in lines:
+        if not line.target:
+            report(line.location, f'{rule}: write "name = ..."')
+
+
+def _check_assigned(names: list[Named], lines: Formula, field: str, report: Report) -> None:
+    targets = {line.target for line in lines if line.target}
+    spare = targets - {name for name, _ in names}
+    for name, location in names:
+        if name not in targets:
+            report(location, f"the {field} never assigns {quoted(name)}{suggestion(name, spare)}")
+
+
+def _check_backward(op: Op, written: dict[str, Node], report: Report) -> None:
+    kinds = {item.name: item.kind for item in op.inputs}
+    for name, node in written.items():
+        if name not in kinds:
+            hint = suggestion(name, kinds) or f"; the inputs are {', '.join(map(quoted, kinds))}"
+            report(node.key_location, f'"backward" names {quoted(name)}, which is not an input{hint}')
+        elif kinds[name] == "index":
+            report(node.key_location, f"the index {quoted(name)} has no gradient")
+        else:
+            _check_assigns(op.backward[name][:-1], "every line but the last must assign", report)
+
+
+def _check_operator(op: Op, package: str, location: Location, report: Report) -> None:
+    operands = 1 if op.operator in ("neg", "abs") else 2
+    if package != BUILTIN_PACKAGE:
+        report(location, f'only the package "{BUILTIN_PACKAGE}" gives Tensor its operators')
+    elif len(op.inputs) != operands:
+        report(location, f'the operator "{op.operator}" takes {operands} inputs, got {len(op.inputs)}')

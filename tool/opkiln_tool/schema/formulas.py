@@ -1,0 +1,141 @@
+"""A formula's text to located syntax trees. Python's parser reads it; nothing ever runs it."""
+
+import ast
+import re
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator
+
+from . import limits
+from .document import Node, quoted
+from .model import Formula, Line
+from .names import name_fault
+from .problems import Location
+from .syntax import depth, normalize_numbers, syntax_faults
+
+Report = Callable[[Location, str], None]
+
+_STRING = r""""[^"\n]*"|'[^'\n]*'"""
+_LAYOUT = re.compile(rf"{_STRING}|#[^\n]*|\\\n|[][(){{}}\n]")
+_FOREIGN = re.compile(rf"{_STRING}|([^\t -~])")
+_LOOKALIKES = {"\u2212": "-", "\u2013": "-", "\u00d7": "*", "\u00b7": "*", "\u00f7": "/", "\u00b2": "** 2"}
+_LOOKALIKES |= {"\u2264": "<=", "\u2265": ">=", "\u2260": "!=", "\u03c0": "pi", "\u00a0": " "}
+_HINTS = {
+    r"&&": 'write "and"',
+    r"\|\|": 'write "or"',
+    r"!(?!=)": 'write "not"',
+    r"\?": 'a choice is written "a if condition else b"',
+    r"(?<![\w.])[\d.]+(?![eE][-+]?\d)[A-Za-z]": 'a product needs its "*"',
+    r"\w = .*[\w)] +\w+ = ": 'put each assignment on a line of its own (in YAML, under "|" or in a list)',
+}
+
+
+def parse_formula(node: Node, report: Report, *, in_backward: bool = False) -> Formula | None:
+    """The lines of a string, a number or a list of them; None if one was reported as wrong."""
+    pieces = [
+        (item, start, text)
+        for item in (node.items if isinstance(node.value, list) else [node])
+        for start, text in _logical_lines(str(item.value))
+    ]
+    if not pieces:
+        if node.value != []:  # `validate` reported whatever emptied a list
+            report(node.location, "the formula is empty")
+        return None
+    if len(pieces) > limits.FORMULA_LINES:
+        report(node.location, f"the formula has more than {limits.FORMULA_LINES} lines; split it into ops")
+        return None
+    lines = [_LineParser(*piece, report).parse(in_backward) for piece in pieces]
+    return None if None in lines else tuple(line for line in lines if line)
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each line and its offset. As in Python, a line goes on inside brackets and after a backslash.
+
+    Comments and inner line breaks become spaces, so that every character keeps its offset.
+    """
+    open_brackets = 0
+
+    def flatten(match: re.Match[str]) -> str:
+        nonlocal open_brackets
+        token = match[0]
+        open_brackets += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        is_blank = token[0] in "#\\" or (token == "\n" and open_brackets > 0)
+        return " " * len(token) if is_blank else token
+
+    for line in re.finditer(r"\S[^\n]*", _LAYOUT.sub(flatten, text.replace("\r", " "))):
+        yield line.start(), line[0].rstrip()
+
+
+class _LineParser:
+    def __init__(self, node: Node, start: int, text: str, report: Report) -> None:
+        self._node = node
+        self._start = start
+        self._text = text
+        self._report = report
+        self._failed = False
+
+    def parse(self, in_backward: bool) -> Line | None:
+        statement = self._statement()
+        match statement:
+            case None:
+                return None
+            case ast.Expr(value=tree):
+                target = None
+            case ast.Assign(targets=[ast.Name(id=target)], value=tree):
+                if fault := name_fault(target):
+                    self._fail(0, fault)
+            case ast.AugAssign(target=ast.Name(id=name)):
+                self._fail(0, f'a formula has no "+=" or the like; write "{name} = {name} + ..."')
+                return None
+            case _:
+                self._fail(0, f'a line is an expression or "name = expression", got {quoted(self._text)}')
+                return None
+        if depth(tree) > limits.FORMULA_DEPTH:
+            self._fail(0, f"the line is more than {limits.FORMULA_DEPTH} operations deep; name its parts")
+            return None
+        for byte, message in syntax_faults(tree, self._text, in_backward):
+            self._fail(self._character(byte), message)
+        if self._failed:
+            return None
+        normalize_numbers(tree)
+        return Line(target, tree, self._node.locate(self._start), self._locate)
+
+    def _statement(self) -> ast.stmt | None:
+        text = self._text
+        if len(text) > limits.LINE_CHARACTERS:
+            self._fail(0, f"the line is longer than {limits.LINE_CHARACTERS} characters; name its parts")
+            return None
+        # Python would quietly fold some of these into ASCII letters.
+        if foreign := next((match for match in _FOREIGN.finditer(text) if match[1]), None):
+            character = foreign[1]
+            name = unicodedata.name(character, "a control character").lower()
+            hint = f'; write "{_LOOKALIKES[character]}"' if character in _LOOKALIKES else ""
+            self._fail(foreign.start(), f"a formula is ASCII, got U+{ord(character):04X} ({name}){hint}")
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                first, *others = ast.parse(text).body
+        except (RecursionError, MemoryError):
+            self._fail(0, f"the line is more than {limits.FORMULA_DEPTH} operations deep; name its parts")
+            return None
+        except (SyntaxError, ValueError) as error:
+            hint = next((f"; {hint}" for sign, hint in _HINTS.items() if re.search(sign, text)), "")
+            column = min(getattr(error, "offset", None) or len(text), len(text))
+            self._fail(
+                max(column - 1, 0), f"cannot read {quoted(text)}: {getattr(error, 'msg', error)}{hint}"
+            )
+            return None
+        if others:
+            self._fail(self._character(others[0].col_offset), 'start a new line instead of using ";"')
+        return first
+
+    def _character(self, byte: int) -> int:
+        """Syntax trees count columns in UTF-8 bytes."""
+        return len(self._text.encode()[:byte].decode(errors="ignore"))
+
+    def _locate(self, tree: ast.expr) -> Location:
+        return self._node.locate(self._start + self._character(getattr(tree, "col_offset", 0)))
+
+    def _fail(self, index: int, message: str) -> None:
+        self._failed = True
+        self._report(self._node.locate(self._start + index), message)

@@ -1,0 +1,9 @@
+"""Bounds on a schema, far above real use, so that a runaway file is refused quickly."""
+
+FILE_BYTES = 2 * 1024 * 1024
+NESTING = 20
+VALUES = 100_000  # counted with every YAML alias written out
+LINE_CHARACTERS = 4_000
+FORMULA_LINES = 500
+FORMULA_DEPTH = 100
+NAME_CHARACTERS = 64  # names become parts of file names

@@ -1,0 +1,121 @@
+"""From a path, text or dict to located data: encodings, line ends and the choice of format."""
+
+import codecs
+import json
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from . import limits
+from .document import Node, Source
+from .problems import Location, Problem, SchemaError, suggestion
+from .read_json import JsonReader
+from .read_yaml import YamlReader
+
+SchemaSource = Path | str | Mapping[str, Any]
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*["/]|/[/*])')
+_TOO_LARGE = f"the schema is larger than {limits.FILE_BYTES // 2**20} MiB; split it into several packages"
+
+
+def read(source: SchemaSource) -> tuple[Node, list[Problem]]:
+    """The data, and the problems that did not stop the reading."""
+    if isinstance(source, Mapping):
+        name, text = "<dict>", _dump(source)
+    elif isinstance(source, str) and _is_text(source):
+        name, text = "<text>", source
+    elif isinstance(source, str | os.PathLike):
+        name, text = os.fspath(source), _read_file(Path(source))
+    else:
+        raise TypeError(f"a schema is a path, its text or a dict, got {type(source).__name__}")
+    if len(text) > limits.FILE_BYTES:
+        _refuse(name, _TOO_LARGE)
+    text = re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
+    if not text.strip():
+        _refuse(name, "the schema is empty")
+    suffix = Path(name).suffix.lower()
+    is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_JSON.match(text))
+    reader = JsonReader(Source(name, text)) if is_json else YamlReader(Source(name, text))
+    return reader.read(), reader.problems
+
+
+def _refuse(name: str, message: str) -> NoReturn:
+    raise SchemaError([Problem(Location(name, 1, 1), "", message)]) from None
+
+
+def _is_text(source: str) -> bool:
+    """A whole schema takes several lines, or braces; a path has neither."""
+    return "\n" in source or "\r" in source or source.lstrip("\ufeff \t")[:1] in ("{", "")
+
+
+def _read_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.FILE_BYTES + 1)
+    except FileNotFoundError:
+        _refuse(str(path), "there is no such file" + suggestion(path.name, _neighbours(path)))
+    except (OSError, ValueError) as error:
+        _refuse(str(path), f"cannot read the schema: {getattr(error, 'strerror', None) or error}")
+    if len(data) > limits.FILE_BYTES:
+        _refuse(str(path), _TOO_LARGE)
+    encoding = _encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before = data[: error.start].decode(encoding, "replace")
+        message = f"the byte 0x{data[error.start]:02X} is not {encoding.upper()} text; save the file as UTF-8"
+        raise SchemaError([Problem(Source(str(path), before).locate(len(before)), "", message)]) from None
+
+
+def _neighbours(path: Path) -> list[str]:
+    try:
+        return [other.name for other in path.parent.iterdir()]
+    except OSError:
+        return []
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # A schema starts with an ASCII character, so without a mark the zero bytes tell.
+    if data[:1] == b"\0":
+        return "utf-32-be" if data[1:2] == b"\0" else "utf-16-be"
+    if data[1:2] == b"\0":
+        return "utf-32-le" if data[2:3] == b"\0" else "utf-16-le"
+    return "utf-8"
+
+
+def _dump(data: Mapping[str, Any]) -> str:
+    """A dict as indented JSON, which gives its values places and holds it to the same rules."""
+    pieces: list[str] = []
+    size = 0
+    try:
+        for piece in json.JSONEncoder(indent=2, ensure_ascii=False, default=_as_json).iterencode(data):
+            pieces.append(piece)
+            size += len(piece)
+            if size > limits.FILE_BYTES:
+                break
+    except RecursionError:
+        _refuse("<dict>", f"the data is nested more than {limits.NESTING} deep")
+    except (TypeError, ValueError, OverflowError) as error:
+        _refuse("<dict>", f"the dict is not JSON data: {error}")
+    return "".join(pieces)
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
