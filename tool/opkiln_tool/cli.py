@@ -6,6 +6,7 @@ the generated package is missing or broken.
 """
 
 import argparse
+import io
 import os
 import shlex
 import sys
@@ -98,6 +99,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and give its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path may hold what the console cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = _parser().parse_args(argv)
     except SystemExit as stop:  # argparse has printed the help, the version or the mistake

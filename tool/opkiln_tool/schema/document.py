@@ -1,6 +1,7 @@
 """JSON or YAML data in which every value remembers where it was written."""
 
 import bisect
+import functools
 import json
 import math
 import re
@@ -95,18 +96,26 @@ class Node:
         return self.value
 
     def locate(self, index: int) -> Location:
-        """Where the string's character at `index`, or the next visible one, stands in the file.
+        """Where the string's character at `index`, or the next visible one, stands in the file."""
+        indices, offsets = self._visible
+        remaining = max(1, len(indices) - bisect.bisect_left(indices, index))
+        return self.source.locate(offsets[-remaining]) if remaining <= len(offsets) else self.location
 
-        Folding and indentation change only white space, so visible characters pair off one to one.
-        They are counted from the end, because an anchor or a block's header may come before them.
+    @functools.cached_property
+    def _visible(self) -> tuple[list[int], list[int]]:
+        """The places of the visible characters in the string, and in the file.
+
+        Folding and indentation change only white space, so the two pair off one to one. Count
+        from the end: an anchor or a block's header may come first in the file.
         """
         if not isinstance(self.value, str):
-            return self.location
-        remaining = max(1, len("".join(self.value[index:].split())))
+            return [], []
         margin = len(self.quote)
         written = _VISIBLE[self.quote].finditer(self.source.text, self.start + margin, self.end - margin)
-        offsets = [match.start() for match in written if not _ESCAPED_SPACE.fullmatch(match[0])]
-        return self.source.locate(offsets[-remaining]) if remaining <= len(offsets) else self.location
+        return (
+            [index for index, character in enumerate(self.value) if not character.isspace()],
+            [match.start() for match in written if not _ESCAPED_SPACE.fullmatch(match[0])],
+        )
 
 
 @dataclass

@@ -33,7 +33,7 @@ def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool)
         name=name,
         doc=read_doc(node),
         inputs=inputs,
-        params=_read_params(node, report),
+        params=_read_params(node, report, whole),
         outputs=tuple(output for output, _ in outputs),
         formula=_read_formula(node, "formula", report),
         backward={item.name: backward[item.name] for item in inputs if item.name in backward},
@@ -57,7 +57,7 @@ def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool)
 
 
 def read_optimizer(name: str, node: Node, report: Report, *, whole: bool) -> Optimizer:
-    params = _read_params(node, report)
+    params = _read_params(node, report, whole)
     state = _read_names(node, "state")
     update = _read_formula(node, "update", report)
     param_names = [(param.name, param.location) for param in params]
@@ -85,8 +85,10 @@ def _read_names(node: Node, key: str) -> list[Named]:
     return [(str(item.value), item.location) for item in node.items_of(key)]
 
 
-def _read_params(node: Node, report: Report) -> tuple[Param, ...]:
-    return tuple(read_param(name, param, report) for name, param in node.fields_of("params").items())
+def _read_params(node: Node, report: Report, whole: bool) -> tuple[Param, ...]:
+    return tuple(
+        read_param(name, param, report, whole=whole) for name, param in node.fields_of("params").items()
+    )
 
 
 def _read_formula(node: Node, key: str, report: Report) -> Formula:

@@ -20,7 +20,7 @@ _COMPARE: dict[type[ast.cmpop], Callable[[float, float], bool]] = {
 }
 
 
-def read_param(name: str, node: Node, report: Report) -> Param:
+def read_param(name: str, node: Node, report: Report, *, whole: bool) -> Param:
     default = node.scalar_of("default") if isinstance(node.value, dict | list) else node.value
     default_location = node.fields.get("default", node).location
     choices: tuple[Choice, ...] = tuple(
@@ -31,7 +31,9 @@ def read_param(name: str, node: Node, report: Report) -> Param:
 
     label = f"param {quoted(name)}"
     words = [choice for choice in choices if isinstance(choice, str)]
-    if 0 < len(words) < len(choices):
+    if not whole:
+        pass  # validation may have taken choices out, and has said why
+    elif 0 < len(words) < len(choices):
         report(node.fields["choices"].location, f"the choices of {label} must be all text, or false and true")
     elif not all(word.isprintable() for word in words):
         report(node.fields["choices"].location, f"the choices of {label} must be printable text")

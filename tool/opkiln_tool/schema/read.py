@@ -43,6 +43,8 @@ def read(source: SchemaSource) -> tuple[Node, list[Problem]]:
     text = re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
     if not text.strip():
         _refuse(name, "the schema is empty")
+    if text.lstrip().startswith("```"):
+        _refuse(name, "the schema is inside a Markdown code fence; remove the ``` lines")
     suffix = Path(name).suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_JSON.match(text))
     reader = JsonReader(Source(name, text)) if is_json else YamlReader(Source(name, text))

@@ -53,13 +53,16 @@ class _Loader(yaml.SafeLoader):
         scanner: Any = super()
         scanner.scan_to_next_token()
         while scanner.peek() == "\t" and not self._in_indentation():
-            scanner.forward()
+            while scanner.peek() in " \t":
+                scanner.forward()
             scanner.scan_to_next_token()
 
     def _in_indentation(self) -> bool:
+        if self.flow_level:
+            return False
         before = self.buffer[self.pointer - self.column : self.pointer]
         after = self.buffer[self.pointer : self.pointer + 200].lstrip(" \t")
-        return not self.flow_level and not before.strip() and after[:1] not in "\n\0#"
+        return not before.strip() and after[:1] not in "\n\0#"
 
 
 @dataclass
@@ -93,7 +96,10 @@ class YamlReader(Reader):
             hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in cause), "")
             unclosed = error.context_mark and "end of stream" in cause
             mark = error.context_mark if unclosed else error.problem_mark
-            self.stop(mark.index if mark else self._offset, keys, f"not valid YAML: {cause}{hint}")
+            offset = mark.index if mark else self._offset
+            if "\u00a0" in self.source.text[self._offset : offset + 2]:
+                hint = "; the text here holds a no-break space (U+00A0), which YAML does not take as a space"
+            self.stop(offset, keys, f"not valid YAML: {cause}{hint}")
         except yaml.reader.ReaderError as error:
             self.stop(error.position, keys, f"YAML does not allow the character U+{error.character:04X}")
         except (ValueError, OverflowError):  # PyYAML converts escapes and versions without checking them
