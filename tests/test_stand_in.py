@@ -369,6 +369,17 @@ def test_a_capture_refuses_the_host(cupy, launch, name):
                 stream.end_capture()
 
 
+def test_matmul_cannot_be_captured_as_in_cupy_itself(cupy):
+    x = on_device(cupy, 4).reshape(2, 2)
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        try:
+            with pytest.raises(NotImplementedError, match="stream capture"):
+                cupy.matmul(x, x)
+        finally:
+            stream.end_capture()
+
+
 def test_a_script_runs_with_its_arguments_and_exit_status(stand_in, tmp_path):
     script = tmp_path / "script.py"
     script.write_text("import sys, cupy\nsys.exit(int(cupy.arange(int(sys.argv[1]))[-1]))")

@@ -95,10 +95,11 @@ FLOAT = {
 }
 FLOAT_BY_TYPE = {
     "f32": {
-        **{f"{name}.approx": f"gpu_{name}(a)" for name in ("ex2", "lg2", "rcp", "rsqrt", "sqrt")},
-        **{f"{name}.approx": f"gpu_{name}(a)" for name in ("tanh", "sin", "cos")},
-        "div.approx": "gpu_div_approx(a, b)",
-        "div.full": "gpu_div_full(a, b)",
+        "ex2.approx": "approx_ex2(a)",
+        "rcp.approx": "approx_rcp(a)",
+        **{f"{name}.approx": f"gpu_{name}(a)" for name in ("lg2", "rsqrt", "sqrt", "tanh", "sin", "cos")},
+        "div.approx": "approx_div(a, b)",
+        "div.full": "approx_div_full(a, b)",
     },
     "f64": {
         "rcp.approx.ftz": "gpu_coarse_rcp(a)",

@@ -70,6 +70,8 @@ class Blas:
         self._submit(args, [_Operand(args[at], _FLOAT64, args[at + 1], None) for at in (7, 9, 12)], args[14])
 
     def _submit(self, args: tuple[int, ...], operands: list[_Operand], batch: int) -> None:
+        if self._current_stream() in self._machine.captures:
+            raise NotImplementedError("CuPy does not call cuBLAS during stream capture")
         transpose_a, transpose_b, m, n, k = args[1:6]
         a, b, c = operands
         for operand in operands:

@@ -40,7 +40,7 @@ SPACES = {
 }
 ORDERINGS = ("volatile", "relaxed", "acquire", "release", "acq_rel", "sc")
 SCOPES = ("cta", "gpu", "gl", "sys")
-_CACHE_HINT = re.compile(r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::(evict_\w+|no_allocate|\d+B)")
+_CACHE_HINT = re.compile(r"nc|ca|cg|cs|lu|cv|wb|wt|weak|L[12]::(evict_\w+|no_allocate|cache_hint|\d+B)")
 
 ATOMICS = {
     "add": "a + b",
@@ -93,13 +93,13 @@ def _locate(op: Opcode, address: Operand, count: int, access: str) -> str:
     return f"LOCATE({scalar(address)}, {space}, {count * bits(op.type) // 8}, {access}) "
 
 
-def _load(op: Opcode, target: Operand, address: Operand) -> str:
+def _load(op: Opcode, target: Operand, address: Operand, _cache_policy: Operand = "") -> str:
     targets, cell = group(target), "PARAMETER" if address == FIXED_PARAMETER else "CELL"
     moves = " ".join(put(name, f"{cell}({storage(op.type)}, {i})") for i, name in enumerate(targets))
     return _locate(op, address, len(targets), "LOAD") + loop(moves)
 
 
-def _store(op: Opcode, address: Operand, source: Operand) -> str:
+def _store(op: Opcode, address: Operand, source: Operand, _cache_policy: Operand = "") -> str:
     moves = "; ".join(f"CELL({storage(op.type)}, {i}) = {value}" for i, value in enumerate(group(source)))
     return _locate(op, address, len(group(source)), "STORE") + loop(moves)
 
@@ -135,6 +135,11 @@ def _fence(op: Opcode) -> str:
 def _prefetch(op: Opcode, _address: Operand) -> str:
     op.take_rest()
     return ""
+
+
+def _cache_policy(op: Opcode, target: Operand, *_extent: Operand) -> str:
+    op.take_rest()
+    return loop(put(target, "0"))
 
 
 def _shuffle(
@@ -205,6 +210,7 @@ TRANSLATORS: dict[str, Callable[..., str]] = {
     "membar": _fence,
     "fence": _fence,
     "prefetch": _prefetch,
+    "createpolicy": _cache_policy,
     "shfl": _shuffle,
     "vote": _vote,
     "match": _match,

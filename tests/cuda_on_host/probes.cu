@@ -19,7 +19,9 @@ KERNEL vector_exp2(const float4* x, float4* y, int packs) {
     }
 }
 
-enum { DROPPED_BARRIER = 1, UNWRITTEN_SLOT, SKIPPED_SHUFFLE, SKIPPED_BARRIER, TWO_BARRIERS, SLOT_OVERRUN, REUSED_SLOT };
+enum {
+    DROPPED_BARRIER = 1, UNWRITTEN_SLOT, SKIPPED_SHUFFLE, SKIPPED_BARRIER, TWO_BARRIERS, SLOT_OVERRUN, REUSED_SLOT
+};
 
 // Four warps to a row of 128.
 KERNEL __launch_bounds__(128) row_sums(const float* x, float* y, int fault) {
@@ -138,4 +140,6 @@ KERNEL jump_table(int* y) {
 
 KERNEL sine_f32(const float* x, float* y) { y[global_index()] = sinf(x[global_index()]); }
 
-KERNEL sine_tanh_f64(const double* x, double* y) { y[global_index()] = sin(x[global_index()]) + tanh(x[global_index()]); }
+KERNEL sine_tanh_f64(const double* x, double* y) {
+    y[global_index()] = sin(x[global_index()]) + tanh(x[global_index()]);
+}

@@ -233,6 +233,15 @@ def test_packed_halves_keep_their_order(apply, name, dtype):
     assert_same(result.view(dtype), (f64(pairs) ** 2 + f64(pairs)).astype(dtype).ravel())
 
 
+def test_cache_hints_change_nothing(apply):
+    text = (
+        "createpolicy.fractional.L2::evict_first.b64 %l4;"
+        "st.global.L1::no_allocate.L2::cache_hint.u32 [%row+16], {1}, %l4;"
+        "ld.global.L2::cache_hint.L2::128B.u32 {0}, [%row+16], %l4"
+    )
+    assert apply(text, u32, u32([5, 6])).tolist() == [5, 6]
+
+
 def test_float32_arithmetic_makes_the_nan_of_a_gpu(apply):
     assert apply("sub.f32", u32, f32([np.inf]), f32([np.inf])) == 0x7FFFFFFF
 

@@ -1,39 +1,19 @@
-// Approximate instructions, each as wrong as the PTX ISA allows. A hash of the input picks the direction.
-// Zeros, infinities and NaN stay exact, as do the anchor points such as ex2(0), lg2(1) and rcp(2^k).
+// The approximate instructions that need the host's maths library.
+#include "approximate.h"
+
 #include <float.h>
 #include <math.h>
-
-#include "scalar.h"
-
-static int direction(u32 key) {
-    key = (key ^ key >> 16) * 0x7feb352d;
-    key = (key ^ key >> 15) * 0x846ca68b;
-    return (int)(key >> 31) * 2 - 1;
-}
-
-static int is_power_of_two(f32 x) { return !(f32_bits(x) & 0x7fffff); }
-
-static f32 off_by_ulps(f32 rounded, int ulps, u32 key) {
-    s32 size = f32_bits(rounded) & 0x7fffffff;
-    if (size == 0 || size >= 0x7f800000) return rounded;
-    size += ulps * direction(key);
-    return copysignf(as_f32(CLAMP(size, 0, 0x7f7fffff)), rounded);
-}
 
 // The float furthest from `exact` on one side that is still within `bound`.
 static f32 off_by(f64 exact, f64 bound, u32 key) {
     if (exact == 0 || !isfinite(exact)) return exact;
     f32 result = exact + bound * direction(key);
-    if (fabs(result - exact) > bound) result = as_f32(f32_bits(result) + ((result > exact) == (result > 0) ? -1 : 1));
+    if (fabs(result - exact) > bound)
+        result = as_f32(f32_bits(result) + ((result > exact) == (result > 0) ? -1 : 1));
     return fabs(result - exact) <= bound ? result : (f32)exact;
 }
 
 static f32 within_one(f32 x) { return x > 1 ? 1 : x < -1 ? -1 : x; }
-
-// NVIDIA's own float64 tanh gets its powers of two from here, so every whole exponent has to be exact.
-f32 gpu_ex2(f32 x) { return x == rintf(x) ? (f32)exp2(x) : off_by_ulps(exp2(x), 2, f32_bits(x)); }
-
-f32 gpu_rcp(f32 x) { return is_power_of_two(x) ? 1 / x : off_by_ulps(1 / x, 1, f32_bits(x)); }
 
 f32 gpu_lg2(f32 x) {
     f64 exact = log2(x);
@@ -64,13 +44,6 @@ static f32 wave(f64 exact, f32 x) {
 
 f32 gpu_sin(f32 x) { return wave(sin(x), x); }
 f32 gpu_cos(f32 x) { return wave(cos(x), x); }
-
-f32 gpu_div_full(f32 a, f32 b) {
-    return is_power_of_two(b) ? a / b : off_by_ulps(a / b, 2, f32_bits(a) * 31 + f32_bits(b));
-}
-
-// The reciprocal of a huge divisor is flushed to zero before it multiplies.
-f32 gpu_div_approx(f32 a, f32 b) { return fabsf(b) > 0x1p126f ? a * copysignf(0, b) : gpu_div_full(a, b); }
 
 // The float64 seeds read and write only the upper word.
 static f64 upper_word(f64 x) {

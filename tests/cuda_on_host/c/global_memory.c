@@ -4,7 +4,7 @@
 // one shift, an overrun cannot reach a neighbour, and a freed address stays invalid for a long time.
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/mman.h>
 
 #include "scalar.h"
 
@@ -29,6 +29,11 @@ static u32 cursor = FIRST, launch_start, block_start, phase_start, next_stamp = 
 static int fenced;
 static char problem[160];
 
+// Otherwise page faults on a fresh output cost more than the kernel that fills it.
+static void ask_for_huge_pages(void *start, u64 size) {
+    if (size >= 4 << 20) madvise((void *)((u64)start & -4096), size, MADV_HUGEPAGE);
+}
+
 u64 gpu_allocate(u64 size, u32 device) {
     for (u32 tries = 0; table[cursor].bytes; tries++) {
         if (tries == COUNT) return 0;
@@ -37,15 +42,23 @@ u64 gpu_allocate(u64 size, u32 device) {
     u8 *bytes = size < ORIGIN ? malloc(size + 1) : NULL;
     u32 *stamps = bytes ? calloc(size + 1, sizeof *stamps) : NULL;
     if (!stamps) return free(bytes), 0;
+    ask_for_huge_pages(bytes, size);
+    ask_for_huge_pages(stamps, size * sizeof *stamps);
     u64 index = cursor;
     table[index] = (Allocation){bytes, stamps, size, size, device, 0};
     cursor = cursor + 1 < COUNT ? cursor + 1 : FIRST;
     return index << SPAN_BITS | ORIGIN;
 }
 
-INLINE Allocation *allocation_at(u64 address) { return &table[address >> SPAN_BITS < COUNT ? address >> SPAN_BITS : 0]; }
+INLINE Allocation *allocation_at(u64 address) {
+    return &table[address >> SPAN_BITS < COUNT ? address >> SPAN_BITS : 0];
+}
+
 INLINE u64 offset_of(u64 address) { return (address & (2 * ORIGIN - 1)) - ORIGIN; }
-INLINE int holds(const Allocation *a, u64 offset, u64 size) { return offset < a->size && size <= a->size - offset; }
+
+INLINE int holds(const Allocation *a, u64 offset, u64 size) {
+    return offset < a->size && size <= a->size - offset;
+}
 
 // Returns the size that was freed.
 u64 gpu_free(u64 address) {
@@ -58,19 +71,24 @@ u64 gpu_free(u64 address) {
 }
 
 // -1 for an address that is not in a live allocation.
-int gpu_device_of(u64 address) { return allocation_at(address)->bytes ? (int)allocation_at(address)->device : -1; }
+int gpu_device_of(u64 address) {
+    const Allocation *a = allocation_at(address);
+    return a->bytes ? (int)a->device : -1;
+}
 
 const char *gpu_problem(void) { return problem; }
 
 static const char *describe_miss(u64 address, u64 size) {
     const Allocation *a = allocation_at(address);
     if (!a->bytes)
-        snprintf(problem, sizeof problem, "out-of-bounds access: address %#lx is freed or not device memory", address);
+        snprintf(problem, sizeof problem, "out-of-bounds access: address %#lx is freed or not device memory",
+                 address);
     else if (!holds(a, offset_of(address), size))
         snprintf(problem, sizeof problem, "out-of-bounds access: %lu bytes at offset %ld of a %lu-byte allocation",
                  size, offset_of(address), a->size);
     else
-        snprintf(problem, sizeof problem, "wrong device: memory of device %u used on device %u", a->device, gpu.device);
+        snprintf(problem, sizeof problem, "wrong device: memory of device %u used on device %u", a->device,
+                 gpu.device);
     return problem;
 }
 

@@ -40,7 +40,8 @@ static float forward_float(WORDS) {
 
 #define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
 #define SIXTY_FOUR(X, n) \
-    EIGHT(X, n##0) EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
+    EIGHT(X, n##0) EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) \
+    EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
 #define DEFINE(octal) static s64 entry_##octal(WORDS) { return forward(octal, PASS); }
 #define LIST(octal) entry_##octal,
 SIXTY_FOUR(DEFINE, 00) SIXTY_FOUR(DEFINE, 01)

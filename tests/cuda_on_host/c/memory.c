@@ -1,7 +1,9 @@
 // Turns each active lane's address into a host pointer, or faults.
 #include "warp.h"
 
-static const char *name_of(u32 space) { return space == SHARED ? "shared" : space == LOCAL ? "local" : "parameter"; }
+static const char *name_of(u32 space) {
+    return space == SHARED ? "shared" : space == LOCAL ? "local" : "parameter";
+}
 
 static u8 *locate_variable(Warp *w, const Step *step, u32 lane, u32 spaces, u32 size, u32 access) {
     u64 address = w->address[lane], number = (address >> WINDOW_BITS) - 1;

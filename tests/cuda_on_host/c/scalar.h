@@ -108,9 +108,13 @@ INLINE u32 nearest_f16(f32 value) {
     return size > 0x7f800000 ? 0x7fff : (bits >> 16 & 0x8000) | rounded;
 }
 
-// `whole` is a whole number, an infinity or NaN. `high` may round up as a float64, hence >=.
-#define TO_INTEGER(type, whole, low, high, on_nan) \
-    ({ f64 x_ = (whole); x_ != x_ ? (type)(on_nan) : x_ <= (f64)(low) ? (type)(low) : x_ >= (f64)(high) ? (type)(high) : (type)x_; })
+// `whole` is a whole number, an infinity or NaN. `high` may round up as a float64, hence the strict test.
+#define TO_INTEGER(type, whole, low, high, on_nan)                            \
+    ({                                                                        \
+        f64 x_ = (whole);                                                     \
+        type edge_ = x_ != x_ ? (type)(on_nan) : x_ > 0 ? (type)(high) : low; \
+        x_ > (f64)(low) && x_ < (f64)(high) ? (type)x_ : edge_;               \
+    })
 
 // rounding.c
 void gpu_set_rounding(int mode);
@@ -118,8 +122,3 @@ u32 gpu_narrow(f64 value, int format, int mode);
 f64 gpu_sticky_sum(f64 a, f64 b);
 f64 gpu_sticky_integer(s128 value);
 f64 gpu_integer_to_f64(s128 value);
-
-// approximate.c
-f32 gpu_ex2(f32 x), gpu_lg2(f32 x), gpu_rcp(f32 x), gpu_rsqrt(f32 x), gpu_sqrt(f32 x);
-f32 gpu_tanh(f32 x), gpu_sin(f32 x), gpu_cos(f32 x), gpu_div_approx(f32 a, f32 b), gpu_div_full(f32 a, f32 b);
-f64 gpu_coarse_rcp(f64 x), gpu_coarse_rsqrt(f64 x), gpu_half_ex2(f64 x, int format), gpu_half_tanh(f64 x, int format);

@@ -1,6 +1,6 @@
 // The vocabulary of generated steps. Inside a loop, `l` is the lane and R32(k) or R64(k) is operand k.
 #pragma once
-#include "scalar.h"
+#include "approximate.h"
 
 #define STEP(name, ...)                                \
     const Step *name(Warp *w, const Step *step) {      \
@@ -66,7 +66,7 @@ enum { UP, DOWN, BFLY, IDX };
 INLINE s32 shuffle_source(int mode, s32 lane, s32 b, s32 c) {
     s32 segment = c >> 8 & 31, first = lane & segment, limit = first | (c & 31 & ~segment);
     b &= 31;
-    s32 source = mode == UP ? lane - b : mode == DOWN ? lane + b : mode == BFLY ? lane ^ b : first | (b & ~segment);
+    s32 source = (s32[]){lane - b, lane + b, lane ^ b, first | (b & ~segment)}[mode];
     return (mode == UP ? source >= limit : source <= limit) ? source : -1;
 }
 
