@@ -1,0 +1,125 @@
+// Moves LANES elements of any size, or the first few of them, between memory and registers, unconverted.
+#pragma once
+
+#include "cpu/lanes.h"
+
+namespace ok::detail {
+
+template <class T, int count>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(count * sizeof(T))));
+};
+template <class T, int count = LANES>
+using Vector = typename VectorOf<T, count>::Type;
+
+// The same leading bytes as another type, cut short or filled up with zeros.
+template <class To, class From>
+OK_FN To resize(const From& from) {
+  To to = {};
+  __builtin_memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+  return to;
+}
+
+// Tells the compiler which memory an assembly statement may touch.
+template <int size>
+struct __attribute__((may_alias)) Span {
+  char bytes[size];
+};
+
+// The smallest register that holds `size` bytes.
+template <int size>
+using Register = Vector<i32, (size < 16 ? 16 : size) / 4>;
+
+// Eight-byte elements under float arithmetic fill two registers; the functions below take one at most.
+template <class T, int lanes = LANES>
+OK_FN Vector<T, lanes> read(const void* from) {
+  Vector<T, lanes> values;
+  __builtin_memcpy(&values, from, sizeof values);
+  return values;
+}
+
+template <class Values>
+OK_FN void write(void* to, Values values) {
+  __builtin_memcpy(to, &values, sizeof values);
+}
+
+// The first `count` elements, 0 to `lanes` of them, then zeros.
+template <class T, int lanes = LANES>
+OK_FN Vector<T, lanes> read_first(const void* from, int count) {
+  using Values = Vector<T, lanes>;
+  const char* bytes = (const char*)from;
+#if OK_AVX512
+  Register<sizeof(Values)> raw;
+  asm("vmovdqu%c3 %1, %0%{%2%}%{z%}"
+      : "=v"(raw)
+      : "m"(*(const Span<sizeof(Values)>*)bytes), "Yk"(u16((1u << count) - 1)), "n"(8 * sizeof(T)));
+  return resize<Values>(raw);
+#else
+#if OK_AVX2
+  if constexpr (sizeof(T) >= 2 && sizeof(Values) >= 16) {
+    using Words = Register<sizeof(Values)>;
+    Words raw, mask = counting<Words>() < int(count * sizeof(T) / 4);
+    asm("vpmaskmovd %1, %2, %0" : "=x"(raw) : "m"(*(const Span<sizeof(Values)>*)bytes), "x"(mask));
+    if constexpr (sizeof(T) == 2) {  // the mask counts pairs, which may leave one element over
+      T last;
+      __builtin_memcpy(&last, bytes + 2 * (count - 1), 2);
+      return counting<Values>() == T(count - 1) ? last + Values{} : (Values)raw;
+    }
+    return (Values)raw;
+  }
+#endif
+  Values values = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < lanes; i++) {
+    T value;
+    if (i < count) {
+      __builtin_memcpy(&value, bytes + i * sizeof(T), sizeof(T));
+      values[i] = value;
+    }
+  }
+  return values;
+#endif
+}
+
+template <class Values>
+OK_FN void write_first(void* to, Values values, int count) {
+  constexpr int size = sizeof(values[0]);
+  char* bytes = (char*)to;
+#if OK_AVX512
+  asm("vmovdqu%c3 %1, %0%{%2%}"
+      : "+m"(*(Span<sizeof(Values)>*)bytes)
+      : "v"(resize<Register<sizeof(Values)>>(values)), "Yk"(u16((1u << count) - 1)), "n"(8 * size));
+#else
+#if OK_AVX2
+  if constexpr (sizeof(Values) >= 16) {
+    using Words = Register<sizeof(Values)>;
+    Words mask = counting<Words>() < count * size / 4;
+    asm("vpmaskmovd %1, %2, %0" : "+m"(*(Span<sizeof(Values)>*)bytes) : "x"(values), "x"(mask));
+    if constexpr (size == 2) write(bytes + 2 * (count - 1), values[count - 1]);
+    return;
+  }
+#endif
+#pragma GCC unroll 8
+  for (int i = 0; i < int(sizeof(Values)) / size; i++) {
+    if (i < count) write(bytes + i * size, values[i]);
+  }
+#endif
+}
+
+// Writes past the cache, to an address that is a multiple of the size.
+template <class Values>
+OK_FN void write_streaming(void* to, Values values) {
+  if constexpr (sizeof(Values) < 16) {
+    write(to, values);
+  } else {
+#if OK_NEON
+    write(to, values);
+#elif OK_SSE2
+    asm("movntps %1, %0" : "=m"(*(Span<sizeof(Values)>*)to) : "x"(values));
+#else
+    asm("vmovntps %1, %0" : "=m"(*(Span<sizeof(Values)>*)to) : "v"(values));
+#endif
+  }
+}
+
+}  // namespace ok::detail

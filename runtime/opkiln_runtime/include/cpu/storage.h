@@ -1,0 +1,168 @@
+// Loads arrays of any element type as F, and stores F to float arrays with one rounding.
+// Only `stream` asks for an aligned pointer.
+#pragma once
+
+#include "cpu/halves.h"
+#include "cpu/lanes.h"
+#include "cpu/memory.h"
+
+namespace ok {
+namespace detail {
+
+// How elements of type T lie in memory (Raw), and the way from there to F and back.
+template <class T>
+struct Format {
+  using Raw = T;
+
+  OK_FN F widen(Vector<T> raw) {
+    if constexpr (sizeof(T) == 1) {  // g++ has vector code only for one doubling at a time
+      return Format<i16>::widen(__builtin_convertvector(raw, Vector<i16>));
+    } else if constexpr (sizeof(T) == 2) {
+      return Format<i32>::widen(__builtin_convertvector(raw, Vector<i32>));
+    } else {
+      return __builtin_convertvector(raw, F);
+    }
+  }
+
+  OK_FN Vector<T> narrow(F x) { return __builtin_convertvector(x, Vector<T>); }
+};
+
+template <>
+struct Format<bool> {
+  using Raw = u8;
+
+  OK_FN F widen(Vector<u8> raw) { return at_most(Format<u8>::widen(raw), num(1)); }
+};
+
+template <class T>
+struct HalfFormat {
+  using Raw = u16;
+
+  OK_FN F widen(Vector<u16> raw) {
+    return Format<float>::widen(resize<Vector<float>>(from_halves(T{}, resize<Halves>(raw))));
+  }
+
+  OK_FN Vector<u16> narrow(F x) {
+#if OK_DOUBLE
+    x = from_bits(round_to_odd(to_bits(x)));
+#endif
+    return resize<Vector<u16>>(to_halves(T{}, resize<Floats>(Format<float>::narrow(x))));
+  }
+};
+
+template <>
+struct Format<f16> : HalfFormat<f16> {};
+template <>
+struct Format<bf16> : HalfFormat<bf16> {};
+
+// Eight-byte elements under float arithmetic fill two registers, and move as two halves.
+template <class T>
+constexpr bool IS_WIDE = sizeof(T) > sizeof(Real);
+constexpr int HALF_LANES = LANES / 2;
+using HalfF = Vector<Real, HALF_LANES>;
+
+template <class T>
+OK_FN F join(Vector<T, HALF_LANES> low, Vector<T, HALF_LANES> high) {
+  HalfF both[] = {__builtin_convertvector(low, HalfF), __builtin_convertvector(high, HalfF)};
+  return resize<F>(both);
+}
+
+template <class T>
+OK_FN Vector<T, HALF_LANES> half_of(F x, int which) {
+  return __builtin_convertvector((read<Real, HALF_LANES>((const Real*)&x + which * HALF_LANES)),
+                                 Vector<T, HALF_LANES>);
+}
+
+OK_FN int in_low_half(int count) { return count < HALF_LANES ? count : HALF_LANES; }
+
+}  // namespace detail
+
+template <class T>
+OK_FN F load(const T* from) {
+  using namespace detail;
+  if constexpr (IS_WIDE<T>) {
+    return join<T>(read<T, HALF_LANES>(from), read<T, HALF_LANES>(from + HALF_LANES));
+  } else {
+    return Format<T>::widen(read<typename Format<T>::Raw>(from));
+  }
+}
+
+// The first `count` lanes, 1 to LANES of them. The others are 0, and their memory is not touched.
+template <class T>
+OK_FN F load(const T* from, int count) {
+  using namespace detail;
+  if constexpr (IS_WIDE<T>) {
+    int low = in_low_half(count);
+    return join<T>(read_first<T, HALF_LANES>(from, low), read_first<T, HALF_LANES>(from + low, count - low));
+  } else {
+    return Format<T>::widen(read_first<typename Format<T>::Raw>(from, count));
+  }
+}
+
+// One element, in every lane.
+template <class T>
+OK_FN F load_one(const T* from) {
+  using namespace detail;
+  typename Format<T>::Raw raw;
+  __builtin_memcpy(&raw, (const void*)from, sizeof raw);
+  if constexpr (sizeof(T) >= 4) {
+    return num(Real(raw));
+  } else {
+    return Format<T>::widen(raw + Vector<decltype(raw)>{});
+  }
+}
+
+template <class T>
+OK_FN void store(T* to, F x) {
+  using namespace detail;
+  if constexpr (IS_WIDE<T>) {
+    write(to, half_of<T>(x, 0));
+    write(to + HALF_LANES, half_of<T>(x, 1));
+  } else {
+    write(to, Format<T>::narrow(x));
+  }
+}
+
+// The first `count` lanes, 1 to LANES of them.
+template <class T>
+OK_FN void store(T* to, F x, int count) {
+  using namespace detail;
+  if constexpr (IS_WIDE<T>) {
+    int low = in_low_half(count);
+    write_first(to, half_of<T>(x, 0), low);
+    write_first(to + low, half_of<T>(x, 1), count - low);
+  } else {
+    write_first(to, Format<T>::narrow(x), count);
+  }
+}
+
+// Lane 0.
+template <class T>
+OK_FN void store_one(T* to, F x) {
+  if constexpr (sizeof(T) >= 4) {
+    detail::write(to, T(x[0]));
+  } else {
+    detail::write(to, detail::Format<T>::narrow(x)[0]);
+  }
+}
+
+// A store that passes the cache by, to a multiple of LANES * sizeof(T). Other threads may not see it before
+// this thread has called stream_fence.
+template <class T>
+OK_FN void stream(T* to, F x) {
+  using namespace detail;
+  if constexpr (IS_WIDE<T>) {
+    write_streaming(to, half_of<T>(x, 0));
+    write_streaming(to + HALF_LANES, half_of<T>(x, 1));
+  } else {
+    write_streaming(to, Format<T>::narrow(x));
+  }
+}
+
+OK_FN void stream_fence() {
+#if !OK_NEON
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+}  // namespace ok

@@ -1,0 +1,34 @@
+// Signs, and the small steps that the approximations share.
+#pragma once
+
+namespace ok {
+
+// 1 or -1; zeros and NaN stay as they are.
+OK_FN F sign(F x) { return where(abs(x) > num(0), copysign(num(1), x), x); }
+
+// u, made harmless as a factor of z: 0 where z is 0, so that an infinite u gives 0. A NaN stays.
+OK_FN F tame(F u, F z) { return where(z == num(0), where(u == u, num(0), u), u); }
+
+namespace detail {
+
+constexpr double LOG2_E = 1.4426950408889634, LN2 = 0.6931471805599453;
+
+// Adding this to a small number rounds it to an integer, which then stands in the sum's lowest bits.
+constexpr double ROUNDER = 1.5 * WHOLE;
+
+OK_FN F by_precision(double for_float, double for_double) { return num(OK_DOUBLE ? for_double : for_float); }
+
+template <class... Higher>
+OK_FN F horner(F x, double lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return num(lowest);
+  } else {
+    return fma(horner(x, higher...), x, num(lowest));
+  }
+}
+
+// For a result that has the sign of x already, except that a sum has turned -0 into 0.
+OK_FN F keep_negative_zero(F result, F x) { return from_bits(to_bits(result) | (to_bits(x) & SIGN_BIT)); }
+
+}  // namespace detail
+}  // namespace ok
