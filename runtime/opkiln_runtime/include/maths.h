@@ -2,8 +2,9 @@
 // Include cpu/lanes.h or cuda/lanes.h first: they supply F, and the steps that are one instruction there
 // (abs, copysign, minimum, maximum, fma, div, sqrt, rsqrt, floor, round).
 //
-// Errors are stated in ULP, as "float / double": float over every input, double over a dense sample.
-// They are those of targets with fma; baseline x86-64 adds a few tenths.
+// Errors are the largest measured, in ULP, as "float / double": float over every input, double over a
+// million. They are those of targets with fma; baseline x86-64 adds a few tenths. Under OK_COARSE, CUDA's
+// float exponentials are the hardware's, off by 2 ULP plus about the size of the exponent.
 #pragma once
 
 #include "maths/basics.h"

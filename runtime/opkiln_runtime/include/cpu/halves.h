@@ -54,11 +54,14 @@ OK_FN Floats from_halves(bf16, Halves halves) { return (Floats)to_upper_halves(h
 OK_FN Halves to_halves(bf16, Floats x) {
   Words bits = (Words)x;
 #if OK_AVX512
-  Words rounded = (bits & 0x10000) != 0 ? bits + 0x8000 : bits + 0x7fff;  // a test and a masked addition
+  Words rounded = x == x ? bits + 0x7fff : Words{} + 0x7fc00000;
+  u16 odd;
+  asm("vptestmd %2, %1, %0" : "=k"(odd) : "v"(bits), "v"(Words{} + 0x10000));
+  asm("vpaddd %2, %0, %0%{%1%}" : "+v"(rounded) : "Yk"(odd), "v"(Words{} + 1));
+  return upper_halves(rounded);
 #else
-  Words rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return upper_halves((bits + 0x7fff + (bits >> 16 & 1)) | (Words)(x != x));
 #endif
-  return upper_halves(rounded | (Words)(x != x));
 }
 
 OK_FN Floats from_halves(f16, Halves halves) {

@@ -30,7 +30,6 @@ struct __attribute__((may_alias)) Span {
 template <int size>
 using Register = Vector<i32, (size < 16 ? 16 : size) / 4>;
 
-// Eight-byte elements under float arithmetic fill two registers; the functions below take one at most.
 template <class T, int lanes = LANES>
 OK_FN Vector<T, lanes> read(const void* from) {
   Vector<T, lanes> values;
@@ -43,7 +42,7 @@ OK_FN void write(void* to, Values values) {
   __builtin_memcpy(to, &values, sizeof values);
 }
 
-// The first `count` elements, 0 to `lanes` of them, then zeros.
+// The first `count` elements, then zeros. The count may be 0 only for elements of 4 bytes or more.
 template <class T, int lanes = LANES>
 OK_FN Vector<T, lanes> read_first(const void* from, int count) {
   using Values = Vector<T, lanes>;
@@ -84,24 +83,24 @@ OK_FN Vector<T, lanes> read_first(const void* from, int count) {
 template <class Values>
 OK_FN void write_first(void* to, Values values, int count) {
   constexpr int size = sizeof(values[0]);
-  char* bytes = (char*)to;
+  auto* span = (Span<sizeof(Values)>*)to;
 #if OK_AVX512
   asm("vmovdqu%c3 %1, %0%{%2%}"
-      : "+m"(*(Span<sizeof(Values)>*)bytes)
+      : "+m"(*span)
       : "v"(resize<Register<sizeof(Values)>>(values)), "Yk"(u16((1u << count) - 1)), "n"(8 * size));
 #else
 #if OK_AVX2
   if constexpr (sizeof(Values) >= 16) {
     using Words = Register<sizeof(Values)>;
     Words mask = counting<Words>() < count * size / 4;
-    asm("vpmaskmovd %1, %2, %0" : "+m"(*(Span<sizeof(Values)>*)bytes) : "x"(values), "x"(mask));
-    if constexpr (size == 2) write(bytes + 2 * (count - 1), values[count - 1]);
+    asm("vpmaskmovd %1, %2, %0" : "+m"(*span) : "x"(values), "x"(mask));
+    if constexpr (size == 2) write((char*)span + 2 * (count - 1), values[count - 1]);
     return;
   }
 #endif
 #pragma GCC unroll 8
   for (int i = 0; i < int(sizeof(Values)) / size; i++) {
-    if (i < count) write(bytes + i * size, values[i]);
+    if (i < count) write((char*)span + i * size, values[i]);
   }
 #endif
 }
@@ -112,12 +111,13 @@ OK_FN void write_streaming(void* to, Values values) {
   if constexpr (sizeof(Values) < 16) {
     write(to, values);
   } else {
+    auto* span = (Span<sizeof(Values)>*)to;
 #if OK_NEON
-    write(to, values);
+    write(span, values);
 #elif OK_SSE2
-    asm("movntps %1, %0" : "=m"(*(Span<sizeof(Values)>*)to) : "x"(values));
+    asm("movntps %1, %0" : "=m"(*span) : "x"(values));
 #else
-    asm("vmovntps %1, %0" : "=m"(*(Span<sizeof(Values)>*)to) : "v"(values));
+    asm("vmovntps %1, %0" : "=m"(*span) : "v"(values));
 #endif
   }
 }

@@ -9,6 +9,23 @@
 namespace ok {
 namespace detail {
 
+using Doubles = Vector<double, OK_VECTOR_BYTES / 8>;
+
+template <class To, class From>
+OK_FN To convert(From from) {
+  return __builtin_convertvector(from, To);
+}
+
+#if (OK_AVX512 || OK_AVX2) && !defined(__clang__)
+// g++ would convert in two pieces and join them.
+template <>
+inline __attribute__((always_inline)) Doubles convert(Vector<float, OK_VECTOR_BYTES / 8> from) {
+  Doubles wide;
+  asm("vcvtps2pd %1, %0" : "=v"(wide) : "vm"(from));
+  return wide;
+}
+#endif
+
 // How elements of type T lie in memory (Raw), and the way from there to F and back.
 template <class T>
 struct Format {
@@ -16,15 +33,15 @@ struct Format {
 
   OK_FN F widen(Vector<T> raw) {
     if constexpr (sizeof(T) == 1) {  // g++ has vector code only for one doubling at a time
-      return Format<i16>::widen(__builtin_convertvector(raw, Vector<i16>));
+      return Format<i16>::widen(convert<Vector<i16>>(raw));
     } else if constexpr (sizeof(T) == 2) {
-      return Format<i32>::widen(__builtin_convertvector(raw, Vector<i32>));
+      return Format<i32>::widen(convert<Vector<i32>>(raw));
     } else {
-      return __builtin_convertvector(raw, F);
+      return convert<F>(raw);
     }
   }
 
-  OK_FN Vector<T> narrow(F x) { return __builtin_convertvector(x, Vector<T>); }
+  OK_FN Vector<T> narrow(F x) { return convert<Vector<T>>(x); }
 };
 
 template <>
@@ -63,14 +80,21 @@ using HalfF = Vector<Real, HALF_LANES>;
 
 template <class T>
 OK_FN F join(Vector<T, HALF_LANES> low, Vector<T, HALF_LANES> high) {
-  HalfF both[] = {__builtin_convertvector(low, HalfF), __builtin_convertvector(high, HalfF)};
-  return resize<F>(both);
+  HalfF both[] = {convert<HalfF>(low), convert<HalfF>(high)};
+  F joined;
+#if OK_AVX512  // g++ would join them in memory, and the load would wait for both stores
+  asm("vinsertf64x4 $1, %2, %g1, %0" : "=v"(joined) : "v"(both[0]), "v"(both[1]));
+#elif OK_AVX2
+  asm("vinsertf128 $1, %2, %t1, %0" : "=x"(joined) : "x"(both[0]), "x"(both[1]));
+#else
+  joined = resize<F>(both);
+#endif
+  return joined;
 }
 
 template <class T>
 OK_FN Vector<T, HALF_LANES> half_of(F x, int which) {
-  return __builtin_convertvector((read<Real, HALF_LANES>((const Real*)&x + which * HALF_LANES)),
-                                 Vector<T, HALF_LANES>);
+  return convert<Vector<T, HALF_LANES>>(read<Real, HALF_LANES>((const Real*)&x + which * HALF_LANES));
 }
 
 OK_FN int in_low_half(int count) { return count < HALF_LANES ? count : HALF_LANES; }

@@ -74,16 +74,18 @@ OK_FN F rsqrt_estimate(F x) {
 
 }  // namespace detail
 
-// For b in [2^-60, 2^60] or NaN, and a finite quotient. Within 0.501 ULP, or 2.5 under OK_COARSE.
+// For b in [2^-60, 2^60] or NaN, and a finite quotient. Within 0.501 ULP; 3.5 under OK_COARSE or for an `a`
+// under 2^-100.
 OK_FN F div_normal(F a, F b) {
   F reciprocal = detail::reciprocal_estimate(b), quotient = a * reciprocal;
   if (OK_ESTIMATES) return quotient;
   return fma(-fma(b, quotient, -a), reciprocal, quotient);  // this order of signs keeps a quotient of -0
 }
 
-// As div_normal, for any operands. IEEE division costs a branch and a call for the last 0.001 ULP.
+// For any operands: within 1 ULP, or 3.5 under OK_COARSE. IEEE division would cost a branch and a call.
+// The scale keeps the reciprocal and the correction's remainder out of the subnormals.
 OK_FN F div(F a, F b) {
-  F scale = abs(b) > 0x1p125f ? 0x1p-3f : abs(b) < 0x1p-125f ? 0x1p25f : 1.0f;
+  F scale = abs(b) > 0x1p100f ? 0x1p-25f : (abs(a) < 0x1p-100f) | (abs(b) < 0x1p-100f) ? 0x1p25f : 1.0f;
   a *= scale;
   b *= scale;
   F quotient = a * detail::reciprocal_estimate(b);

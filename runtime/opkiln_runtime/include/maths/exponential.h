@@ -42,7 +42,7 @@ OK_FN Exponential negative_exponential(F x) { return exponential(at_least(x, by_
 
 }  // namespace detail
 
-// Error @exp@. Results under 2^-125 / 2^-1021 may be 0.
+// Error 1.1 / 1.0. Results under 2^-125 / 2^-1021 may be 0.
 OK_FN F exp(F x) {
 #if OK_ESTIMATES
   return detail::exp2_estimate(x * num(detail::LOG2_E));
@@ -53,14 +53,14 @@ OK_FN F exp(F x) {
 #endif
 }
 
-// Error @expm1@.
+// Error 1.6 / 1.8.
 OK_FN F expm1(F x) {
   detail::Exponential half = detail::half_exponential(x);
   F result = fma(half.scale, half.excess, half.scale - num(0.5));
   return where(abs(x) < num(0x1p-60), x, result + result);  // halving would cost a subnormal its last bit
 }
 
-// exp for x <= 1 or NaN: two instructions fewer. Error @exp_negative@.
+// exp for x <= 1 or NaN: two instructions fewer. Error 1.1 / 1.0.
 OK_FN F exp_negative(F x) {
 #if OK_ESTIMATES
   return exp(x);
@@ -70,7 +70,7 @@ OK_FN F exp_negative(F x) {
 #endif
 }
 
-// expm1 for x <= 1 or NaN. Error @expm1_negative@.
+// expm1 for x <= 1 or NaN. Error 1.6 / 1.9.
 OK_FN F expm1_negative(F x) {
   detail::Exponential e = detail::negative_exponential(x);
   return detail::keep_negative_zero(fma(e.scale, e.excess, e.scale - num(1)), x);

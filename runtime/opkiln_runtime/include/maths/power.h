@@ -30,7 +30,8 @@ OK_FN F positive_power(F a, F y) {
 
 }  // namespace detail
 
-// Error @pow@. The first three powers are plain products.
+// Error 1.2 + 0.6 |y| in both precisions, over a sample (0.8 |y| without fma).
+// The first three powers are plain products.
 OK_FN F pow(F x, F y) {
   B is_product = (y == num(1)) | (y == num(2)) | (y == num(3));
   F product = where(y == num(1), x, where(y == num(2), x * x, x * x * x));

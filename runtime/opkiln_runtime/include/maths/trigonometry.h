@@ -37,10 +37,10 @@ OK_FN F sine(F x) {
 
 }  // namespace detail
 
-// Error @sin@.
+// Error 1.2 / 1.2.
 OK_FN F sin(F x) { return where(x == num(0), x, detail::sine<false>(x)); }
 
-// Error @cos@.
+// Error 1.2 / 1.2.
 OK_FN F cos(F x) { return detail::sine<true>(x); }
 
 }  // namespace ok
