@@ -7,3 +7,6 @@ LINE_CHARACTERS = 4_000
 FORMULA_LINES = 500
 FORMULA_DEPTH = 100
 NAME_CHARACTERS = 64  # names become parts of file names
+INLINED_STEPS = 5_000  # names, numbers, operators and calls in one formula, once its calls are inlined
+INLINING_DEPTH = 32
+COMBINATIONS = 64  # of the choices of one op's params

@@ -74,7 +74,8 @@ class Op:
     @property
     def grad_name(self) -> str:
         """What the incoming gradient is called."""
-        return "upstream" if any(item.name == "grad" for item in (*self.inputs, *self.params)) else "grad"
+        names = [*(item.name for item in self.inputs), *(param.name for param in self.params)]
+        return "upstream" if "grad" in names else "grad"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,70 @@
+"""What generated packages run on: the tape, array handling, the kernel cache and the launchers.
+
+The names below are for generated code, and stay as they are for as long as the generator's version is served.
+Programs should import `opkiln`, or their own generated package.
+"""
+
+from math import inf as INF
+from math import nan as NAN
+
+from . import scalars
+from .anomaly import detect_anomaly
+from .arrays import like
+from .cpu import cpu_info, get_num_threads, release_memory, set_num_threads
+from .description import Choices, Entry, Input, Op, Result, limit, require_generator
+from .higher import Recomputation, record_backward
+from .hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tree, Wanted
+from .kernel import Kernels
+from .optimizer import Optimizer, Rule
+from .products import matmul
+from .structure import concatenate, stack
+from .tape import GradientTape, forwarding, record, snapshot, unwrap
+from .tensor import TensorBase
+from .traced import any_tensor, wrap
+from .transforms import custom_gradient, grad, value_and_grad
+
+__all__ = [
+    "INF",
+    "NAN",
+    "ArrayT",
+    "Axes",
+    "Choices",
+    "DTypeLike",
+    "Dynamic",
+    "Entry",
+    "GradientTape",
+    "Input",
+    "Kernels",
+    "Op",
+    "Operand",
+    "Operands",
+    "Optimizer",
+    "Recomputation",
+    "Result",
+    "Rule",
+    "TensorBase",
+    "Tree",
+    "Wanted",
+    "any_tensor",
+    "concatenate",
+    "cpu_info",
+    "custom_gradient",
+    "detect_anomaly",
+    "forwarding",
+    "get_num_threads",
+    "grad",
+    "like",
+    "limit",
+    "matmul",
+    "record",
+    "record_backward",
+    "release_memory",
+    "require_generator",
+    "scalars",
+    "set_num_threads",
+    "snapshot",
+    "stack",
+    "unwrap",
+    "value_and_grad",
+    "wrap",
+]

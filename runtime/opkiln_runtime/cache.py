@@ -1,0 +1,133 @@
+"""The kernel cache, for every target.
+
+An entry is `<name>-<key>/<compiler>-<checksum><suffix>`. The key covers the sources, the headers, the flags and
+the processor. With the compiler apart from it, a machine that has none can use what any compiler made.
+"""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+INCLUDE = Path(__file__).parent / "include"
+
+_lock = threading.Lock()
+_private: Path | None = None
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be compiled."""
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("OPKILN_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    if sys.platform == "darwin":
+        return Path("~/Library/Caches/opkiln").expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opkiln"
+
+
+def fingerprint(*parts: str | bytes) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="surrogateescape") if isinstance(part, str) else part
+        digest.update(b"%d:%b" % (len(data), data))
+    return digest.hexdigest()[:24]
+
+
+@cache
+def headers(target: str) -> dict[str, bytes]:
+    """The headers that a target's kernels may include, by the names under which they do."""
+    other = "cuda" if target == "cpu" else "cpu"
+    found = {}
+    for parent, folders, files in os.walk(INCLUDE):
+        folders[:] = [name for name in folders if name != other]
+        prefix = parent[len(str(INCLUDE)) + 1 :]
+        for name in files:
+            with open(f"{parent}/{name}", "rb") as file:  # noqa: PTH123 - a first call has milliseconds
+                found[f"{prefix}/{name}".lstrip("/")] = file.read()
+    return dict(sorted(found.items()))
+
+
+@cache
+def headers_fingerprint(target: str) -> str:
+    return fingerprint(*headers(target), *headers(target).values())
+
+
+def fetch(
+    name: str, key: Iterable[str | bytes], compiler: str | None, suffix: str, build: Callable[[], bytes]
+) -> Path:
+    """The path of an intact entry, which `build` makes if there is none. `compiler` is None if there is none."""
+    entry = f"{name[:80]}-{fingerprint(*key)}"
+    prefix = "" if compiler is None else fingerprint(compiler)[:12]
+    for root in (folder(), _private):
+        if root and (path := _find(root / entry, prefix, suffix)):
+            return path
+    content = build()
+    file_name = f"{prefix}-{fingerprint(content)}{suffix}"
+    try:
+        return _store(folder(), entry, file_name, content)
+    except OSError as error:
+        return _store(_private_folder(error), entry, file_name, content)
+
+
+def _find(entry: Path, prefix: str, suffix: str) -> Path | None:
+    try:
+        _check_owner(entry.parent)
+        paths = sorted(entry.iterdir())
+    except OSError:
+        return None
+    for path in paths:
+        if path.name.startswith(prefix) and path.name.endswith(suffix):
+            with contextlib.suppress(OSError):
+                if path.name.endswith(f"-{fingerprint(path.read_bytes())}{suffix}"):
+                    return path
+                path.unlink()
+    return None
+
+
+def _check_owner(root: Path) -> None:
+    """Entries are run as code, so nobody else may be able to put them there."""
+    if hasattr(os, "geteuid"):
+        status = root.stat()
+        if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o002:
+            raise PermissionError(0, "other users can write to it")
+
+
+def _store(root: Path, entry: str, name: str, content: bytes) -> Path:
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    _check_owner(root)
+    path = root / entry / name
+    path.parent.mkdir(0o755, exist_ok=True)
+    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755), "wb") as file:  # noqa: PTH123
+            file.write(content)
+        return draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _private_folder(error: OSError) -> Path:
+    import shutil
+    import tempfile
+
+    global _private
+    with _lock:
+        if _private is None:
+            warnings.warn(
+                f"opkiln cannot use its kernel cache {folder()} ({error.strerror}), so this process compiles "
+                "its kernels privately; set OPKILN_CACHE_DIR to a folder of your own",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            private, owner = Path(tempfile.mkdtemp(prefix="opkiln-")), os.getpid()
+            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(private, ignore_errors=True))
+            _private = private
+    return _private

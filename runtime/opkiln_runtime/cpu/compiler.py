@@ -1,0 +1,109 @@
+"""Finds the host's C++ compiler, and makes shared libraries with it."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import cache as kernel_cache
+from ..cache import CompileError
+
+# No headers and no libraries: that keeps compiling short, and a bare compiler is enough.
+_FLAGS = [
+    *("-x", "c++", "-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+    *("-fno-stack-protector", "-g0", "-pipe"),
+    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)),
+]
+# These interleave the vectors in flight, which clang does unasked.
+_GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
+
+
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    identity: str  # changes when it is upgraded; known without running it
+
+
+@cache
+def find() -> Compiler | None:
+    """`CXX`, or else the system's compiler, or else the `ziglang` wheel's."""
+    if chosen := os.environ.get("CXX", "").strip():
+        import shlex
+
+        return _locate([chosen] if os.access(chosen, os.X_OK) else shlex.split(chosen))
+    return next(filter(None, (_locate([name]) for name in ("c++", "g++", "clang++"))), None) or _zig()
+
+
+def _locate(command: Sequence[str]) -> Compiler | None:
+    name = command[0]
+    for path in [Path(name)] if os.sep in name else (Path(folder, name) for folder in os.get_exec_path()):
+        if os.access(path, os.X_OK) and path.is_file():
+            status = path.stat()
+            identity = f"{path.resolve()} {status.st_size} {int(status.st_mtime)} {command[1:]}"
+            return Compiler((str(path.absolute()), *command[1:]), identity)
+    return None
+
+
+def _zig() -> Compiler | None:
+    from importlib.util import find_spec
+
+    spec = find_spec("ziglang")
+    return _locate([str(Path(spec.origin).with_name("zig")), "cc"]) if spec and spec.origin else None
+
+
+def require() -> Compiler:
+    if compiler := find():
+        return compiler
+    if chosen := os.environ.get("CXX"):
+        raise CompileError(
+            f"CXX is {chosen!r}, which is not a program. Unset it, and opkiln uses the system's C++ compiler "
+            'or the one in its `cc` extra (pip install "opkiln[cc]")'
+        )
+    raise CompileError(
+        "opkiln needs a C++ compiler for its CPU kernels and found none. Install g++ or clang++, "
+        'or opkiln\'s `cc` extra, which brings one (pip install "opkiln[cc]")'
+    )
+
+
+@cache
+def version() -> str:
+    return _call([*require().command, "--version"], "ask the compiler for its version").partition("\n")[0]
+
+
+def library(name: str, source: Path, flags: Sequence[str], includes: Sequence[Path] = ()) -> Path:
+    """The cached library made from `source`, which may include the kernel headers and `includes`."""
+    compiler = find()
+    texts = [path.read_bytes() for path in (source, *includes)]
+    key = [*texts, kernel_cache.headers_fingerprint("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]
+    key.append(os.uname().machine)
+    return kernel_cache.fetch(name, key, compiler and compiler.identity, ".so", lambda: _build(source, flags))
+
+
+def _build(source: Path, flags: Sequence[str]) -> bytes:
+    import tempfile
+
+    tuning = [] if "clang" in version() else _GCC_FLAGS
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        output = Path(folder, "library.so")
+        arguments = [*_FLAGS, *tuning, *flags, f"-I{kernel_cache.INCLUDE}", str(source), "-o", str(output)]
+        _call([*require().command, *arguments], f"compile {source}")
+        return output.read_bytes()
+
+
+def _call(command: Sequence[str], purpose: str) -> str:
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise CompileError(f"opkiln could not {purpose} with {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise CompileError(
+            f"opkiln could not {purpose} with {command[0]}, which must be g++ 10, clang 12 or later "
+            f"(exit status {done.returncode}):\n{done.stderr[:3000]}"
+        )
+    return done.stdout

@@ -1,0 +1,105 @@
+"""Plans a call on NumPy arrays and has the launcher carry it out."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import struct
+import threading
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from ..dtypes import DType
+from ..job import Job, Source
+from . import compiler, native
+from .processor import instruction_set
+from .tiling import Variant, round_up, tile
+
+if TYPE_CHECKING:
+    from ..kernel import Kernel
+
+_MOST_PLANS = 512  # for each kernel; a plan is a few hundred bytes
+
+
+def launch(
+    kernel: Kernel,
+    operands: tuple[Any, ...],
+    params: tuple[float, ...],
+    outs: tuple[Any, ...],
+    options: Mapping[str, Any],
+) -> tuple[Any, ...]:
+    """Runs a kernel on plain arguments. Gives a result or None for each of `outs`."""
+    out = None if all(array is None for array in outs) else outs if kernel.writes > 1 else outs[0]
+    plan = None
+    if native.loaded is None:
+        plan = _plan_while_loading(kernel.job(operands, outs, options), options)
+    launcher = native.loaded
+    key = launcher.key(operands, out, **options)
+    plan = plan or kernel.plans.get(key) or make_plan(kernel.job(operands, outs, options), options)
+    if key is not None and key not in kernel.plans:
+        if len(kernel.plans) >= _MOST_PLANS:
+            kernel.plans.clear()
+        kernel.plans[key] = plan
+        kernel.run = launcher.bind((kernel.plans, kernel.check_and_run))
+    results = launcher.execute(plan, operands, params, out)
+    if type(results) is int:
+        raise kernel.bad_index(results, operands, options)
+    return results if kernel.writes > 1 else (results,)
+
+
+def _plan_while_loading(job: Job, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """With an empty cache, the launcher and the first kernel compile side by side."""
+
+    def load_early() -> None:
+        with contextlib.suppress(Exception):  # the second try reports it
+            native.load()
+
+    threading.Thread(target=load_early).start()
+    plan = make_plan(job, options)
+    native.load()
+    return plan
+
+
+def make_plan(job: Job, options: Mapping[str, Any]) -> tuple[bytes, tuple[DType | None, ...], object]:
+    """A job as `plans::Plan` in launcher/plans.h has it, with the kernels that it needs compiled."""
+    steps = [step for loop in job.loops if (step := tile(job, loop, instruction_set().vector_bytes))]
+    words: list[int] = []
+    for buffer in job.results:
+        words += [buffer.bytes, len(buffer.shape), *buffer.shape, *buffer.strides] if buffer else [-1, 0]
+    temporary_bytes = 0
+    for buffer in job.temporaries:
+        words.append(temporary_bytes)
+        temporary_bytes += round_up(buffer.bytes, 64)
+    for step in steps:
+        words += [entry_point(step.source, step.variant), *step.words]
+    head = [len(job.presets), len(job.results), len(job.temporaries), len(steps), temporary_bytes]
+    head.append(max((step.scratch_bytes for step in steps), default=0))
+    head.append(max((step.threads for step in steps), default=1))
+    head.append(any(step.is_long for step in steps))
+    try:
+        packed = struct.pack(f"{len(head)}q{len(job.presets)}d{len(words)}q", *head, *job.presets, *words)
+    except struct.error:
+        raise MemoryError("the result is too large for any machine") from None
+    return packed, tuple(buffer and buffer.dtype for buffer in job.results), options
+
+
+@cache
+def entry_point(source: Source, variant: Variant) -> int:
+    """The address of a kernel, which is compiled if the cache does not have it."""
+    flags = [
+        "-O2",
+        *instruction_set().flags,
+        f"-DOK_ENTRY_{source.entry.name}",
+        f"-DOK_READS={source.reads}",
+        f"-DOK_PARAMS={source.params}",
+        *variant.defines(),
+    ]
+    path = compiler.library(
+        f"{source.stem}-{source.entry.name}", source.folder / "_cpu" / f"{source.stem}.cpp", flags
+    )
+    return _address(ctypes.CDLL(str(path)).opkiln_kernel)
+
+
+def _address(function: Any) -> int:
+    return int(ctypes.cast(function, ctypes.c_void_p).value or 0)

@@ -1,0 +1,96 @@
+// Keeps the arrays that tapes have saved read-only, and with each the array whose memory it shares.
+//
+// This is not Python because NumPy cannot make an array over another library's memory writeable again, and
+// because the counting must not be interrupted by another thread or by a finaliser.
+#pragma once
+
+#include "python.h"
+
+namespace guards {
+
+struct Guard {
+  Object* saved;  // a tuple, of arrays among other things
+  Guard *previous, *next;
+};
+
+static Guard all = {nullptr, &all, &all};
+static Object* counts;  // by an array's address: twice its guards, plus 1 if it was writeable before
+
+inline Array* as_array(Object* object) {
+  const bool is = object && (object->type == numpy::array_type() || PyType_IsSubtype(object->type, numpy::array_type()));
+  return is ? (Array*)object : nullptr;
+}
+
+inline void count(Array* array, int change) {
+  Object* key = PyLong_FromLongLong(i64(array));
+  if (!key) return;
+  Object* old = PyDict_GetItem(counts, key);
+  const i64 state = (old ? PyLong_AsLongLong(old) : !!(array->flags & WRITEABLE)) + 2 * change;
+  array->flags = state == 1 ? array->flags | WRITEABLE : array->flags & ~WRITEABLE;
+  if (state > 1) {
+    Object* value = PyLong_FromLongLong(state);
+    if (value) PyDict_SetItem(counts, key, value);
+    Py_DecRef(value);
+  } else if (old) {
+    PyDict_DelItem(counts, key);
+  }
+  Py_DecRef(key);
+}
+
+inline void count_all(Object* saved, int change) {
+  for (i64 place = PyTuple_Size(saved); place--;) {
+    for (Array* array = as_array(PyTuple_GetItem(saved, place)); array; array = as_array(array->base)) {
+      count(array, change);
+    }
+  }
+}
+
+inline void release(Object* capsule) {
+  Guard* guard = (Guard*)PyCapsule_GetPointer(capsule, nullptr);
+  count_all(guard->saved, -1);
+  guard->previous->next = guard->next;
+  guard->next->previous = guard->previous;
+  Py_DecRef(guard->saved);
+  free(guard);
+}
+
+// An object that guards the arrays among `values` for as long as it lives.
+inline Object* hold(Object* values) {
+  Object* saved = PySequence_Tuple(values);
+  if (!saved) return nullptr;
+  Guard* guard = (Guard*)malloc(sizeof(Guard));
+  Object* capsule = guard ? PyCapsule_New(guard, nullptr, release) : PyErr_NoMemory();
+  if (!capsule) return Py_DecRef(saved), free(guard), nullptr;
+  *guard = {saved, &all, all.next};
+  all.next = guard->next->previous = guard;
+  count_all(saved, 1);
+  return capsule;
+}
+
+inline Array* owner(Array* array) {
+  while (Array* base = as_array(array->base)) array = base;
+  return array;
+}
+
+// Whether some saved array has the same owner, so that the two may overlap.
+inline bool is_near_saved(Array* array) {
+  if (!PyDict_Size(counts)) return false;
+  Object* key = PyLong_FromLongLong(i64(owner(array)));
+  const bool found = !key || PyDict_GetItem(counts, key);
+  Py_DecRef(key);
+  return found;
+}
+
+inline Object* saved_near(Array* array) {
+  Object* found = PyList_New(0);
+  if (!found || !is_near_saved(array)) return found;
+  for (Guard* guard = all.next; guard != &all; guard = guard->next) {
+    for (i64 place = PyTuple_Size(guard->saved); place--;) {
+      Array* saved = as_array(PyTuple_GetItem(guard->saved, place));
+      if (saved && owner(saved) == owner(array)) PyList_Append(found, saved);
+    }
+  }
+  return found;
+}
+
+}  // namespace guards

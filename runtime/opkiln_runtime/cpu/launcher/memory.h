@@ -1,0 +1,104 @@
+// A capped pool of large buffers. Fresh pages cost a fault each, which for a cheap op is most of its time.
+//
+// It is a NumPy allocator, so an array owns its buffer in the usual way, and gives it back only when no view
+// and no other library holds it any more. Everything here runs under the GIL.
+#pragma once
+
+#include "python.h"
+
+namespace memory {
+
+constexpr size_t SMALLEST = 64 << 10;  // malloc reuses smaller blocks by itself
+constexpr size_t PAGE = 4096, HUGE_PAGE = 2 << 20;
+// Half a page in, so that a result's stores do not look to the processor like an input's next loads.
+constexpr size_t OFFSET = PAGE / 2;
+constexpr int MADVISE_HUGE_PAGES = 14;
+
+struct Block {
+  size_t size;
+  Block *newer, *older;
+};
+
+static Block spare = {0, &spare, &spare};  // a ring, whose `size` is the bytes that it holds
+static size_t cap;
+
+inline Block* block_of(void* data) { return (Block*)((char*)data - OFFSET); }
+
+inline Block* take_out(Block* block) {
+  block->newer->older = block->older;
+  block->older->newer = block->newer;
+  spare.size -= block->size;
+  return block;
+}
+
+inline void shrink_to(size_t bytes) {
+  while (spare.size > bytes) free(take_out(spare.newer));
+}
+
+// Eight sizes to each doubling, so that batches of slightly different lengths share their buffers.
+inline size_t size_class(size_t bytes) {
+  const size_t unit = (size_t(1) << (63 - __builtin_clzll(bytes | SMALLEST))) / 8;
+  return (bytes + unit - 1) / unit * unit;
+}
+
+inline void* allocate(void*, size_t bytes) {
+  const size_t size = size_class(bytes + !bytes);
+  for (Block* block = spare.older; block != &spare; block = block->older) {
+    if (block->size == size) return (char*)take_out(block) + OFFSET;
+  }
+  void* start;
+  const bool huge = size >= 2 * HUGE_PAGE;
+  if (posix_memalign(&start, huge ? HUGE_PAGE : PAGE, OFFSET + size)) {
+    shrink_to(0);
+    if (posix_memalign(&start, PAGE, OFFSET + size)) return nullptr;
+  }
+#ifdef __linux__
+  if (huge) madvise(start, OFFSET + size, MADVISE_HUGE_PAGES);
+#endif
+  ((Block*)start)->size = size;
+  return (char*)start + OFFSET;
+}
+
+inline void release(void*, void* data, size_t) {
+  if (!data) return;
+  Block* block = block_of(data);
+  if (block->size > cap) return free(block);
+  *block = {block->size, &spare, spare.older};
+  spare.older = block->older->newer = block;
+  spare.size += block->size;
+  shrink_to(cap);
+}
+
+inline void* allocate_zeros(void*, size_t count, size_t size) {
+  void* data = allocate(nullptr, count * size);
+  return data ? __builtin_memset(data, 0, count * size) : nullptr;
+}
+
+inline void* reallocate(void*, void* old, size_t bytes) {
+  void* data = allocate(nullptr, bytes);
+  if (data && old) {
+    __builtin_memcpy(data, old, lesser(bytes, block_of(old)->size));
+    release(nullptr, old, 0);
+  }
+  return data;
+}
+
+static struct {
+  char name[127];
+  unsigned char version;
+  void *context, *allocate, *allocate_zeros, *reallocate, *release;
+} handler = {"opkiln", 1, nullptr, (void*)allocate, (void*)allocate_zeros, (void*)reallocate, (void*)release};
+
+static Object* handler_capsule;
+
+inline Array* new_array(Object* descr, size_t bytes, int rank, const i64* shape, const i64* strides) {
+  if (bytes < SMALLEST) return numpy::new_array(descr, rank, shape, strides);
+  Object* usual = numpy::set_allocator(handler_capsule);
+  if (!usual) return nullptr;
+  Array* array = numpy::new_array(descr, rank, shape, strides);
+  Py_DecRef(numpy::set_allocator(usual));
+  Py_DecRef(usual);
+  return array;
+}
+
+}  // namespace memory

@@ -1,0 +1,157 @@
+// The thread pool. The caller works too, and never waits for a worker that has not started.
+//
+// Each thread begins on its own share of the tasks, so that it meets the same memory in call after call, and
+// then helps with the others' shares. Idle workers spin briefly and then sleep, which leaves the cores to the
+// BLAS between our ops. OpenMP does neither, and hangs in a forked child.
+#pragma once
+
+#include "python.h"
+
+namespace threads {
+
+constexpr int MOST = 256;
+constexpr i64 SPIN_NANOSECONDS = 50'000;
+constexpr u64 OPEN = u64(1) << 32;
+
+using Task = void(void* context, i64 task, int thread);
+
+struct alignas(128) Share {
+  i64 next, end;
+};
+
+struct alignas(128) Worker {
+  void* alarm;  // a lock that the sleeping worker waits for
+  int asleep;
+  u64 invitation;  // counts the jobs that it was asked to join
+};
+
+static struct {
+  alignas(128) u64 attendance;  // OPEN while workers may join, plus the number that have
+  alignas(128) int taken;       // one caller at a time has the pool; the others work alone
+  int started, size;
+  Task* task;
+  void* context;
+  Share shares[MOST];
+  Worker workers[MOST];
+} pool;
+
+static int limit = 1;
+
+inline void relax() {
+#ifdef __x86_64__
+  asm volatile("pause");
+#else
+  asm volatile("isb");
+#endif
+}
+
+inline i64 now() {
+  Timespec time;
+  timespec_get(&time, 1);
+  return time.seconds * 1'000'000'000 + time.nanoseconds;
+}
+
+template <class T>
+inline T peek(const T& value) {
+  return __atomic_load_n(&value, __ATOMIC_SEQ_CST);
+}
+
+// Other libraries switch subnormals off for a whole thread. Kernels run in the default mode regardless.
+class DefaultFloatMode {
+#ifdef __x86_64__
+  unsigned saved = __builtin_ia32_stmxcsr();
+  bool differs() const { return (saved & ~0x3fu) != 0x1f80; }
+  static void set(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+  static constexpr unsigned DEFAULT = 0x1f80;
+#else
+  u64 saved = get();
+  bool differs() const { return saved != 0; }
+  static u64 get() {
+    u64 mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(u64 mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+  static constexpr u64 DEFAULT = 0;
+#endif
+
+ public:
+  DefaultFloatMode() {
+    if (differs()) set(DEFAULT);
+  }
+  ~DefaultFloatMode() {
+    if (differs()) set(saved);
+  }
+};
+
+inline void work(int thread) {
+  DefaultFloatMode mode;
+  for (int turn = 0; turn < pool.size; turn++) {
+    Share& share = pool.shares[(thread + turn) % pool.size];
+    for (i64 task; (task = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED)) < share.end;) {
+      pool.task(pool.context, task, thread);
+    }
+  }
+}
+
+inline void await_invitation(Worker& self, u64 last) {
+  for (const i64 start = now(); peek(self.invitation) == last; relax()) {
+    if (u64(now() - start) < SPIN_NANOSECONDS) continue;
+    __atomic_store_n(&self.asleep, 1, __ATOMIC_SEQ_CST);
+    // Whoever clears `asleep` decides: if it is the caller, the alarm has been or will be released.
+    if (peek(self.invitation) == last || !__atomic_exchange_n(&self.asleep, 0, __ATOMIC_SEQ_CST)) {
+      PyThread_acquire_lock(self.alarm, 1);
+    }
+    return;
+  }
+}
+
+inline void serve(void* argument) {
+  const int thread = int(size_t(argument));
+  Worker& self = pool.workers[thread];
+  for (u64 last = 0;;) {
+    await_invitation(self, last);
+    last = peek(self.invitation);
+    if ((__atomic_add_fetch(&pool.attendance, 1, __ATOMIC_SEQ_CST) & OPEN) && thread < pool.size) work(thread);
+    __atomic_sub_fetch(&pool.attendance, 1, __ATOMIC_SEQ_CST);
+  }
+}
+
+// How many threads a job can have, starting workers as needed. Call it with the GIL.
+inline int available(i64 wanted) {
+  const int count = int(lesser<i64>(wanted, limit));
+  while (pool.started + 1 < count) {
+    Worker& worker = pool.workers[pool.started + 1];
+    if (!worker.alarm && (worker.alarm = PyThread_allocate_lock())) PyThread_acquire_lock(worker.alarm, 1);
+    if (!worker.alarm || PyThread_start_new_thread(serve, (void*)size_t(pool.started + 1)) == ~0ul) break;
+    pool.started++;
+  }
+  return lesser(count, pool.started + 1);
+}
+
+inline void run(Task* task, void* context, i64 tasks, int size) {
+  if (size < 2 || __atomic_exchange_n(&pool.taken, 1, __ATOMIC_ACQUIRE)) {
+    DefaultFloatMode mode;
+    for (i64 number = 0; number < tasks; number++) task(context, number, 0);
+    return;
+  }
+  pool.task = task, pool.context = context, pool.size = size;
+  for (int thread = 0; thread < size; thread++) {
+    pool.shares[thread] = {tasks * thread / size, tasks * (thread + 1) / size};
+  }
+  __atomic_add_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
+  for (int thread = 1; thread < size; thread++) {
+    Worker& worker = pool.workers[thread];
+    __atomic_add_fetch(&worker.invitation, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_exchange_n(&worker.asleep, 0, __ATOMIC_SEQ_CST)) PyThread_release_lock(worker.alarm);
+  }
+  work(0);
+  __atomic_sub_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
+  for (int spins = 0; peek(pool.attendance); spins++) spins < 1000 ? relax() : (void)sched_yield();
+  __atomic_store_n(&pool.taken, 0, __ATOMIC_RELEASE);
+}
+
+// A forked child has none of the parent's threads.
+inline void forget() { __builtin_memset(&pool, 0, sizeof pool); }
+
+}  // namespace threads

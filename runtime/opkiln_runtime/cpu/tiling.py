@@ -1,0 +1,189 @@
+"""Cuts a loop into tiles, and picks the variant of its kernel. Nothing here depends on the thread count.
+
+Kernels see only operands that are contiguous or constant in the direction of their vectors. The launcher copies
+any other operand, a tile at a time, through scratch memory.
+"""
+
+import math
+from typing import NamedTuple
+
+from ..dtypes import c_name
+from ..job import FOLD, Job, Loop, Source, View
+
+_TILE = 8192  # elements; a tile of each operand fits the first-level cache
+_SHORT_ROW = 32  # up to this width each lane takes a row of its own
+_MOST_ADDED = 64  # rows whose weight gradients are added up one by one
+_STAGE_BYTES = 1 << 21
+_STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
+
+# A rough time for one element, which decides only how many threads share a loop.
+_NANOSECONDS_A_STEP, _NANOSECONDS_A_BYTE = 0.02, 0.015
+_NANOSECONDS_A_THREAD = 6_000
+
+
+class Variant(NamedTuple):
+    real: str
+    across: bool
+    operands: tuple[tuple[str, str], ...]  # the type and the mode of each, as in include/cpu/kernel.h
+
+    def defines(self) -> list[str]:
+        operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
+        return [f"-DOK_REAL={self.real}", f"-DOK_ACROSS={int(self.across)}", f"-DOK_OPERANDS={operands}"]
+
+
+class Step(NamedTuple):
+    source: Source
+    variant: Variant
+    words: list[int]  # `steps::Step` in launcher/steps.h, without its first field
+    scratch_bytes: int
+    threads: int
+    is_long: bool  # worth releasing the GIL for
+
+
+class _Operand(NamedTuple):
+    view: View
+    mode: str
+    line: int
+    item: int
+    grid: list[int]  # its bytes from tile to tile along each axis
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
+    """The step that runs a loop, or None if there is nothing to run. Sums add their second stage to the job."""
+    loop = _with_best_rows(loop)
+    lanes = vector_bytes // loop.real.itemsize
+    rows, width = loop.shape[-2:]
+    across = _goes_across(loop)
+    size = _tile_size(loop, across, lanes)
+    grid = [*loop.shape[:-2], -(-rows // size[0]), -(-width // size[1])]
+    operands = [
+        view and _operand(job, loop, view, place >= loop.source.reads, across, lanes, size, grid)
+        for place, view in enumerate(loop.views)
+    ]
+    if loop.is_empty:
+        return None
+    grid[-1] = grid[-1] or 1  # an empty row still has its per-row results
+
+    length, lines = size if across else size[::-1]
+    scratch = loop.source.entry.keeps * vector_bytes * (lines if across else -(-length // lanes))
+    words: list[int] = []
+    streamed: list[int] = []
+    for place, operand in enumerate(operands):
+        if operand is None:
+            words += [-1, 0, 0, 0, -1, 0, 0]
+            continue
+        view, mode, line, item, _ = operand
+        item_size, stage, pitch = view.dtype.itemsize, -1, 0
+        if mode == "VECTOR" and item not in (0, item_size):
+            # The extra cache line keeps a transposition's lines out of each other's cache sets.
+            stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) + 64
+            scratch = stage + pitch * (lines if line else 1)
+        streams = mode == "VECTOR" and place >= loop.source.reads and not across
+        streamed += [item_size * math.prod(loop.shape) if stage < 0 else 0] * streams
+        words += [view.slot, item_size, line, item, stage, pitch if line else 0, streams]
+    for steps in (grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)):
+        words += steps
+
+    tiles, nanoseconds = math.prod(grid), _nanoseconds(loop)
+    threads = max(1, min(tiles, int(nanoseconds / _NANOSECONDS_A_THREAD)))
+    scratch = round_up(scratch, 128)
+    head = [len(operands), loop.source.reads, len(grid), tiles, threads, scratch, rows, width, *size, across]
+    modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
+    variant = Variant(c_name(loop.real), across, modes)
+    is_long = nanoseconds > _NANOSECONDS_A_THREAD
+    return Step(
+        loop.source,
+        variant,
+        [*head, min(streamed, default=0) >= _STREAM_BYTES, *words],
+        scratch,
+        threads,
+        is_long,
+    )
+
+
+def _nanoseconds(loop: Loop) -> float:
+    moved = sum(view.dtype.itemsize for view in loop.views if view and view.strides[-1])
+    steps = loop.source.entry.cost * loop.real.itemsize / 4
+    return math.prod(loop.shape) * (steps * _NANOSECONDS_A_STEP + moved * _NANOSECONDS_A_BYTE)
+
+
+def _is_strided(view: View) -> bool:
+    return view.strides[-1] not in (0, view.dtype.itemsize)
+
+
+def _with_best_rows(loop: Loop) -> Loop:
+    """Moves next to the last axis the one along which a tile's rows should run."""
+    views = [view for view in loop.views if view]
+
+    def merit(axis: int) -> tuple[int, ...]:
+        size = loop.shape[axis]
+        transposes = any(_is_strided(v) and v.strides[axis] == v.dtype.itemsize for v in views)
+        adds = any(v.summed and v.strides[-1] and not v.strides[axis] for v in views)
+        return transposes and size >= 4, adds and size >= 4, min(size, 16), axis
+
+    best = max(range(len(loop.shape) - 1), key=merit)
+    order = [*(axis for axis in range(len(loop.shape) - 1) if axis != best), best, -1]
+    moved = (v and v._replace(strides=tuple(v.strides[axis] for axis in order)) for v in loop.views)
+    return loop._replace(shape=tuple(loop.shape[axis] for axis in order), views=tuple(moved))
+
+
+def _goes_across(loop: Loop) -> bool:
+    """For ops the width alone decides, so that the layout of the operands changes no bit of the result."""
+    partial = loop.views[0]
+    if loop.source is FOLD and partial and partial.strides[-2] == partial.dtype.itemsize:
+        return True
+    return loop.along_rows and loop.shape[-1] <= _SHORT_ROW
+
+
+def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
+    rows, width = (max(size, 1) for size in loop.shape[-2:])
+    views = [view for view in loop.views if view]
+    adds = any(view.summed and not view.per_row and not view.strides[-2] for view in views)
+    if across:
+        return min(max(_TILE // 2 // width // lanes, 1), _MOST_ADDED) * lanes, width
+    transposes = any(_is_strided(view) and view.strides[-2] == view.dtype.itemsize for view in views)
+    if not loop.along_rows:
+        width = min(width, 128 if transposes and rows >= 16 else 1024 if adds and rows > 1 else _TILE)
+    count = max(_TILE // width, 1)
+    if transposes:  # whole cache lines, if the scratch memory for that stays modest
+        count = max(count, min(32, _STAGE_BYTES // (4 * width)))
+    if adds and not (transposes and count < 8):
+        count = min(max(count, rows // 16, 8), _MOST_ADDED)
+    return min(count, rows), width
+
+
+def _operand(
+    job: Job,
+    loop: Loop,
+    view: View,
+    written: bool,
+    across: bool,
+    lanes: int,
+    size: tuple[int, int],
+    grid: list[int],
+) -> _Operand:
+    rank = len(loop.shape)
+    mode, per_tile = "", list(size)  # how far one tile moves along the view's last two axes
+    if view.summed:
+        by_rows, by_columns = (not view.per_row and not view.strides[axis] for axis in (-2, -1))
+        counts: dict[int, int] = {}
+        if by_columns and not across:
+            mode, counts, per_tile[1] = "TOTAL", {rank - 1: grid[-1]}, 1
+        elif by_rows:
+            per_tile[0] = lanes if across else 1
+            mode, counts = "ADD", {rank - 2: grid[-2] * per_tile[0]}
+        view = job.partial_sums(loop, view, counts, inner=across and mode == "ADD")
+    *outer, down, along = view.strides
+    line, item = (along, down) if across else (down, along)
+    if mode == "ADD" and not across:
+        line = 0
+    if not mode:
+        # An axis of length 1 has no stride, and then either mode would do.
+        single = loop.shape[-2 if across else -1] == 1 and not view.number
+        varies = item != 0 or written or single
+        mode = "VECTOR" if varies and (across or not view.per_row) else "SPLAT"
+    return _Operand(view, mode, line, item, [*outer, down * per_tile[0], along * per_tile[1]])

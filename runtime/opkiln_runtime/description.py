@@ -1,0 +1,108 @@
+"""How a generated module describes its op to the runtime.
+
+Packages that users have generated call these, so their arguments change only with the generator's version.
+"""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+GENERATOR_VERSIONS = (1,)  # those whose packages this runtime can serve
+
+T = TypeVar("T")
+
+
+def require_generator(package: str, version: int) -> None:
+    if version not in GENERATOR_VERSIONS:
+        newer = version > max(GENERATOR_VERSIONS)
+        raise ImportError(
+            f"{package} was made by version {version} of opkiln's generator, which this opkiln cannot run; "
+            + ("upgrade opkiln, or " if newer else "")
+            + "run `opkiln generate` on its schema again"
+        )
+
+
+class Input(NamedTuple):
+    name: str
+    # plain, weight, channel or index, as in the schema. The runtime adds grad, count, statistic and state.
+    kind: str = "plain"
+    default: float | None = None
+
+
+class Result(NamedTuple):
+    name: str
+    per_row: bool = False
+
+
+class Entry(NamedTuple):
+    """One kernel in an op's sources."""
+
+    name: str
+    passes: int  # over a row
+    keeps: int  # values for each element that one pass keeps for another
+    cost: int  # roughly, in additions for each element
+
+
+class Op(NamedTuple):
+    name: str
+    file: str  # its module, beside whose folder its sources are
+    inputs: Sequence[Input]
+    results: Sequence[Result]
+    params: Sequence[str] = ()
+    axis: str | None = None  # None if it is elementwise; otherwise "one", "last" or "any"
+    loss: bool = False
+
+    def check_grads(self, grads: Any) -> Sequence[Any]:
+        if not isinstance(grads, tuple | list):
+            raise TypeError(f"{self.name}: grad must be a tuple, one for each result, got {kind_of(grads)}")
+        if len(grads) != len(self.results):
+            raise ValueError(f"{self.name}: grad must have {len(self.results)} entries, got {len(grads)}")
+        return grads
+
+
+def kind_of(value: object) -> str:
+    cls = type(value)
+    if value is None or cls.__module__ == "builtins":
+        return "None" if value is None else cls.__name__
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
+def as_number(op: str, name: str, value: Any) -> float:
+    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+    if not (isinstance(value, numbers.Real) or (is_scalar and np.can_cast(value.dtype, np.float64))):
+        raise TypeError(f"{op}: {name} must be a number, got {kind_of(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is too large for a float") from None
+
+
+def limit(op: str, name: str, text: str, holds: Callable[[float], bool]) -> Callable[[Any], None]:
+    """The check of one param's limit."""
+
+    def check(value: Any) -> None:
+        if not holds(value if type(value) is float else as_number(op, name, value)):
+            raise ValueError(f"{op}: {name} must meet {text}, got {value}")
+
+    return check
+
+
+class Choices(Generic[T]):
+    """What to run for each value, or tuple of values, of an op's params that have choices."""
+
+    def __init__(self, op: str, names: Sequence[str], table: Mapping[Any, T]) -> None:
+        self._op, self._names, self.table = op, names, table
+
+    def __getitem__(self, key: Any) -> T:
+        try:
+            return self.table[key]
+        except (KeyError, TypeError):
+            pass
+        several = len(self._names) > 1
+        for place, (name, value) in enumerate(zip(self._names, key if several else [key], strict=True)):
+            known = list(dict.fromkeys(choice[place] if several else choice for choice in self.table))
+            if not isinstance(value, str | int) or value not in known:
+                raise ValueError(f"{self._op}: {name} must be {' or '.join(map(repr, known))}, got {value!r}")
+        raise AssertionError("every combination of choices has its kernels")

@@ -1,0 +1,375 @@
+// The loops of every CPU kernel. A generated `run(Row&)` says what happens to one row; the macros below,
+// which the runtime sets, say for which operands it is being compiled.
+//
+//   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
+//   OK_PARAMS     the number of scalar params
+//   OK_ACROSS     0: vectors run along a row. 1: each lane is a row of its own, which suits short rows.
+#pragma once
+
+#define OK_METHOD inline __attribute__((always_inline))
+#define OK_KERNEL static inline __attribute__((always_inline, flatten)) void
+
+#include "cpu/accumulate.h"
+#include "cpu/storage.h"
+#include "cpu/tile.h"
+#include "maths.h"
+
+#ifdef OK_OPERANDS
+
+namespace ok {
+
+enum Mode {
+  ABSENT,  // reads as 0, and is not written
+  VECTOR,  // contiguous in the vectors' direction
+  SPLAT,   // constant in that direction
+  ADD,     // a result that is summed over the tile's rows (or, across, over its groups of LANES rows)
+  TOTAL,   // a result that is summed along each row
+};
+
+template <class T, Mode how>
+struct Operand {
+  using Element = T;
+  static constexpr Mode mode = how;
+};
+
+namespace detail {
+
+template <class... Types>
+constexpr int COUNT = sizeof...(Types);
+constexpr int OPERANDS = COUNT<OK_OPERANDS>;
+using AllPlaces = Counted<OPERANDS>::Type;
+
+template <int place>
+using OperandAt = typename TypeAt<place, Operand<float, ABSENT>, OK_OPERANDS>::Type;
+template <int place>
+using Element = typename OperandAt<place>::Element;
+template <int place>
+constexpr Mode MODE = OperandAt<place>::mode;
+
+constexpr bool ACROSS = OK_ACROSS;
+constexpr int STRIDE = ACROSS ? 1 : LANES;  // positions in a row that one vector covers
+constexpr int WAYS = 4;                     // vectors in flight: one polynomial is a chain of dependent steps
+constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
+constexpr int MOST_KEPT = 2;
+
+// With AVX-512 a mask costs nothing. Elsewhere a branch around it is cheaper.
+template <class T>
+OK_FN F load_some(const T* from, int count) {
+#if OK_AVX512
+  if (!__builtin_constant_p(count)) return load(from, count);
+#endif
+  return count == LANES ? load(from) : load(from, count);
+}
+
+template <class T>
+OK_FN void store_some(T* to, F value, int count) {
+#if OK_AVX512
+  if (!__builtin_constant_p(count)) return store(to, value, count);
+#endif
+  count == LANES ? store(to, value) : store(to, value, count);
+}
+
+// Where the current row's operands are.
+struct Cursor {
+  char* data[OPERANDS];
+  i64 step[OPERANDS];
+  F splat[OPERANDS];
+  F* scratch;
+  i64 length, kept_pitch;
+  int rows;  // across: the lanes in use
+  bool first, stream;
+
+  template <int place>
+  OK_METHOD Element<place>* address(i64 position) const {
+    return (Element<place>*)(data[place] + position * (ACROSS ? step[place] : i64(sizeof(Element<place>))));
+  }
+  OK_METHOD F* kept(int slot, i64 position) const { return scratch + slot * kept_pitch + u64(position) / STRIDE; }
+};
+
+}  // namespace detail
+
+// One vector's worth of a row. Its stores wait until all the vectors in flight have been loaded.
+class At {
+ public:
+  OK_METHOD At(const detail::Cursor& row, i64 index, int count) : row(row), index(index), count(count) {}
+
+  template <int place>
+  OK_METHOD F load() const {
+    using namespace detail;
+    if constexpr (MODE<place> == VECTOR) {
+      return load_some(row.address<place>(index), count);
+    } else if constexpr (MODE<place> == SPLAT) {
+      return ACROSS ? load_one(row.address<place>(index)) : row.splat[place];
+    } else {
+      return num(0);
+    }
+  }
+
+  OK_METHOD F position() const { return detail::ACROSS ? num(index) : num(index) + lane_numbers(); }
+
+  template <int place>
+  OK_METHOD B picked() const {
+    if constexpr (detail::ACROSS) {
+      return row.splat[place] == num(index);  // rows this short are counted exactly
+    } else {
+      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - index);
+    }
+  }
+
+  template <int place>
+  OK_METHOD void store(F value) {
+    if constexpr (place < detail::OPERANDS) results[place] = value, stored[place] = true;
+  }
+
+  template <int slot>
+  OK_METHOD void keep(F value) {
+    kept[slot] = value;
+    keeping[slot] = true;
+  }
+
+  // The argument is how a target with no room for kept values gets it again. Here it is dead code.
+  template <int slot>
+  OK_METHOD F recall(F) const {
+    return *row.kept(slot, index);
+  }
+
+ private:
+  friend class Row;
+  const detail::Cursor& row;
+  i64 index;
+  int count;
+  F results[detail::OPERANDS], kept[detail::MOST_KEPT];
+  bool stored[detail::OPERANDS] = {}, keeping[detail::MOST_KEPT] = {};
+};
+
+class Row {
+ public:
+  OK_METHOD explicit Row(const Tile& tile) {
+    using namespace detail;
+    for (int place = 0; place < OK_PARAMS; place++) params[place] = Real(tile.params[place]);
+    cursor.scratch = (F*)tile.scratch;
+    cursor.length = tile.width;
+    cursor.kept_pitch = (tile.width + STRIDE - 1) / STRIDE;
+    cursor.stream = tile.stream;
+  }
+
+  // Moves to a row of the tile or, across, to the LANES rows that start there.
+  template <int... places>
+  OK_METHOD void seek(const Tile& tile, i64 row, detail::Places<places...>) {
+    cursor.first = row == 0;
+    cursor.rows = tile.rows - row < LANES ? int(tile.rows - row) : LANES;
+    passes = 0;
+    (seek_operand<places>(tile, row), ...);
+  }
+
+  template <int place>
+  OK_METHOD F param() const {
+    return num(params[place]);
+  }
+
+  OK_METHOD F width() const { return num(cursor.length); }
+
+  template <int place>
+  OK_METHOD F load() const {
+    if constexpr (detail::MODE<place> == ABSENT) {
+      return num(0);
+    } else {
+      return cursor.splat[place];
+    }
+  }
+
+  template <int place>
+  OK_METHOD B given() const {
+    return truth(detail::MODE<place> != ABSENT);
+  }
+
+  template <int place>
+  OK_METHOD B in_row() const {
+    if constexpr (detail::ACROSS) {
+      return (load<place>() >= num(0)) & (load<place>() < width());
+    } else {
+      return truth(u64(detail::read<detail::Element<place>, 1>(cursor.data[place])[0]) < u64(cursor.length));
+    }
+  }
+
+  template <int place>
+  OK_METHOD void require(B holds) {
+    if (any(detail::ACROSS ? !holds & first_lanes(cursor.rows) : !holds)) bad = place;
+  }
+
+  template <int place>
+  OK_METHOD void store(F value) const {
+    using namespace detail;
+    if constexpr (MODE<place> == VECTOR) store_some(cursor.address<place>(0), value, cursor.rows);
+    if constexpr (MODE<place> == SPLAT) store_one(cursor.address<place>(0), value);
+  }
+
+  // A pass that reduces the terms which `body` gives for each element.
+  template <class... Reducers, class Body>
+  OK_METHOD __attribute__((flatten)) Terms<sizeof...(Reducers)> reduce(Body body) {
+    using namespace detail;
+    using Totals = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
+    Totals totals;
+    i64 index = 0;
+    while (index + WAYS * STRIDE <= cursor.length) {
+      auto block = Totals::identity();
+      for (const i64 end = block_end(index); index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
+        At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
+        const auto ta = body(a), tb = body(b), tc = body(c), td = body(d);
+        block = Totals::join(block, Totals::join(Totals::join(ta, tb), Totals::join(tc, td)));
+        put_aside(a), put_aside(b), put_aside(c), put_aside(d);
+        prefetch(index, AllPlaces{});
+      }
+      totals.absorb(block);
+    }
+    if (index < cursor.length) {
+      auto block = Totals::identity();
+#pragma GCC unroll 1
+      for (; index < cursor.length; index += STRIDE) {
+        At at = rest(index);
+        const auto term = body(at);
+        block = Totals::join(block, ACROSS ? term : Totals::only(first_lanes(at.count), term));
+        put_aside(at);
+      }
+      totals.absorb(block);
+    }
+    passes++;
+    return ACROSS ? totals.by_lane() : totals.by_row();
+  }
+
+  // The last pass, in which `body` stores the results that are as wide as the row.
+  template <class Body>
+  OK_METHOD __attribute__((flatten)) void map(Body body) {
+    using namespace detail;
+    Accumulator<Sum> totals[OPERANDS];
+    i64 index = 0;
+    for (; index + WAYS * STRIDE <= cursor.length; index += WAYS * STRIDE) {
+      At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
+      body(a), body(b), body(c), body(d);
+      put_all(AllPlaces{}, totals, a, b, c, d);
+      prefetch(index, AllPlaces{});
+    }
+#pragma GCC unroll 1
+    for (; index < cursor.length; index += STRIDE) {
+      At at = rest(index);
+      body(at);
+      put_all(AllPlaces{}, totals, at);
+    }
+    put_totals(AllPlaces{}, totals);
+  }
+
+  int bad = -1;
+
+ private:
+  template <int place>
+  OK_METHOD void seek_operand(const Tile& tile, i64 row) {
+    using namespace detail;
+    constexpr Mode mode = MODE<place>;
+    if constexpr (mode != ABSENT) {
+      cursor.step[place] = tile.step[place];
+      const i64 row_step = ACROSS ? (mode == VECTOR) * i64(sizeof(Element<place>)) : tile.step[place];
+      cursor.data[place] = tile.data[place] + row * row_step;
+      const auto* start = cursor.address<place>(0);
+      // Both loads are dead code unless the kernel reads the operand as one value for each row.
+      if constexpr (place < OK_READS && mode == SPLAT) cursor.splat[place] = load_one(start);
+      if constexpr (place < OK_READS && mode == VECTOR && ACROSS) cursor.splat[place] = load_some(start, cursor.rows);
+    }
+  }
+
+  OK_METHOD i64 block_end(i64 index) const {
+    return index + detail::BLOCK < cursor.length ? index + detail::BLOCK : cursor.length;
+  }
+
+  OK_METHOD At full(i64 index, int way) const {
+    return At(cursor, index + way * detail::STRIDE, detail::ACROSS ? cursor.rows : LANES);
+  }
+
+  OK_METHOD At rest(i64 index) const {
+    const i64 left = cursor.length - index;
+    return At(cursor, index, detail::ACROSS ? cursor.rows : left < LANES ? int(left) : LANES);
+  }
+
+  OK_METHOD void put_aside(const At& at) const {
+    if (at.keeping[0]) *cursor.kept(0, at.index) = at.kept[0];
+    if (at.keeping[1]) *cursor.kept(1, at.index) = at.kept[1];
+  }
+
+  // The second pass reads nothing new, so it has memory to itself for fetching the next row.
+  template <int... places>
+  OK_METHOD void prefetch(i64 index, detail::Places<places...>) const {
+    if (!detail::ACROSS && passes == 1) (prefetch_operand<places>(index), ...);
+  }
+
+  template <int place>
+  OK_METHOD void prefetch_operand(i64 index) const {
+    using namespace detail;
+    if constexpr (place < OK_READS && MODE<place> == VECTOR) {
+      const char* next = (const char*)cursor.address<place>(index) + cursor.step[place];
+#pragma GCC unroll 8
+      for (unsigned byte = 0; byte < WAYS * LANES * sizeof(Element<place>); byte += 64) {
+        __builtin_prefetch(next + byte, 0, 2);
+      }
+    }
+  }
+
+  template <int... places, class... Ats>
+  OK_METHOD void put_all(detail::Places<places...>, detail::Accumulator<Sum>* totals, const Ats&... ats) const {
+    (put<places>(totals[places], ats...), ...);
+  }
+
+  template <int place, class... Ats>
+  OK_METHOD void put(detail::Accumulator<Sum>& total, const Ats&... ats) const {
+    using namespace detail;
+    constexpr Mode mode = place < OK_READS ? ABSENT : MODE<place>;
+    if (!(ats.stored[place] && ...)) return;  // it is a per-row result
+    if constexpr (mode == VECTOR) {
+      if (!ACROSS && sizeof...(ats) == WAYS && cursor.stream) {
+        (stream(cursor.address<place>(ats.index), ats.results[place]), ...);
+      } else {
+        (store_some(cursor.address<place>(ats.index), ats.results[place], ats.count), ...);
+      }
+    }
+    if constexpr (mode == ADD) (add_to<place>(ats), ...);
+    if constexpr (mode == TOTAL) total.absorb((where(first_lanes(ats.count), ats.results[place], num(0)) + ...));
+  }
+
+  template <int place>
+  OK_METHOD void add_to(const At& at) const {
+    using namespace detail;
+    auto* partial = cursor.address<place>(at.index);
+    const int count = ACROSS ? LANES : at.count;
+    const F term = ACROSS ? where(first_lanes(at.count), at.results[place], num(0)) : at.results[place];
+    store_some(partial, where(truth(cursor.first), term, load_some(partial, count) + term), count);
+  }
+
+  template <int... places>
+  OK_METHOD void put_totals(detail::Places<places...>, const detail::Accumulator<Sum>* totals) const {
+    (put_total<places>(totals[places]), ...);
+  }
+
+  template <int place>
+  OK_METHOD void put_total(const detail::Accumulator<Sum>& total) const {
+    if constexpr (detail::MODE<place> == TOTAL) store_one(cursor.address<place>(0), sum_lanes(total.lanes()));
+  }
+
+  detail::Cursor cursor;
+  Real params[OK_PARAMS + 1];
+  int passes;
+};
+
+OK_KERNEL run(Row& row);
+
+}  // namespace ok
+
+extern "C" __attribute__((visibility("default"), flatten)) int opkiln_kernel(const ok::Tile* shared) {
+  const ok::Tile tile = *shared;
+  ok::Row row(tile);
+  for (long long index = 0; index < tile.rows; index += ok::detail::ACROSS ? ok::LANES : 1) {
+    row.seek(tile, index, ok::detail::AllPlaces{});
+    ok::run(row);
+  }
+  if (tile.stream) ok::stream_fence();
+  return row.bad;
+}
+
+#endif

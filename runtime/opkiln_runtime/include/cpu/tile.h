@@ -1,0 +1,19 @@
+// The one argument of a CPU kernel: a block of rows. The launcher has made each operand contiguous or
+// constant in the direction in which the kernel's vectors run; a "line" is a run in that direction.
+#pragma once
+
+namespace ok {
+
+struct Tile {
+  long long rows, width;
+  char* const* data;      // the first element of each operand
+  const long long* step;  // its bytes from one line to the next
+  const double* params;
+  void* scratch;  // for the values that one pass keeps for another
+  bool stream;    // the results are aligned, and too large to be worth caching
+};
+
+// Returns the place of an index operand that was out of range, or -1.
+using TileKernel = int(const Tile*);
+
+}  // namespace ok

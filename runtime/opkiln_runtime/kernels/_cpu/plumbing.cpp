@@ -1,0 +1,3 @@
+#include "cpu/kernel.h"
+
+#include "plumbing.h"

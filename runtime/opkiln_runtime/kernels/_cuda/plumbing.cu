@@ -1,0 +1,3 @@
+#include "cuda/kernel.h"
+
+#include "plumbing.h"

@@ -1,0 +1,118 @@
+"""What NumPy's own functions do with a Tensor. One with no counterpart here raises, so no gradient is lost."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import products, structure, trees
+from .arrays import is_array
+from .traced import data_of, wrap
+
+# Where NumPy's name is not the op's. Any other name is looked up among the ops as it is.
+_OPS = {
+    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "power": "pow"},
+    **{"absolute": "abs", "fabs": "abs", "rint": "round", "around": "round", "amax": "max", "amin": "min"},
+}
+# These ask about values or shapes. Their answers have no gradient, so the bare arrays can give them.
+_COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isfinite", "isinf"}
+_COMPARISONS |= {"isnan", "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "invert"}
+_QUERIES = {"shape", "ndim", "size", "result_type", "argmax", "argmin", "argsort", "nonzero", "any", "all"}
+_QUERIES |= {"allclose", "isclose", "array_equal", "zeros_like", "ones_like", "empty_like"}
+
+
+def _dot(a: Any, b: Any) -> Any:
+    if not (np.ndim(a) and 0 < np.ndim(b) <= 2):
+        raise TypeError("np.dot takes a Tensor only where it is a matrix product; use @ or *")
+    return products.matmul(a, b)
+
+
+def _moveaxis(a: Any, source: int, destination: int) -> Any:
+    order = list(range(a.ndim))
+    moved = order.pop(structure.check_axis("moveaxis", source, a.ndim))
+    order.insert(structure.check_axis("moveaxis", destination, a.ndim), moved)
+    return a.transpose(order)
+
+
+def _reshaped_by(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, *args, **options: a.reshape(function(a.data, *args, **options).shape)
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None) -> Any:
+    tensor = next(value for value in (a, a_min, a_max) if hasattr(value, "_ops"))
+    return tensor._ops.clip(a, -np.inf if a_min is None else a_min, np.inf if a_max is None else a_max)
+
+
+def _round(a: Any, decimals: int = 0) -> Any:
+    if decimals:
+        raise TypeError("np.round takes a Tensor only with decimals=0")
+    return a.round()
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    # NumPy's third positional argument is a dtype or an out, never keepdims.
+    return lambda a, axis=None, *, keepdims=False: getattr(a, name)(axis, keepdims)
+
+
+_REWRITES: dict[str, Callable[..., Any]] = {
+    "matmul": products.matmul,
+    "dot": _dot,
+    "concatenate": structure.concatenate,
+    "stack": structure.stack,
+    "reshape": lambda a, shape: a.reshape(shape),
+    "ravel": lambda a: a.ravel(),
+    "transpose": lambda a, axes=None: a.transpose(axes),
+    "swapaxes": lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
+    "matrix_transpose": lambda x: x.mT,
+    "moveaxis": _moveaxis,
+    "expand_dims": _reshaped_by(np.expand_dims),
+    "squeeze": _reshaped_by(np.squeeze),
+    "broadcast_to": lambda array, shape: structure.broadcast_to(array, np.broadcast_shapes(shape)),
+    "astype": lambda x, dtype: x.astype(dtype),
+    "clip": _clip,
+    "round": _round,
+    "positive": lambda x: x,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    **{name: _reduction(name) for name in ("sum", "mean", "max", "min")},
+}
+
+
+def dispatch(
+    cls: Any, name: str, original: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    if name in _COMPARISONS or name in _QUERIES:
+        result = original(*trees.map_leaves(data_of, args), **trees.map_leaves(data_of, options))
+        return (
+            wrap(cls, result if is_array(result) else np.asarray(result)) if name in _COMPARISONS else result
+        )
+    op = _OPS.get(name, name)
+    is_op = op in cls._ops.__all__ and f"{op}_backward" in cls._ops.__all__
+    function = _REWRITES.get(op) or (getattr(cls._ops, op) if is_op else None)
+    if function is None:
+        raise TypeError(
+            f"np.{name} does not take a Tensor, because opkiln has no such op and the gradient would be lost. "
+            "Give it the Tensor's .data, or a backward with opkiln.custom_gradient"
+        )
+    options = {
+        key: value[0] if key == "out" and type(value) is tuple else value for key, value in options.items()
+    }
+    if not _accepts(function, args, options):
+        raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {_describe(args, options)}")
+    return function(*args, **options)
+
+
+def _accepts(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    import inspect
+
+    if not options and len(args) == function.__code__.co_argcount:
+        return True
+    try:
+        inspect.signature(function).bind(*args, **options)
+    except TypeError:
+        return False
+    return True
+
+
+def _describe(args: Sequence[Any], options: Mapping[str, Any]) -> str:
+    return ", ".join([f"{len(args)} positional", *(f"{name}=" for name in options)])

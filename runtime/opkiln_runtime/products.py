@@ -1,0 +1,77 @@
+"""Matrix products, which go to NumPy's and CuPy's BLAS."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import dtypes, plumbing
+from .arguments import plain_operand
+from .arrays import beside, common_device, like, namespace
+from .description import Input
+from .hints import Array, Shape
+from .shapes import broadcast
+from .structure import check_anomaly, derived, reshape, sum_to, swapaxes
+from .traced import Traced
+
+_LEFT, _RIGHT = Input("a"), Input("b")
+
+
+def matmul(a: Any, b: Any) -> Any:
+    left, right = plain_operand("matmul", _LEFT, a), plain_operand("matmul", _RIGHT, b)
+    common_device("matmul", [("a", left), ("b", right)])
+    _check_shapes(np.shape(left), np.shape(right))
+    result = _product(left, right)
+    check_anomaly("matmul", result)
+    # Each operand's gradient reads only the other.
+    saved = [left if _has_gradient(b) else like(left), right if _has_gradient(a) else like(right)]
+    return derived("matmul", [a, b], result, _backward, saved)
+
+
+def _has_gradient(value: Any) -> bool:
+    return isinstance(value, Traced) and value._key is not None
+
+
+def _check_shapes(a: Shape, b: Shape) -> None:
+    if not (a and b):
+        raise ValueError(f"matmul: a and b must have at least one axis, got shapes {a} and {b}")
+    if a[-1] != b[-min(2, len(b))]:
+        raise ValueError(f"matmul: a must have as many columns as b has rows, got shapes {a} and {b}")
+    if broadcast(a[:-2], b[:-2]) is None:
+        raise ValueError(f"matmul: the batches of a and b must broadcast together, got shapes {a} and {b}")
+
+
+def _product(a: Array, b: Array) -> Array:
+    dtype = a.dtype if a.dtype == b.dtype and a.dtype.kind == "f" else dtypes.promote([a.dtype, b.dtype])
+    # cuBLAS multiplies half types in float32 by itself. NumPy has no BLAS for them.
+    working = dtypes.arithmetic(dtype) if isinstance(a, np.ndarray) else dtype
+    a, b = (value if value.dtype == working else plumbing.convert(value, working) for value in (a, b))
+    xp = namespace(a)
+    with beside(a):
+        if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a batch of small ones
+            rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+            result = xp.matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+        else:
+            result = xp.asarray(xp.matmul(a, b))
+    return result if working == dtype else plumbing.convert(result, dtype)
+
+
+def _backward(grad: Any, wanted: Sequence[bool], a: Any, b: Any) -> tuple[Any, Any]:
+    # A vector counts as a row on the left and as a column on the right.
+    a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
+    b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)
+    if len(b_shape) == 2:  # b is shared by the whole batch, which is then so many more rows
+        a_shape = (math.prod(a_shape[:-1]), a_shape[-1])
+    batch = broadcast(a_shape[:-2], b_shape[:-2]) or ()
+    grad = _shaped(grad, (*batch, a_shape[-2], b_shape[-1]))
+    da = db = None
+    if wanted[0]:
+        da = _shaped(sum_to(matmul(grad, swapaxes(_shaped(b, b_shape), -1, -2)), a_shape), a.shape)
+    if wanted[1]:
+        db = _shaped(sum_to(matmul(swapaxes(_shaped(a, a_shape), -1, -2), grad), b_shape), b.shape)
+    return da, db
+
+
+def _shaped(value: Any, shape: Shape) -> Any:
+    return value if value.shape == shape else reshape(value, shape)

@@ -1,0 +1,260 @@
+"""The part of Tensor that knows no generated op."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from . import dtypes, guards, numpy_protocols, products, structure
+from .arguments import plain_operand
+from .arrays import HOST, beside, common_device, device_name, device_of, is_array, to_host
+from .description import Input
+from .hints import Array, DTypeLike, Operand, Shape
+from .tape import is_recording
+from .traced import Traced, data_of, traced
+
+
+def _logical(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Operand], Any]:
+    """An operator whose result is boolean, and so has no gradient."""
+
+    def method(self: TensorBase, other: Operand) -> Any:
+        other = data_of(other)
+        if not (is_array(other) or isinstance(other, int | float | np.generic | list | tuple)):
+            return NotImplemented
+        common_device(
+            function.__name__.rstrip("_"), [("the Tensor", self.data), ("the other operand", other)]
+        )
+        with beside(self.data):
+            result = function(other, self.data) if reflected else function(self.data, other)
+        return traced(type(self), result if is_array(result) else np.asarray(result))
+
+    return method
+
+
+def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
+    """`w -= step` changes w's memory, as in NumPy. While a tape records it, it makes a new Tensor instead."""
+
+    def method(self: TensorBase, other: Operand) -> Any:
+        result = function(self, other)
+        if result.requires_grad:
+            return result
+        if result.shape != self.shape:
+            raise ValueError(
+                f"{symbol}: the result must keep the Tensor's shape {self.shape}, got {result.shape}"
+            )
+        if not dtypes.is_float(self.dtype):
+            raise TypeError(f"{symbol}: the Tensor must be {dtypes.FLOAT_NAMES}, got dtype {self.dtype}")
+        self._overwrite(symbol, (...,), result.data)
+        return self
+
+    return method
+
+
+class TensorBase(Traced):
+    __slots__ = ()
+    _ops: ClassVar[Any]  # the package of the generated subclass
+
+    def __init__(self, data: Operand, requires_grad: bool = False) -> None:
+        if isinstance(data, TensorBase):
+            data._refuse_if_recorded("Tensor(t)")
+        data = plain_operand("Tensor", Input("data"), data)
+        self.data = data if is_array(data) else np.asarray(data)
+        self._key = None
+        self.requires_grad = requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether an open tape records what is done with this Tensor."""
+        return self._key is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and not dtypes.is_float(self.dtype):
+            raise TypeError(f"Tensor: requires_grad needs {dtypes.FLOAT_NAMES}, got dtype {self.dtype}")
+        self._key = (self._key or object()) if wanted else None
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.data.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.data.size)
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.data.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> str:
+        """``"cpu"``, or ``"cuda:0"`` and so on."""
+        return device_name(device_of(self.data))
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """The values as a NumPy array: the same memory on the CPU, a copy from a GPU. No gradient follows."""
+        return to_host(self.data)
+
+    def item(self) -> Any:
+        """The value of a Tensor of one element, as a Python number."""
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def detach(self) -> Self:
+        """The same memory, with no gradient."""
+        return traced(type(self), self.data)
+
+    def to(self, device: str) -> Self:
+        """The Tensor on ``"cpu"``, on ``"cuda"`` (CuPy's current device) or on ``"cuda:1"`` and so on."""
+        kind, _, number = device.partition(":") if isinstance(device, str) else ("", "", "")
+        if device != "cpu" and not (kind == "cuda" and (device == kind or number.isdecimal())):
+            raise ValueError(f"to: device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+        target = HOST
+        if kind == "cuda":
+            from .cuda import choose_device
+
+            target = choose_device(int(number) if number else None)
+        if target == device_of(self.data):
+            return self
+        moved: Self = structure.move(self, target)
+        moved.requires_grad = self.requires_grad  # outside a tape, a param stays a param
+        return moved
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """A copy in another dtype, rounded once."""
+        parsed = dtypes.parse(dtype)
+        if parsed is None or not dtypes.is_loadable(parsed):
+            raise TypeError(f"astype: dtype must be {dtypes.FLOAT_NAMES}, integer or boolean, got {dtype!r}")
+        return self._typed(structure.astype(self, parsed))
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        return self._typed(structure.reshape(self, _integers(shape)))
+
+    def ravel(self) -> Self:
+        return self.reshape(self.size)
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> Self:
+        """The axes in the given order, as in NumPy; reversed if none is given."""
+        order = range(self.ndim)[::-1] if axes in ((), (None,)) else _integers(axes)
+        return self._typed(structure.transpose(self, order))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Self:
+        return self._typed(structure.swapaxes(self, axis1, axis2))
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Self:
+        return self.swapaxes(-1, -2)
+
+    def __matmul__(self, other: Operand) -> Self:
+        return self._typed(products.matmul(self, other))
+
+    def __rmatmul__(self, other: Operand) -> Self:
+        return self._typed(products.matmul(other, self))
+
+    def __getitem__(self, index: Any) -> Self:
+        return self._typed(structure.take(self, index))
+
+    def __setitem__(self, index: Any, value: Operand) -> None:
+        for tensor in (self, value):
+            if isinstance(tensor, TensorBase):
+                tensor._refuse_if_recorded("item assignment")
+        self._overwrite("item assignment", structure.plain_index(self.data, index), data_of(value))
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __invert__(self) -> Self:
+        with beside(self.data):
+            return type(self)(~self.data)
+
+    __lt__, __le__ = _logical(operator.lt), _logical(operator.le)
+    __gt__, __ge__ = _logical(operator.gt), _logical(operator.ge)
+    __eq__, __ne__ = _logical(operator.eq), _logical(operator.ne)  # type: ignore[assignment]
+    __and__, __rand__ = _logical(operator.and_), _logical(operator.and_, reflected=True)
+    __or__, __ror__ = _logical(operator.or_), _logical(operator.or_, reflected=True)
+    __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
+    __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        values = self.numpy()
+        shown = (
+            values.astype(np.float32) if values.dtype.kind == "V" else values
+        )  # NumPy cannot align bfloat16
+        notes = [np.array2string(shown, separator=", ", prefix="Tensor(")]
+        if not 0 < self.size <= np.get_printoptions()["threshold"]:
+            notes.append(f"shape={self.shape}")
+        notes.append(f"dtype={self.dtype}")
+        notes += [f"device={self.device!r}"] * (self.device != "cpu") + [
+            "requires_grad=True"
+        ] * self.requires_grad
+        return f"Tensor({', '.join(notes)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.data, self.requires_grad)
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        self._refuse_if_recorded("np.asarray")
+        if not isinstance(self.data, np.ndarray):
+            raise TypeError(f"np.asarray would move a Tensor from {self.device} unasked; call its numpy()")
+        return np.array(self.data, dtype=dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return numpy_protocols.dispatch(type(self), name, getattr(ufunc, method), inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        return numpy_protocols.dispatch(type(self), name, function, args, options)
+
+    def _typed(self, tensor: Any) -> Self:
+        return tensor  # type: ignore[no-any-return]
+
+    def _overwrite(self, op: str, index: tuple[Any, ...], values: Array) -> None:
+        common_device(op, [("the Tensor", self.data), ("the value", values)])
+        guards.check_writable(op, "the Tensor", self.data)
+        with beside(self.data):
+            self.data[index] = values
+
+    def _refuse_if_recorded(self, what: str) -> None:
+        if self._key is not None and is_recording():
+            raise TypeError(
+                f"{what} would drop the gradient of a Tensor that a tape is recording; "
+                "use its detach() if that is what you mean"
+            )
+
+
+def _integers(arguments: Sequence[Any]) -> tuple[int, ...]:
+    """The integers in `f(1, 2)` or in `f((1, 2))`."""
+    several = len(arguments) == 1 and isinstance(arguments[0], Sequence)
+    return tuple(map(operator.index, arguments[0] if several else arguments))

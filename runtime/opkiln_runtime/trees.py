@@ -1,0 +1,44 @@
+"""Lists, tuples and dicts of arrays, to any depth."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def listed(tree: Any) -> Any:
+    """An iterator, or a dict's values, counts as a list."""
+    return list(tree) if isinstance(tree, Iterator | ValuesView) else tree
+
+
+def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with the keys that lead to it. None is a leaf too."""
+    if isinstance(tree, Mapping):
+        for key, branch in tree.items():
+            yield from items(branch, (*path, key))
+    elif isinstance(tree, list | tuple):
+        for place, branch in enumerate(tree):
+            yield from items(branch, (*path, place))
+    else:
+        yield path, tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, branch) for key, branch in tree.items()}
+    if isinstance(tree, list | tuple):
+        branches = [map_leaves(function, branch) for branch in tree]
+        make = getattr(tree, "_make", list if isinstance(tree, list) else tuple)
+        return make(branches)
+    return function(tree)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
+    """The leaves, and a function that builds the same tree from others."""
+    tree = listed(tree)
+
+    def rebuild(leaves: Iterable[Any]) -> Any:
+        remaining = iter(leaves)
+        return map_leaves(lambda _: next(remaining), tree)
+
+    return [leaf for _, leaf in items(tree)], rebuild

@@ -1,0 +1,119 @@
+"""The Python signatures of an op: which arguments it takes, in which order, with which types."""
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ..graph.analysis import Analysis
+from ..schema.model import Input, Param
+from .text import literal
+
+
+class Words:
+    """The names that generated code needs for itself, spelled so that no name in the schema hides them."""
+
+    _BUILTINS = ("bool", "float", "int", "isinstance", "list", "str", "tuple")
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self.needs_builtins = not self._taken.isdisjoint(self._BUILTINS)
+
+    def __getitem__(self, word: str) -> str:
+        if word not in self._taken:
+            return word
+        return f"_builtins.{word}" if word in self._BUILTINS else f"_{word}"
+
+    def imported(self, *words: str) -> str:
+        return ", ".join(word if self[word] == word else f"{word} as {self[word]}" for word in words)
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: str
+    default: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.type}" + ("" if self.default is None else f" = {self.default}")
+
+    @property
+    def by_keyword(self) -> str:
+        return f"{self.name}={self.name}"
+
+
+def param_argument(param: Param, words: Words, whole: bool = False) -> Argument:
+    default = param.default
+    if whole and isinstance(default, float) and default.is_integer():
+        default = int(default)
+    kind = "float" if not param.choices else "bool" if isinstance(param.choices[0], bool) else "str"
+    return Argument(param.name, words[kind], None if default is None else literal(default))
+
+
+class Signature:
+    def __init__(self, analysis: Analysis, words: Words | None = None) -> None:
+        op = self.op = analysis.op
+        self.words = words = words or Words([op.name, *(item.name for item in (*op.inputs, *op.params))])
+        self.array = words["ArrayT"]
+        self.inputs = [self._input(item) for item in op.inputs]
+        self.floats = [item.name for item in analysis.float_inputs]
+        # A param that a loss compares with its targets is a class index, and reads best as one.
+        ignore = op.loss.ignore if op.loss else None
+        indices = {node.id for node in ast.walk(ignore.tree) if isinstance(node, ast.Name)} if ignore else ()
+        self.params = [param_argument(param, words, param.name in indices) for param in op.params]
+        self.options = self._options(analysis.axis)
+        self.settings = [*self.params, *self.options]
+        self.result = self._tuple(self.array, len(op.outputs))
+        self.gradient = self._tuple(self.array if len(self.floats) == 1 else "_rt.Dynamic", len(self.floats))
+
+    def _input(self, item: Input) -> Argument:
+        if item.default is not None:
+            return Argument(item.name, "_rt.Operand | None", "None")
+        if item.kind != "plain":
+            return Argument(item.name, "_rt.Operand")
+        several = sum(other.kind == "plain" for other in self.op.inputs) > 1
+        return Argument(item.name, f"{self.array} | {self.words['float']}" if several else self.array)
+
+    def _options(self, axis: str | None) -> list[Argument]:
+        words, options = self.words, []
+        if axis == "one":
+            options.append(Argument("axis", words["int"], "-1"))
+        if axis == "any":
+            options += [Argument("axis", "_rt.Axes", "None"), Argument("keepdims", words["bool"], "False")]
+        if self.op.dtype_argument:
+            options.append(Argument("dtype", "_rt.DTypeLike", "None"))
+        if self.op.loss:
+            options.append(Argument("reduction", words["str"], '"mean"'))
+        return options
+
+    def _tuple(self, item: str, count: int) -> str:
+        return f"{self.words['tuple']}[{', '.join([item] * count)}]" if count > 1 else item
+
+    def _out(self, count: int) -> Argument:
+        return Argument("out", f"{self.array} | None" if count < 2 else "_rt.Operands | None", "None")
+
+    @property
+    def forward(self) -> list[str]:
+        """Params are keyword-only, unless the op has one input."""
+        positional = len(self.settings) if len(self.inputs) == 1 else 0
+        keyword_only = [*self.settings[positional:], self._out(len(self.op.outputs))]
+        return [*map(str, [*self.inputs, *self.settings[:positional]]), "*", *map(str, keyword_only)]
+
+    @property
+    def method(self) -> list[str]:
+        return ["self", *(text.replace(self.array, "Tensor") for text in self.forward[1:])]
+
+    @property
+    def backward(self) -> list[str]:
+        grad = Argument(self.op.grad_name, "_rt.Operands" if self.op.outputs else "_rt.Operand")
+        positional = [*(replace(item, default=None) for item in self.inputs), grad]
+        wanted = [Argument("wanted", "_rt.Wanted | None", "None")] * (len(self.floats) > 1)
+        return [*map(str, positional), "*", *map(str, [*self.settings, *wanted, self._out(len(self.floats))])]
+
+    @property
+    def shim(self) -> list[str]:
+        untyped = [Argument(item.name, "_rt.Dynamic") for item in (*self.inputs, self._out(1))]
+        return [
+            *map(str, untyped[:-1]),
+            *(str(replace(s, default=None)) for s in self.settings),
+            str(untyped[-1]),
+        ]

@@ -1,0 +1,81 @@
+"""From a schema to the text of every file in its package."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .emit import bindings, kernels, package
+from .emit.text import header
+from .graph.analysis import Analysis, UpdateAnalysis, analyse, analyse_update
+from .schema import load
+from .schema.digest import digest
+from .schema.model import Op, Optimizer, Schema
+from .schema.problems import Problem, SchemaError
+
+Source = Path | str | Mapping[str, Any]
+BUILTIN_PACKAGE = "opkiln"
+
+
+@dataclass(frozen=True)
+class Analysed:
+    schema: Schema
+    ops: Mapping[str, Analysis]
+    optimizers: Mapping[str, UpdateAnalysis]
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    files: dict[str, str]  # by path inside the package's folder
+
+
+def analyse_schema(source: Source) -> Analysed:
+    """Reads and analyses a schema. Raises SchemaError with all of its problems."""
+    schema, problems, broken = load.load_partly(source)
+    library = schema if schema.package == BUILTIN_PACKAGE else load.builtin()
+    ops: dict[str, Analysis] = {}
+    optimizers: dict[str, UpdateAnalysis] = {}
+    entries: list[Op | Optimizer] = [*schema.ops.values(), *schema.optimizers.values()]
+    for entry in entries:
+        try:
+            if isinstance(entry, Op):
+                ops[entry.name] = analyse(entry, schema, library)
+            else:
+                optimizers[entry.name] = analyse_update(entry, schema, library)
+        except SchemaError as error:
+            problems += _not_caused_by(broken, error.problems)
+        except RecursionError:
+            problems.append(
+                Problem(entry.location, entry.subject, "nested too deeply once its calls are inlined")
+            )
+    if problems:
+        raise SchemaError(problems)
+    return Analysed(schema, ops, optimizers)
+
+
+def generate(source: Source) -> Package:
+    return emit(analyse_schema(source))
+
+
+def emit(analysed: Analysed) -> Package:
+    schema = analysed.schema
+    builtin = schema.package == BUILTIN_PACKAGE
+    files = package.emit(schema, list(analysed.ops.values()), header(schema, "", digest(schema)), builtin)
+    for name, op in analysed.ops.items():
+        lines = header(schema, f"#/ops/{name}", digest(op.op, *op.inlined))
+        programs = [program for variant in op.variants for program in variant.programs.values()]
+        files |= bindings.emit_op(op, lines, builtin) | kernels.emit(name, lines, op.op.formula, programs)
+    for name, rule in analysed.optimizers.items():
+        lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
+        programs = [variant.programs["update"] for variant in rule.variants]
+        files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
+            name, lines, rule.optimizer.update, programs
+        )
+    return Package(schema.package, dict(sorted(files.items())))
+
+
+def _not_caused_by(broken: Iterable[str], problems: Iterable[Problem]) -> list[Problem]:
+    """An op that failed to parse has been reported. That others call it is no news."""
+    echoes = tuple(f'unknown function "{name}"' for name in broken)
+    return [problem for problem in problems if not problem.message.startswith(echoes)]

@@ -1,0 +1,1 @@
+"""From formulas to expression graphs, their gradients and the passes that compute them."""

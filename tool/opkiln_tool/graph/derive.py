@@ -1,0 +1,168 @@
+"""Gradients.
+
+A formula is cut wherever one value serves a whole row, and wherever an inlined op has a written backward.
+Inside each piece slopes are taken in forward mode, and the incoming gradient is multiplied in last: it adds
+one rounding, and a slope reaches its limit before it meets anything infinite. From piece to piece gradients
+flow backwards. An elementwise formula is a single piece.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from .nodes import FALSE, ONE, REDUCTIONS, TRUE, WIDTH, ZERO, Level, Node, make, substitute, walk, where
+from .primitives import PRIMITIVES
+
+
+class Flow(NamedTuple):
+    """A derivative that is `value` where `live` holds and exactly 0 elsewhere, whatever `value` is there.
+
+    Keeping the two apart is what stops a branch that is not taken from leaking its NaN.
+    """
+
+    live: Node
+    value: Node
+
+    def masked(self) -> Node:
+        return where(self.live, self.value, 0)
+
+    def only(self, condition: Node) -> "Flow":
+        return Flow(condition & self.live, self.value)
+
+
+NOTHING = Flow(FALSE, ZERO)
+
+
+class Written(NamedTuple):
+    """The `value` of a `written` node, whose args are the result and then the inputs that `formulas` serve."""
+
+    grad: Node  # the leaf that stands for the incoming gradient in the formulas
+    formulas: tuple[Node, ...]
+
+
+def gradients(results: Sequence[Node], flows: Sequence[Flow], inputs: Sequence[Node]) -> list[Node]:
+    """The gradient of each input, element by element, given the gradient that flows into each result."""
+    order = walk(results)
+    cuts = _cuts(order)
+    sources = cuts | set(inputs)
+    arriving: dict[Node, list[Flow]] = defaultdict(list)
+
+    def spread(root: Node, flow: Flow, level: Level, opened: Node | None = None) -> None:
+        """Hands the gradient of `root`, which has one value at `level`, to the sources under it."""
+        stop = sources - {opened}
+        piece = walk([root], stop)
+        for source in (node for node in piece if node in stop):
+            part = _product(_tangent(piece, source, stop), flow)
+            arriving[source].append(_row_total(part) if source.level < level else part)
+
+    for result, flow in zip(results, flows, strict=True):
+        spread(result, flow, result.level)
+    for cut in (node for node in reversed(order) if node in cuts):
+        flow = _add(arriving[cut])
+        if flow.live is FALSE:
+            continue
+        if cut.op == "written":
+            spread(cut.args[0], flow, cut.level)
+            for arg, formula in zip(cut.args[1:], cut.value.formulas, strict=True):
+                value = substitute(formula, {cut.value.grad: flow.masked()})
+                live = flow.live if flow.live.level < Level.ELEMENT or not _mixes(formula) else TRUE
+                spread(arg, Flow(live, value), max(arg.level, cut.level))
+        elif cut.op in REDUCTIONS:
+            spread(cut.args[0], flow if cut.op == "sum" else _shared_by_ties(cut, flow), Level.ELEMENT)
+        else:
+            spread(cut, flow, cut.level, opened=cut)
+    return [_add(arriving[item]).masked() for item in inputs]
+
+
+def _cuts(order: Sequence[Node]) -> set[Node]:
+    cuts = {node for node in order if node.op in (*REDUCTIONS, "written")}
+    for node in order:
+        if node.level is Level.ELEMENT:
+            cuts.update(arg for arg in node.args if arg.level is Level.ROW and arg.args)
+    return {node for node in cuts if not node.is_condition}
+
+
+def _mixes(formula: Node) -> bool:
+    """Whether one element's value can depend on another's."""
+    return any(node.op in REDUCTIONS for node in walk([formula]))
+
+
+def _tangent(piece: Sequence[Node], source: Node, stop: Collection[Node]) -> Flow:
+    """The slope of the piece's last node in `source`."""
+    slopes: dict[Node, Flow] = defaultdict(lambda: NOTHING, {source: Flow(TRUE, ONE)})
+    for node in piece:
+        if node in stop or node.is_condition or all(slopes[arg].live is FALSE for arg in node.args):
+            continue
+        if node.op == "where":
+            slopes[node] = _choose(node.args[0], slopes[node.args[1]], slopes[node.args[2]])
+        else:
+            slopes[node] = _add(_chain(node, place, slopes[arg]) for place, arg in enumerate(node.args))
+    return slopes[piece[-1]]
+
+
+def _chain(node: Node, place: int, slope: Flow) -> Flow:
+    primitive = PRIMITIVES[node.op]
+    rule = primitive.rules[place]
+    if rule is None or slope.live is FALSE:
+        return NOTHING
+    flow = Flow(slope.live, rule(slope.value, node, *node.args))
+    return flow.only(primitive.reaches[place](*node.args)) if primitive.reaches else flow
+
+
+def _choose(condition: Node, taken: Flow, otherwise: Flow) -> Flow:
+    if FALSE in (taken.live, otherwise.live):
+        return taken.only(condition) if otherwise.live is FALSE else otherwise.only(~condition)
+    live = (
+        taken.live if taken.live is otherwise.live else condition & taken.live | ~condition & otherwise.live
+    )
+    return Flow(live, where(condition, taken.value, otherwise.value))
+
+
+def _add(flows: Iterable[Flow]) -> Flow:
+    by_condition: dict[Node, Node] = {}
+    for live, value in flows:
+        if live is not FALSE:
+            by_condition[live] = by_condition.get(live, ZERO) + value
+    live = reduce(Node.__or__, by_condition, FALSE)
+    terms = (value if when is live else where(when, value, 0) for when, value in by_condition.items())
+    return Flow(live, sum(terms, ZERO))
+
+
+def _product(slope: Flow, flow: Flow) -> Flow:
+    factor, sign = (-slope.value, -1) if slope.value.op == "neg" else (slope.value, 1)
+    if factor.op == "div" and factor.args[0] is ONE and factor.level >= flow.value.level:
+        value = flow.value / factor.args[1]  # one rounding, and no overflow when the divisor is tiny
+    else:
+        value = factor * flow.value
+    return Flow(slope.live & flow.live, sign * value)
+
+
+def _shared_by_ties(extreme: Node, flow: Flow) -> Flow:
+    tied = make("eq", extreme.args[0], extreme)
+    return Flow(flow.live & tied, flow.value / make("sum", where(tied, 1, 0)))
+
+
+def _row_total(flow: Flow) -> Flow:
+    if flow.live.level < Level.ELEMENT:
+        return Flow(flow.live, _sum(flow.value))
+    return Flow(make("max", where(flow.live, 1, 0)) > 0, make("sum", flow.masked()))
+
+
+def _sum(term: Node) -> Node:
+    """sum(term), with per-row factors moved outside, so that it need not wait a pass for them."""
+    inside, outside = _factor(term)
+    return outside * (WIDTH if inside is ONE else make("sum", inside))
+
+
+def _factor(term: Node, depth: int = 8) -> tuple[Node, Node]:
+    """A product as its part that changes along the row, and its part that does not."""
+    if term.level < Level.ELEMENT:
+        return ONE, term
+    if depth and term.op == "neg":
+        inside, outside = _factor(term.args[0], depth - 1)
+        return inside, -outside
+    if depth and term.op in ("mul", "div"):
+        (a, a_row), (b, b_row) = (_factor(arg, depth - 1) for arg in term.args)
+        return make(term.op, a, b), make(term.op, a_row, b_row)
+    return term, ONE

@@ -1,0 +1,65 @@
+"""Settles inf * 0: a factor that vanishes beats one that grows. Every other product stays IEEE.
+
+This runs after all differentiation, and marks the growing factor `u` of such a product as `tame(u, z)`,
+which is 0 where `z` is 0, unless `u` is NaN.
+"""
+
+from collections.abc import Sequence
+
+from .nodes import REDUCTIONS, ZERO, Node, make, remake, rewrite
+from .primitives import PRIMITIVES
+
+_CHOICES = {"where": slice(1, None), "minimum": slice(None), "maximum": slice(None), "clip": slice(None)}
+
+
+def take_limits(roots: Sequence[Node]) -> dict[Node, Node]:
+    vanishing: set[Node] = set()
+    growing: set[Node] = set()
+
+    def rule(node: Node, args: list[Node]) -> Node:
+        if _vanishes(node, vanishing):
+            vanishing.add(node)
+        if _grows(node, growing):
+            growing.add(node)
+        if node.op == "mul" and node.args[0] is not node.args[1]:
+            (a, b), (u, v) = node.args, args
+            args = [
+                make("tame", u, v) if a in growing and b in vanishing else u,
+                make("tame", v, u) if b in growing and a in vanishing else v,
+            ]
+        return remake(node, args)
+
+    return rewrite(roots, rule)
+
+
+def _vanishes(node: Node, vanishing: set[Node]) -> bool:
+    """Whether a zero here is an exponential tail, or is exact: a param, a slope or a branch that is 0."""
+    if not node.args:
+        return node is ZERO or node.op in ("param", "slope")
+    marks = [arg in vanishing for arg in node.args]
+    if node.op in ("add", "sub"):
+        # 1 - smoothing is as exact a zero as smoothing is.
+        return all(marks) or (not node.level and any(marks))
+    if node.op == "mul" or node.op in _CHOICES:
+        return any(marks[_CHOICES.get(node.op, slice(None))])
+    if node.op in ("pow", "written"):
+        return marks[0] and not _is_inverse_power(node)
+    primitive = PRIMITIVES.get(node.op)
+    return primitive is not None and (primitive.tail or (primitive.keeps_zero and marks[0]))
+
+
+def _grows(node: Node, growing: set[Node]) -> bool:
+    """Whether the node can grow as a power of an input. `grad` does not: a loss scaler must see it overflow."""
+    marks = [arg in growing for arg in node.args]
+    if node.op == "clip":
+        return any(marks[1:])
+    if node.op in ("add", "sub", "mul", *REDUCTIONS, *_CHOICES):
+        return any(marks)
+    if node.op in ("pow", "written"):
+        return marks[0] and not _is_inverse_power(node)
+    primitive = PRIMITIVES.get(node.op)
+    return node.op == "input" or (primitive is not None and primitive.keeps_growth and marks[0])
+
+
+def _is_inverse_power(node: Node) -> bool:
+    return node.op == "pow" and node.args[1].op == "const" and node.args[1].value < 0

@@ -1,0 +1,99 @@
+"""Turns a graph into the steps that a kernel takes.
+
+This follows differentiation, because a lowered form can have the right value and the wrong slope: that of
+sigmoid goes through abs. A value and its gradients are lowered together, so that they share their steps and
+round alike.
+"""
+
+import math
+from collections.abc import Sequence
+
+from .nodes import ONE, Node, count_uses, make, remake, rewrite, where
+from .primitives import PRIMITIVES
+
+_LARGEST_PRODUCT = 8  # a constant power up to this is multiplied out
+
+
+def lower(roots: Sequence[Node]) -> dict[Node, Node]:
+    lowered = rewrite(roots, _lower)
+    special = rewrite([lowered[root] for root in roots], _specialise)
+    fused = _fuse([special[lowered[root]] for root in roots])
+    images = ((node, special.get(image)) for node, image in lowered.items())
+    return {node: fused[image] for node, image in images if image in fused}
+
+
+def _lower(node: Node, args: list[Node]) -> Node:
+    primitive = PRIMITIVES.get(node.op)
+    if primitive and primitive.lowering:
+        return primitive.lowering(*args)
+    if node.op == "written":
+        return args[0]
+    if node.op == "tame" and _passes_nan(node.args[0], node.args[1]):
+        return where(make("eq", args[1], 0), 0, args[0])
+    if node.op == "pow" and args[1].op == "const":
+        return _constant_power(*args)
+    if node.op == "div" and args[1].op == "const" and _has_exact_inverse(args[1].value):
+        return args[0] * (1 / args[1].value)
+    return remake(node, args)
+
+
+def _specialise(node: Node, args: list[Node]) -> Node:
+    if node.op in ("exp", "expm1") and _is_never_positive(args[0]):
+        return make(f"{node.op}_negative", *args)
+    return remake(node, args)
+
+
+def _is_never_positive(node: Node) -> bool:
+    if node.op == "neg":
+        inner = node.args[0]
+        return inner.op == "abs" or (inner.op == "mul" and inner.args[0] is inner.args[1])
+    return node.op == "sub" and node.args[1] is make("max", node.args[0])
+
+
+def _passes_nan(source: Node, node: Node, depth: int = 12) -> bool:
+    """Whether a NaN in `source` surely makes `node` NaN."""
+    if node is source or depth <= 0:
+        return node is source
+    if node.op == "where":
+        return all(_passes_nan(source, branch, depth // 2) for branch in node.args[1:])
+    strict = node.op in PRIMITIVES and node.op != "pow"
+    return strict and any(_passes_nan(source, arg, depth - len(node.args)) for arg in node.args)
+
+
+def _has_exact_inverse(number: float) -> bool:
+    mantissa, exponent = math.frexp(number)
+    return abs(mantissa) == 0.5 and abs(exponent) < 100
+
+
+def _constant_power(base: Node, exponent: Node) -> Node:
+    power: float = exponent.value
+    if abs(power) == 0.5:
+        return make("sqrt" if power > 0 else "rsqrt", base)
+    if not (power.is_integer() and abs(power) <= _LARGEST_PRODUCT):
+        return make("pow", base, exponent)
+    # The inverse comes first: a product that overflowed would give 0 where the result is only small.
+    product, square, rest = ONE, base if power > 0 else 1 / base, int(abs(power))
+    while rest:
+        product = product * square if rest & 1 else product
+        square, rest = square * square, rest >> 1
+    return product
+
+
+def _fuse(roots: Sequence[Node]) -> dict[Node, Node]:
+    """Makes a * b + c one step. Done here and not by the compiler, so that every target rounds alike.
+
+    A product that anything else reads stays rounded: x * s - max(x * s) must be exactly 0 at the top.
+    """
+    uses = count_uses(roots)
+
+    def rule(node: Node, args: list[Node]) -> Node:
+        for place in (1, 0) if node.op in ("add", "sub") else ():
+            product = args[place]
+            if product.op == "mul" and uses[node.args[place]] == 1 and product.level == node.level:
+                (a, b), rest = product.args, args[1 - place]
+                if node.op == "sub":
+                    a, rest = (-a, rest) if place else (a, -rest)
+                return make("fma", a, b, rest)
+        return remake(node, args)
+
+    return rewrite(roots, rule)
