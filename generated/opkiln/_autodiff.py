@@ -11,8 +11,10 @@ import opkiln_runtime as _rt
 from ._tensor import Tensor
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """The function that gives the gradient of ``f``, whose result is one number, in the arguments ``argnums``.
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The function that gives the gradient of ``f``, whose result is one number, in arguments ``argnums``.
 
     Those may be arrays, or lists, tuples and dicts of them, and reach ``f`` as Tensors. With ``has_aux``,
     ``f`` returns ``(value, aux)`` and the new function ``(gradient, aux)``.

@@ -73,7 +73,7 @@ def plain_outs(op: str, out: Any, count: int) -> tuple[Any, ...]:
 
 
 def plain_options(op: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options as Python's own ints, bools, strings and tuples, and dtypes. Those already so stay as they are."""
+    """Options as Python's own ints, bools, strings and tuples, and dtypes. Plain ones do not change."""
     plain = dict(options)
     for name, value in options.items():
         if name == "axis" and value is not None:

@@ -79,7 +79,7 @@ def full(neighbour: Array, shape: Shape, value: float, dtype: DType) -> Array:
 
 
 def to_host(array: Array) -> "np.ndarray[Any, Any]":
-    return array if isinstance(array, np.ndarray) else array.get()  # type: ignore[no-any-return]
+    return array if isinstance(array, np.ndarray) else array.get()
 
 
 def to_device(array: Array, device: int) -> Array:

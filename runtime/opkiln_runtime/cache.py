@@ -1,7 +1,7 @@
 """The kernel cache, for every target.
 
-An entry is `<name>-<key>/<compiler>-<checksum><suffix>`. The key covers the sources, the headers, the flags and
-the processor. With the compiler apart from it, a machine that has none can use what any compiler made.
+An entry is `<name>-<key>/<compiler>-<checksum><suffix>`. The key covers the sources, the headers, the flags
+and the processor. With the compiler apart from it, a machine that has none can use what any compiler made.
 """
 
 import atexit
@@ -63,7 +63,7 @@ def headers_fingerprint(target: str) -> str:
 def fetch(
     name: str, key: Iterable[str | bytes], compiler: str | None, suffix: str, build: Callable[[], bytes]
 ) -> Path:
-    """The path of an intact entry, which `build` makes if there is none. `compiler` is None if there is none."""
+    """The path of an intact entry, which `build` makes if need be. With no `compiler`, any one's will do."""
     entry = f"{name[:80]}-{fingerprint(*key)}"
     prefix = "" if compiler is None else fingerprint(compiler)[:12]
     for root in (folder(), _private):
@@ -128,6 +128,6 @@ def _private_folder(error: OSError) -> Path:
                 stacklevel=2,
             )
             private, owner = Path(tempfile.mkdtemp(prefix="opkiln-")), os.getpid()
-            atexit.register(lambda: os.getpid() == owner and shutil.rmtree(private, ignore_errors=True))
+            atexit.register(lambda: shutil.rmtree(private, True) if os.getpid() == owner else None)
             _private = private
     return _private

@@ -129,7 +129,7 @@ class Job:
         outs: Sequence[Any],
         divisor: int | None = None,
     ) -> None:
-        """`presets` are the numbers that stand in for operands that are None; `divisor` is an operand's slot."""
+        """`presets` are the numbers for operands that are None; `divisor` is an operand's slot."""
         self.presets = [presets.get(slot, 0.0) for slot in range(len(operands))]
         self.results: list[Buffer | None] = []
         self.temporaries: list[Buffer] = []
@@ -146,7 +146,7 @@ class Job:
             self._write(len(operands) + place, *pair)
             for place, pair in enumerate(zip(outputs, outs, strict=True))
         ]
-        # A kernel that has no pass over a row reads nothing in it, and in an empty row there is nothing to read.
+        # A kernel with no pass over a row reads nothing in it, and an empty row has nothing to read.
         if space.op.axis and not (source.entry.passes and all(space.shape[axis] for axis in space.row_axes)):
             views[: len(operands)] = [
                 view if view and view.per_row else None for view in views[: len(operands)]
@@ -163,9 +163,9 @@ class Job:
     def partial_sums(self, loop: Loop, view: View, counts: Mapping[int, int], inner: bool = False) -> View:
         """Sums a result in two stages, so that it repeats bit for bit.
 
-        The launcher's kernel writes the returned view, which along each summed axis has `counts[axis]` partial
-        sums, or by default one for each element. A loop added here folds them into the result. With `inner`,
-        the partial sums of one element are next to each other in memory, the last axis of `counts` fastest.
+        The launcher's kernel writes the returned view, which along each summed axis has `counts[axis]`
+        partial sums, or by default one for each element. A loop added here folds them into the result. With
+        `inner`, one element's partial sums are next to each other, the last axis of `counts` fastest.
         """
         rank = len(loop.shape) - view.per_row
         kept = [axis for axis in range(rank) if view.strides[axis]]
@@ -228,10 +228,10 @@ class Job:
         return View(slot, dtype, strides, per_row, summed)
 
     def _add_row_loop(self, source: Source, views: list[View | None]) -> None:
-        """Makes the row one axis. A view in which several cannot merge goes by way of a copy in which they can."""
+        """Makes the row one axis. A view in which its axes cannot merge goes by way of a copy."""
         space = self._space
         rows = [axis for axis in space.row_axes if space.shape[axis] != 1]
-        afterwards = []
+        afterwards: list[Loop] = []
         for place, view in enumerate(views):
             pairs = zip(rows, rows[1:], strict=False)  # noqa: RUF007
             if view and any(view.strides[a] != view.strides[b] * space.shape[b] for a, b in pairs):

@@ -1,4 +1,4 @@
-"""What NumPy's own functions do with a Tensor. One with no counterpart here raises, so no gradient is lost."""
+"""What NumPy's own functions do with a Tensor. One with no counterpart raises, so no gradient is lost."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,8 +11,17 @@ from .traced import data_of, wrap
 
 # Where NumPy's name is not the op's. Any other name is looked up among the ops as it is.
 _OPS = {
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "power": "pow"},
-    **{"absolute": "abs", "fabs": "abs", "rint": "round", "around": "round", "amax": "max", "amin": "min"},
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "negative": "neg",
+    "power": "pow",
+    "absolute": "abs",
+    "fabs": "abs",
+    "rint": "round",
+    "around": "round",
+    "amax": "max",
+    "amin": "min",
 }
 # These ask about values or shapes. Their answers have no gradient, so the bare arrays can give them.
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isfinite", "isinf"}
@@ -91,7 +100,7 @@ def dispatch(
     function = _REWRITES.get(op) or (getattr(cls._ops, op) if is_op else None)
     if function is None:
         raise TypeError(
-            f"np.{name} does not take a Tensor, because opkiln has no such op and the gradient would be lost. "
+            f"np.{name} does not take a Tensor, because opkiln has no such op and would lose the gradient. "
             "Give it the Tensor's .data, or a backward with opkiln.custom_gradient"
         )
     options = {

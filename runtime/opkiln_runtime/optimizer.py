@@ -102,7 +102,8 @@ class Optimizer:
             if not (is_array(data) and dtypes.is_float(data.dtype) and data.dtype.isnative):
                 got = f"dtype {data.dtype}" if is_array(data) else kind_of(data)
                 raise TypeError(
-                    f"{rule.name}: param {label} must be an array or Tensor of {dtypes.FLOAT_NAMES}, got {got}"
+                    f"{rule.name}: param {label} must be an array or Tensor of {dtypes.FLOAT_NAMES}, "
+                    f"got {got}"
                 )
             self._slots[path] = _Slot(label, param, rule.state)
         self._check_distinct()
@@ -121,7 +122,7 @@ class Optimizer:
             slot.step += 1
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the settings and the state, as a flat dict of NumPy arrays that ``numpy.savez`` can store."""
+        """A copy of the settings and the state, as a flat dict of arrays for ``numpy.savez``."""
         rule = self._rule
         saved = {"format_version": np.array(FORMAT_VERSION), "optimizer": np.array(rule.name)}
         saved |= {f"setting.{name}": np.array(float(getattr(self, name))) for name in rule.numbers}
@@ -165,7 +166,8 @@ class Optimizer:
                 if overlap(data_of(slots[place].param), data_of(slots[other].param)):
                     first, second = slots[place].label, slots[other].label
                     raise ValueError(
-                        f"{self._rule.name}: params {first} and {second} share memory; list a shared param once"
+                        f"{self._rule.name}: params {first} and {second} share memory; "
+                        "list a shared param once"
                     )
 
     def _matched(self, grads: Tree) -> list[Any]:
@@ -179,12 +181,14 @@ class Optimizer:
             return list(found.values())
         if is_flat:
             raise ValueError(
-                f"{self._rule.name}: grads must have {len(self._slots)} entries, one for each param, got {len(found)}"
+                f"{self._rule.name}: grads must have {len(self._slots)} entries, one for each param, "
+                f"got {len(found)}"
             )
         odd = next(path for path in (*self._slots, *found) if (path in found) != (path in self._slots))
         problem = "has an extra" if odd in found else "lacks"
         raise ValueError(
-            f"{self._rule.name}: grads must have the params' structure, but {problem} {'.'.join(map(str, odd))}"
+            f"{self._rule.name}: grads must have the params' structure, "
+            f"but {problem} {'.'.join(map(str, odd))}"
         )
 
     def _checked(self, slot: _Slot, grad: Any) -> tuple[Array, Array]:
@@ -235,6 +239,7 @@ class Optimizer:
         array = state[key] if is_array(state[key]) else np.asarray(state[key])
         if array.shape != current.shape or not dtypes.is_float(array.dtype):
             raise ValueError(
-                f"{self._rule.name}: {key} must be floats of shape {current.shape}, got {array.dtype} of shape {array.shape}"
+                f"{self._rule.name}: {key} must be floats of shape {current.shape}, "
+                f"got {array.dtype} of shape {array.shape}"
             )
         return to_device(np.array(to_host(array), current.dtype), device_of(current))

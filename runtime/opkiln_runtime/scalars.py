@@ -3,58 +3,10 @@
 import math
 
 import numpy as np
-from numpy import (
-    abs,
-    clip,
-    cos,
-    exp,
-    expm1,
-    floor,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    sign,
-    sin,
-    sqrt,
-    tanh,
-    where,
-)
-from numpy import power as pow
-from numpy import rint as round
 
-__all__ = [
-    *(
-        "abs",
-        "clip",
-        "cos",
-        "erf",
-        "erfc",
-        "exp",
-        "expm1",
-        "floor",
-        "log",
-        "log1p",
-        "maximum",
-        "minimum",
-        "ndtr",
-    ),
-    *(
-        "pow",
-        "round",
-        "rsqrt",
-        "sigmoid",
-        "sign",
-        "sin",
-        "softplus",
-        "sqrt",
-        "stop_gradient",
-        "tanh",
-        "where",
-    ),
-]
-
-stop_gradient = np.float64
+abs, sign, floor, round, sqrt, pow = np.abs, np.sign, np.floor, np.rint, np.sqrt, np.power
+exp, expm1, log, log1p, sin, cos, tanh = np.exp, np.expm1, np.log, np.log1p, np.sin, np.cos, np.tanh
+where, minimum, maximum, clip, stop_gradient = np.where, np.minimum, np.maximum, np.clip, np.float64
 
 
 def erf(x: float) -> float:

@@ -135,7 +135,7 @@ def plain_index(data: Array, index: Any) -> tuple[Any, ...]:
 
 
 def _index_arrays(parts: Sequence[Any]) -> list[Any]:
-    """What a record saves to guard the index. The first place is that of the indexed array, which is not read."""
+    """What a record saves to guard the index. The first place is the indexed array's, which is not read."""
     arrays = [part for part in parts if is_array(part)]
     return [None, *arrays] if arrays else []
 

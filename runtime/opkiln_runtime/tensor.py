@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,7 +55,7 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
 
 class TensorBase(Traced):
     __slots__ = ()
-    _ops: ClassVar[Any]  # the package of the generated subclass
+    _ops: Any  # the package of the generated subclass
 
     def __init__(self, data: Operand, requires_grad: bool = False) -> None:
         if isinstance(data, TensorBase):
@@ -78,7 +78,7 @@ class TensorBase(Traced):
 
     @property
     def shape(self) -> Shape:
-        return self.data.shape  # type: ignore[no-any-return]
+        return self.data.shape
 
     @property
     def ndim(self) -> int:
@@ -90,7 +90,7 @@ class TensorBase(Traced):
 
     @property
     def dtype(self) -> dtypes.DType:
-        return self.data.dtype  # type: ignore[no-any-return]
+        return self.data.dtype
 
     @property
     def device(self) -> str:
@@ -133,10 +133,10 @@ class TensorBase(Traced):
         parsed = dtypes.parse(dtype)
         if parsed is None or not dtypes.is_loadable(parsed):
             raise TypeError(f"astype: dtype must be {dtypes.FLOAT_NAMES}, integer or boolean, got {dtype!r}")
-        return self._typed(structure.astype(self, parsed))
+        return structure.astype(self, parsed)
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
-        return self._typed(structure.reshape(self, _integers(shape)))
+        return structure.reshape(self, _integers(shape))
 
     def ravel(self) -> Self:
         return self.reshape(self.size)
@@ -144,10 +144,10 @@ class TensorBase(Traced):
     def transpose(self, *axes: int | Sequence[int] | None) -> Self:
         """The axes in the given order, as in NumPy; reversed if none is given."""
         order = range(self.ndim)[::-1] if axes in ((), (None,)) else _integers(axes)
-        return self._typed(structure.transpose(self, order))
+        return structure.transpose(self, order)
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
-        return self._typed(structure.swapaxes(self, axis1, axis2))
+        return structure.swapaxes(self, axis1, axis2)
 
     @property
     def T(self) -> Self:
@@ -158,13 +158,13 @@ class TensorBase(Traced):
         return self.swapaxes(-1, -2)
 
     def __matmul__(self, other: Operand) -> Self:
-        return self._typed(products.matmul(self, other))
+        return products.matmul(self, other)
 
     def __rmatmul__(self, other: Operand) -> Self:
-        return self._typed(products.matmul(other, self))
+        return products.matmul(other, self)
 
     def __getitem__(self, index: Any) -> Self:
-        return self._typed(structure.take(self, index))
+        return structure.take(self, index)
 
     def __setitem__(self, index: Any, value: Operand) -> None:
         for tensor in (self, value):
@@ -199,7 +199,7 @@ class TensorBase(Traced):
 
     __lt__, __le__ = _logical(operator.lt), _logical(operator.le)
     __gt__, __ge__ = _logical(operator.gt), _logical(operator.ge)
-    __eq__, __ne__ = _logical(operator.eq), _logical(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _logical(operator.eq), _logical(operator.ne)
     __and__, __rand__ = _logical(operator.and_), _logical(operator.and_, reflected=True)
     __or__, __ror__ = _logical(operator.or_), _logical(operator.or_, reflected=True)
     __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
@@ -236,9 +236,6 @@ class TensorBase(Traced):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         return numpy_protocols.dispatch(type(self), name, function, args, options)
-
-    def _typed(self, tensor: Any) -> Self:
-        return tensor  # type: ignore[no-any-return]
 
     def _overwrite(self, op: str, index: tuple[Any, ...], values: Array) -> None:
         common_device(op, [("the Tensor", self.data), ("the value", values)])

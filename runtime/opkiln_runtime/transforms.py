@@ -168,7 +168,8 @@ def _checked_grads(name: str, grads: Any, wanted: Sequence[bool], inputs: Sequen
     grads = grads if isinstance(grads, tuple | list) else [grads]
     if len(grads) != len(inputs):
         raise ValueError(
-            f"{name}: the backward must give {len(inputs)} gradient(s), one for each argument, got {len(grads)}"
+            f"{name}: the backward must give {len(inputs)} gradient(s), one for each argument, "
+            f"got {len(grads)}"
         )
     checked = [
         _array(name, g, "a gradient") if flag and g is not None else None

@@ -16,13 +16,6 @@ f16, f32, f64 = np.float16, np.float32, np.float64
 s8, s16, s32, s64, u16, u32, u64 = np.int8, np.int16, np.int32, np.int64, np.uint16, np.uint32, np.uint64
 
 
-@pytest.fixture(scope="session")
-def stand_in(request):
-    if cuda_on_host.has_real_gpu():
-        pytest.skip("there is a real GPU")
-    return cuda_on_host.install(request.config.cache.mkdir("cuda_on_host"))
-
-
 @pytest.fixture(scope="module")
 def cupy(stand_in):
     import cupy

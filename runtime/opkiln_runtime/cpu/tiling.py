@@ -1,7 +1,7 @@
 """Cuts a loop into tiles, and picks the variant of its kernel. Nothing here depends on the thread count.
 
-Kernels see only operands that are contiguous or constant in the direction of their vectors. The launcher copies
-any other operand, a tile at a time, through scratch memory.
+Kernels see only operands that are contiguous or constant in the direction of their vectors. The launcher
+copies any other operand, a tile at a time, through scratch memory.
 """
 
 import math
@@ -53,7 +53,7 @@ def round_up(number: int, unit: int) -> int:
 
 
 def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
-    """The step that runs a loop, or None if there is nothing to run. Sums add their second stage to the job."""
+    """The step that runs a loop, or None if it is empty. Sums add their second stage to the job."""
     loop = _with_best_rows(loop)
     lanes = vector_bytes // loop.real.itemsize
     rows, width = loop.shape[-2:]

@@ -118,7 +118,7 @@ def _gradient_functions(variant: Variant, floats: Sequence[str]) -> tuple[list[s
 
 
 def _saved(analysis: Analysis, item: Input) -> str:
-    """What the tape keeps of an input: the array, if a gradient that is needed reads it, or else its shape."""
+    """What the tape keeps of an input: the array, if a needed gradient reads it, or else its shape."""
     readers = [
         place
         for place in range(len(analysis.float_inputs))

@@ -129,9 +129,5 @@ class Printer:
             return Text(self.syntax.call(node, [arg.text for arg in args]))
         symbol, binding = self.syntax.infix[node.op]
         # Floating-point operations do not associate, and languages disagree on how logic binds.
-        left, right = (
-            (binding, binding + 1) if binding in (Binding.SUM, Binding.PRODUCT) else (Binding.SUM,) * 2
-        )
-        if binding is Binding.UNARY:
-            left = right = Binding.ATOM
+        left, right = max(binding, Binding.SUM), max(binding + 1, Binding.SUM)
         return Text(f"{args[0].within(left)} {symbol} {args[1].within(right)}", binding)

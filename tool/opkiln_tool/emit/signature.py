@@ -52,7 +52,9 @@ def param_argument(param: Param, words: Words, whole: bool = False) -> Argument:
 class Signature:
     def __init__(self, analysis: Analysis, words: Words | None = None) -> None:
         op = self.op = analysis.op
-        self.words = words = words or Words([op.name, *(item.name for item in (*op.inputs, *op.params))])
+        self.words = words = words or Words(
+            [op.name, *(i.name for i in op.inputs), *(p.name for p in op.params)]
+        )
         self.array = words["ArrayT"]
         self.inputs = [self._input(item) for item in op.inputs]
         self.floats = [item.name for item in analysis.float_inputs]

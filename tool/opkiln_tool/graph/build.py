@@ -10,7 +10,7 @@ from functools import reduce
 from typing import NoReturn
 
 from ..schema import limits
-from ..schema.model import Choice, Formula, Line, Op, Param, Schema
+from ..schema.model import Choice, Formula, Input, Line, Op, Param, Schema
 from ..schema.problems import Location, Problem, SchemaError, suggestion
 from .derive import Written
 from .nodes import FALSE, POSITION, REDUCTIONS, WIDTH, Level, Node, const, intern, leaf, make, truth, where
@@ -188,8 +188,8 @@ class Scope:
                 self.choice(tree, word.text, other.choices)
         return truth((a.text == b.text) == (op == "eq"))
 
-    def choice(self, tree: ast.expr, choice: Choice | None, choices: Sequence[Choice]) -> Choice:
-        if choice is not None and choice in choices:
+    def choice(self, tree: ast.expr, choice: object, choices: Sequence[Choice]) -> Choice:
+        if isinstance(choice, str | bool) and choice in choices:
             return choice
         hint = suggestion(choice, map(str, choices)) if isinstance(choice, str) else ""
         self.problem(tree, f"expected one of {', '.join(map(repr, choices))}, got {ast.unparse(tree)}{hint}")
@@ -273,13 +273,14 @@ class Scope:
                 self.problem(keyword.value, f'{op.name} got "{word}" twice')
             trees[word] = keyword.value
         values: dict[str, Value] = {}
-        for slot in (*op.inputs, *op.params):
+        slots: list[Input | Param] = [*op.inputs, *op.params]
+        for slot in slots:
             given = trees.get(slot.name, tree)
             value = self.value(given) if slot.name in trees else None
             if value is None and slot.default is None:
                 self.problem(tree, f'{op.name} needs its argument "{slot.name}"')
             elif isinstance(slot, Param) and slot.choices:
-                choice = value.text if isinstance(value, Word) else getattr(value, "value", slot.default)
+                choice = slot.default if value is None else _literal(value)
                 values[slot.name] = choice_value(slot, self.choice(given, choice, slot.choices))
             else:
                 default = const(float(slot.default or 0))
@@ -293,6 +294,12 @@ class Scope:
     def check_limit(self, tree: ast.expr, op: Op, param: Param, value: Node) -> None:
         if not allows(self.builder, param, value):
             self.problem(tree, f"{op.name} needs {param.limit}, got {ast.unparse(tree)}")
+
+
+def _literal(value: Value) -> object:
+    if isinstance(value, Word):
+        return value.text
+    return value.value if isinstance(value, Node) and value.op == "truth" else None
 
 
 def allows(builder: Builder, param: Param, value: Node) -> bool:

@@ -35,7 +35,7 @@ NOTHING = Flow(FALSE, ZERO)
 
 
 class Written(NamedTuple):
-    """The `value` of a `written` node, whose args are the result and then the inputs that `formulas` serve."""
+    """The `value` of a `written` node, whose args are the result and the inputs that `formulas` serve."""
 
     grad: Node  # the leaf that stands for the incoming gradient in the formulas
     formulas: tuple[Node, ...]

@@ -49,7 +49,7 @@ def _vanishes(node: Node, vanishing: set[Node]) -> bool:
 
 
 def _grows(node: Node, growing: set[Node]) -> bool:
-    """Whether the node can grow as a power of an input. `grad` does not: a loss scaler must see it overflow."""
+    """Whether the node can grow as a power of an input. Not `grad`: a loss scaler must see it overflow."""
     marks = [arg in growing for arg in node.args]
     if node.op == "clip":
         return any(marks[1:])

@@ -34,8 +34,8 @@ def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
 def differentiable(root: Node) -> Node:
     """The same value, in public functions only, and safe for a tape to differentiate op by op.
 
-    A tape hands a branch that was not taken a gradient of 0, which an infinite slope there would turn into NaN.
-    So wherever a gradient leaves a branch, it passes a `where` that drops it.
+    A tape hands a branch that was not taken a gradient of 0, which an infinite slope there would turn into
+    NaN. So wherever a gradient leaves a branch, it passes a `where` that drops it.
     """
     root = rewrite([root], _spell_out)[root]
     live = liveness([root])

@@ -33,7 +33,7 @@ def _lower(node: Node, args: list[Node]) -> Node:
     if node.op == "pow" and args[1].op == "const":
         return _constant_power(*args)
     if node.op == "div" and args[1].op == "const" and _has_exact_inverse(args[1].value):
-        return args[0] * (1 / args[1].value)
+        return make("mul", args[0], 1 / args[1].value)
     return remake(node, args)
 
 

@@ -98,4 +98,4 @@ def statistics(results: Sequence[Node], gradients: Sequence[Node]) -> tuple[Node
     frontiers = (
         [node for node in walk(gradients, stop) if node in stop] for stop in (candidates, reductions)
     )
-    return tuple(min(frontiers, key=len))
+    return min(map(tuple, frontiers), key=lambda frontier: len(frontier))
