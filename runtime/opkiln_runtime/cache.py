@@ -8,12 +8,13 @@ import atexit
 import contextlib
 import hashlib
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
+
+from .cache_folder import folder, note_stored
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -23,14 +24,6 @@ _private: Path | None = None
 
 class CompileError(RuntimeError):
     """A kernel could not be compiled."""
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("OPKILN_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path("~/Library/Caches/opkiln").expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opkiln"
 
 
 def fingerprint(*parts: str | bytes) -> str:
@@ -72,9 +65,14 @@ def fetch(
     content = build()
     file_name = f"{prefix}-{fingerprint(content)}{suffix}"
     try:
-        return _store(folder(), entry, file_name, content)
+        path = _store(folder(), entry, file_name, content)
     except OSError as error:
-        return _store(_private_folder(error), entry, file_name, content)
+        try:
+            return _store(_private_folder(error), entry, file_name, content)
+        except OSError as again:
+            raise CompileError(f"opkiln has nowhere to keep a compiled kernel: {again}") from None
+    note_stored(path)
+    return path
 
 
 def _find(entry: Path, prefix: str, suffix: str) -> Path | None:

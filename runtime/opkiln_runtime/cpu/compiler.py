@@ -1,8 +1,9 @@
 """Finds the host's C++ compiler, and makes shared libraries with it."""
 
+import ctypes
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -81,11 +82,28 @@ def library(name: str, source: Path, flags: Sequence[str], includes: Sequence[Pa
     return kernel_cache.fetch(name, key, compiler and compiler.identity, ".so", lambda: _build(source, flags))
 
 
+def open_library(loader: type[ctypes.CDLL], find_library: Callable[[], Path]) -> ctypes.CDLL:
+    while True:
+        path = find_library()
+        try:
+            return loader(str(path))
+        except OSError as error:
+            if path.exists():  # if not, another process has just cleared the cache
+                raise CompileError(
+                    f"opkiln cannot load a compiled kernel ({error}). If that folder does not allow programs "
+                    "to run, set OPKILN_CACHE_DIR to one that does"
+                ) from None
+
+
 def _build(source: Path, flags: Sequence[str]) -> bytes:
     import tempfile
 
     tuning = [] if "clang" in version() else _GCC_FLAGS
-    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="opkiln-")
+    except OSError as error:
+        raise CompileError(f"opkiln needs a temporary folder to compile in; set TMPDIR ({error})") from None
+    with scratch as folder:
         output = Path(folder, "library.so")
         arguments = [*_FLAGS, *tuning, *flags, f"-I{kernel_cache.INCLUDE}", str(source), "-o", str(output)]
         _call([*require().command, *arguments], f"compile {source}")

@@ -8,6 +8,7 @@ import struct
 import threading
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..dtypes import DType
@@ -86,7 +87,12 @@ def make_plan(job: Job, options: Mapping[str, Any]) -> tuple[bytes, tuple[DType 
 
 @cache
 def entry_point(source: Source, variant: Variant) -> int:
-    """The address of a kernel, which is compiled if the cache does not have it."""
+    opened = compiler.open_library(ctypes.CDLL, lambda: library(source, variant))
+    return ctypes.cast(opened.opkiln_kernel, ctypes.c_void_p).value or 0
+
+
+def library(source: Source, variant: Variant) -> Path:
+    """A kernel in the cache, which is compiled if it is not there."""
     flags = [
         "-O2",
         *instruction_set().flags,
@@ -95,11 +101,5 @@ def entry_point(source: Source, variant: Variant) -> int:
         f"-DOK_PARAMS={source.params}",
         *variant.defines(),
     ]
-    path = compiler.library(
-        f"{source.stem}-{source.entry.name}", source.folder / "_cpu" / f"{source.stem}.cpp", flags
-    )
-    return _address(ctypes.CDLL(str(path)).opkiln_kernel)
-
-
-def _address(function: Any) -> int:
-    return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
+    path = source.folder / "_cpu" / f"{source.stem}.cpp"
+    return compiler.library(f"{source.stem}-{source.entry.name}", path, flags)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import anomaly
 from ..arrays import Like
+from ..environment import whole_number
 from . import compiler
 
 _SOURCES = Path(__file__).with_name("launcher")
@@ -27,14 +28,14 @@ def load() -> Any:
     global loaded
     with _lock:
         if loaded is None:
-            loaded = _start(library())
+            loaded = _start(compiler.open_library(ctypes.PyDLL, library))
     return loaded
 
 
 def thread_count() -> int:
     if threads is not None:
         return threads
-    if (chosen := _setting("OPKILN_NUM_THREADS", 1)) is not None:
+    if (chosen := whole_number("OPKILN_NUM_THREADS", least=1)) is not None:
         return chosen
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost):
@@ -42,18 +43,11 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _setting(name: str, least: int) -> int | None:
-    text = os.environ.get(name, "").strip()
-    if text and not (text.isdecimal() and int(text) >= least):
-        raise ValueError(f"{name} must be a whole number of at least {least}, got {text!r}")
-    return int(text) if text else None
-
-
-def _start(path: Path) -> Any:
+def _start(opened: ctypes.CDLL) -> Any:
     from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
-    count, megabytes = thread_count(), _setting("OPKILN_POOL_MB", 0)
-    start = ctypes.PyDLL(str(path)).opkiln_start
+    count, megabytes = thread_count(), whole_number("OPKILN_POOL_MB", least=0)
+    start = opened.opkiln_start
     start.argtypes = [ctypes.py_object] * 3 + [ctypes.c_size_t]
     functions: dict[str, Any] = {}
     start(functions, _ARRAY_API, Like, (_DEFAULT_POOL_MEGABYTES if megabytes is None else megabytes) << 20)

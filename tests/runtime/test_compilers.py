@@ -1,0 +1,76 @@
+"""Every compiler and instruction set gives working kernels and a working launcher."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import scripts
+from opkiln_runtime.cpu import processor
+
+HERE = Path(__file__).parent
+
+# Each kind of loop: plain, staged, along and across rows, an index, and both ways of summing a gradient.
+WORKOUT = """
+    import hashlib, ml_dtypes
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((301, 203), np.float32)
+    wide, short, target = x.astype(float), x[:, :7], rng.integers(0, 203, 301)
+    close = lambda got, expected, slack=1e-5: np.testing.assert_allclose(got.astype(float), expected, slack, slack)
+    softmax = lambda v, axis: np.exp(v) / np.exp(v).sum(axis, keepdims=True)
+
+    close(ok.silu(x[::2, ::3]), (wide / (1 + np.exp(-wide)))[::2, ::3])
+    close(ok.softmax(x, 0), softmax(wide, 0))
+    close(ok.softmax(short.astype(ml_dtypes.bfloat16)), softmax(wide[:, :7], 1), 2e-2)
+    close(ok.cross_entropy(wide, target), -np.log(softmax(wide, 1)[np.arange(301), target]).mean(), 1e-13)
+    close(ok.mul_backward(x, x[0], x)[1], (wide * wide).sum(0))
+    print(ok.cpu_info(), hashlib.sha256(ok.silu(x).tobytes()).hexdigest())
+"""
+
+
+@pytest.fixture(scope="module")
+def usual():
+    return scripts.run(WORKOUT)[0].split()
+
+
+@pytest.mark.parametrize("vectors", processor.supported()[1:], ids=lambda vectors: vectors.name)
+def test_narrower_instruction_sets(usual, vectors):
+    words = scripts.run(WORKOUT, OPKILN_CPU_ISA=vectors.name)[0].split()
+    assert words[1] == f"{vectors.name},"
+    assert words[-1] == usual[-1] or vectors.name == "sse2"  # which has no fused multiply-add
+
+
+@pytest.mark.parametrize("name", ["g++", "clang++"])
+def test_each_system_compiler_gives_the_same_bits(usual, name):
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not installed")
+    assert scripts.run(WORKOUT, CXX=name)[0].split() == usual
+
+
+def test_the_cc_extra_serves_where_there_is_no_compiler(usual):
+    if not importlib.util.find_spec("ziglang"):
+        pytest.skip("ziglang is not installed")
+    assert scripts.run(WORKOUT, CXX=None, PATH="")[0].split() == usual
+
+
+@pytest.mark.slow
+def test_the_layout_tests_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    if not shutil.which("g++"):
+        pytest.skip("g++ is not installed")
+    names = ("libasan.so", "libubsan.so")
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in names
+    ]
+    # Arrays may be misaligned. Kernels read them through memcpy, but from typed pointers.
+    checked = "g++ -fsanitize=address,undefined -fno-sanitize=alignment -fno-sanitize-recover=all"
+    environment = os.environ | {"CXX": checked, "LD_PRELOAD": ":".join(libraries), "OPKILN_POOL_MB": "0"}
+    environment |= {"ASAN_OPTIONS": "detect_leaks=0", "OPKILN_CACHE_DIR": str(tmp_path)}
+    tests = [str(HERE / "test_layouts.py"), str(HERE / "test_calls.py")]
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-xqs", "-k", "not cuda", *tests], env=environment, check=True
+    )
+    assert all(b"__asan_" in path.read_bytes() for path in tmp_path.rglob("*.so"))
