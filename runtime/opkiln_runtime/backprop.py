@@ -1,0 +1,130 @@
+"""Runs a tape's records backwards.
+
+For a small op this code takes longer than the kernels do, so it prefers plain loops and tuples.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import anomaly, dtypes, plumbing
+from .arguments import plain_operand
+from .arrays import common_device, full, is_array
+from .description import Input, kind_of
+from .traced import Traced, traced
+
+Keys = tuple[object | None, ...]
+Record = tuple[
+    str,  # the op's name
+    Keys,  # its inputs
+    Keys,  # its outputs
+    # `backward(grad, wanted, *saved)` gives a gradient for each input; for one input, that gradient will do.
+    # It gets arrays, or Tensors while another tape is recording. With several outputs `grad` is a tuple.
+    Callable[..., Any],
+    Sequence[Any],  # what is saved: in the order of the inputs, and then anything else
+    object,  # its guard
+    str | None,  # the user's line, under `detect_anomaly`
+]
+Path = list[tuple[Record, tuple[bool, ...]]]
+
+
+def seed(target: Any, grad: Any) -> Any:
+    """The array that the backward starts from."""
+    if not isinstance(target, Traced):
+        raise TypeError(f"gradient: target must be a Tensor, got {kind_of(target)}")
+    data = target.data
+    if grad is None:
+        if data.size != 1:
+            raise ValueError(f"gradient: a target of shape {data.shape} needs grad, an array of that shape")
+        return full(data, data.shape, 1, data.dtype)
+    if type(grad) is np.ndarray is type(data) and grad.dtype is data.dtype and grad.shape == data.shape:
+        return grad
+    start = plain_operand("gradient", Input("grad"), grad, on_gpu=not isinstance(data, np.ndarray))
+    common_device("gradient", [("target", data), ("grad", start)])
+    if getattr(start, "shape", ()) != data.shape:
+        raise ValueError(
+            f"gradient: grad must have the target's shape {data.shape}, got {getattr(start, 'shape', ())}"
+        )
+    if not is_array(start):
+        return full(data, (), start, dtypes.arithmetic(data.dtype))
+    return start if dtypes.is_float(start.dtype) else plumbing.convert(start, dtypes.arithmetic(data.dtype))
+
+
+def path(records: Iterable[Record], sources: set[object]) -> Path:
+    """The records that depend on a source, each with which of its inputs do."""
+    dependent, found = sources.copy(), []
+    for entry in records:
+        inputs = entry[1]
+        wanted = (inputs[0] in dependent,) if len(inputs) == 1 else tuple(map(dependent.__contains__, inputs))
+        if True in wanted:
+            dependent.update(entry[2])
+            found.append((entry, wanted))
+    return found
+
+
+def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) -> dict[object, Any]:
+    """Consumes the path, and leaves in `grads` those of the sources. `cls` is Tensor if this is recorded."""
+    while path:
+        (name, inputs, outputs, backward, saved, _, site), wanted = path.pop()
+        del _
+        if len(outputs) == 1:
+            key = outputs[0]
+            grad = grads.get(key) if key in sources else grads.pop(key, None)
+            if grad is None:
+                continue
+        elif grads.keys().isdisjoint(outputs):
+            continue
+        else:
+            grad = tuple(map(grads.get, outputs))
+            for key in {*outputs} - sources:
+                grads.pop(key, None)
+        if cls:
+            saved = _with_history(cls, saved, inputs)
+        if site or anomaly.open_blocks:
+            parts = _checked(name, site, backward, grad, wanted, saved)
+        else:
+            parts = backward(grad, wanted, *saved)
+        if type(parts) is not tuple and type(parts) is not list:
+            parts = (parts,)
+        for place, part in enumerate(parts):
+            if part is not None and wanted[place]:
+                key = inputs[place]
+                if key in grads:
+                    part = grads[key] + part if cls else plumbing.add(grads[key], part)
+                grads[key] = part
+    return grads
+
+
+def _with_history(cls: Any, saved: Sequence[Any], inputs: Keys) -> list[Any]:
+    keys = (*inputs, *[None] * len(saved))
+    return [traced(cls, v, key) if is_array(v) else v for v, key in zip(saved, keys, strict=False)]
+
+
+def _checked(
+    name: str, site: str | None, backward: Any, grad: Any, wanted: Sequence[bool], saved: Any
+) -> Any:
+    with anomaly.watching(False):  # the kernel's own check would name the line that asked for the gradient
+        parts = backward(grad, wanted, *saved)
+    if site or anomaly.is_watching():
+        pairs = zip(parts if isinstance(parts, tuple | list) else [parts], wanted, strict=True)
+        anomaly.check(name, "gradient", [part for part, is_wanted in pairs if is_wanted], site)
+    return parts
+
+
+def as_tensors(cls: Any, found: dict[object, Any], sources: Sequence[Traced], given: Any) -> list[Any]:
+    """Each source's gradient in its dtype, and in memory that neither another nor the `given` grad has."""
+    owners = {id(given if given is None or given.base is None else given.base)}
+    tensors = []
+    for source in sources:
+        grad = found.get(source._key)
+        if grad is not None:
+            dtype, base = source.data.dtype, grad.base
+            owner = id(grad if base is None else base)
+            is_broadcast = base is not None and 0 in grad.strides
+            if owner in owners or is_broadcast or grad.dtype.type is not dtype.type:
+                grad = plumbing.convert(grad, np.dtype(dtype.type))
+            owners.add(owner)
+            grad = traced(cls, grad)
+        tensors.append(grad)
+    return tensors
