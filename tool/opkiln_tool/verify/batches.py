@@ -1,0 +1,120 @@
+"""Judges row ops, losses and summed gradients, whose limit is one for a whole batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from .arithmetic import Arithmetic, Array, Machine, precise
+from .measure import DType, Finding, arithmetic_of, distance, number, stored, ulp
+from .reference import sum_to
+from .running import Runner
+from .samples import Batch
+from .subjects import Subject
+
+_ULPS = 4  # of the batch's largest result
+_TIMES_STEPWISE = 2
+_LOST = 2.0**14  # ULP of the largest result, which is a thousandth of it in float32
+_LONG_IS_LONGER = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
+
+
+class Rows:
+    """A batch with its reference."""
+
+    def __init__(self, subject: Subject, dtype: DType, batch: Batch) -> None:
+        self.subject, self.dtype, self.batch = subject, dtype, batch
+        self._wide = arithmetic_of(dtype)
+        self._reduction = batch.options.get("reduction", "none")
+        self._stepwise = [array.astype(np.float64) for array in self._evaluate(Machine(self._wide))]
+        longer = Machine(np.longdouble) if _LONG_IS_LONGER else precise(80)
+        self._quick = self._reference(longer if dtype.itemsize == 8 else Machine(np.float64))
+
+    @cached_property
+    def _exact(self) -> list[tuple[Array, Array]]:
+        return self._reference(precise(160))
+
+    def _reference(self, m: Arithmetic) -> list[tuple[Array, Array]]:
+        return [m.split(array) for array in self._evaluate(m)]
+
+    def _evaluate(self, m: Arithmetic) -> list[Array]:
+        subject, batch = self.subject, self.batch
+        leaves = {name: stored(value, self._wide) for name, value in batch.settings.items()}
+        leaves |= {grad.value: values for grad, values in zip(subject.grads, batch.grads, strict=True)}
+        for item in subject.inputs:
+            given = batch.inputs[item.name]
+            given = np.full(1, item.default) if given is None else given
+            leaves[item.name] = given[:, None] if item.kind == "index" else given
+        found, run = subject.evaluate(m, leaves, batch.shape)
+        results, slopes = found[: len(subject.results)], found[len(subject.results) :]
+        slopes = [sum_to(s, leaves[item.name].shape) for s, item in zip(slopes, subject.floats, strict=True)]
+        if self._reduction == "none":
+            return [*results, *slopes]
+        kept = np.broadcast_to(~run.value(subject.ignored), results[0].shape).sum()
+        divisor = m.cast(np.full(1, float(kept) if self._reduction == "mean" else 1.0))
+        return [m.div(array, divisor) for array in (results[0].sum(keepdims=True), *slopes)]
+
+    def run(self, runner: Runner) -> dict[str, list[Array]]:
+        batch = self.batch
+        grads = [g[..., 0] if flag else g for g, flag in zip(batch.grads, self.subject.per_row, strict=True)]
+        if self._reduction != "none":
+            grads = [batch.grads[0].reshape(())]
+        return runner.routes(batch.inputs, grads, {**batch.settings, **batch.options})
+
+    def judge(self, routes: Mapping[str, Sequence[Array]]) -> Iterator[Finding]:
+        for route, arrays in routes.items():
+            for place, got in enumerate(arrays):
+                if got is not None:
+                    high, low = self._quick[place]
+                    finding = self._worst(place, got, high, low, route)
+                    # The quick reference can overflow too, and its erf has only float64's digits.
+                    overflowed = not np.isfinite(high).all() and self._overflows
+                    if overflowed or (1 < finding.share < 2 and self.dtype.itemsize == 8):
+                        finding = self._worst(place, got, *self._exact[place], route)
+                    yield finding
+                    if finding.error > _LOST and not finding.failed and self.dtype.itemsize > 2:
+                        yield replace(finding, limit=_ULPS, binding=False)
+
+    @cached_property
+    def _overflows(self) -> bool:
+        """Whether more range gives a finite result in the first row, where the quick reference has none."""
+        batch = self.batch
+        full = {name: values is not None and values.ndim == 2 for name, values in batch.inputs.items()}
+        full |= {item.name: True for item in self.subject.inputs if item.kind == "index"}
+        inputs = {name: values[:1] if full[name] else values for name, values in batch.inputs.items()}
+        first = replace(batch, shape=(1, batch.shape[1]), inputs=inputs, grads=[g[:1] for g in batch.grads])
+        row = Rows(self.subject, self.dtype, first)
+        pairs = zip(row._quick, row._exact, strict=True)
+        return any((np.isfinite(exact[0]) & ~np.isfinite(quick[0])).any() for quick, exact in pairs)
+
+    def _worst(self, place: int, got: Array, high: Array, low: Array, route: str) -> Finding:
+        subject, batch, dtype = self.subject, self.batch, self.dtype
+        is_gradient = place >= len(subject.results)
+        got = got.reshape(high.shape)
+        largest = np.max(abs(high), where=np.isfinite(high), initial=0)
+        stepwise = self._stepwise[place]
+        drift = distance(stepwise, high, low, self._wide)
+        drift = np.max(drift, where=np.isfinite(stepwise) & np.isfinite(high), initial=0)
+        limits = np.full(high.shape, max(_ULPS * ulp(largest, self._wide), _TIMES_STEPWISE * drift))
+        if dtype.itemsize == 2:
+            limits += 0.5 * ulp(abs(high) + limits, dtype)
+        errors = np.where(is_gradient & np.isnan(high), 0, distance(got, high, low, dtype))
+        at = np.unravel_index((errors / limits).argmax(), high.shape)
+        first = subject.floats[0].name
+        words = [batch.description]
+        if high.shape == batch.shape == np.shape(batch.inputs[first]):
+            words.append(f"{first}[{at[0]}, {at[1]}]={number(batch.inputs[first][at], dtype)}")
+        if batch.settings is not subject.settings[0]:
+            words += [f"{name}={value:g}" for name, value in batch.settings.items()]
+        words += [self._reduction if self._reduction != "none" else "", route]
+        unit = ulp(largest if dtype.itemsize > 2 else abs(high[at]) + limits[at], dtype)
+        return Finding(
+            subject.quantities[place],
+            is_gradient,
+            float(errors[at] / unit),
+            float(limits[at] / unit),
+            ", ".join(filter(None, words)),
+            float(got[at]),
+            float(high[at]),
+            batch.binding,
+        )

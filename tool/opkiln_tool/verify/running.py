@@ -1,0 +1,93 @@
+"""Calls the compiled kernels as a user would, on one device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..schema.model import Optimizer
+from .arithmetic import Array
+from .measure import DType, arithmetic_of
+from .subjects import Subject
+
+
+def find_device(name: str) -> ModuleType:
+    """The array module of a device. Raises LookupError, with the reason, if it is not present."""
+    if name == "cpu":
+        return np
+    try:
+        import cupy
+
+        count = cupy.cuda.runtime.getDeviceCount()
+    except ImportError:
+        raise LookupError("CuPy is not installed") from None
+    except RuntimeError as error:
+        raise LookupError(f"CuPy finds no GPU ({error})") from None
+    if not count:
+        raise LookupError("CuPy finds no GPU")
+    module: ModuleType = cupy
+    return module
+
+
+def _host(array: Array) -> Array:
+    return None if array is None else np.asarray(array.get() if hasattr(array, "get") else array, np.float64)
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+@dataclass(frozen=True)
+class Runner:
+    package: ModuleType
+    xp: ModuleType
+    subject: Subject
+    dtype: DType
+
+    def routes(
+        self, inputs: Mapping[str, Array], grads: Sequence[Array], settings: Mapping[str, Any]
+    ) -> dict[str, list[Array]]:
+        """Every quantity as float64: from plain calls, under "", and from the tape. None if it is absent."""
+        if isinstance(self.subject.entry, Optimizer):
+            return {"": self._update(self.subject.entry, inputs, dict(settings))}
+        import opkiln
+
+        name, options = self.subject.entry.name, {**settings, **self.subject.choices}
+        forward, backward = getattr(self.package, name), getattr(self.package, f"{name}_backward")
+        arrays = {key: self._put(values) for key, values in inputs.items()}
+        incoming = tuple(map(self._put, grads))
+        grad = incoming if len(incoming) > 1 else incoming[0]
+        direct = _listed(forward(*arrays.values(), **options))
+        direct += _listed(backward(*arrays.values(), grad, **options))
+
+        floats = [item.name for item in self.subject.floats]
+        sources = {
+            key: opkiln.Tensor(arrays[key], requires_grad=True) for key in floats if arrays[key] is not None
+        }
+        with opkiln.GradientTape() as tape:
+            results = forward(*(arrays | sources).values(), **options)
+            target, seed = results, grad
+            if len(incoming) > 1:  # a tape takes one target; this one hands each result its gradient exactly
+                target, seed = sum((y * g).sum() for y, g in zip(results, incoming, strict=True)), None
+        found = dict(zip(sources, tape.gradient(target, list(sources.values()), grad=seed), strict=True))
+        taped = [result.data for result in _listed(results)]
+        for key in floats:
+            unreached = None if arrays[key] is None else np.zeros(arrays[key].shape)
+            taped.append(unreached if found.get(key) is None else found[key].data)
+        return {"": list(map(_host, direct)), "on the tape": list(map(_host, taped))}
+
+    def _put(self, values: Array) -> Array:
+        if values is None:
+            return None
+        return self.xp.asarray(np.array(values, self.dtype if values.dtype.kind == "f" else None, order="C"))
+
+    def _update(self, rule: Optimizer, inputs: Mapping[str, Array], settings: dict[str, Any]) -> list[Array]:
+        param, step = self._put(inputs["p"]), settings.pop("step")
+        optimizer = getattr(self.package.optim, rule.name)([param], **settings, **self.subject.choices)
+        state = {f"state.{name}.0": inputs[name].astype(arithmetic_of(self.dtype)) for name in rule.state}
+        optimizer.load_state_dict(optimizer.state_dict() | state | {"step.0": np.array(step - 1)})
+        optimizer.step([self._put(inputs["grad"])])
+        after = optimizer.state_dict()
+        return [_host(param), *(_host(after[key]) for key in state)]
