@@ -11,17 +11,19 @@ from . import scalars
 from .anomaly import detect_anomaly
 from .arrays import like
 from .cpu import cpu_info, get_num_threads, release_memory, set_num_threads
+from .custom import custom_gradient
 from .description import Choices, Entry, Input, Op, Result, limit, require_generator
 from .higher import Recomputation, record_backward
 from .hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tree, Wanted
+from .joining import concatenate, stack
 from .kernel import Kernels
-from .optimizer import Optimizer, Rule
+from .optimizer import Optimizer
 from .products import matmul
-from .structure import concatenate, stack
 from .tape import GradientTape, forwarding, record, snapshot, unwrap
 from .tensor import TensorBase
 from .traced import any_tensor, wrap
-from .transforms import custom_gradient, grad, value_and_grad
+from .transforms import grad, value_and_grad
+from .update_rule import Rule
 
 __all__ = [
     "INF",

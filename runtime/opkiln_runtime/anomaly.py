@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import to_host
+from .arrays import is_array, to_host
 from .traced import data_of
 
 _watching: ContextVar[bool] = ContextVar("opkiln_anomaly", default=False)
@@ -70,7 +70,8 @@ def check(op: str, what: str, values: Iterable[Any], site: str | None = None) ->
     for value in values:
         if value is None:
             continue
-        array = to_host(data_of(value))
+        data = data_of(value)
+        array = to_host(data) if is_array(data) else np.asarray(data)
         with np.errstate(invalid="ignore"):
             bad = ~np.isfinite(array)
         if bad.any():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import products, structure, trees
+from . import guards, joining, products, structure, trees
 from .arrays import is_array
 from .traced import data_of, wrap
 
@@ -25,7 +25,8 @@ _OPS = {
 }
 # These ask about values or shapes. Their answers have no gradient, so the bare arrays can give them.
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isfinite", "isinf"}
-_COMPARISONS |= {"isnan", "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "invert"}
+_COMPARISONS |= {"isnan", "signbit", "logical_and", "logical_or", "logical_xor", "logical_not"}
+_COMPARISONS |= {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
 _QUERIES = {"shape", "ndim", "size", "result_type", "argmax", "argmin", "argsort", "nonzero", "any", "all"}
 _QUERIES |= {"allclose", "isclose", "array_equal", "zeros_like", "ones_like", "empty_like"}
 
@@ -47,9 +48,11 @@ def _reshaped_by(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, *args, **options: a.reshape(function(a.data, *args, **options).shape)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    tensor = next(value for value in (a, a_min, a_max) if hasattr(value, "_ops"))
-    return tensor._ops.clip(a, -np.inf if a_min is None else a_min, np.inf if a_max is None else a_max)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low = next(bound for bound in (a_min, min, -np.inf) if bound is not None)
+    high = next(bound for bound in (a_max, max, np.inf) if bound is not None)
+    tensor = next(value for value in (a, low, high) if hasattr(value, "_ops"))
+    return tensor._ops.clip(a, low, high)
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
@@ -66,8 +69,8 @@ def _reduction(name: str) -> Callable[..., Any]:
 _REWRITES: dict[str, Callable[..., Any]] = {
     "matmul": products.matmul,
     "dot": _dot,
-    "concatenate": structure.concatenate,
-    "stack": structure.stack,
+    "concatenate": joining.concatenate,
+    "stack": joining.stack,
     "reshape": lambda a, shape: a.reshape(shape),
     "ravel": lambda a: a.ravel(),
     "transpose": lambda a, axes=None: a.transpose(axes),
@@ -90,11 +93,31 @@ _REWRITES: dict[str, Callable[..., Any]] = {
 def dispatch(
     cls: Any, name: str, original: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
-    if name in _COMPARISONS or name in _QUERIES:
-        result = original(*trees.map_leaves(data_of, args), **trees.map_leaves(data_of, options))
-        return (
-            wrap(cls, result if is_array(result) else np.asarray(result)) if name in _COMPARISONS else result
-        )
+    """Answers NumPy's call of `original`, whose name is `name`, with a Tensor of class `cls` in `args`."""
+    if type(options.get("out")) is tuple:  # a ufunc's form
+        options = {**options, "out": options["out"][0]}
+    if name in _QUERIES:
+        return _on_arrays(original, args, options)
+    if name in _COMPARISONS:
+        result = _on_arrays(original, args, options)
+        result = wrap(cls, result if is_array(result) else np.asarray(result))
+    else:
+        function = _counterpart(cls, name)
+        if not _accepts(function, args, options):
+            given = ", ".join([f"{len(args)} positional", *(f"{option}=" for option in options)])
+            raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {given}")
+        result = function(*args, **options)
+    # So that `array += tensor` leaves an array.
+    return result if options.get("out") is None else options["out"]
+
+
+def _on_arrays(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    if options.get("out") is not None:
+        guards.check_writable(f"np.{function.__name__}", "out", data_of(options["out"]))
+    return function(*trees.map_leaves(data_of, args), **trees.map_leaves(data_of, options))
+
+
+def _counterpart(cls: Any, name: str) -> Callable[..., Any]:
     op = _OPS.get(name, name)
     is_op = op in cls._ops.__all__ and f"{op}_backward" in cls._ops.__all__
     function = _REWRITES.get(op) or (getattr(cls._ops, op) if is_op else None)
@@ -103,12 +126,7 @@ def dispatch(
             f"np.{name} does not take a Tensor, because opkiln has no such op and would lose the gradient. "
             "Give it the Tensor's .data, or a backward with opkiln.custom_gradient"
         )
-    options = {
-        key: value[0] if key == "out" and type(value) is tuple else value for key, value in options.items()
-    }
-    if not _accepts(function, args, options):
-        raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {_describe(args, options)}")
-    return function(*args, **options)
+    return function
 
 
 def _accepts(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -121,7 +139,3 @@ def _accepts(function: Callable[..., Any], args: Sequence[Any], options: Mapping
     except TypeError:
         return False
     return True
-
-
-def _describe(args: Sequence[Any], options: Mapping[str, Any]) -> str:
-    return ", ".join([f"{len(args)} positional", *(f"{name}=" for name in options)])

@@ -1,5 +1,6 @@
 """Matrix products, which go to NumPy's and CuPy's BLAS."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +27,12 @@ def matmul(a: Any, b: Any) -> Any:
     check_anomaly("matmul", result)
     # Each operand's gradient reads only the other.
     saved = [left if _has_gradient(b) else like(left), right if _has_gradient(a) else like(right)]
-    return derived("matmul", [a, b], result, _backward, saved)
+    backward = functools.partial(_backward, _is_transposed(left), _is_transposed(right))
+    return derived("matmul", [a, b], result, backward, saved)
+
+
+def _is_transposed(array: Array) -> bool:
+    return array.ndim > 1 and array.strides[-2] == array.itemsize != array.strides[-1]
 
 
 def _has_gradient(value: Any) -> bool:
@@ -48,7 +54,8 @@ def _product(a: Array, b: Array) -> Array:
     working = dtypes.arithmetic(dtype) if isinstance(a, np.ndarray) else dtype
     a, b = (value if value.dtype == working else plumbing.convert(value, working) for value in (a, b))
     xp = namespace(a)
-    with beside(a):
+    # Like every other op, a product reports an overflow or a NaN in its result and not with a warning.
+    with beside(a), np.errstate(all="ignore"):
         if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a batch of small ones
             rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
             result = xp.matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
@@ -57,7 +64,9 @@ def _product(a: Array, b: Array) -> Array:
     return result if working == dtype else plumbing.convert(result, dtype)
 
 
-def _backward(grad: Any, wanted: Sequence[bool], a: Any, b: Any) -> tuple[Any, Any]:
+def _backward(
+    a_is_transposed: bool, b_is_transposed: bool, grad: Any, wanted: Sequence[bool], a: Any, b: Any
+) -> tuple[Any, Any]:
     # A vector counts as a row on the left and as a column on the right.
     a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
     b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)
@@ -67,10 +76,21 @@ def _backward(grad: Any, wanted: Sequence[bool], a: Any, b: Any) -> tuple[Any, A
     grad = _shaped(grad, (*batch, a_shape[-2], b_shape[-1]))
     da = db = None
     if wanted[0]:
-        da = _shaped(sum_to(matmul(grad, swapaxes(_shaped(b, b_shape), -1, -2)), a_shape), a.shape)
+        da = _laid_out(grad, _flipped(_shaped(b, b_shape)), a_is_transposed and a_shape == a.shape)
+        da = _shaped(sum_to(da, a_shape), a.shape)
     if wanted[1]:
-        db = _shaped(sum_to(matmul(swapaxes(_shaped(a, a_shape), -1, -2), grad), b_shape), b.shape)
+        db = _laid_out(_flipped(_shaped(a, a_shape)), grad, b_is_transposed)
+        db = _shaped(sum_to(db, b_shape), b.shape)
     return da, db
+
+
+def _laid_out(a: Any, b: Any, transposed: bool) -> Any:
+    """`a @ b`, column by column if asked, so that `x @ w.T` gives a gradient that is laid out as w is."""
+    return _flipped(matmul(_flipped(b), _flipped(a))) if transposed else matmul(a, b)
+
+
+def _flipped(value: Any) -> Any:
+    return swapaxes(value, -1, -2)
 
 
 def _shaped(value: Any, shape: Shape) -> Any:

@@ -1,18 +1,15 @@
 """Ops that move elements and do no arithmetic. Each takes arrays or Tensors, so each serves as a backward."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import anomaly, dtypes, plumbing
-from .arguments import plain_operand
-from .arrays import beside, common_device, device_of, full, is_array, namespace, to_device
-from .description import Input, kind_of
+from .arrays import beside, device_of, namespace, to_device
 from .dtypes import DType
 from .hints import Array, Shape
-from .tape import record, snapshot, unwrap
+from .tape import record, unwrap
 from .traced import Traced, data_of, traced
 
 
@@ -78,7 +75,12 @@ def broadcast_to(x: Any, shape: Shape) -> Any:
     before = data.shape
     if before == shape:
         return x
-    result = namespace(data).broadcast_to(data, shape)
+    try:
+        result = namespace(data).broadcast_to(data, shape)
+    except ValueError:
+        raise ValueError(
+            f"broadcast_to: shape must be one that {before} broadcasts to, got {shape}"
+        ) from None
     return derived("broadcast_to", [x], result, lambda grad, _: sum_to(grad, before))
 
 
@@ -108,112 +110,3 @@ def astype(x: Any, dtype: DType) -> Any:
 def move(x: Any, device: int) -> Any:
     before = device_of(data_of(x))
     return derived("to", [x], to_device(data_of(x), device), lambda grad, _: move(grad, before))
-
-
-def take(x: Any, index: Any) -> Any:
-    """`x[index]`, with NumPy's meaning."""
-    data = data_of(x)
-    parts = plain_index(data, index)
-    shape = data.shape
-    with beside(data):
-        result = data[parts]
-    if not is_array(result):
-        result = np.asarray(result)
-    return derived(
-        "indexing", [x], result, lambda grad, *_: scatter(grad, shape, parts), _index_arrays(parts)
-    )
-
-
-def plain_index(data: Array, index: Any) -> tuple[Any, ...]:
-    parts = index if isinstance(index, tuple) else (index,)
-    parts = tuple(map(snapshot, parts))
-    if isinstance(data, np.ndarray):  # CuPy takes indices from the host, as they are mostly made there
-        common_device("indexing", [("the array", data), *(("the index", part) for part in parts)])
-    return tuple(
-        np.array(p, dtype=None if p else np.intp) if isinstance(p, list | tuple) else p for p in parts
-    )
-
-
-def _index_arrays(parts: Sequence[Any]) -> list[Any]:
-    """What a record saves to guard the index. The first place is the indexed array's, which is not read."""
-    arrays = [part for part in parts if is_array(part)]
-    return [None, *arrays] if arrays else []
-
-
-def scatter(x: Any, shape: Shape, parts: tuple[Any, ...]) -> Any:
-    """Zeros of `shape`, with `x` added at the index. Repeated positions add up, in a fixed order."""
-    data = data_of(x)
-    if not any(is_array(part) and part.dtype.kind != "b" and part.size > 1 for part in parts):
-        result = full(data, shape, 0, data.dtype)
-        with beside(data):
-            result[parts] = data
-    elif isinstance(data, np.ndarray):
-        result = _scatter_add(data.astype(dtypes.arithmetic(data.dtype), copy=False), shape, parts)
-    else:
-        from .cuda import scatter_add
-
-        result = scatter_add(data, shape, parts)
-    return derived("indexing", [x], result, lambda grad, *_: take(grad, parts), _index_arrays(parts))
-
-
-def _scatter_add(data: Array, shape: Shape, parts: tuple[Any, ...]) -> Array:
-    result = np.zeros(shape, data.dtype)
-    if len(parts) == 1 and math.prod(shape[1:]) >= 64:  # an embedding, whose whole rows `add.at` is slow on
-        for row, values in zip(parts[0].ravel().tolist(), data.reshape(-1, *shape[1:]), strict=True):
-            result[row] += values
-    else:
-        np.add.at(result, parts, data)
-    return result
-
-
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
-    values, pieces = _pieces("concatenate", arrays)
-    shape = pieces[0].shape
-    axis = check_axis("concatenate", axis, len(shape))
-    for piece in pieces:
-        if piece.ndim != len(shape) or any(
-            a != b for k, (a, b) in enumerate(zip(piece.shape, shape, strict=True)) if k != axis
-        ):
-            raise ValueError(
-                f"concatenate: shapes must agree outside axis {axis}, got {shape} and {piece.shape}"
-            )
-    ends = np.cumsum([piece.shape[axis] for piece in pieces]).tolist()
-    slices = [(*[slice(None)] * axis, slice(*bounds)) for bounds in zip([0, *ends], ends, strict=False)]
-    return _joined("concatenate", values, pieces, axis, slices)
-
-
-def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
-    values, pieces = _pieces("stack", arrays)
-    axis = check_axis("stack", axis, pieces[0].ndim + 1)
-    for piece in pieces:
-        if piece.shape != pieces[0].shape:
-            raise ValueError(f"stack: shapes must be the same, got {pieces[0].shape} and {piece.shape}")
-    return _joined(
-        "stack", values, pieces, axis, [(*[slice(None)] * axis, place) for place in range(len(pieces))]
-    )
-
-
-def _pieces(op: str, arrays: Sequence[Any]) -> tuple[list[Any], list[Array]]:
-    """The arguments, and their arrays in the result's dtype."""
-    if not isinstance(arrays, list | tuple):
-        raise TypeError(f"{op}: arrays must be a list or a tuple, got {kind_of(arrays)}")
-    if not arrays:
-        raise ValueError(f"{op}: arrays must hold at least one array, got none")
-    names = [f"arrays[{place}]" for place in range(len(arrays))]
-    pieces = [plain_operand(op, Input(name), value) for name, value in zip(names, arrays, strict=True)]
-    common_device(op, zip(names, pieces, strict=True))
-    present = [piece for piece in pieces if is_array(piece)]
-    dtype = dtypes.promote(piece.dtype for piece in present)
-    neighbour = present[0] if present else np.empty(0)
-    pieces = [piece if is_array(piece) else full(neighbour, (), piece, dtype) for piece in pieces]
-    return list(arrays), [p if p.dtype == dtype else plumbing.convert(p, dtype) for p in pieces]
-
-
-def _joined(op: str, values: list[Any], pieces: list[Array], axis: int, indices: Sequence[Any]) -> Any:
-    def backward(grad: Any, wanted: Sequence[bool]) -> list[Any]:
-        return [
-            take(grad, index) if is_wanted else None for index, is_wanted in zip(indices, wanted, strict=True)
-        ]
-
-    with beside(pieces[0]):
-        return derived(op, values, getattr(namespace(*pieces), op)(pieces, axis), backward)

@@ -8,27 +8,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import dtypes, guards, numpy_protocols, products, structure
+from . import dtypes, guards, indexing, numpy_protocols, products, structure
 from .arguments import plain_operand
 from .arrays import HOST, beside, common_device, device_name, device_of, is_array, to_host
 from .description import Input
-from .hints import Array, DTypeLike, Operand, Shape
+from .hints import Array, Axes, DTypeLike, Operand, Shape
 from .tape import is_recording
 from .traced import Traced, data_of, traced
 
 
-def _logical(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Operand], Any]:
+def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
     """An operator whose result is boolean, and so has no gradient."""
 
     def method(self: TensorBase, other: Operand) -> Any:
         other = data_of(other)
         if not (is_array(other) or isinstance(other, int | float | np.generic | list | tuple)):
             return NotImplemented
-        common_device(
-            function.__name__.rstrip("_"), [("the Tensor", self.data), ("the other operand", other)]
-        )
+        common_device(symbol, [("the Tensor", self.data), ("the other operand", other)])
         with beside(self.data):
-            result = function(other, self.data) if reflected else function(self.data, other)
+            result = function(self.data, other)
         return traced(type(self), result if is_array(result) else np.asarray(result))
 
     return method
@@ -136,15 +134,16 @@ class TensorBase(Traced):
         return structure.astype(self, parsed)
 
     def reshape(self, *shape: int | Sequence[int]) -> Self:
-        return structure.reshape(self, _integers(shape))
+        return structure.reshape(self, _integers("reshape", "shape", shape))
 
     def ravel(self) -> Self:
         return self.reshape(self.size)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> Self:
         """The axes in the given order, as in NumPy; reversed if none is given."""
-        order = range(self.ndim)[::-1] if axes in ((), (None,)) else _integers(axes)
-        return structure.transpose(self, order)
+        if not axes or axes[0] is None:
+            return structure.transpose(self, range(self.ndim)[::-1])
+        return structure.transpose(self, _integers("transpose", "axes", axes))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         return structure.swapaxes(self, axis1, axis2)
@@ -157,6 +156,18 @@ class TensorBase(Traced):
     def mT(self) -> Self:
         return self.swapaxes(-1, -2)
 
+    def any(self, axis: Axes = None, keepdims: bool = False) -> Self:
+        return self._query("any", axis, keepdims)
+
+    def all(self, axis: Axes = None, keepdims: bool = False) -> Self:
+        return self._query("all", axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Self:
+        return self._query("argmax", axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Self:
+        return self._query("argmin", axis, keepdims)
+
     def __matmul__(self, other: Operand) -> Self:
         return products.matmul(self, other)
 
@@ -164,13 +175,13 @@ class TensorBase(Traced):
         return products.matmul(other, self)
 
     def __getitem__(self, index: Any) -> Self:
-        return structure.take(self, index)
+        return indexing.take(self, index)
 
     def __setitem__(self, index: Any, value: Operand) -> None:
         for tensor in (self, value):
             if isinstance(tensor, TensorBase):
                 tensor._refuse_if_recorded("item assignment")
-        self._overwrite("item assignment", structure.plain_index(self.data, index), data_of(value))
+        self._overwrite("item assignment", indexing.plain_index(self.data, index), data_of(value))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -190,6 +201,11 @@ class TensorBase(Traced):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"a Tensor must be one integer to count as one, got {self.dtype} of {self.shape}")
+        return int(self)
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
@@ -197,31 +213,36 @@ class TensorBase(Traced):
         with beside(self.data):
             return type(self)(~self.data)
 
-    __lt__, __le__ = _logical(operator.lt), _logical(operator.le)
-    __gt__, __ge__ = _logical(operator.gt), _logical(operator.ge)
-    __eq__, __ne__ = _logical(operator.eq), _logical(operator.ne)
-    __and__, __rand__ = _logical(operator.and_), _logical(operator.and_, reflected=True)
-    __or__, __ror__ = _logical(operator.or_), _logical(operator.or_, reflected=True)
+    __lt__, __le__ = _logical(operator.lt, "<"), _logical(operator.le, "<=")
+    __gt__, __ge__ = _logical(operator.gt, ">"), _logical(operator.ge, ">=")
+    __eq__, __ne__ = _logical(operator.eq, "=="), _logical(operator.ne, "!=")
+    __and__ = __rand__ = _logical(operator.and_, "&")
+    __or__ = __ror__ = _logical(operator.or_, "|")
+    __xor__ = __rxor__ = _logical(operator.xor, "^")
     __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
     __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
+    __ipow__ = _in_place(operator.pow, "**=")
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         values = self.numpy()
-        shown = (
-            values.astype(np.float32) if values.dtype.kind == "V" else values
-        )  # NumPy cannot align bfloat16
-        notes = [np.array2string(shown, separator=", ", prefix="Tensor(")]
+        if values.dtype.kind == "V":  # NumPy cannot align bfloat16
+            values = values.astype(np.float32)
+        notes = [np.array2string(values, separator=", ", prefix="Tensor(")]
         if not 0 < self.size <= np.get_printoptions()["threshold"]:
             notes.append(f"shape={self.shape}")
         notes.append(f"dtype={self.dtype}")
-        notes += [f"device={self.device!r}"] * (self.device != "cpu") + [
-            "requires_grad=True"
-        ] * self.requires_grad
+        if self.device != "cpu":
+            notes.append(f"device={self.device!r}")
+        if self.requires_grad:
+            notes.append("requires_grad=True")
         return f"Tensor({', '.join(notes)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.data, self.requires_grad)
+        self._refuse_if_recorded("a copy")
+        # Pickle would carry a tape's read-only flag over to the copy, where nothing would ever clear it.
+        is_locked = isinstance(self.data, np.ndarray) and not self.data.flags.writeable
+        return type(self), (self.data.copy() if is_locked else self.data, self.requires_grad)
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         self._refuse_if_recorded("np.asarray")
@@ -237,6 +258,11 @@ class TensorBase(Traced):
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         return numpy_protocols.dispatch(type(self), name, function, args, options)
 
+    def _query(self, method: str, axis: Axes, keepdims: bool) -> Self:
+        """A reduction to truths or positions, which have no gradient."""
+        with beside(self.data):
+            return type(self)(getattr(self.data, method)(axis=axis, keepdims=keepdims))
+
     def _overwrite(self, op: str, index: tuple[Any, ...], values: Array) -> None:
         common_device(op, [("the Tensor", self.data), ("the value", values)])
         guards.check_writable(op, "the Tensor", self.data)
@@ -251,7 +277,11 @@ class TensorBase(Traced):
             )
 
 
-def _integers(arguments: Sequence[Any]) -> tuple[int, ...]:
+def _integers(op: str, name: str, arguments: Sequence[Any]) -> tuple[int, ...]:
     """The integers in `f(1, 2)` or in `f((1, 2))`."""
-    several = len(arguments) == 1 and isinstance(arguments[0], Sequence)
-    return tuple(map(operator.index, arguments[0] if several else arguments))
+    if len(arguments) == 1 and (isinstance(arguments[0], Sequence) or getattr(arguments[0], "ndim", 0)):
+        arguments = arguments[0]
+    try:
+        return tuple(map(operator.index, arguments))
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be integers, got {tuple(arguments)}") from None

@@ -1,5 +1,6 @@
 """Lists, tuples and dicts of arrays, to any depth."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
@@ -25,7 +26,10 @@ def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
-        return {key: map_leaves(function, branch) for key, branch in tree.items()}
+        mapped = copy.copy(tree) if isinstance(tree, dict) else {}  # a subclass of dict keeps its class
+        for key, branch in tree.items():
+            mapped[key] = map_leaves(function, branch)
+        return mapped
     if isinstance(tree, list | tuple):
         branches = [map_leaves(function, branch) for branch in tree]
         make = getattr(tree, "_make", list if isinstance(tree, list) else tuple)

@@ -1,0 +1,139 @@
+"""An optimiser's params, each with its state, and the checks that let a step finish once it has begun."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from . import dtypes, trees
+from .arguments import plain_operand
+from .arrays import beside, common_device, device_of, extent, full, is_array, overlap
+from .description import Input, kind_of
+from .guards import check_writable
+from .hints import Array, Tree
+from .traced import data_of
+from .update_rule import Rule
+
+
+class Slot:
+    """One param with its state. `op` is the optimiser's name, for errors."""
+
+    def __init__(self, rule: Rule, path: trees.Path, param: Any) -> None:
+        self.op, self.path, self.label = rule.name, path, _label(path)
+        self.param = param
+        self.step = 0
+        data = self.data
+        self._check_param(data)
+        self.shape = data.shape
+        self.state = [full(data, data.shape, 0, dtypes.arithmetic(data.dtype)) for _ in rule.state]
+
+    @property
+    def data(self) -> Array:
+        """Read anew each time, because a Tensor's `data` may have been replaced."""
+        return data_of(self.param)
+
+    def checked(self, grad: Any) -> Array:
+        """The gradient as the kernel takes it. Once this returns, the kernel has nothing left to refuse."""
+        op, what, data, grad = self.op, f"param {self.label}", self.data, data_of(grad)
+        self._check_param(data)
+        if data.shape != self.shape:
+            raise ValueError(f"{op}: {what} must keep its shape {self.shape}, got {data.shape}")
+        if not (type(grad) is type(data) and grad.dtype == data.dtype):
+            grad = plain_operand(op, Input(f"the gradient of {what}"), grad)
+        if (shape := getattr(grad, "shape", ())) != self.shape:
+            raise ValueError(f"{op}: the gradient of {what} must have shape {self.shape}, got {shape}")
+        state = self.state[0] if self.state else data
+        if not type(data) is type(grad) is type(state) is np.ndarray:
+            common_device(op, [(what, data), ("its gradient", grad), ("its state", state)])
+        check_writable(op, what, data)
+        return grad
+
+    def _check_param(self, data: Any) -> None:
+        if not (is_array(data) and dtypes.is_float(data.dtype) and data.dtype.isnative):
+            got = f"dtype {data.dtype}" if is_array(data) else kind_of(data)
+            raise TypeError(
+                f"{self.op}: param {self.label} must be an array or Tensor of {dtypes.FLOAT_NAMES}, got {got}"
+            )
+        if 0 in data.strides and _repeats_elements(data):
+            raise ValueError(
+                f"{self.op}: param {self.label} must have memory for each element, got a broadcast array"
+            )
+
+
+def _repeats_elements(array: Array) -> bool:
+    axes = zip(array.shape, array.strides, strict=True)
+    return array.size > 0 and any(size > 1 and stride == 0 for size, stride in axes)
+
+
+def make_slots(rule: Rule, params: Tree) -> tuple[list[Slot], set[trees.Path]]:
+    """A slot for each param, and the places that hold None, as that of a layer's absent bias may."""
+    leaves = dict(trees.items(trees.listed(params)))
+    slots = [Slot(rule, path, param) for path, param in leaves.items() if param is not None]
+    if not slots:
+        raise ValueError(f"{rule.name}: params must hold at least one array or Tensor, got none")
+    if len({slot.label for slot in slots}) < len(slots):
+        raise ValueError(f"{rule.name}: the params' keys must differ once they are joined with dots")
+    _check_apart(slots)
+    return slots, {path for path, param in leaves.items() if param is None}
+
+
+def _check_apart(slots: Sequence[Slot]) -> None:
+    # In the order of their addresses, a param can overlap only those that have not yet ended.
+    unfinished: list[tuple[tuple[int, int], Slot]] = []
+    for slot in sorted(slots, key=lambda slot: (device_of(slot.data), extent(slot.data))):
+        device, (low, high) = device_of(slot.data), extent(slot.data)
+        unfinished = [(end, other) for end, other in unfinished if end > (device, low)]
+        for _, other in unfinished:
+            if overlap(slot.data, other.data):
+                raise ValueError(
+                    f"{slot.op}: params {other.label} and {slot.label} share memory; list a shared param once"
+                )
+        unfinished.append(((device, high), slot))
+
+
+def match(op: str, slots: Sequence[Slot], absent: Set[trees.Path], grads: Tree) -> list[Any]:
+    """A gradient or None for each slot, from a tree with the params' structure or from a flat list."""
+    grads = trees.listed(grads)
+    given = dict(trees.items(grads))
+    paths = dict.fromkeys(slot.path for slot in slots)
+    missing = [path for path in paths if path not in given]
+    extra = [path for path in given if path not in paths and (path not in absent or given[path] is not None)]
+    if not (missing or extra):
+        return [given[path] for path in paths]
+    if isinstance(grads, Mapping) or any(len(path) > 1 for path in given):
+        problem = f"lacks {_label(missing[0])}" if missing else f"has an extra {_label(extra[0])}"
+        raise ValueError(f"{op}: grads must have the params' structure, but {problem}")
+    if len(given) != len(slots):
+        raise ValueError(f"{op}: grads must have {len(slots)} entries, one for each param, got {len(given)}")
+    return list(given.values())
+
+
+def apart_from(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
+    """The gradients, with a copy for each that a step would overwrite before reading it."""
+    by_owner: dict[int | None, list[Array]] = {}
+    for param in params:
+        by_owner.setdefault(_owner(param), []).append(param)
+
+    def is_a_param(grad: Array) -> bool:
+        # Memory that another library lent may be anybody's.
+        owner = _owner(grad)
+        near = params if owner is None else [*by_owner.get(owner, ()), *by_owner.get(None, ())]
+        return any(device_of(param) == device_of(grad) and overlap(param, grad) for param in near)
+
+    return [_copy(grad) if is_array(grad) and is_a_param(grad) else grad for grad in grads]
+
+
+def _owner(array: Array) -> int | None:
+    """The identity of the array that owns this one's memory, if an array does."""
+    while is_array(array.base):
+        array = array.base
+    return id(array) if array.base is None else None
+
+
+def _copy(array: Array) -> Array:
+    with beside(array):
+        return array.copy()
+
+
+def _label(path: trees.Path) -> str:
+    return ".".join(map(str, path)) or "0"

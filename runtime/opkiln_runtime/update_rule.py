@@ -1,0 +1,69 @@
+"""An optimiser's maths as its generated module describes it: settings in, a kernel and its scalars out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .description import Choices, Entry, Input, Op, Result, as_number
+from .job import Output
+from .kernel import Kernel, Options
+from .shapes import Space
+
+# From the step's number and the settings, the parts of an update that are the same for every element.
+Scalars = Callable[..., Sequence[Any]]
+
+
+class Update(Kernel):
+    """Reads a param, its gradient and its state, and writes the param and the state."""
+
+    def __init__(self, name: str, file: str, state: Sequence[str], entry: Entry, scalars: int) -> None:
+        reads = [Input("the param"), *(Input(item, "state") for item in ("the gradient", *state))]
+        op = Op(name, file, reads, [Result("p")], [f"scalar {place}" for place in range(scalars)])
+        super().__init__(op, entry, reads, 1 + len(state))
+
+    def outputs(self, space: Space, operands: Sequence[Any], options: Options) -> list[Output | None]:
+        return [Output(space.whole, array.dtype) for array in (operands[0], *operands[2:])]
+
+
+class Rule:
+    """Its settings are `numbers`, which are run-time values, and `switches`, which choose a variant."""
+
+    def __init__(
+        self,
+        name: str,
+        file: str,
+        state: Sequence[str],
+        numbers: Sequence[str],
+        limits: Mapping[str, Callable[[Any], None]],
+        switches: Sequence[str],
+        variants: Mapping[Any, tuple[Entry, int, Scalars]],
+    ) -> None:
+        self.name = name
+        self.state = state
+        self.numbers = numbers
+        self.limits = limits
+        self.switches = switches
+        self.settings = (*numbers, *switches)
+        kernels = {
+            choice: (Update(name, file, state, entry, count), scalars)
+            for choice, (entry, count, scalars) in variants.items()
+        }
+        self.variants = Choices(name, switches, kernels)
+
+    def prepare(self, settings: Mapping[str, Any]) -> tuple[Update, Callable[[int], tuple[float, ...]]]:
+        """Checks the settings. Gives the kernel, and its scalars as a function of the step's number."""
+        numbers = [np.float64(as_number(self.name, name, settings[name])) for name in self.numbers]
+        for name, check in self.limits.items():
+            check(settings[name])
+        choices = tuple(settings[name] for name in self.switches)
+        kernel, scalars = self.variants[choices[0] if len(choices) == 1 else choices]
+        known: dict[int, tuple[float, ...]] = {}  # params that have been skipped are at other steps
+
+        def at_step(step: int) -> tuple[float, ...]:
+            if step not in known:
+                with np.errstate(all="ignore"):
+                    known[step] = tuple(map(float, scalars(np.float64(step), *numbers)))
+            return known[step]
+
+        return kernel, at_step
