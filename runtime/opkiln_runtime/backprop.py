@@ -37,6 +37,8 @@ def seed(target: Any, grad: Any) -> Any:
     if grad is None:
         if data.size != 1:
             raise ValueError(f"gradient: a target of shape {data.shape} needs grad, an array of that shape")
+        if type(data) is np.ndarray:
+            return np.array(1, data.dtype, ndmin=data.ndim)
         return full(data, data.shape, 1, data.dtype)
     if type(grad) is np.ndarray is type(data) and grad.dtype is data.dtype and grad.shape == data.shape:
         return grad

@@ -174,8 +174,11 @@ class Job:
         sizes = [
             counts.get(axis, size) if axis in summed else size for axis, size in enumerate(loop.shape[:rank])
         ]
-        strides = dense_strides(sizes, loop.real.itemsize, [*kept, *summed] if inner else [*summed, *kept])
-        slot = self.temporary(Buffer(tuple(sizes), strides, loop.real))
+        room = list(sizes)
+        if inner and len(summed) == 1:  # so that a tile's partial sums do not all fall into one cache set
+            room[summed[0]] += 16
+        strides = dense_strides(room, loop.real.itemsize, [*kept, *summed] if inner else [*summed, *kept])
+        slot = self.temporary(Buffer(tuple(room), strides, loop.real))
 
         shape = (*(sizes[axis] for axis in kept), math.prod(sizes[axis] for axis in summed))
         step = strides[summed[-1]] if summed else 0

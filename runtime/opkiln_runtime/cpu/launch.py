@@ -42,7 +42,7 @@ def launch(
         if len(kernel.plans) >= _MOST_PLANS:
             kernel.plans.clear()
         kernel.plans[key] = plan
-        kernel.run = launcher.bind((kernel.plans, kernel.check_and_run))
+        kernel.run = launcher.bind((kernel.plans, kernel.general))
     results = launcher.execute(plan, operands, params, out)
     if type(results) is int:
         raise kernel.bad_index(results, operands, options)

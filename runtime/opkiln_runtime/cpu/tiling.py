@@ -11,7 +11,9 @@ from ..dtypes import c_name
 from ..job import FOLD, Job, Loop, Source, View
 
 _TILE = 8192  # elements; a tile of each operand fits the first-level cache
-_SHORT_ROW = 32  # up to this width each lane takes a row of its own
+# Along a short row, each reduction ends in a slow sum over the lanes. So up to this width for each
+# reduction, each lane takes a row of its own.
+_SHORT_ROW = 32
 _MOST_ADDED = 64  # rows whose weight gradients are added up one by one
 _STAGE_BYTES = 1 << 21
 _STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
@@ -24,11 +26,13 @@ _NANOSECONDS_A_THREAD = 6_000
 class Variant(NamedTuple):
     real: str
     across: bool
+    reductions: int
     operands: tuple[tuple[str, str], ...]  # the type and the mode of each, as in include/cpu/kernel.h
 
     def defines(self) -> list[str]:
         operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
-        return [f"-DOK_REAL={self.real}", f"-DOK_ACROSS={int(self.across)}", f"-DOK_OPERANDS={operands}"]
+        values = {"REAL": self.real, "ACROSS": int(self.across), "REDUCTIONS": self.reductions}
+        return [f"-DOK_{name}={value}" for name, value in {**values, "OPERANDS": operands}.items()]
 
 
 class Step(NamedTuple):
@@ -93,7 +97,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
     scratch = round_up(scratch, 128)
     head = [len(operands), loop.source.reads, len(grid), tiles, threads, scratch, rows, width, *size, across]
     modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
-    variant = Variant(c_name(loop.real), across, modes)
+    variant = Variant(c_name(loop.real), across, _reductions(loop), modes)
     is_long = nanoseconds > _NANOSECONDS_A_THREAD
     return Step(
         loop.source,
@@ -109,6 +113,11 @@ def _nanoseconds(loop: Loop) -> float:
     moved = sum(view.dtype.itemsize for view in loop.views if view and view.strides[-1])
     steps = loop.source.entry.cost * loop.real.itemsize / 4
     return math.prod(loop.shape) * (steps * _NANOSECONDS_A_STEP + moved * _NANOSECONDS_A_BYTE)
+
+
+def _reductions(loop: Loop) -> int:
+    stores_rows = any(view and not view.per_row for view in loop.views[loop.source.reads :])
+    return loop.source.entry.passes - stores_rows
 
 
 def _is_strided(view: View) -> bool:
@@ -136,7 +145,7 @@ def _goes_across(loop: Loop) -> bool:
     partial = loop.views[0]
     if loop.source is FOLD and partial and partial.strides[-2] == partial.dtype.itemsize:
         return True
-    return loop.along_rows and loop.shape[-1] <= _SHORT_ROW
+    return loop.along_rows and loop.shape[-1] <= _SHORT_ROW * max(_reductions(loop), 1)
 
 
 def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
@@ -144,7 +153,7 @@ def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
     views = [view for view in loop.views if view]
     adds = any(view.summed and not view.per_row and not view.strides[-2] for view in views)
     if across:
-        return min(max(_TILE // 2 // width // lanes, 1), _MOST_ADDED) * lanes, width
+        return min(max(_TILE // 2 // width // lanes, 16 if adds else 1), _MOST_ADDED) * lanes, width
     transposes = any(_is_strided(view) and view.strides[-2] == view.dtype.itemsize for view in views)
     if not loop.along_rows:
         width = min(width, 128 if transposes and rows >= 16 else 1024 if adds and rows > 1 else _TILE)
@@ -152,7 +161,7 @@ def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
     if transposes:  # whole cache lines, if the scratch memory for that stays modest
         count = max(count, min(32, _STAGE_BYTES // (4 * width)))
     if adds and not (transposes and count < 8):
-        count = min(max(count, rows // 16, 8), _MOST_ADDED)
+        count = min(max(count, rows // 8, 8), _MOST_ADDED)
     return min(count, rows), width
 
 
