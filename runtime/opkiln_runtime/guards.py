@@ -29,6 +29,10 @@ def hold(result: Array, saved: Sequence[Any]) -> object:
     return _DeviceGuard(saved)
 
 
+def any_on_device() -> bool:
+    return bool(_device_guards)
+
+
 def check_writable(op: str, name: str, array: Array) -> None:
     if isinstance(array, np.ndarray):
         near = native.loaded.saved_near(array) if native.loaded else []

@@ -30,6 +30,7 @@ class Kernel:
         self.plans: dict[Any, Any] = {}  # the launchers' own
         # A launcher replaces this with a short cut for calls that it has planned before.
         self.run: Callable[..., Any] = self.check_and_run
+        self.general = self.run  # where the CPU's short cut sends other calls: CUDA's, once there is one
 
     def outputs(self, space: Space, operands: Sequence[Any], options: Options) -> list[Output | None]:
         raise NotImplementedError

@@ -1,0 +1,109 @@
+"""Makes cubins with NVRTC, and keeps them in the kernel cache. Needs neither a GPU nor CuPy."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .. import cache as kernel_cache
+from ..cache import CompileError
+from ..job import Source
+from .geometry import Variant
+
+OLDEST_ARCH = 75
+# Only the products that a source fuses are fused, as on the CPU. Line tables change no instruction; they let
+# a profiler name the source line, and they put the PTX in the cubin.
+_FLAGS = ("-std=c++17", "-default-device", "--fmad=false", "--ftz=false", "-lineinfo")
+
+
+def install_hint(major: int = 12) -> str:
+    return f'pip install "opkiln[cuda{major}]"'
+
+
+@cache
+def version() -> tuple[int, int] | None:
+    """NVRTC's, or None if it is not installed."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):  # the second is for bindings that find no library
+        return None
+    return major, minor
+
+
+def require() -> tuple[int, int]:
+    if found := version():
+        return found
+    raise CompileError(
+        "opkiln needs NVRTC and cuda-bindings to compile a CUDA kernel that is not in its cache; "
+        f"install them with {install_hint()} (or cuda13, beside cupy-cuda13x)"
+    )
+
+
+def check_arch(arch: int) -> None:
+    major, minor = require()
+    from cuda.bindings import nvrtc
+
+    known = [number for number in nvrtc.nvrtcGetSupportedArchs()[1] if number >= OLDEST_ARCH]
+    if arch not in known:
+        raise CompileError(
+            f"opkiln with NVRTC {major}.{minor} compiles for {', '.join(f'sm_{n}' for n in known)}, "
+            f"got sm_{arch}"
+        )
+
+
+def kernel_name(source: Source) -> str:
+    return re.sub(r"\W", "_", f"opkiln_{source.stem}_{source.entry.name}", flags=re.ASCII)
+
+
+def kernel(source: Source, variant: Variant, arch: int) -> Path:
+    """The cubin of one variant of a kernel."""
+    defines = {
+        f"OK_ENTRY_{source.entry.name}": 1,
+        "OK_NAME": kernel_name(source),
+        "OK_READS": source.reads,
+        "OK_PARAMS": source.params,
+        "OK_PASSES": source.entry.passes,
+        **variant.defines(),
+    }
+    path = source.folder / "_cuda" / f"{source.stem}.cu"
+    return cubin(f"{source.stem}-{source.entry.name}", path, defines, arch)
+
+
+def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int) -> Path:
+    text = source.read_bytes()
+    flags = [f"-arch=sm_{arch}", *_FLAGS, *(f"-D{macro}={value}" for macro, value in defines.items())]
+    key = [text, kernel_cache.headers_fingerprint("cuda"), *flags]
+    compiler = version() and f"NVRTC {version()}"
+
+    def build() -> bytes:
+        check_arch(arch)
+        return _build(source, text, flags)
+
+    return kernel_cache.fetch(f"{name}-sm_{arch}", key, compiler, ".cubin", build)
+
+
+def _build(source: Path, text: bytes, flags: list[str]) -> bytes:
+    from cuda.bindings import nvrtc
+
+    headers = kernel_cache.headers("cuda")
+    names = [name.encode() for name in headers]
+    _, program = nvrtc.nvrtcCreateProgram(text, source.name.encode(), len(names), [*headers.values()], names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        if status:
+            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise CompileError(
+                f"NVRTC could not compile {source}:\n{log[:-1].decode(errors='replace')[:3000]}"
+            )
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(get_size(program)[1])
+    get(program, buffer)
+    return bytes(buffer)

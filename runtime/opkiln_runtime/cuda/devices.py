@@ -1,0 +1,104 @@
+"""Finds CuPy and the GPUs, and gets memory and kernels onto them."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..hints import Array
+from . import compiler
+from .geometry import Hardware
+
+# Where temporaries come from, if not from CuPy: (bytes, device) -> (an address that is a multiple of 16, its
+# owner). The owner is dropped once the launches are queued, so reuse must be ordered on the current stream.
+allocator: ContextVar[Callable[[int, int], tuple[int, object]] | None] = ContextVar(
+    "opkiln_cuda_allocator", default=None
+)
+
+_DEFAULT_SHARED_BYTES = 48 << 10
+_NO_DEVICE = 100  # cudaErrorNoDevice
+
+
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        state = "is not installed" if error.name == "cupy" else "is installed but does not load"
+        raise RuntimeError(
+            f"opkiln needs CuPy for CUDA, and it {state}; "
+            f"run {compiler.install_hint()} (or cuda13, for CUDA 13)"
+        ) from error
+    return cupy
+
+
+def _device_count() -> int:
+    runtime = load_cupy().cuda.runtime
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        if error.status == _NO_DEVICE:
+            problem = "sees no GPU; check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists one"
+        else:
+            problem = (
+                "found no NVIDIA driver that is new enough for this CuPy; install one "
+                "(on Ubuntu, `sudo ubuntu-drivers install`; in Docker, add `--gpus all`) and check `nvidia-smi`"
+            )
+        raise RuntimeError(f"opkiln {problem}") from error
+
+
+def choose_device(number: int | None) -> int:
+    """The GPU with that number, or CuPy's current one."""
+    count = _device_count()
+    if number is None:
+        return int(load_cupy().cuda.runtime.getDevice())
+    if number >= count:
+        raise ValueError(f"to: device must be from cuda:0 to cuda:{count - 1}, got cuda:{number}")
+    return number
+
+
+def upload(array: Array, device: int) -> Array:
+    """A copy on a GPU of an array on the host or on another GPU."""
+    cupy = load_cupy()
+    with cupy.cuda.Device(device):
+        if isinstance(array, np.ndarray):
+            return cupy.array(array.astype(array.dtype.type, copy=False))
+        return array.copy()
+
+
+@cache
+def hardware(device: int) -> Hardware:
+    facts = load_cupy().cuda.runtime.getDeviceProperties(device)
+    arch = 10 * facts["major"] + facts["minor"]
+    if arch < compiler.OLDEST_ARCH:
+        raise RuntimeError(
+            f"opkiln needs a GPU of sm_{compiler.OLDEST_ARCH} or later, got sm_{arch} as cuda:{device}"
+        )
+    return Hardware(arch, facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"])
+
+
+@cache
+def function(cubin: Path, name: str, device: int) -> Any:
+    """A kernel on the current device, which is `device`. Call it as (grid, block, arguments, shared bytes)."""
+    kernel = load_cupy().RawModule(path=str(cubin)).get_function(name)
+    if (most := hardware(device).shared_bytes - kernel.shared_size_bytes) > _DEFAULT_SHARED_BYTES:
+        kernel.max_dynamic_shared_size_bytes = most
+    return kernel.kernel
+
+
+def describe() -> dict[str, Any]:
+    """What CUDA here consists of. Raises RuntimeError, with the way to mend it, if a part is missing."""
+    cupy, count = load_cupy(), _device_count()
+    runtime = cupy.cuda.runtime
+    driver = runtime.driverGetVersion()
+    return {
+        "cupy": cupy.__version__,
+        "nvrtc": ".".join(map(str, compiler.require())),
+        "driver": f"{driver // 1000}.{driver % 1000 // 10}",
+        "devices": [
+            {"name": runtime.getDeviceProperties(n)["name"].decode(), "arch": f"sm_{hardware(n).arch}"}
+            for n in range(count)
+        ],
+    }

@@ -1,0 +1,128 @@
+// What a kernel is compiled for, and what a launch tells it. cuda/geometry.py writes both.
+//
+//   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
+//   OK_PARAMS     the number of scalar params
+//   OK_PASSES     the number of passes over a row
+//   OK_PACK       elements that a thread moves at once. With 1, operands may have any strides and alignment.
+//   OK_AXES       the most axes that the grid may have
+#pragma once
+
+#include "cuda/storage.h"
+#include "terms.h"
+
+#define OK_METHOD __device__ __forceinline__
+
+// With no variant named, a source still compiles: to a kernel with no operands.
+#ifndef OK_OPERANDS
+#define OK_OPERANDS Operand<float, ABSENT>
+#define OK_READS 1
+#define OK_PARAMS 0
+#define OK_PASSES 1
+#define OK_PACK 1
+#define OK_AXES 2
+#endif
+
+namespace ok {
+
+enum Mode {
+  ABSENT,  // reads as 0, and is not written
+  NUMBER,  // comes with the launch
+  VECTOR,  // varies along the row
+  SPLAT,   // one value for each row
+  ADD,     // a result that is summed over the block's rows
+  TOTAL,   // a result that is summed along the block's part of each row
+};
+
+template <class T, Mode how>
+struct Operand {
+  using Element = T;
+  static constexpr Mode mode = how;
+};
+
+namespace detail {
+
+template <int... places>
+struct Places {};
+template <int count, int... places>
+struct Counted : Counted<count - 1, count - 1, places...> {};
+template <int... places>
+struct Counted<0, places...> {
+  using Type = Places<places...>;
+};
+
+template <class... Types>
+constexpr int COUNT = sizeof...(Types);
+constexpr int OPERANDS = COUNT<OK_OPERANDS>, PACK = OK_PACK;
+using AllPlaces = Counted<OPERANDS>::Type;
+
+template <int place>
+using OperandAt = typename TypeAt<place, Operand<float, ABSENT>, OK_OPERANDS>::Type;
+template <int place>
+using Element = typename OperandAt<place>::Element;
+template <int place>
+constexpr Mode MODE = OperandAt<place>::mode;
+template <int place>
+constexpr bool IS_LOADED = place < OK_READS && MODE<place> == VECTOR;
+
+template <int place>
+struct Place {
+  static constexpr int value = place;
+};
+
+template <class Action, int... places>
+OK_FN void each_of(Action action, Places<places...>) {
+  (action(Place<places>{}), ...);
+}
+
+// Calls `action` for each operand, with an argument whose type holds the operand's place.
+template <class Action>
+OK_FN void each_operand(Action action) {
+  each_of(action, AllPlaces{});
+}
+
+// Divides a number under 2^31 with one multiplication.
+struct Divisor {
+  u32 size, magic, shift, unused;
+
+  OK_METHOD u32 divide(u32 number) const { return (__umulhi(number, magic) + number) >> shift; }
+};
+
+// An operand's strides, in bytes.
+struct Walk {
+  i64 along, down;    // to the next element of a row, and to the next row
+  i64 grid[OK_AXES];  // to the next block along each of the grid's axes
+  i64 shared;         // where its stash or its sums are in shared memory, or -1
+};
+
+// A block takes `tile_rows` rows and `chunk` elements of each. The grid's first axis runs through a row's
+// chunks, its second through the tiles, and the rest through whatever other axes the operands have.
+// Within a block indices have 32 bits; its own place in an array has 64.
+struct Plan {
+  i64 rows, width;
+  i32 tile_rows, chunk;
+  i32 team_size, teams;          // a team of threads takes a row at a time; both are powers of two
+  i32 member_shift, team_shift;  // where the two are in a thread's index
+  i32 splits, stage;             // a row's chunks, and how many passes over them earlier launches have made
+  i32 terms, sums_pitch;         // the most reductions in one pass; the length of a team's sums
+  Divisor axes[OK_AXES];
+  Walk walks[OPERANDS];
+};
+
+// What changes from call to call.
+struct Call {
+  union {
+    char* data;
+    double number;
+  } operands[OPERANDS];
+  Real* partials;  // of split rows: [tile's row][pass][term][chunk]
+  double params[OK_PARAMS + 1];
+};
+
+static_assert(sizeof(Plan) == 56 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES), "as geometry.py packs it");
+static_assert(sizeof(Call) == 8 * (OPERANDS + OK_PARAMS + 2), "as plans.py packs it");
+
+}  // namespace detail
+}  // namespace ok
+
+// The slots through which warps join their terms, and then what `Walk::shared` points at.
+extern __shared__ __align__(16) char ok_shared[];
