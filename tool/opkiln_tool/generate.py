@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .emit import bindings, kernels, package
+from .emit import bindings, kernels, package, torch_bindings
 from .emit.text import header
 from .graph.analysis import Analysis, UpdateAnalysis, analyse, analyse_update
 from .schema import load
@@ -61,13 +61,18 @@ def generate(source: Source) -> Package:
 def emit(analysed: Analysed) -> Package:
     schema = analysed.schema
     builtin = schema.package == BUILTIN_PACKAGE
-    files = package.emit(schema, list(analysed.ops.values()), header(schema, "", digest(schema)), builtin)
+    lines = header(schema, "", digest(schema))
+    files = package.emit(schema, list(analysed.ops.values()), lines, builtin)
+    files |= torch_bindings.emit_package(schema, lines, builtin)
     for name, op in analysed.ops.items():
-        lines = header(schema, f"#/ops/{name}", digest(op.op, *op.inlined))
+        version = digest(op.op, *op.inlined)
+        lines = header(schema, f"#/ops/{name}", version)
+        files |= torch_bindings.emit_op(op, lines, version)
         programs = [program for variant in op.variants for program in variant.programs.values()]
         files |= bindings.emit_op(op, lines, builtin) | kernels.emit(name, lines, op.op.formula, programs)
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
+        files |= torch_bindings.emit_optimizer(rule, lines)
         programs = [variant.programs["update"] for variant in rule.variants]
         files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
             name, lines, rule.optimizer.update, programs

@@ -1,0 +1,24 @@
+"""The bridge to PyTorch, and the only part of the runtime that imports it.
+
+    a call (operators) -> eager: a plain autograd.Function      -> launch -> the kernel, on views (memory)
+                       -> traced or transformed: (registered) --^
+
+The names below are for generated code, and stay as they are for as long as the generator's version is served.
+"""
+
+try:
+    from torch import Tensor, dtype
+    from torch.nn import Module
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "the `torch` submodule of an opkiln package needs PyTorch; install it with `pip install torch`",
+        name="torch",
+    ) from None
+
+from .operators import operator, require_values_only
+from .optimizer import Optimizer, Params
+from .patching import patch
+
+__all__ = ["Module", "Optimizer", "Params", "Tensor", "dtype", "operator", "patch", "require_values_only"]

@@ -1,0 +1,82 @@
+"""Runs a kernel under `torch.vmap`: once, with the batch as one more leading axis."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..arrays import Like
+from ..kernel import Kernel
+from ..shapes import Space
+from .call import Call
+from .layout import TO_TORCH, common_device, kernel_options, outline, sizes, space_of
+
+Run = Callable[[Sequence[Any], Call], Sequence[Any]]
+
+
+def run(
+    kernel: Kernel, op: Run, size: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call
+) -> list[Any]:
+    """The results, with the batch first. `dims` says where each tensor has it, if at all."""
+    # Even an operand that the samples share gets the axis, so that each sample has its own gradient of it.
+    batched = [
+        None
+        if tensor is None
+        else tensor.expand(size, *tensor.shape)
+        if dim is None
+        else tensor.movedim(dim, 0)
+        for tensor, dim in zip(tensors, dims, strict=False)
+    ]
+    operands = call.operands(kernel.op, batched)
+    common_device(kernel, operands)
+    samples = [Like(o.shape[1:], o.dtype) if type(o) is Like else o for o in map(outline, operands)]
+    space = space_of(kernel, samples, kernel_options(kernel, call.settings(kernel.op), None))
+    if any(role.kind == "channel" for role in kernel.reads):
+        return _one_by_one(op, size, batched, call)
+
+    aligned = list(batched)
+    for slot, role in enumerate(kernel.reads):
+        if role.kind in ("plain", "weight") and (tensor := batched[slot]) is not None:
+            aligned[slot] = tensor[(slice(None), *[None] * (len(space.shape) + 1 - tensor.ndim))]
+    call = call._replace(dim=[axis + 1 for axis in space.row_axes] if kernel.op.axis else None)
+    results = (
+        op(aligned, call) if call.reduction == "none" else _reduced(kernel, op, size, space, aligned, call)
+    )
+    if not call.wanted:
+        return list(results)
+    floats = [batched[slot] for slot, role in enumerate(kernel.op.inputs) if role.kind != "index"]
+    return [
+        grad.reshape(tensor.shape) if flag and tensor is not None else grad
+        for grad, flag, tensor in zip(results, call.wanted, floats, strict=True)
+    ]
+
+
+def _one_by_one(op: Run, size: int, batched: Sequence[Any], call: Call) -> list[Any]:
+    """A weight for each channel is one vector, which has no room for a batch."""
+    samples = [op([None if t is None else t[place] for t in batched], call) for place in range(size)]
+    return [
+        torch.stack(parts) if not call.wanted or call.wanted[place] else parts[0]
+        for place, parts in enumerate(zip(*samples, strict=True))
+    ]
+
+
+def _reduced(
+    kernel: Kernel, op: Run, size: int, space: Space, tensors: list[Any], call: Call
+) -> Sequence[Any]:
+    """A kernel would reduce a loss over the batch too, so it runs unreduced, and each sample is reduced here."""
+    kinds = [role.kind for role in kernel.reads]
+    shape, real = sizes(space.unreduced(kernel.op.results[0].per_row).shape), TO_TORCH[space.real]
+    divisor: Any = 1  # of the kernel that counts, and of a sum
+    if "count" in kinds:
+        count, tensors[kinds.index("count")] = tensors[kinds.index("count")], None
+        if call.reduction == "mean":
+            divisor = math.prod(shape) if count is None else count
+    unreduced = call._replace(reduction="none")
+    if call.wanted:
+        grad = tensors[kinds.index("grad")].to(real) / divisor
+        tensors[kinds.index("grad")] = grad.reshape(size, *[1] * len(shape)).expand(size, *shape)
+        return op(tensors, unreduced)
+    losses, *statistics = op(tensors, unreduced._replace(dtype=real))
+    total = losses.reshape(size, math.prod(shape)).sum(1) / divisor
+    return [total.to(TO_TORCH[space.dtype]) if "count" in kinds else total, *statistics]

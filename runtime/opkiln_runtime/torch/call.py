@@ -1,0 +1,46 @@
+"""What a registered op takes beside its tensors."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..description import Op
+from .layout import Settings
+
+SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, bool[] wanted"
+
+
+class Call(NamedTuple):
+    numbers: list[float]  # for each input, its value if it is no tensor; then the params
+    dim: list[int] | None
+    keepdim: bool
+    dtype: torch.dtype | None
+    reduction: str
+    wanted: list[bool]  # a backward's; otherwise empty
+
+    def operands(self, op: Op, tensors: Sequence[Any]) -> list[Any]:
+        """The tensors, with the inputs that are numbers in their places."""
+        operands = list(tensors)
+        for slot, role in enumerate(op.inputs):
+            if tensors[slot] is None and role.default is None:
+                operands[slot] = self.numbers[slot]
+        return operands
+
+    def params(self, op: Op) -> tuple[float, ...]:
+        return tuple(self.numbers[len(op.inputs) :])
+
+    def settings(self, op: Op) -> Settings:
+        dim = None if self.dim is None else tuple(self.dim) if op.axis == "any" else self.dim[0]
+        return dim, self.keepdim, self.dtype, self.reduction
+
+
+def describe(
+    inputs: Sequence[Any], params: Sequence[float], settings: Settings, wanted: Sequence[bool] = ()
+) -> tuple[list[Any], Call]:
+    """The arguments of a registered op. Each input is a tensor, a float or None."""
+    dim, keepdim, dtype, reduction = settings
+    tensors = [None if isinstance(value, float) else value for value in inputs]
+    numbers = [value if isinstance(value, float) else 0.0 for value in inputs]
+    dims = None if dim is None else list(dim) if isinstance(dim, tuple) else [dim]
+    return tensors, Call([*numbers, *params], dims, keepdim, dtype, reduction, list(wanted))

@@ -1,0 +1,155 @@
+"""Runs a kernel on tensors, without a copy, into results from PyTorch's allocator."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..arrays import Like
+from ..dtypes import DType
+from ..hints import Array, Shape
+from ..job import Output, dense_strides
+from ..kernel import Kernel, Options
+from ..shapes import Space
+from .layout import NOT_TENSORS, TO_NUMPY, Settings, Wanted, common_device, kernel_options, result_layouts
+from .memory import HUGE_PAGE, ask_for_huge_pages, device_view, host_view, on_current_stream
+
+_MOST_PLANS = 512
+
+
+class _Direct(Kernel):
+    """A kernel that always writes straight into `out`: nobody sees a result of a call that failed."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.op, kernel.entry, kernel.reads, kernel.writes)
+        self._kernel, self.divides_sums, self.what = kernel, kernel.divides_sums, kernel.what
+
+    def outputs(self, space: Space, operands: Sequence[Any], options: Options) -> list[Output | None]:
+        return self._kernel.outputs(space, operands, options)
+
+    def visible(self, results: Sequence[Array]) -> Sequence[Array]:
+        return self._kernel.visible(results)
+
+    def _can_write_directly(self, array: Array | None, operands: Sequence[Any]) -> bool:
+        return array is not None
+
+
+class _Buffer(NamedTuple):
+    """A tensor's layout, in PyTorch's terms and in NumPy's."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    byte_strides: Shape
+    array_dtype: DType
+    is_large: bool
+
+    @classmethod
+    def of(cls, shape: Shape, strides: Shape, dtype: torch.dtype) -> "_Buffer":
+        size = dtype.itemsize
+        is_large = math.prod(shape) * size >= 2 * HUGE_PAGE
+        return cls(
+            shape, strides, dtype, tuple(stride * size for stride in strides), TO_NUMPY[dtype], is_large
+        )
+
+
+class _Plan(NamedTuple):
+    device: torch.device
+    kind: str  # of the device
+    operands: list[tuple[int, Shape, Shape, DType]]  # each tensor's slot, and the layout of its view
+    results: list[_Buffer | None]
+    options: dict[str, Any]
+
+
+class Launcher:
+    """Checks and plans a call once for each layout of its operands."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = _Direct(kernel)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def run(
+        self, operands: Sequence[Any], params: tuple[float, ...], settings: Settings, wanted: Wanted = None
+    ) -> list[Any]:
+        """A tensor or None for each result. An operand is a tensor, a float, a `Like` or None."""
+        device, kind, tensors, buffers, options = self._plan(operands, settings, wanted)
+        view = host_view if kind == "cpu" else device_view
+        results: list[Any] = []
+        outs: list[Any] = []
+        for buffer in buffers:
+            result = out = None
+            if buffer is not None:
+                shape, strides, dtype, byte_strides, array_dtype, is_large = buffer
+                result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                if kind != "meta":
+                    out = view(result, shape, byte_strides, array_dtype)
+                if is_large and kind == "cpu":
+                    ask_for_huge_pages(result)
+            results.append(result)
+            outs.append(out)
+        if kind != "meta":
+            arrays = list(operands)
+            for slot, shape, byte_strides, array_dtype in tensors:
+                arrays[slot] = view(arrays[slot], shape, byte_strides, array_dtype)
+            self._launch(device, kind, arrays, params, outs, options)
+        return results
+
+    def update(self, operands: Sequence[Any], params: tuple[float, ...], written: Sequence[int]) -> None:
+        """Runs an elementwise kernel whose results replace the operands in the slots `written`."""
+        device, kind, tensors, _, options = self._plan(operands, (None, False, None, "none"), None)
+        if kind != "meta":
+            view = host_view if kind == "cpu" else device_view
+            arrays = [view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype in tensors]
+            self._launch(device, kind, arrays, params, [arrays[slot] for slot in written], options)
+
+    def _launch(
+        self,
+        device: torch.device,
+        kind: str,
+        arrays: list[Any],
+        params: Any,
+        outs: list[Any],
+        options: Options,
+    ) -> None:
+        out = tuple(outs) if len(outs) > 1 else outs[0]
+        if out is None:
+            return
+        if kind == "cpu":
+            self.kernel.run(tuple(arrays), params, out, **options)
+        else:
+            with on_current_stream(self.kernel.op.name, device):
+                self.kernel.run(tuple(arrays), params, out, **options)
+
+    def _plan(self, operands: Sequence[Any], settings: Settings, wanted: Wanted) -> _Plan:
+        parts: list[Any] = [settings, wanted]
+        try:
+            for value in operands:
+                cls = type(value)
+                if cls in NOT_TENSORS:
+                    parts.append(value if cls is Like else cls)
+                else:
+                    parts.append((value.shape, value.stride(), value.dtype, value.device))
+        except RuntimeError:  # a tensor that has no strides
+            common_device(self.kernel, operands)
+            raise
+        key = tuple(parts)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._make_plan(operands, kernel_options(self.kernel, settings, wanted))
+        return plan
+
+    def _make_plan(self, operands: Sequence[Any], options: dict[str, Any]) -> _Plan:
+        device = common_device(self.kernel, operands)
+        results = [
+            layout and _Buffer.of(layout.shape, dense_strides(layout.shape, 1, layout.order), layout.dtype)
+            for layout in result_layouts(self.kernel, operands, options)
+        ]
+        tensors = []
+        for slot, value in enumerate(operands):
+            if type(value) not in NOT_TENSORS:
+                buffer = _Buffer.of(tuple(value.shape), value.stride(), value.dtype)
+                tensors.append((slot, buffer.shape, buffer.byte_strides, buffer.array_dtype))
+        return _Plan(device, device.type, tensors, results, options)

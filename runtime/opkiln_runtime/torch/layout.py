@@ -1,0 +1,162 @@
+"""The shapes, dtypes and memory order of a call's results: one rule for real tensors and for fake ones."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from .. import dtypes
+from ..arrays import Like
+from ..dtypes import DType
+from ..kernel import Kernel
+from ..shapes import Space
+
+_NAMES = [
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
+]
+TO_NUMPY: dict[torch.dtype, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+TO_NUMPY[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
+TO_TORCH = {ours: theirs for theirs, ours in TO_NUMPY.items()}
+
+NOT_TENSORS = frozenset({type(None), float, Like})  # what else an operand may be
+
+# A call's dim, keepdim, dtype and reduction. It is a plain tuple because every eager call makes one.
+Settings = tuple[int | tuple[int, ...] | None, bool, torch.dtype | None, str]
+Wanted = tuple[bool, ...] | None
+
+
+class Layout(NamedTuple):
+    shape: tuple[Any, ...]
+    order: Sequence[int]  # the axes as they lie in memory, slowest first
+    dtype: torch.dtype
+
+
+def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted) -> dict[str, Any]:
+    dim, keepdim, dtype, reduction = settings
+    options: dict[str, Any] = {"axis": dim} if kernel.op.axis else {}
+    if keepdim:
+        options["keepdims"] = True
+    if dtype is not None:
+        options["dtype"] = TO_NUMPY[dtype]
+    if kernel.op.loss:
+        options["reduction"] = reduction
+    if wanted:
+        options["wanted"] = wanted
+    return options
+
+
+def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
+    """Checks that the kernel can read each tensor, and that they are all in one place."""
+    name = kernel.op.name
+    tensors = [pair for pair in zip(kernel.reads, operands, strict=True) if type(pair[1]) not in NOT_TENSORS]
+    if not tensors:
+        raise TypeError(f"{name}: at least one input must be a torch.Tensor, got only numbers")
+    first, device = tensors[0][0].name, tensors[0][1].device
+    for role, tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            got = "a nested tensor" if tensor.is_nested else tensor.layout
+            raise TypeError(f"{name}: {role.name} must be a dense tensor, got {got}")
+        dtype = TO_NUMPY.get(tensor.dtype)
+        if role.kind == "index" and (dtype is None or dtype.kind not in "iu"):
+            raise TypeError(f"{name}: {role.name} must hold integer indices, got dtype {tensor.dtype}")
+        if dtype is None:
+            raise TypeError(
+                f"{name}: {role.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, "
+                f"got dtype {tensor.dtype}"
+            )
+        if tensor.device != device:
+            raise ValueError(
+                f"{name}: {role.name} must be on {device}, as {first} is, got a tensor on {tensor.device}"
+            )
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{name}: {first} must be on the CPU or on CUDA, got a tensor on {device}")
+    return device
+
+
+def outline(value: Any) -> Any:
+    """An operand as `Space` reads it."""
+    if type(value) in NOT_TENSORS:
+        return value
+    return Like(tuple(map(_comparable, value.shape)), TO_NUMPY[value.dtype])
+
+
+def space_of(kernel: Kernel, outlines: Sequence[Any], options: dict[str, Any]) -> Space:
+    try:
+        return Space(kernel.op, kernel.reads, outlines, options)
+    except ValueError as error:
+        raise ValueError(str(error).replace(": axis must", ": dim must")) from None
+
+
+def sizes(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """A shape of a `Space` as PyTorch takes it."""
+    return tuple(size.symbol if type(size) is _Symbolic else size for size in shape)
+
+
+def result_layouts(kernel: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> list[Layout | None]:
+    outlines = [outline(value) for value in operands]
+    space = space_of(kernel, outlines, options)
+    order = _memory_order(space, operands)
+    return [
+        output
+        and Layout(
+            sizes(output.placed.shape),
+            [output.placed.axes.index(axis) for axis in order if axis in output.placed.axes],
+            TO_TORCH[output.dtype],
+        )
+        for output in kernel.outputs(space, outlines, options)
+    ]
+
+
+def _memory_order(space: Space, operands: Sequence[Any]) -> Sequence[int]:
+    """As in PyTorch, an elementwise op follows its first full operand, and an op along a dim is contiguous."""
+    axes = range(len(space.shape))
+    if space.op.axis:
+        return axes
+    for value, placed in zip(operands, space.places, strict=True):
+        if type(value) not in NOT_TENSORS and placed.shape == space.shape:
+            strides = [_comparable(stride) for stride in value.stride()]
+            moving = [axis for axis in axes if space.shape[axis] != 1]
+            if not any(strides[axis] < 1 for axis in moving):
+                ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
+                return [next(ranked) if axis in moving else axis for axis in axes]
+    return axes
+
+
+def _comparable(size: Any) -> Any:
+    return size if type(size) is int else _Symbolic(size)
+
+
+class _Symbolic:
+    """A size under `torch.compile`. Comparing it works even if it depends on data, as that of `x[mask]` does.
+
+    Such a size is taken not to be 1, and to be what it is compared with; the compiled code checks the latter.
+    """
+
+    def __init__(self, symbol: Any) -> None:
+        from torch.fx.experimental import symbolic_shapes  # slow to import, and loaded by now
+
+        self.symbol, self._guards = symbol, symbolic_shapes
+
+    def __eq__(self, other: object) -> bool:
+        equal = self.symbol == sizes([other])[0]
+        if type(other) is int and other == 1:
+            return self._guards.guard_or_false(equal)
+        if not self._guards.guard_or_true(equal):
+            return False
+        torch._check(equal)
+        return True
+
+    def __lt__(self, other: object) -> bool:
+        return self._guards.guard_or_false(self.symbol < sizes([other])[0])
+
+    def __gt__(self, other: object) -> bool:
+        return self._guards.guard_or_false(self.symbol > sizes([other])[0])
+
+    def __repr__(self) -> str:
+        return repr(self.symbol)

@@ -1,0 +1,78 @@
+"""A tensor's memory as a NumPy or CuPy array, and PyTorch's stream and allocator under the CUDA launcher.
+
+Views are made from addresses. `Tensor.numpy` is slower, lacks bfloat16, and forbids resizing the storage for
+ever after, which FSDP does to its weights. A view does not own its memory, so it must not outlive the launch.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..dtypes import DType
+from ..hints import Array, Shape
+
+# NumPy takes a buffer and an offset but no address, so this buffer spans them all. It cannot start at 0.
+_FIRST_ADDRESS = 1
+_ALL_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRST_ADDRESS))
+
+HUGE_PAGE = 2 << 20
+_HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
+_madvise = ctypes.CDLL(None).madvise if _HUGE_PAGE_ADVICE else None
+
+
+def host_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
+    if 0 in shape:  # it may have no address
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _ALL_MEMORY, tensor.data_ptr() - _FIRST_ADDRESS, strides)
+
+
+def device_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
+    import cupy
+
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + dtype.itemsize
+    memory = cupy.cuda.UnownedMemory(
+        tensor.data_ptr(), 0 if 0 in shape else reach, tensor, tensor.device.index
+    )
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+
+def ask_for_huge_pages(tensor: torch.Tensor) -> None:
+    """A large result is fresh memory, and with small pages its faults take longer than most kernels."""
+    if _madvise is not None:
+        start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+        length = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _HUGE_PAGE_ADVICE)
+
+
+@contextlib.contextmanager
+def on_current_stream(name: str, device: torch.device) -> Iterator[None]:
+    """Launches go to PyTorch's stream, which is also the one that its allocator reuses temporaries on."""
+    try:
+        import cupy
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            f"{name}: tensors on {device} need CuPy; install opkiln's extra for your CUDA, such as cuda12",
+            name="cupy",
+        ) from None
+    from .. import cuda
+
+    token = cuda.allocator.set(_allocate)
+    try:
+        with (
+            cupy.cuda.Device(device.index),
+            cupy.cuda.ExternalStream(torch.cuda.current_stream(device).cuda_stream, device.index),
+        ):
+            yield
+    finally:
+        cuda.allocator.reset(token)
+
+
+def _allocate(size: int, device: int) -> tuple[int, object]:
+    owner = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=torch.device("cuda", device))
+    return owner.data_ptr(), owner

@@ -1,0 +1,215 @@
+"""An op's kernels as `torch.library` ops, for compilers, function transforms and higher derivatives.
+
+Each kernel is one overload of ``opkiln::<op>``, and takes the kernel's operands followed by a `Call`.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+from ..kernel import Kernel, Kernels
+from . import batching, higher
+from .call import SCHEMA, Call
+from .launch import Launcher
+from .layout import common_device, kernel_options, outline, result_layouts
+
+_library = torch.library.Library("opkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
+_names: set[str] = set()
+# Private in PyTorch, and what its own `register_autograd` uses.
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+
+Reads = Sequence[Sequence[int]]  # for each float input, the slots of the inputs that its gradient reads
+
+
+def slots_read(kernels: Kernels, reads: Reads, wanted: Sequence[bool]) -> set[int]:
+    """The inputs whose values a backward needs. Of the others it needs the shape and the dtype."""
+    indices = {slot for slot, role in enumerate(kernels.op.inputs) if role.kind == "index"}
+    return indices.union(*(slots for slots, flag in zip(reads, wanted, strict=True) if flag))
+
+
+class _Outline(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def stand_in(self) -> torch.Tensor:
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+
+class Registered:
+    """A kernel with no gradient. Subclasses add one."""
+
+    def __init__(self, kernel: Kernel, version: str) -> None:
+        self.kernel, self.launcher = kernel, Launcher(kernel)
+        operands = ", ".join(f"Tensor? operand{slot}" for slot in range(len(kernel.reads)))
+        results = f"({', '.join(['Tensor'] * kernel.writes)})" if kernel.writes > 1 else "Tensor"
+        schema = f"({operands}, {SCHEMA}) -> {results}"
+        # The hash keeps versions of a formula apart, in one process and in the compiler's cache on disk.
+        overload = f"{kernel.entry.name}_{hashlib.sha256((version + schema).encode()).hexdigest()[:8]}"
+        while (name := f"{kernel.op.name}.{overload}") in _names:
+            overload += "_again"
+        _names.add(name)
+
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))  # type: ignore[no-untyped-call]
+        self.op = getattr(getattr(torch.ops.opkiln, kernel.op.name), overload)
+        self._function = self._make_function()
+        # `register_autograd` does not work under torch.func, and drops forward-mode tangents unsaid.
+        for key, function in {
+            "CompositeExplicitAutograd": self._run,
+            "Autograd": self._with_autograd,
+            "FuncTorchDynamicLayerFrontMode": self._function.apply,
+        }.items():
+            _library.impl(name, function, key)  # type: ignore[no-untyped-call]
+        torch.library.register_fake(self.op, self._fake, lib=_library)
+
+    def __call__(self, tensors: Sequence[Any], call: Call) -> tuple[Any, ...]:
+        results = self.op(*tensors, *call)
+        return tuple(results) if self.kernel.writes > 1 else (results,)
+
+    def operands(self, tensors: Sequence[Any], call: Call) -> list[Any]:
+        """The operands as a launcher takes them."""
+        return call.operands(self.kernel.op, tensors)
+
+    def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+        ctx.mark_non_differentiable(*results)
+
+    def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
+        """A gradient or None for each of the first operands."""
+        return ()
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Call]:
+        count = len(self.kernel.reads)
+        return arguments[:count], Call(*arguments[count:])
+
+    def _run(self, *arguments: Any) -> Any:
+        tensors, call = self._split(arguments)
+        op = self.kernel.op
+        results = self.launcher.run(
+            self.operands(tensors, call), call.params(op), call.settings(op), tuple(call.wanted) or None
+        )
+        return self._returned(results, tensors)
+
+    def _fake(self, *arguments: Any) -> Any:
+        tensors, call = self._split(arguments)
+        operands = self.operands(tensors, call)
+        device = common_device(self.kernel, operands)
+        options = kernel_options(self.kernel, call.settings(self.kernel.op), tuple(call.wanted))
+        results = [
+            layout and torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=device)
+            for layout in result_layouts(self.kernel, operands, options)
+        ]
+        return self._returned(results, tensors)
+
+    def _returned(self, results: Sequence[Any], tensors: Sequence[Any]) -> Any:
+        """An op cannot return None, so a gradient that is not wanted is empty."""
+        device = next(tensor.device for tensor in tensors if tensor is not None)
+        filled = [torch.empty(0, dtype=torch.float32, device=device) if r is None else r for r in results]
+        return tuple(filled) if len(filled) > 1 else filled[0]
+
+    def _with_autograd(self, *arguments: Any) -> Any:
+        is_recorded = torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
+        if is_recorded or forward_ad._current_level >= 0:
+            return self._function.apply(*arguments)
+        return self._without_autograd(*arguments)
+
+    def _without_autograd(self, *arguments: Any) -> Any:
+        with _below_autograd():
+            return self.op(*arguments)
+
+    def _make_function(self) -> Any:
+        kernel = self.kernel
+
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            tensors, ctx.call = self._split(inputs)
+            ctx.set_materialize_grads(False)
+            self.save(ctx, tensors, output if kernel.writes > 1 else (output,))
+
+        def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            found = self.gradients(ctx, grads) if any(grad is not None for grad in grads) else ()
+            return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
+
+        def jvp(ctx: Any, *tangents: Any) -> Any:
+            raise NotImplementedError(
+                f"{kernel.op.name}: forward-mode differentiation is not supported; use grad, vjp or jacrev"
+            )
+
+        def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+            tensors, call = self._split(arguments)
+            results = batching.run(kernel, self, info.batch_size, in_dims, tensors, call)
+            dims = [0 if flag else None for flag in call.wanted or [True] * kernel.writes]
+            return (tuple(results), tuple(dims)) if kernel.writes > 1 else (results[0], dims[0])
+
+        methods = {"forward": self._without_autograd, "setup_context": setup_context}
+        return function_class(kernel.op.name, **methods, backward=backward, jvp=jvp, vmap=vmap)
+
+
+def function_class(op: str, **methods: Any) -> Any:
+    """An `autograd.Function` whose `grad_fn` is named for the op."""
+    name = "Opkiln" + op.title().replace("_", "")
+    return type(name, (torch.autograd.Function,), {key: staticmethod(f) for key, f in methods.items()})
+
+
+class RegisteredBackward(Registered):
+    def __init__(self, kernels: Kernels, reads: Reads, version: str) -> None:
+        self.kernels, self.reads = kernels, reads
+        super().__init__(kernels.backward_saved, version)
+
+    def operands(self, tensors: Sequence[Any], call: Call) -> list[Any]:
+        operands, read = super().operands(tensors, call), slots_read(self.kernels, self.reads, call.wanted)
+        for slot in range(len(self.kernel.op.inputs)):
+            if slot not in read:
+                operands[slot] = outline(operands[slot])
+        return operands
+
+    def input_gradients(self, tensors: Sequence[Any], call: Call) -> list[Any]:
+        """A gradient or None for each of the op's inputs."""
+        found: list[Any] = [None] * len(self.kernel.op.inputs)
+        for slot, flag, grad in zip(
+            self.kernels.backward.floats, call.wanted, self(tensors, call), strict=True
+        ):
+            found[slot] = grad if flag else None
+        return found
+
+    def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+        ctx.save_for_backward(*tensors[: len(self.kernels.backward.reads)])
+        ctx.mark_non_differentiable(
+            *(r for r, flag in zip(results, ctx.call.wanted, strict=True) if not flag)
+        )
+
+    def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
+        return higher.gradients(self.kernels, ctx.saved_tensors, ctx.call, grads, ctx.needs_input_grad)
+
+
+class RegisteredForward(Registered):
+    """Gives the op's results, and then the per-row statistics that its backward reads."""
+
+    def __init__(self, backward: RegisteredBackward, version: str) -> None:
+        self._backward, self._op = backward, backward.kernels.op
+        super().__init__(backward.kernels.saving, version)
+
+    def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
+        kernels = self._backward.kernels
+        # Under torch.func the context does not yet know what needs a gradient; the tensors do.
+        ctx.wanted = [getattr(tensors[slot], "requires_grad", False) for slot in kernels.backward.floats]
+        read = slots_read(kernels, self._backward.reads, ctx.wanted)
+        ctx.outlines = {
+            slot: _Outline(tensor.shape, tensor.dtype, tensor.device)
+            for slot, tensor in enumerate(tensors[: len(self._op.inputs)])
+            if slot not in read and tensor is not None
+        }
+        statistics = results[len(self._op.results) :]
+        ctx.mark_non_differentiable(*statistics)
+        ctx.save_for_backward(*(None if s in ctx.outlines else t for s, t in enumerate(tensors)), *statistics)
+
+    def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
+        saved = list(ctx.saved_tensors)
+        for slot, described in ctx.outlines.items():
+            saved[slot] = described.stand_in()
+        count, grads = len(self._op.inputs), grads[: len(self._op.results)]
+        if all(grad is None for grad in grads):
+            return ()
+        call = ctx.call._replace(wanted=ctx.wanted)
+        return self._backward.input_gradients([*saved[:count], *grads, *saved[count:]], call)

@@ -1,0 +1,196 @@
+"""Eager calls: values against PyTorch's own, memory, what is saved, and what is refused."""
+
+import re
+
+import pytest
+from torch_cases import close, torch, user_package
+
+import opkiln as ok
+
+F, ot = torch.nn.functional, ok.torch
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def leaf(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def agree(ours, theirs, inputs):
+    close(ours, theirs)
+    grad = torch.randn_like(theirs)
+    close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(theirs, inputs, grad))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_each_float_type_is_rounded_once(dtype):
+    x = leaf(4, 33, dtype=dtype)
+    y = ot.silu(x)
+    close(y, F.silu(x.double()).to(dtype))
+    close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(F.silu(x.double()).sum(), x))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.permute(0, 3, 1, 2),
+        lambda x: x[1:, :, ::2, 1:],
+        lambda x: x[:, :1].expand(2, 7, 4, 5),
+        lambda x: x[0, 0, 0, 1],
+        lambda x: x[:0],
+        lambda x: torch.complex(x, x).conj().imag,
+    ],
+    ids=["channels_last", "sliced", "expanded", "rank_0", "empty", "negated_view"],
+)
+def test_any_view_is_read_as_it_lies(view):
+    x = leaf(2, 3, 4, 5)
+    agree(ot.gelu(view(x)), F.gelu(view(x)), x)
+
+
+def test_results_lie_in_memory_as_pytorchs_do():
+    x = leaf(2, 3, 4, 5).permute(0, 3, 1, 2)
+    assert ot.gelu(x).stride() == F.gelu(x).stride()
+    assert ot.layer_norm(x).stride() == F.layer_norm(x, [4]).stride()
+
+
+def test_a_call_allocates_its_result_from_pytorch_and_nothing_else():
+    x = leaf(64, 64).detach().T
+    ot.gelu(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        y = ot.gelu(x)
+    assert [(e.name, e.cpu_memory_usage) for e in run.events()] == [("aten::empty_strided", y.nbytes)]
+
+
+def test_storage_can_still_be_resized_as_fsdp_needs():
+    weight = torch.ones(5, dtype=torch.float64)
+    y = ot.layer_norm(leaf(3, 5), weight)
+    assert weight.untyped_storage().resizable() and y.untyped_storage().resizable()
+
+
+def test_a_result_of_several_huge_pages_is_right():
+    x = torch.randn(1_500_001)
+    close(ot.silu(x), F.silu(x))
+
+
+def test_numbers_and_booleans_are_operands():
+    x = leaf(3, 5)
+    agree(ot.where(x > 0, 2, x), torch.where(x > 0, 2, x), x)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_cross_entropy_with_dim_1_is_pytorchs(reduction):
+    logits, target = leaf(2, 5, 5), torch.tensor([[0, 4, -100, 1, 1], [2, 2, 3, -100, 0]])
+    options = {"reduction": reduction, "label_smoothing": 0.1}
+    agree(
+        ot.cross_entropy(logits, target, dim=1, **options), F.cross_entropy(logits, target, **options), logits
+    )
+
+
+def test_dim_keepdim_and_dtype_mean_what_they_do_in_pytorch():
+    x = leaf(2, 3, 4)
+    agree(ot.softmax(x, 1), x.softmax(1), x)
+    agree(ot.sum(x, [0, 2], keepdim=True), x.sum([0, 2], keepdim=True), x)
+    agree(ot.max(x, 1, indices=False), x.amax(1), x)
+    half = x.detach().bfloat16()
+    close(ot.softmax(half, -1, dtype=torch.float32), half.softmax(-1, dtype=torch.float32))
+
+
+def test_an_op_with_no_namesake_in_pytorch_runs_along_the_last_dim():
+    logits, target = leaf(2, 3, 4), torch.randint(4, (2, 3))
+    expected = F.cross_entropy(logits.flatten(0, 1), target.flatten())
+    agree(user_package().torch.z_loss(logits, target, z=0.0), expected, logits)
+
+
+def test_a_result_that_is_not_used_has_no_gradient():
+    x, residual = leaf(3, 5), leaf(3, 5)
+    y, _ = user_package().torch.add_layer_norm(x, residual)
+    agree(y, F.layer_norm(x + residual, [5]), (x, residual))
+
+
+def saved_by(function, *inputs):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        function(*inputs)
+    return saved
+
+
+def test_only_what_the_backward_reads_is_saved():
+    x, weight, bias = leaf(3, 5), leaf(5), leaf(5)
+    saved = saved_by(ot.layer_norm, x, weight, bias)
+    assert saved[0] is x and saved[1] is weight
+    assert {tuple(t.shape) for t in saved[2:]} == {(3,)}
+    assert saved_by(ot.add, x, bias) == []
+    frozen = weight.detach()
+    assert [id(t) for t in saved_by(ot.mul, x, frozen)] == [id(frozen)]
+
+
+def test_pytorchs_version_check_guards_a_saved_input():
+    x = leaf(5) * 1
+    y = ot.gelu(x)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_nothing_is_recorded_without_grad_mode():
+    x = leaf(3, 5)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            y = ot.gelu(x)
+        assert not y.requires_grad
+        close(y, F.gelu(x.detach()))
+
+
+def test_meta_tensors_get_shapes():
+    x = torch.empty(3, 5, device="meta", requires_grad=True)
+    ot.layer_norm(x).sum().backward()
+    assert x.grad.shape == (3, 5) and x.grad.is_meta
+
+
+X, X3, TARGET = torch.ones(2, 3).double(), torch.ones(2, 3, 3), torch.tensor([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ot.gelu(X.numpy()), TypeError, "gelu: x must be a torch.Tensor, got numpy.ndarray"),
+        (lambda: ot.gelu(1.0), TypeError, "gelu: x must be a torch.Tensor, got float"),
+        (lambda: ot.gelu(X, "fast"), ValueError, "gelu: approximate must be 'none' or 'tanh', got 'fast'"),
+        (lambda: ot.gelu(X.cfloat()), TypeError, "or boolean, got dtype torch.complex64"),
+        (lambda: ot.gelu(X.to_sparse()), TypeError, "gelu: x must be a dense tensor, got torch.sparse_coo"),
+        (lambda: ot.elu(X, X), TypeError, "elu: alpha must be a number, got torch.Tensor"),
+        (lambda: ot.celu(X, 0), ValueError, "celu: alpha must meet alpha != 0, got 0"),
+        (
+            lambda: ot.add(X, X.T),
+            ValueError,
+            "add: x and y must broadcast together, got shapes (2, 3) and (3, 2)",
+        ),
+        (lambda: ot.add(X, X.to("meta")), ValueError, "add: y must be on cpu, as x is, got a tensor on meta"),
+        (lambda: ot.softmax(X, 2), ValueError, "softmax: dim must be from -2 to 1 for shape (2, 3), got 2"),
+        (lambda: ot.softmax(X, 1.0), TypeError, "softmax: dim must be an integer, got float"),
+        (lambda: ot.softmax(X, dtype="float32"), TypeError, "softmax: dtype must be PyTorch's float16"),
+        (lambda: ot.mse_loss(X, X, reduction=None), ValueError, "mse_loss: reduction must be 'mean'"),
+        (
+            lambda: ot.cross_entropy(X, TARGET + 2),
+            ValueError,
+            "target must be from 0 to 2 or be ignored, got 3",
+        ),
+        # Calls that mean something else in PyTorch.
+        (lambda: ot.cross_entropy(X3, X.long()), ValueError, "cross_entropy: dim must be given when logits"),
+        (
+            lambda: ot.cross_entropy(X, X),
+            TypeError,
+            "target must hold integer indices, got dtype torch.float64",
+        ),
+        (lambda: ot.softmax(X3), ValueError, "softmax: dim must be given when x has more than 2 dims"),
+        (lambda: ot.layer_norm(X, (3,)), TypeError, "layer_norm: weight must be a torch.Tensor, got tuple"),
+        (lambda: ot.max(X, 1), TypeError, "max: this returns the values alone"),
+        (lambda: ot.sum(X, ()), ValueError, "sum: dim must name a dim, or be None for all, got ()"),
+    ],
+)
+def test_a_bad_call_is_refused_by_name(call, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        call()

@@ -1,0 +1,100 @@
+"""What holds for every op, built in or a user's."""
+
+import numpy as np
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch_cases import KINDS, as_tuple, cases, close, floats, torch
+
+
+@cases(*KINDS)
+def test_values_and_gradients_are_those_of_the_numpy_op(case):
+    inputs = case.inputs()
+    arrays = [tensor.detach().clone().numpy() for tensor in inputs]
+    results = as_tuple(case.function(*inputs))
+    for result, expected in zip(results, as_tuple(getattr(case.package, case.name)(*arrays)), strict=True):
+        np.testing.assert_array_equal(result.detach().numpy(), expected, strict=True)
+
+    grads = tuple(torch.full_like(result, 0.75) for result in results)
+    given = tuple(grad.numpy() for grad in grads) if len(grads) > 1 else grads[0].numpy()
+    expected = as_tuple(getattr(case.package, f"{case.name}_backward")(*arrays, given))
+    close(torch.autograd.grad(results, floats(inputs), grads), tuple(map(torch.tensor, expected)))
+
+
+@cases(*KINDS, "ramped_cube")
+def test_first_and_second_derivatives_match_finite_differences(case):
+    inputs = case.inputs(shape=(3, 4))
+    if case.name == "stop_gradient":
+        assert not torch.autograd.grad(case.total(*inputs), inputs)[0].any()
+    else:
+        assert torch.autograd.gradcheck(case.function, inputs, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(case.function, inputs, check_batched_grad=True)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "opkiln":
+            self.seen.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@cases("gelu", "layer_norm", "z_loss")
+def test_every_registered_op_passes_opcheck(case):
+    inputs = case.inputs()
+    with Calls() as calls:
+        torch.autograd.grad(case.total(*inputs), floats(inputs))
+    operator = case.operator
+    assert [op for op, _ in calls.seen][-2:] == [operator.forward.op, operator.backward.op]
+    for op, arguments in calls.seen:
+        # The count and the statistics come last, and have no gradient.
+        last = len(inputs) + len(operator.forward.kernel.op.results) * (op is operator.backward.op)
+        last *= op in (operator.forward.op, operator.backward.op)
+        fresh = [
+            a.detach().requires_grad_(a.is_floating_point() and place < last) if torch.is_tensor(a) else a
+            for place, a in enumerate(arguments)
+        ]
+        assert set(torch.library.opcheck(op, fresh).values()) == {"SUCCESS"}
+
+
+@cases("layer_norm", "cross_entropy", "add_layer_norm", "bias_gelu")
+def test_one_compiled_graph_serves_every_shape(case):
+    torch.compiler.reset()
+    compiled = torch.compile(case.total, fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape, stance in [((3, 5), "default"), ((4, 7), "fail_on_recompile")]:
+        inputs = case.inputs(shape=shape)
+        with torch.compiler.set_stance(stance):
+            total = compiled(*inputs)
+        expected = case.total(*inputs)
+        close(total, expected)
+        close(torch.autograd.grad(total, floats(inputs)), torch.autograd.grad(expected, floats(inputs)))
+
+
+@cases(*KINDS)
+@pytest.mark.parametrize("shared", ["nothing", "the first", "all but the first"])
+def test_vmap_gives_each_samples_value_and_gradient(case, shared):
+    samples = [case.inputs(seed=seed) for seed in range(3)]
+    count = len(samples[0])
+    common = {"nothing": [], "the first": [0] * (count > 1), "all but the first": range(1, count)}[shared]
+    samples = [[samples[0][k] if k in common else x for k, x in enumerate(sample)] for sample in samples]
+    dims = tuple(None if k in common else -1 for k in range(count))
+    batch = [xs[0] if k in common else torch.stack(xs, -1) for k, xs in enumerate(zip(*samples, strict=True))]
+    places = tuple(k for k, x in enumerate(batch) if x.is_floating_point())
+
+    grads, totals = torch.vmap(torch.func.grad_and_value(case.total, places), dims)(*batch)
+    for number, sample in enumerate(samples):
+        total = case.total(*sample)
+        close(totals[number], total)
+        close(tuple(grad[number] for grad in grads), torch.autograd.grad(total, floats(sample)))
+
+
+@cases("gelu", "layer_norm", "cross_entropy", "ramped_cube")
+def test_a_hessian_by_torch_func_is_that_of_double_backward(case):
+    x, *rest = case.inputs(shape=(3, 4))
+
+    def total(x):
+        return case.total(x, *rest)
+
+    close(torch.func.jacrev(torch.func.grad(total))(x), torch.autograd.functional.hessian(total, x))

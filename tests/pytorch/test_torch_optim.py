@@ -1,0 +1,117 @@
+"""Schema optimisers as PyTorch's, against PyTorch's own."""
+
+import copy
+import io
+import re
+
+import pytest
+from torch_cases import close, torch, user_package
+
+import opkiln as ok
+
+optim = ok.torch.optim
+
+
+def params(dtype=torch.float64):
+    torch.manual_seed(0)
+    return [torch.nn.Parameter(x.to(dtype)) for x in (torch.randn(4, 3).T, torch.randn(5), torch.randn(()))]
+
+
+def train(optimizer, steps, scheduler=None):
+    weights = [param for group in optimizer.param_groups for param in group["params"]]
+    for step in steps:
+        optimizer.zero_grad()
+        sum((param * (step + 1)).sin().sum() for param in weights[step % 2 :]).backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [("SGD", {"momentum": 0.5}), ("Adam", {"betas": (0.5, 0.6)}), ("AdamW", {"betas": (0.5, 0.6)})],
+)
+def test_groups_and_a_schedule_of_rate_and_momentum_give_pytorchs_weights(name, own):
+    def run(module):
+        first, *rest = params()
+        groups = [{"params": [first], "weight_decay": 0.3}, {"params": rest, **own}]
+        optimizer = getattr(module, name)(groups, lr=0.1)
+        return train(optimizer, range(6), torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.2], 10))
+
+    close(run(optim), run(torch.optim), rtol=1e-12, atol=1e-12)
+
+
+def test_betas_go_by_either_name():
+    expected = train(torch.optim.AdamW(params(), 0.125, betas=(0.5, 0.6)), range(3))
+    close(train(optim.AdamW(params(), torch.tensor(0.125), betas=(0.5, 0.6)), range(3)), expected)
+    close(train(optim.AdamW([{"params": params(), "beta1": 0.5}], 0.125, beta2=0.6), range(3)), expected)
+
+
+def test_a_users_optimiser_follows_its_formula_and_returns_the_closures_loss():
+    weight = torch.nn.Parameter(torch.tensor([1.0, -2.0]))
+    optimizer = user_package().torch.optim.Lion([weight], lr=0.25)
+
+    def closure():
+        loss = weight.square().sum()
+        loss.backward()
+        return loss
+
+    assert isinstance(optimizer, torch.optim.Optimizer)
+    assert optimizer.step(closure).item() == 5
+    assert weight.tolist() == [0.75, -1.75]
+    close(optimizer.state[weight]["m"], torch.tensor([0.02, -0.04]))
+
+
+def test_a_bfloat16_run_resumes_bit_for_bit():
+    optimizer = optim.AdamW(params(torch.bfloat16), 0.1)
+    weights = copy.deepcopy(train(optimizer, range(3)))
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    resumed = optim.AdamW(weights)
+    resumed.load_state_dict(torch.load(file))
+    close(train(resumed, range(3, 6)), train(optimizer, range(3, 6)), rtol=0, atol=0)
+    close(resumed.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_a_step_between_forward_and_backward_is_caught():
+    weight = params()[1]
+    weight.grad = torch.ones_like(weight)
+    loss = weight.square().sum()
+    optim.SGD([weight], 0.1).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_refused_step_changes_nothing():
+    dense, sparse, _ = weights = params()
+    dense.grad, sparse.grad = torch.ones_like(dense), torch.ones_like(sparse).to_sparse()
+    with pytest.raises(TypeError, match="SGD: a gradient must be a dense tensor"):
+        optim.SGD(weights, 0.1).step()
+    close(weights, params())
+
+
+def test_the_state_of_pytorchs_optimiser_is_refused():
+    theirs = torch.optim.AdamW(params())
+    with pytest.raises(ValueError, match="AdamW: a param's state must hold step, m, v, got step, exp_avg"):
+        optim.AdamW(train(theirs, range(1))).load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: optim.Adam(params(), -1), ValueError, "Adam: lr must meet lr >= 0, got -1"),
+        (lambda: optim.Adam([{"params": params(), "betas": (1, 0)}]), ValueError, "Adam: beta1 must meet"),
+        (
+            lambda: optim.Adam(params(), betas=0.9),
+            TypeError,
+            "Adam: betas must be a pair of numbers, got 0.9",
+        ),
+        (lambda: optim.SGD([{"params": params(), "nesterov": True}], 0.1), ValueError, "has nesterov=True"),
+        (lambda: optim.SGD(params(), 0.1, 0.9, 0.1), TypeError, "positional"),  # PyTorch's dampening
+    ],
+)
+def test_bad_settings_are_refused_by_name(make, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        make()

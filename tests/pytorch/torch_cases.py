@@ -1,0 +1,114 @@
+"""A call of every built-in op and of a user's ops, on small tensors away from kinks and poles."""
+
+import sys
+from functools import cache, partial
+from typing import NamedTuple
+
+import pytest
+
+import opkiln as ok
+from opkiln_tool import loading
+from opkiln_tool.schema import load
+
+torch = pytest.importorskip("torch")
+
+USER_SCHEMA = """
+schema_version: 1
+package: bridged
+ops:
+  bias_gelu:
+    inputs: [x, bias]
+    formula: gelu(x + bias)
+  z_loss:
+    inputs: [logits, {name: target, kind: index}]
+    params: {z: 0.1, ignore_index: -100}
+    loss: {ignore: target == ignore_index}
+    formula: logsumexp(logits) - pick(logits, target) + z * logsumexp(logits) ** 2
+  add_layer_norm:
+    inputs: [x, residual, {name: weight, kind: weight, default: 1}]
+    outputs: [y, h]
+    formula:
+      - h = x + residual
+      - y = layer_norm(h, weight)
+  cube:
+    formula: x * x * x
+    backward: {x: 3 * x * x * grad}
+  ramped_cube:
+    formula: sin(cube(x)) * position / width
+optimizers:
+  Lion:
+    params: {lr: 1e-4, beta1: 0.9, beta2: 0.99}
+    state: [m]
+    update:
+      - p = p - lr * sign(beta1 * m + (1 - beta1) * grad)
+      - m = beta2 * m + (1 - beta2) * grad
+"""
+
+
+@cache
+def user_package():
+    return loading.load(USER_SCHEMA)
+
+
+class Case(NamedTuple):
+    name: str
+    is_builtin: bool = True
+
+    @property
+    def package(self):
+        return ok if self.is_builtin else user_package()
+
+    @property
+    def function(self):
+        return getattr(self.package.torch, self.name)
+
+    @property
+    def operator(self):
+        operator = sys.modules[self.function.__module__]._OPERATOR
+        return next(iter(operator.table.values())) if hasattr(operator, "table") else operator
+
+    def inputs(self, dtype=torch.float64, shape=(3, 5), seed=0, device="cpu"):
+        generator = torch.Generator().manual_seed(seed)
+        tensors = []
+        for role in self.operator.forward.kernel.op.inputs:
+            if role.kind == "index":
+                target = torch.randint(shape[-1], shape[:-1], generator=generator)
+                target[seed % 2 :: 3] = -100
+                tensors.append(target.to(device))
+                continue
+            own = {"plain": shape, "weight": shape[-1:], "channel": shape[1:2]}[role.kind]
+            values = torch.randn(own, generator=generator, dtype=torch.float64) * 2
+            if self.name in ("log", "log1p", "pow", "rsqrt", "sqrt", "div"):
+                values = values.abs() + 0.5
+            tensors.append(values.to(device, dtype).requires_grad_())
+        return tensors
+
+    def total(self, *inputs):
+        """A scalar that every result matters to, and not linearly."""
+        return sum(result.sin().sum() for result in as_tuple(self.function(*inputs)))
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def floats(tensors):
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def cases(*quick):
+    """Every op. Those that are not named are slow."""
+    every = [Case(name) for name in load.builtin().ops]
+    every += [Case(name, False) for name in ("bias_gelu", "z_loss", "add_layer_norm", "cube", "ramped_cube")]
+    assert set(quick) <= {case.name for case in every}
+    marked = [
+        pytest.param(case, id=case.name, marks=[] if case.name in quick else [pytest.mark.slow])
+        for case in every
+    ]
+    return pytest.mark.parametrize("case", marked)
+
+
+# One of each kind of op.
+KINDS = ("gelu", "prelu", "layer_norm", "cross_entropy", "mse_loss", "max", "z_loss", "add_layer_norm")
+
+close = partial(torch.testing.assert_close, equal_nan=True)

@@ -1,0 +1,125 @@
+"""A package's `torch` subpackage: a typed function for each op, and a class for each optimiser."""
+
+from ..graph.analysis import Analysis, UpdateAnalysis
+from ..schema.model import Input, Schema
+from .bindings import formula_lines
+from .signature import Argument, Signature, Words, param_argument
+from .text import literal, pack, render
+
+_TENSOR = "_bridge.Tensor"
+_VERSION_DIGITS = 16
+
+
+def emit_package(schema: Schema, header: list[str], builtin: bool) -> dict[str, str]:
+    values = {"header": header, "schema": schema, "builtin": builtin}
+    files = {
+        "torch/__init__.py": render("torch_package.py", **values),
+        "torch/_ops/__init__.py": render("header.py", **values),
+    }
+    if schema.optimizers:
+        files["torch/optim.py"] = render("optim.py", **values)
+    return files
+
+
+def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str]:
+    op, native = analysis.op, Signature(analysis)
+    words = native.words
+    inputs = [_input(item, analysis, words) for item in op.inputs]
+    options = _options(analysis, words)
+    settings = [*native.params, *options]
+    # PyTorch's max and min also return indices when they are given a dim.
+    selects = analysis.axis == "any" and all(v.results[0].op in ("max", "min") for v in analysis.variants)
+    selects = selects and "indices" not in (argument.name for argument in (*inputs, *settings))
+    positional = len(settings) if len(inputs) == 1 else 0
+    keyword_only = [
+        *settings[positional:],
+        *[Argument("indices", f"{words['bool']} | None", "None")] * selects,
+    ]
+    arguments = [
+        *map(str, [*inputs, *settings[:positional]]),
+        *["*"] * bool(keyword_only),
+        *map(str, keyword_only),
+    ]
+    switches = [param.name for param in op.params if param.choices]
+    text = render(
+        "torch_op.py",
+        header=header,
+        op=op,
+        w=words,
+        summary=op.doc or f"The op ``{op.name}``.",
+        formula=formula_lines("Formula", op.formula),
+        arguments=arguments,
+        result=f"{words['tuple']}[{', '.join([_TENSOR] * len(op.outputs))}]"
+        if len(op.outputs) > 1
+        else _TENSOR,
+        selects=selects,
+        operator=f"_OPERATOR[{', '.join(switches)}]" if switches else "_OPERATOR",
+        call=[
+            pack(item.name for item in op.inputs),
+            pack(param.name for param in op.params if not param.choices),
+            *(f"{'keepdim' if o.name == '_keepdim' else o.name}={o.name}" for o in options),
+        ],
+        version=literal(digest[:_VERSION_DIGITS]),
+        reads=_reads(analysis),
+    )
+    return {f"torch/_ops/{op.name}.py": text}
+
+
+def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str]:
+    optimizer = analysis.optimizer
+    names = [param.name for param in optimizer.params]
+    words = Words([optimizer.name, *names])
+    settings = [str(param_argument(param, words)) for param in optimizer.params]
+    numbers = {param.name for param in optimizer.params if not param.choices}
+    has_betas = {"beta1", "beta2"} <= numbers and "betas" not in names
+    if has_betas:
+        settings.append(f"betas: {words['tuple']}[{words['float']}, {words['float']}] | None = None")
+    # After the learning rate PyTorch's optimisers have other settings in other places.
+    positional = int(names[:1] == ["lr"])
+    text = render(
+        "torch_optimizer.py",
+        header=header,
+        optimizer=optimizer,
+        w=words,
+        summary=optimizer.doc or f"The optimiser ``{optimizer.name}``.",
+        formula=formula_lines("Update", optimizer.update),
+        arguments=[*settings[:positional], *["*"] * (len(settings) > positional), *settings[positional:]],
+        settings=[f"{literal(name)}: {name}" for name in names],
+        has_betas=has_betas,
+    )
+    return {f"torch/_ops/{optimizer.name}.py": text}
+
+
+def _input(item: Input, analysis: Analysis, words: Words) -> Argument:
+    if item.default is not None:
+        return Argument(item.name, f"{_TENSOR} | None", "None")
+    may_be_number = item.kind == "plain" and sum(other.kind == "plain" for other in analysis.op.inputs) > 1
+    return Argument(item.name, f"{_TENSOR} | {words['float']}" if may_be_number else _TENSOR)
+
+
+def _options(analysis: Analysis, words: Words) -> list[Argument]:
+    op, integer, options = analysis.op, words["int"], []
+    has_classes = any(item.kind == "index" for item in op.inputs)
+    if analysis.axis == "one" or (analysis.axis == "last" and has_classes):
+        options.append(Argument("dim", f"{integer} | None", "None"))
+    if analysis.axis == "any":
+        taken = any(item.name == "keepdim" for item in (*op.inputs, *op.params))
+        options.append(Argument("dim", "_rt.Axes", "None"))
+        options.append(Argument("_keepdim" if taken else "keepdim", words["bool"], "False"))
+    if op.dtype_argument:
+        options.append(Argument("dtype", "_bridge.dtype | None", "None"))
+    if op.loss:
+        options.append(Argument("reduction", words["str"], '"mean"'))
+    return options
+
+
+def _reads(analysis: Analysis) -> list[str]:
+    """For each gradient, the places of the inputs that it reads under any choice."""
+    return [
+        pack(
+            str(slot)
+            for slot, item in enumerate(analysis.op.inputs)
+            if any(item.name in variant.reads[place] for variant in analysis.variants)
+        )
+        for place in range(len(analysis.float_inputs))
+    ]
