@@ -45,7 +45,7 @@ def record_abs(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.sign(x) * grad
+    return _call.detached(_ok.sign(x)) * grad
 
 
 _OP = _rt.Op(

@@ -93,14 +93,14 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad_y = _call.operand(3)
     grad_total = _call.operand(4)
     _3 = _1 | _2
-    _4 = _ok.where(_1, residual, _ok.stop_gradient(residual))
-    _5 = _ok.where(_1, x, _ok.stop_gradient(x)) + _4
+    _4 = _ok.where(_1, residual, _call.detached(residual))
+    _5 = _ok.where(_1, x, _call.detached(x)) + _4
     _6 = _ok.rsqrt(_call.sum(_5 * _5) / width + eps)
-    _7 = _ok.where(_1, weight, _ok.stop_gradient(weight))
-    _8 = _ok.where(_1, grad_y, _ok.stop_gradient(grad_y))
+    _7 = _ok.where(_1, weight, _call.detached(weight))
+    _8 = _ok.where(_1, grad_y, _call.detached(grad_y))
     _9 = 1.0 / width * (-0.5 * _6 * _6 * _6) * _call.sum(_5 * _7 * _8)
     _10 = _ok.where(_1, _6 * _7 * _8 + (_5 + _5) * _9, 0.0)
-    _11 = _ok.where(_3, grad_total, _ok.stop_gradient(grad_total))
+    _11 = _ok.where(_3, grad_total, _call.detached(grad_total))
     return _ok.where(_3, _10 + _ok.where(_2, _11, 0.0), 0.0)
 
 
@@ -111,10 +111,10 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
     width = _call.width()
     eps = _call.param(0)
     grad_y = _call.operand(3)
-    _2 = _ok.where(_1, residual, _ok.stop_gradient(residual))
-    _3 = _ok.where(_1, x, _ok.stop_gradient(x)) + _2
+    _2 = _ok.where(_1, residual, _call.detached(residual))
+    _3 = _ok.where(_1, x, _call.detached(x)) + _2
     _4 = _3 * _ok.rsqrt(_call.sum(_3 * _3) / width + eps)
-    _5 = _ok.where(_1, grad_y, _ok.stop_gradient(grad_y))
+    _5 = _ok.where(_1, grad_y, _call.detached(grad_y))
     return _ok.where(_1, _4 * _5, 0.0)
 
 

@@ -90,18 +90,20 @@ def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     _2 = logits < 0.0
     wrong = _ok.where(_2, -target, 1.0 - target)
     certain = (wrong == 0.0) & (_ok.abs(logits) == _rt.INF)
-    _3 = _ok.stop_gradient(target)
-    _4 = _ok.where(_2, -_ok.where(_2, target, _3), 1.0 - _ok.where(_2, _3, target))
-    _5 = _ok.where(_2, logits, -logits) > 40.0
-    _6 = _ok.where(_2, 1.0, -1.0)
-    _7 = _ok.where(_2, _ok.stop_gradient(logits), logits)
-    _8 = _ok.where(_2, logits, -_7)
-    _9 = _ok.sigmoid(_ok.where(_5, _ok.stop_gradient(_8), _8))
-    _10 = _ok.where(_5, _ok.stop_gradient(_6), _6) * _9
-    _11 = _ok.where(certain, 0.0, _4) + _ok.where(_5, _6, _10)
-    _12 = _ok.where(_1, count, _ok.stop_gradient(count))
-    _13 = _ok.where(_1, grad, _ok.stop_gradient(grad)) / _12
-    return _11 * _ok.where(_1, _13, grad)
+    _3 = ~certain
+    _4 = _ok.where(_2, logits, -logits) > 40.0
+    _5 = ~_4
+    _6 = _call.detached(target)
+    _7 = ~_2
+    _8 = -_ok.where(_3 & _2, target, _6)
+    _9 = 1.0 - _ok.where(_3 & _7, target, _6)
+    _10 = _ok.where(certain, 0.0, _ok.where(_2, _8, _9))
+    _11 = _call.detached(_ok.where(_2, _call.number(1.0), -1.0))
+    _12 = _call.detached(logits)
+    _13 = _ok.where(_2, _ok.where(_4, _12, logits), -_ok.where(_5 & _7, logits, _12))
+    _14 = _10 + _ok.where(_4, _11, _11 * _ok.sigmoid(_13))
+    _15 = _ok.where(_1, grad, _call.detached(grad)) / count
+    return _ok.where(_3 | _5, _14, _call.detached(_14)) * _ok.where(_1, _15, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -112,12 +114,11 @@ def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
     count = _call.operand(3)
     wrong = _ok.where(logits < 0.0, -target, 1.0 - target)
     certain = (wrong == 0.0) & (_ok.abs(logits) == _rt.INF)
-    _2 = _ok.where(certain, _ok.stop_gradient(logits), logits)
-    _3 = ~certain & _1
-    _4 = _ok.stop_gradient(grad)
-    _5 = _ok.where(_3, count, _ok.stop_gradient(count))
-    _6 = _ok.where(_1, _ok.where(_3, grad, _4) / _5, _ok.where(certain, _4, grad))
-    return _ok.where(certain, 0.0, -(_2 * _6))
+    _2 = _ok.where(certain, _call.detached(logits), logits)
+    _3 = _call.detached(grad)
+    _4 = _ok.where(~certain & _1, grad, _3) / count
+    _5 = _ok.where(certain, _3, grad)
+    return _ok.where(certain, 0.0, -(_2 * _ok.where(_1, _4, _5)))
 
 
 _OP = _rt.Op(

@@ -49,8 +49,8 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     alpha = _call.param(0)
     grad = _call.operand(1)
     _1 = x > 0.0
-    _2 = _ok.where(_1, _ok.stop_gradient(x), x) / alpha
-    return _ok.where(_1, 1.0, _ok.exp(_2)) * grad
+    _2 = _ok.exp(_ok.where(_1, _call.detached(x), x) / alpha)
+    return _ok.where(_1, 1.0, _2) * grad
 
 
 _check_alpha = _rt.limit("celu", "alpha", "alpha != 0", lambda alpha: alpha != 0)

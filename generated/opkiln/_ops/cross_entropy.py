@@ -119,25 +119,32 @@ def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     ignore_index = _call.param(0)
     logits = _call.operand(0)
     _1 = _call.given(3)
+    _2 = _call.picked(1)
     grad = _call.operand(2)
     count = _call.operand(3)
     width = _call.width()
     label_smoothing = _call.param(1)
-    _2 = _call.picked(1)
     _3 = target == ignore_index
-    _4 = _ok.where(_3, _ok.stop_gradient(logits), logits)
-    _5 = _ok.exp(_4 - _ok.stop_gradient(_call.max(_4)))
-    _6 = _ok.where(_1, count, _ok.stop_gradient(count))
-    _7 = _ok.where(_1, grad, _ok.stop_gradient(grad)) / _6
-    _8 = _ok.where(_1, _7, grad)
-    _9 = _ok.where(_3, _ok.stop_gradient(_8), _8)
-    z = logits - _ok.stop_gradient(_call.max(logits))
-    top = _ok.where(z == 0.0, 1.0, 0.0)
-    _10 = 1.0 + (_call.sum(_5 - top) + (_call.sum(top) - 1.0))
-    _11 = _5 * (_9 / _10) - 1.0 / width * label_smoothing * _9
-    _12 = -((1.0 - label_smoothing) * _8)
-    _13 = _ok.where(_2 & ~_3, _ok.where(_3, _ok.stop_gradient(_12), _12), 0.0)
-    return _ok.where(_3, 0.0, _11 + _13)
+    _4 = _ok.where(_3, _call.detached(logits), logits)
+    _5 = _call.detached(_call.max(logits))
+    _6 = _ok.exp(_4 - _5)
+    _7 = ~_3
+    _8 = _2 & _7
+    _9 = _call.max(_ok.where(_8, _call.number(1.0), 0.0))
+    _10 = _9 > 0.0
+    _11 = _10 | _7
+    _12 = _call.detached(grad)
+    _13 = _ok.where(_1, _ok.where(_11 & _1, grad, _12) / count, _ok.where(_11, grad, _12))
+    _14 = _call.detached(_13)
+    _15 = _ok.where(_3, _14, _13)
+    z = logits - _5
+    top = _ok.where(z == 0.0, _call.number(1.0), 0.0)
+    _16 = _call.sum(_6 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
+    _17 = _6 * (_15 / (1.0 + _16)) - 1.0 / width * label_smoothing * _15
+    _18 = (1.0 - label_smoothing) * _ok.where(_10, _13, _14)
+    _19 = -_18
+    _20 = _ok.where(_8, _ok.where(_3, _call.detached(_19), _19), 0.0)
+    return _ok.where(_3, 0.0, _17 + _20)
 
 
 _check_label_smoothing = _rt.limit(

@@ -88,12 +88,14 @@ def _gradient_tanh_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
     _2 = _ok.sigmoid(u)
     _3 = _1 + (gate + gate) * 0.07135481627260025 * gate
     _4 = _2 * _ok.sigmoid(-u)
-    _5 = _ok.where((_ok.abs(_3) == _rt.INF) & (_4 == 0.0), 0.0, _3)
-    _6 = _5 * _4
-    _7 = _ok.where((_ok.abs(gate) == _rt.INF) & (_6 == 0.0), 0.0, gate)
-    _8 = _2 + _6 * _7
-    _9 = _ok.where((_ok.abs(up) == _rt.INF) & (_8 == 0.0), 0.0, up)
-    return _8 * _9 * grad
+    _5 = (_ok.abs(_3) == _rt.INF) & (_4 == 0.0)
+    _6 = _ok.where(_5, _call.detached(gate), gate)
+    _7 = _ok.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
+    _8 = _ok.where(_5, 0.0, _3) * _4
+    _9 = _ok.where((_ok.abs(gate) == _rt.INF) & (_8 == 0.0), 0.0, gate)
+    _10 = (_ok.abs(up) == _rt.INF) & (_2 + _8 * _9 == 0.0)
+    _11 = (_2 + _ok.where(_5, 0.0, _7) * _4 * _9) * _ok.where(_10, 0.0, up)
+    return _11 * grad
 
 
 def _gradient_tanh_of_up(_call: _rt.Recomputation) -> _rt.Dynamic:

@@ -67,10 +67,12 @@ def _gradient_tanh_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _2 = _ok.sigmoid(u)
     _3 = _1 + (x + x) * 0.07135481627260025 * x
     _4 = _2 * _ok.sigmoid(-u)
-    _5 = _ok.where((_ok.abs(_3) == _rt.INF) & (_4 == 0.0), 0.0, _3)
-    _6 = _5 * _4
-    _7 = _ok.where((_ok.abs(x) == _rt.INF) & (_6 == 0.0), 0.0, x)
-    return (_2 + _6 * _7) * grad
+    _5 = (_ok.abs(_3) == _rt.INF) & (_4 == 0.0)
+    _6 = _ok.where(_5, _call.detached(x), x)
+    _7 = _ok.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
+    _8 = (_ok.abs(x) == _rt.INF) & (_ok.where(_5, 0.0, _3) * _4 == 0.0)
+    _9 = _ok.where(_5, 0.0, _7) * _4 * _ok.where(_8, 0.0, x)
+    return (_2 + _9) * grad
 
 
 _OP = _rt.Op(

@@ -46,7 +46,7 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = ~(x <= -3.0) & ~(x >= 3.0)
-    _2 = 0.16666666666666666 * _ok.where(_1, grad, _ok.stop_gradient(grad))
+    _2 = 0.16666666666666666 * _ok.where(_1, grad, _call.detached(grad))
     return _ok.where(_1, _2, 0.0)
 
 

@@ -47,9 +47,9 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(1)
     _1 = x <= -3.0
     _2 = x >= 3.0
-    _3 = _ok.where(~_1 & ~_2, x, _ok.stop_gradient(x))
+    _3 = _ok.where(~_1 & ~_2, x, _call.detached(x))
     _4 = _ok.where(_2, 1.0, (_3 + 3.0 + _3) / 6.0)
-    _5 = _ok.where(_1, _ok.stop_gradient(grad), grad)
+    _5 = _ok.where(_1, _call.detached(grad), grad)
     return _ok.where(_1, 0.0, _4 * _5)
 
 

@@ -90,12 +90,11 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     count = _call.operand(3)
     error = x - target
     _2 = _ok.abs(error) <= delta
-    _3 = _ok.stop_gradient(error)
-    _4 = 2.0 * _ok.where(_2, error, _3) * 0.5
-    _5 = _ok.sign(_ok.where(_2, _3, error)) * delta
-    _6 = _ok.where(_1, count, _ok.stop_gradient(count))
-    _7 = _ok.where(_1, grad, _ok.stop_gradient(grad)) / _6
-    return _ok.where(_2, _4, _5) * _ok.where(_1, _7, grad)
+    _3 = _ok.where(_2, target, _call.detached(target))
+    _4 = 2.0 * (_ok.where(_2, x, _call.detached(x)) - _3)
+    _5 = _ok.where(_2, _4 * 0.5, _call.detached(_ok.sign(error) * delta))
+    _6 = _ok.where(_1, grad, _call.detached(grad)) / count
+    return _5 * _ok.where(_1, _6, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -107,12 +106,11 @@ def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
     count = _call.operand(3)
     error = x - target
     _2 = _ok.abs(error) <= delta
-    _3 = _ok.stop_gradient(error)
-    _4 = -(_ok.sign(_ok.where(_2, _3, error)) * delta)
-    _5 = _ok.where(_2, -(2.0 * _ok.where(_2, error, _3) * 0.5), _4)
-    _6 = _ok.where(_1, count, _ok.stop_gradient(count))
-    _7 = _ok.where(_1, grad, _ok.stop_gradient(grad)) / _6
-    return _5 * _ok.where(_1, _7, grad)
+    _3 = _ok.where(_2, target, _call.detached(target))
+    _4 = 2.0 * (_ok.where(_2, x, _call.detached(x)) - _3)
+    _5 = _ok.where(_2, -(_4 * 0.5), _call.detached(-(_ok.sign(error) * delta)))
+    _6 = _ok.where(_1, grad, _call.detached(grad)) / count
+    return _5 * _ok.where(_1, _6, grad)
 
 
 _check_delta = _rt.limit("huber_loss", "delta", "delta > 0", lambda delta: delta > 0)

@@ -94,22 +94,26 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     eps = _call.param(0)
     weight = _call.operand(1)
     grad = _call.operand(3)
-    d = x - _ok.stop_gradient(_call.sum(x) / width)
+    _1 = _call.detached(_call.sum(x) / width)
+    d = x - _1
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
-    _1 = variance < 0.0
-    scale = _ok.rsqrt(_ok.where(_1, 0.0, variance) + eps)
-    _2 = 1.0 / width
-    _3 = _ok.where(_1, _ok.stop_gradient(residue), residue)
-    _4 = _ok.where(_1, _ok.stop_gradient(scale), scale)
-    _5 = -0.5 * _4 * _4 * _4
-    _6 = _ok.where(_1, _ok.stop_gradient(d), d)
-    _7 = _ok.where(_1, _ok.stop_gradient(weight), weight)
-    _8 = (_6 - _3) * _7 * _ok.where(_1, _ok.stop_gradient(grad), grad)
-    _9 = _call.sum(_8)
-    _10 = _ok.where(_1, 0.0, -((_3 + _3) * _5 * _9)) - scale * _call.sum(weight * grad)
-    _11 = _ok.where(_1, 0.0, (_6 + _6) * (_2 * _5 * _9))
-    return scale * weight * grad + _2 * _10 + _11
+    _2 = variance < 0.0
+    _3 = _ok.where(_2, _call.detached(x), x) - _1
+    _4 = _call.sum(_3) / width
+    _5 = _ok.where(_2, 0.0, _call.sum(_3 * _3) / width - _4 * _4)
+    _6 = _ok.rsqrt(_5 + eps)
+    _7 = _ok.where(_2, _call.detached(_6), _6)
+    _8 = 1.0 / width
+    _9 = -0.5 * _7 * _7 * _7
+    _10 = (_4 + _4) * _ok.where(_2, _call.detached(_9), _9)
+    _11 = _ok.where(_2, _call.detached(weight), weight)
+    _12 = (_3 - _4) * _11 * _ok.where(_2, _call.detached(grad), grad)
+    _13 = _call.sum(_12)
+    _14 = _ok.where(_2, 0.0, -(_10 * _13)) - _7 * _call.sum(weight * grad)
+    _15 = _8 * _9
+    _16 = _ok.where(_2, _call.detached(_15), _15) * _13
+    return _7 * weight * grad + _8 * _14 + _ok.where(_2, 0.0, (_3 + _3) * _16)
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -117,12 +121,16 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
     width = _call.width()
     eps = _call.param(0)
     grad = _call.operand(3)
-    d = x - _ok.stop_gradient(_call.sum(x) / width)
+    d = x - _call.detached(_call.sum(x) / width)
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
-    _1 = _ok.where(variance < 0.0, 0.0, variance) + eps
-    scale = _ok.rsqrt(_1)
-    return (d - residue) * scale * grad
+    _1 = variance < 0.0
+    _2 = _ok.where(_1, _call.detached(d), d)
+    _3 = _ok.where(_1, _call.detached(residue), residue)
+    _4 = _ok.where(_1, 0.0, _call.sum(_2 * _2) / width - _3 * _3)
+    _5 = _ok.rsqrt(_4 + eps)
+    _6 = (d - residue) * _ok.where(_1, _call.detached(_5), _5)
+    return _6 * grad
 
 
 def _gradient_of_bias(_call: _rt.Recomputation) -> _rt.Dynamic:

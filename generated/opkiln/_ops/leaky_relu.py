@@ -52,7 +52,8 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     negative_slope = _call.param(0)
     grad = _call.operand(1)
-    return _ok.where(x >= 0.0, 1.0, negative_slope) * grad
+    _1 = _call.detached(_ok.where(x >= 0.0, 1.0, negative_slope))
+    return _1 * grad
 
 
 _OP = _rt.Op(

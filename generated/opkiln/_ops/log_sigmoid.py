@@ -45,10 +45,9 @@ def record_log_sigmoid(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = -x
-    _2 = _1 > 40.0
-    _3 = _ok.sigmoid(_ok.where(_2, _ok.stop_gradient(_1), _1))
-    return -(_ok.where(_2, -1.0, -_3) * grad)
+    _1 = -x > 40.0
+    _2 = _ok.sigmoid(-_ok.where(_1, _call.detached(x), x))
+    return -(_ok.where(_1, -1.0, -_2) * grad)
 
 
 _OP = _rt.Op(

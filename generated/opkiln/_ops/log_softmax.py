@@ -68,11 +68,11 @@ def record_log_softmax(x: _rt.Dynamic, axis: int, dtype: _rt.DTypeLike, out: _rt
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(1)
     x = _call.operand(0)
-    z = x - _ok.stop_gradient(_call.max(x))
+    z = x - _call.detached(_call.max(x))
     _1 = _ok.exp(z)
-    top = _ok.where(z == 0.0, 1.0, 0.0)
-    _2 = 1.0 + (_call.sum(_1 - top) + (_call.sum(top) - 1.0))
-    return grad - _1 * (_call.sum(grad) / _2)
+    top = _ok.where(z == 0.0, _call.number(1.0), 0.0)
+    _2 = _call.sum(_1 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
+    return grad - _1 * (_call.sum(grad) / (1.0 + _2))
 
 
 _OP = _rt.Op(

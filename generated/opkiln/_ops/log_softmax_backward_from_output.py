@@ -79,9 +79,11 @@ def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(1)
     upstream = _call.operand(2)
     _1 = _ok.exp(y)
-    _2 = _call.sum(grad)
-    _3 = _ok.where((_ok.abs(_2) == _rt.INF) & (_1 == 0.0), 0.0, _2)
-    return -(_1 * _3 * upstream)
+    _2 = (_ok.abs(_call.sum(grad)) == _rt.INF) & (_1 == 0.0)
+    _3 = _call.max(_ok.where(_2, _call.number(0.0), 1.0))
+    _4 = _ok.where(_3 > 0.0, grad, _call.detached(grad))
+    _5 = _1 * _ok.where(_2, 0.0, _call.sum(_4)) * upstream
+    return -_5
 
 
 def _gradient_of_grad(_call: _rt.Recomputation) -> _rt.Dynamic:

@@ -56,13 +56,13 @@ def record_logsumexp(x: _rt.Dynamic, axis: int, out: _rt.Dynamic) -> _rt.Dynamic
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
-    peak = _ok.stop_gradient(_call.max(x))
+    peak = _call.detached(_call.max(x))
     shift = _ok.where(_ok.abs(peak) == _rt.INF, 0.0, peak)
+    _1 = _ok.exp(x - _call.detached(shift))
     z = x - shift
-    _1 = _ok.exp(z)
-    top = _ok.where(z == 0.0, 1.0, 0.0)
-    _2 = 1.0 + (_call.sum(_1 - top) + (_call.sum(top) - 1.0))
-    return _1 * (grad / _2)
+    top = _ok.where(z == 0.0, _call.number(1.0), 0.0)
+    _2 = _call.sum(_1 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
+    return _1 * (grad / (1.0 + _2))
 
 
 _OP = _rt.Op(

@@ -57,7 +57,9 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x == _call.max(x)
-    return _ok.where(_1, grad / _call.sum(_ok.where(_1, 1.0, 0.0)), 0.0)
+    _2 = _ok.where(_1, _call.number(1.0), 0.0)
+    _3 = _ok.where(_call.max(_2) > 0.0, grad, _call.detached(grad))
+    return _ok.where(_1, _3 / _call.detached(_call.sum(_2)), 0.0)
 
 
 _OP = _rt.Op(

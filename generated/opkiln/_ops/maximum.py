@@ -58,8 +58,9 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     y = _call.operand(1)
     grad = _call.operand(2)
     _1 = x < y
-    _2 = _ok.where(x == y, 0.5, 1.0) * _ok.where(_1, _ok.stop_gradient(grad), grad)
-    return _ok.where(_1, 0.0, _2)
+    _2 = _call.detached(_ok.where(x == y, _call.number(0.5), 1.0))
+    _3 = _2 * _ok.where(_1, _call.detached(grad), grad)
+    return _ok.where(_1, 0.0, _3)
 
 
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -67,8 +68,9 @@ def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     y = _call.operand(1)
     grad = _call.operand(2)
     _1 = x > y
-    _2 = _ok.where(x == y, 0.5, 1.0) * _ok.where(_1, _ok.stop_gradient(grad), grad)
-    return _ok.where(_1, 0.0, _2)
+    _2 = _call.detached(_ok.where(x == y, _call.number(0.5), 1.0))
+    _3 = _2 * _ok.where(_1, _call.detached(grad), grad)
+    return _ok.where(_1, 0.0, _3)
 
 
 _OP = _rt.Op(

@@ -66,9 +66,8 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _1 = _call.given(3)
     grad = _call.operand(2)
     count = _call.operand(3)
-    _2 = _ok.where(_1, count, _ok.stop_gradient(count))
-    _3 = _ok.where(_1, grad, _ok.stop_gradient(grad)) / _2
-    return 2.0 * (x - target) * _ok.where(_1, _3, grad)
+    _2 = _ok.where(_1, grad, _call.detached(grad)) / count
+    return 2.0 * (x - target) * _ok.where(_1, _2, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -77,9 +76,8 @@ def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
     _1 = _call.given(3)
     grad = _call.operand(2)
     count = _call.operand(3)
-    _2 = _ok.where(_1, count, _ok.stop_gradient(count))
-    _3 = _ok.where(_1, grad, _ok.stop_gradient(grad)) / _2
-    return -(2.0 * (x - target) * _ok.where(_1, _3, grad))
+    _2 = _ok.where(_1, grad, _call.detached(grad)) / count
+    return -(2.0 * (x - target) * _ok.where(_1, _2, grad))
 
 
 _OP = _rt.Op(

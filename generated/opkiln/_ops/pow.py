@@ -58,10 +58,14 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(2)
     _1 = y != 0.0
-    _2 = _ok.where(_1, y, _ok.stop_gradient(y))
-    _3 = _ok.pow(_ok.where(_1, x, _ok.stop_gradient(x)), _2 - 1.0)
-    _4 = _2 * _3 * _ok.where(_1, grad, _ok.stop_gradient(grad))
-    return _ok.where(_1, _4, 0.0)
+    _2 = _call.detached(y)
+    _3 = _ok.where(_1, y, _2)
+    _4 = _ok.where(_1, x, _call.detached(x))
+    _5 = ((y < 0.5) & (x > 0.0)) & (x < _rt.INF)
+    _6 = _ok.where(_5, _3, _ok.where(_1 & ~_5, y, _2) - 1.0)
+    _7 = _3 * _ok.pow(_4, _6) / _ok.where(_5, _4, 1.0)
+    _8 = _7 * _ok.where(_1, grad, _call.detached(grad))
+    return _ok.where(_1, _8, 0.0)
 
 
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -69,9 +73,9 @@ def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     y = _call.operand(1)
     grad = _call.operand(2)
     _1 = (x != 0.0) | (y < 0.0)
-    _2 = _ok.where(_1, x, _ok.stop_gradient(x))
-    _3 = _ok.pow(_2, _ok.where(_1, y, _ok.stop_gradient(y)))
-    _4 = _3 * _ok.log(_2) * _ok.where(_1, grad, _ok.stop_gradient(grad))
+    _2 = _ok.where(_1, x, _call.detached(x))
+    _3 = _ok.pow(_2, _ok.where(_1, y, _call.detached(y)))
+    _4 = _3 * _ok.log(_2) * _ok.where(_1, grad, _call.detached(grad))
     return _ok.where(_1, _4, 0.0)
 
 
@@ -84,6 +88,6 @@ _OP = _rt.Op(
 _KERNELS = _rt.Kernels(
     _OP,
     forward=_rt.Entry("forward", passes=1, keeps=0, cost=14),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=50),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=58),
     gradients=(_gradient_of_x, _gradient_of_y),
 )

@@ -64,9 +64,8 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(2)
     _1 = x >= 0.0
-    _2 = _ok.where(_1, _ok.stop_gradient(x), x)
-    _3 = _ok.where(_1, _ok.stop_gradient(grad), grad)
-    return _ok.where(_1, 0.0, _2 * _3)
+    _2 = _ok.where(_1, _call.detached(x), x) * _ok.where(_1, _call.detached(grad), grad)
+    return _ok.where(_1, 0.0, _2)
 
 
 _OP = _rt.Op(

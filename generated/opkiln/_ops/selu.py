@@ -46,9 +46,8 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x > 0.0
-    _2 = _ok.exp(_ok.where(_1, _ok.stop_gradient(x), x))
-    _3 = _ok.where(_1, 1.0507009873554805, _2 * 1.7580993408473768)
-    return _3 * grad
+    _2 = _ok.exp(_ok.where(_1, _call.detached(x), x)) * 1.7580993408473768
+    return _ok.where(_1, 1.0507009873554805, _2) * grad
 
 
 _OP = _rt.Op(

@@ -59,7 +59,7 @@ def record_softmax(x: _rt.Dynamic, axis: int, dtype: _rt.DTypeLike, out: _rt.Dyn
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
-    e = _ok.exp(x - _ok.stop_gradient(_call.max(x)))
+    e = _ok.exp(x - _call.detached(_call.max(x)))
     _1 = 1.0 / _call.sum(e)
     return e * _1 * grad - e * (_1 * _1 * _call.sum(e * grad))
 

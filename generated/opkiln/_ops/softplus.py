@@ -54,10 +54,9 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     beta = _call.param(0)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = beta * x
-    _2 = _1 > 40.0
-    _3 = _ok.sigmoid(_ok.where(_2, _ok.stop_gradient(_1), _1))
-    return _ok.where(_2, 1.0, _3) * grad
+    _1 = beta * x > 40.0
+    _2 = _ok.sigmoid(beta * _ok.where(_1, _call.detached(x), x))
+    return _ok.where(_1, 1.0, _2) * grad
 
 
 _check_beta = _rt.limit("softplus", "beta", "beta != 0", lambda beta: beta != 0)

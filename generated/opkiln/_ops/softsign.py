@@ -51,13 +51,13 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _1 = _ok.abs(x)
     _2 = _1 < 1.0
     r = 1.0 / (1.0 + _1)
-    _3 = _ok.sign(x)
+    _3 = _call.detached(_ok.sign(x))
     _4 = _3 * r * r
-    _5 = _ok.stop_gradient(_4)
-    _6 = _ok.where(_2, _4, _5) * _ok.where(_2, x, _ok.stop_gradient(x))
-    _7 = _ok.where(_2, _5, _4) * _ok.where(_2, _ok.stop_gradient(_3), _3)
-    _8 = _ok.where(_2, _ok.where(_2, r, _ok.stop_gradient(r)) - _6, _7)
-    return _8 * grad
+    _5 = _call.detached(_4)
+    _6 = _ok.where(_2, _4, _5) * _ok.where(_2, x, _call.detached(x))
+    _7 = _ok.where(_2, r, _call.detached(r)) - _6
+    _8 = _ok.where(_2, _5, _4) * _3
+    return _ok.where(_2, _7, _8) * grad
 
 
 _OP = _rt.Op(

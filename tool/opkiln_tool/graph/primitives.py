@@ -59,6 +59,14 @@ def _shared_at_ties(d: Node, _: Node, a: Node, b: Node) -> Node:
     return where(make("eq", a, b), 0.5 * d, d)
 
 
+def _power_slope(d: Node, _: Node, a: Node, b: Node) -> Node:
+    """b * a ** (b - 1). Under 1/2, b - 1 would round and its power could overflow, so this divides by a."""
+    if b.op == "const" and (2 * b.value).is_integer():
+        return d * (b * make("pow", a, b - 1))
+    divides = (b < 0.5) & (a > 0) & (a < math.inf)
+    return d * (b * make("pow", a, where(divides, b, b - 1)) / where(divides, a, 1))
+
+
 def _tail(x: Node) -> Node:
     """exp(-|x|), on which sigmoid, softplus and their slopes all meet."""
     return make("exp", -make("abs", x))
@@ -131,7 +139,7 @@ PRIMITIVES: dict[str, Primitive] = {
         keeps_growth=True,
     ),
     "pow": Primitive(
-        (lambda d, y, a, b: d * (b * make("pow", a, b - 1)), lambda d, y, a, b: d * (y * make("log", a))),
+        (_power_slope, lambda d, y, a, b: d * (y * make("log", a))),
         _power,
         reaches=(lambda a, b: make("ne", b, 0), lambda a, b: make("ne", a, 0) | (b < 0)),
         public=False,
@@ -176,7 +184,8 @@ PRIMITIVES: dict[str, Primitive] = {
         keeps_growth=True,
     ),
     "rsqrt": Primitive(
-        _slope(lambda x, y: -0.5 * y * y * y), lambda m, x: (m.div(1, m.sqrt(x)), m.div(-0.5, x * m.sqrt(x)))
+        _slope(lambda x, y: -0.5 * y * y * y),
+        lambda m, x: (m.div(1, m.sqrt(x)), m.div(-0.5, m.pow(m.sqrt(x), 3))),
     ),
     "exp": Primitive(_slope(lambda x, y: y), lambda m, x: (m.exp(x),) * 2, tail=True, costly=True),
     "expm1": Primitive(

@@ -11,6 +11,7 @@ from .measure import DType, Finding, arithmetic_of, distance, number, stored, ul
 from .reference import sum_to
 from .running import Runner
 from .samples import Batch
+from .stability import advice
 from .subjects import Subject
 
 _ULPS = 4  # of the batch's largest result
@@ -62,26 +63,31 @@ class Rows:
         return runner.routes(batch.inputs, grads, {**batch.settings, **batch.options})
 
     def judge(self, routes: Mapping[str, Sequence[Array]]) -> Iterator[Finding]:
+        reference = self._exact if self._needs_range else self._quick
+        if any((abs(high) > np.finfo(self._wide).max).any() for high, _ in reference):
+            return  # the largest result is infinite, and so is the batch's limit
         for route, arrays in routes.items():
             for place, got in enumerate(arrays):
-                if got is not None:
-                    high, low = self._quick[place]
-                    finding = self._worst(place, got, high, low, route)
-                    # The quick reference can overflow too, and its erf has only float64's digits.
-                    overflowed = not np.isfinite(high).all() and self._overflows
-                    if overflowed or (1 < finding.share < 2 and self.dtype.itemsize == 8):
-                        finding = self._worst(place, got, *self._exact[place], route)
-                    yield finding
-                    if finding.error > _LOST and not finding.failed and self.dtype.itemsize > 2:
-                        yield replace(finding, limit=_ULPS, binding=False)
+                if got is None:
+                    continue
+                finding = self._worst(place, got, *reference[place], route)
+                if 1 < finding.share < 2 and self.dtype.itemsize == 8:  # the quick erf has no digits to spare
+                    finding = self._worst(place, got, *self._exact[place], route)
+                yield finding
+                if finding.error > _LOST and not finding.failed and advice(self.subject.nodes):
+                    # Within the limit only because the formula is as far off when NumPy takes its steps.
+                    yield replace(finding, limit=_ULPS, binding=False)
 
     @cached_property
-    def _overflows(self) -> bool:
-        """Whether more range gives a finite result in the first row, where the quick reference has none."""
+    def _needs_range(self) -> bool:
+        """Whether the quick reference overflowed on its way to results that the dtype holds."""
+        if all(np.isfinite(high).all() for high, _ in self._quick):
+            return False
         batch = self.batch
-        full = {name: values is not None and values.ndim == 2 for name, values in batch.inputs.items()}
-        full |= {item.name: True for item in self.subject.inputs if item.kind == "index"}
-        inputs = {name: values[:1] if full[name] else values for name, values in batch.inputs.items()}
+        inputs = dict(batch.inputs)
+        for item in self.subject.inputs:
+            if item.kind == "index" or np.ndim(inputs[item.name]) == 2:
+                inputs[item.name] = inputs[item.name][:1]
         first = replace(batch, shape=(1, batch.shape[1]), inputs=inputs, grads=[g[:1] for g in batch.grads])
         row = Rows(self.subject, self.dtype, first)
         pairs = zip(row._quick, row._exact, strict=True)

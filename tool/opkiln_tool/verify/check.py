@@ -30,6 +30,7 @@ class Outcome:
 
 def cases(subject: Subject, dtype: DType, density: int = 1) -> Iterator[Points | Rows]:
     """The samples with their references. `density` multiplies the number of elementwise inputs."""
+    subject = subject.in_precision(dtype)
     if subject.is_elementwise:
         for place, settings in enumerate(subject.settings):
             full = place == 0 and len(subject.inputs) == 1

@@ -28,7 +28,7 @@ def draw(
     values, gradients, errors = panels = figure.subplots(1, 3)
     with np.errstate(all="ignore"):
         fill = _along_input if subject.is_elementwise else _by_width
-        fill(Runner(package, xp, subject, dtype), values, gradients, errors)
+        fill(Runner(package, xp, subject.in_precision(dtype), dtype), values, gradients, errors)
     errors.set_yscale("symlog", linthresh=1)
     errors.set_ylim(bottom=0)
     for panel, title in zip(

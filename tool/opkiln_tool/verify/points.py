@@ -82,7 +82,7 @@ class Points:
         high, low = m.split(np.array(found))
         undefined, results = np.isnan(high), self._results
         unchecked = undefined & (run.indeterminate | self._infinite[places])
-        unchecked[results:] = undefined[results:] | (undefined & ~unchecked)[:results].any(0)
+        unchecked[results:] = undefined[results:] | undefined[:results].any(0)
         return high, low, unchecked
 
     def _moved(self, m: Arithmetic, places: Array) -> Array:

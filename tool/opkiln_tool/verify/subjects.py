@@ -8,10 +8,11 @@ import numpy as np
 
 from ..generate import BUILTIN_PACKAGE, Analysed
 from ..graph.build import Builder, Value, allows, choice_value
-from ..graph.nodes import FALSE, Level, Node, const, leaf, walk, where
+from ..graph.nodes import FALSE, Level, Node, const, leaf, remake, rewrite, walk, where
 from ..schema import load
 from ..schema.model import Choice, Input, Op, Optimizer, Param
 from .arithmetic import Arithmetic, Array, Machine
+from .measure import DType, arithmetic_of
 from .reference import Evaluation
 
 
@@ -54,6 +55,18 @@ class Subject:
     @property
     def nodes(self) -> list[Node]:
         return walk([*self.results.values(), *self.written.values()])
+
+    def in_precision(self, dtype: DType) -> "Subject":
+        """A number that is an exponent arrives as a param does: x ** 0.3 has float32's 0.3, as in NumPy."""
+
+        def rule(node: Node, args: list[Node]) -> Node:
+            if node.op == "pow" and args[1].op == "const":
+                args[1] = const(arithmetic_of(dtype).type(args[1].value))
+            return remake(node, args)
+
+        image = rewrite([*self.results.values(), *self.written.values()], rule)
+        results, written = ({k: image[v] for k, v in each.items()} for each in (self.results, self.written))
+        return replace(self, results=results, written=written)
 
     def evaluate(
         self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...]
@@ -126,7 +139,7 @@ def _optimizer(builder: Builder, rule: Optimizer, arguments: dict[str, Value], b
     scope = builder.scope(None, arguments)
     scope.run(rule.update)
     results = {name: scope.result(name) for name in ("p", *rule.state)}
-    steps = zip((bare.settings[0], *bare.settings), (1, 3, 1000, 7), strict=True)
+    steps = zip((bare.settings[0], *bare.settings), (1, 2, 1000, 7), strict=True)
     settings = tuple({**each, "step": step} for each, step in steps)
     return replace(bare, inputs=inputs, results=results, per_row=(False,) * len(results), settings=settings)
 

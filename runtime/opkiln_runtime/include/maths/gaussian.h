@@ -18,17 +18,17 @@ OK_FN F bell_times(F factor, F a, double rate, double offset_high, double offset
   return factor * exp2_estimate(fma(a * a, num(-rate * LOG2_E), num(-offset * LOG2_E)));
 #else
   F slope = a * num(-rate);
-  Octave k = octave(fma(a, slope, num(-offset)));
+  Octave k = octave(fma(a, slope, num(-offset)), shifted_by(LIFT));
   F high = fma(k.number, num(-LN2_HIGH), num(-offset_high));
   F low = fma(k.number, num(-LN2_LOW), num(-offset_low));
-  F scale = factor * k.scale;
+  F scale = factor * num(LOWER) * k.scale;
   return fma(scale, expm1_small(fma_cancelling(a, slope, high) + low), scale);
 #endif
 }
 
 // At these limits the bell curves' scale has just become 0.
-OK_FN F clamp_normal(F a) { return at_most(a, by_precision(13.2, 37.635)); }
-OK_FN F clamp_erfc(F a) { return at_most(a, by_precision(9.35, 26.618)); }
+OK_FN F clamp_normal(F a) { return at_most(a, by_precision(14.014, 37.928)); }
+OK_FN F clamp_erfc(F a) { return at_most(a, by_precision(9.927, 26.826)); }
 
 OK_FN F density_times(F factor, F a) {
   return bell_times(factor, a, 0.5, LOG_ROOT_TWO_PI_HIGH, LOG_ROOT_TWO_PI_LOW);
@@ -44,7 +44,7 @@ OK_FN F erfc_positive(F a) {
 }  // namespace detail
 
 // exp(-a * a / 2) / sqrt(2 pi), for a >= 0 or NaN. Error 1.2 / 1.2.
-// Results under 2^-126 / 2^-1022 may be 0.
+// Results under 2^-142 / 2^-1038 may be 0.
 OK_FN F normal_density(F a) { return detail::density_times(num(1), detail::clamp_normal(a)); }
 
 // ndtr(-a), for a >= 0 or NaN; it shares the density's exponential.
@@ -55,7 +55,7 @@ OK_FN F normal_tail(F a) {
   return div_normal(detail::density_times(bottom, a), fma(a, bottom, detail::normal_hazard_top(a)));
 }
 
-// Error 4.9 / 3.7. Results under 2^-126 / 2^-1022 may be 0.
+// Error 4.9 / 3.7. Results under 2^-142 / 2^-1038 may be 0.
 OK_FN F erfc(F x) {
   F tail = detail::erfc_positive(abs(x));
   return where(x < num(0), num(2) - tail, tail);
