@@ -18,7 +18,7 @@ allocator: ContextVar[Callable[[int, int], tuple[int, object]] | None] = Context
     "opkiln_cuda_allocator", default=None
 )
 
-_DEFAULT_SHARED_BYTES = 48 << 10
+_RESERVED_SHARED_BYTES = 1024  # which some GPUs count against a kernel
 _NO_DEVICE = 100  # cudaErrorNoDevice
 
 
@@ -43,8 +43,8 @@ def _device_count() -> int:
             problem = "sees no GPU; check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` lists one"
         else:
             problem = (
-                "found no NVIDIA driver that is new enough for this CuPy; install one "
-                "(on Ubuntu, `sudo ubuntu-drivers install`; in Docker, add `--gpus all`) and check `nvidia-smi`"
+                "found no NVIDIA driver that is new enough for this CuPy; install one (on Ubuntu, `sudo "
+                "ubuntu-drivers install`; in Docker, add `--gpus all`) and check `nvidia-smi`"
             )
         raise RuntimeError(f"opkiln {problem}") from error
 
@@ -76,15 +76,16 @@ def hardware(device: int) -> Hardware:
         raise RuntimeError(
             f"opkiln needs a GPU of sm_{compiler.OLDEST_ARCH} or later, got sm_{arch} as cuda:{device}"
         )
-    return Hardware(arch, facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"])
+    return Hardware(
+        arch, facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"] - _RESERVED_SHARED_BYTES
+    )
 
 
 @cache
 def function(cubin: Path, name: str, device: int) -> Any:
-    """A kernel on the current device, which is `device`. Call it as (grid, block, arguments, shared bytes)."""
+    """A kernel on the current device, which is `device`. It takes (grid, block, arguments, shared bytes)."""
     kernel = load_cupy().RawModule(path=str(cubin)).get_function(name)
-    if (most := hardware(device).shared_bytes - kernel.shared_size_bytes) > _DEFAULT_SHARED_BYTES:
-        kernel.max_dynamic_shared_size_bytes = most
+    kernel.max_dynamic_shared_size_bytes = hardware(device).shared_bytes
     return kernel.kernel
 
 

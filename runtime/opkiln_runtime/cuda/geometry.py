@@ -5,15 +5,15 @@ and the use of shared memory are all told to the kernel as it is launched (inclu
 """
 
 import math
-import re
 import struct
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
+from ..description import Input
 from ..dtypes import c_name
 from ..job import FOLD, Buffer, Job, Loop, Source, View
+from .sources import outline
 
 WARP = 32
 _MOST_THREADS = 512  # the kernels' launch bounds
@@ -35,6 +35,8 @@ class Variant(NamedTuple):
     real: str
     coarse: bool
     pack: int
+    stashed: int
+    resident: int
     axes: int
     operands: tuple[tuple[str, str], ...]  # the type and the mode of each
 
@@ -43,6 +45,8 @@ class Variant(NamedTuple):
             "OK_REAL": self.real,
             "OK_COARSE": int(self.coarse),
             "OK_PACK": self.pack,
+            "OK_STASHED": self.stashed,
+            "OK_RESIDENT": self.resident,
             "OK_AXES": self.axes,
             "OK_OPERANDS": ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands),
         }
@@ -89,32 +93,45 @@ def _power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def steps(job: Job, hardware: Hardware, misaligned: Container[int] = ()) -> list[Step]:
+def steps(
+    job: Job, reads: Sequence[Input], hardware: Hardware, misaligned: Container[int] = ()
+) -> list[Step]:
     """The job's kernels in order. `misaligned` has the slots whose address is no multiple of 16."""
+    weights = {slot for slot, role in enumerate(reads) if role.kind in ("weight", "channel")}
     # Sums add their second stage to `job.loops` on the way.
-    return [step for loop in job.loops if (step := _Planner(job, loop, hardware, misaligned).step())]
+    planned = (_Planner(job, loop, hardware, misaligned, weights).step() for loop in job.loops)
+    return [step for step in planned if step]
 
 
 class _Planner:
-    def __init__(self, job: Job, loop: Loop, hardware: Hardware, misaligned: Container[int]) -> None:
+    def __init__(
+        self, job: Job, loop: Loop, hardware: Hardware, misaligned: Container[int], weights: Container[int]
+    ) -> None:
         self.job, self.hardware = job, hardware
-        self.loop = loop = _with_best_rows(loop)
+        self.terms, unread = outline(loop.source)
+        views = tuple(None if place in unread else view for place, view in enumerate(loop.views))
+        self.loop = loop = _with_best_rows(loop._replace(views=views))
         self.rows, self.width = loop.shape[-2:]
         reads = loop.source.reads
         self.modes = [_mode(loop, view, place >= reads) for place, view in enumerate(loop.views)]
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
         self.passes = loop.source.entry.passes
         self.reductions = self.passes - self.maps
-        self.terms = _most_terms(loop.source)
 
         vectors = {
             place: view for place, view in enumerate(loop.views) if view and self.modes[place] == "VECTOR"
         }
         self.vectors = list(vectors.values())
         self.pack = self._pack(misaligned)
-        loaded = {place: view for place, view in vectors.items() if place < reads}
         # A weight is the same for every row, and the caches hold it.
-        self.stashed = {place: v for place, v in loaded.items() if any(v.strides[:-1])} or loaded
+        self.stashed = {
+            place: view
+            for place, view in vectors.items()
+            if self.passes > 1 and place < min(reads, 64) and view.slot not in weights
+        }
+        # Blocks take turns at loading and at arithmetic, so the registers must allow several at once.
+        is_light = loop.real.itemsize == 4 and sum(place < reads for place in vectors) <= 3
+        self.resident = 0 if self.passes < 2 and "ADD" not in self.modes else 2 if is_light else 1
 
     def _pack(self, misaligned: Container[int]) -> int:
         """As many elements as fill 16 bytes of the narrowest operand, if all the operands' packs line up."""
@@ -172,7 +189,8 @@ class _Planner:
                 block.chunk = min(stride, _power_of_two(block.chunk) // 2)
         if "ADD" in self.modes:
             # As many blocks as run at once: more would only make more partial sums.
-            resident = max(min(hardware.shared_bytes // self._shared(block)[1], 1024 // block.threads), 1)
+            by_registers = self.resident * _MOST_THREADS // block.threads
+            resident = min(hardware.shared_bytes // self._shared(block)[1], by_registers)
             total = self._blocks(block) * ceil_div(self.width, block.chunk)
             turns = ceil_div(total, resident * hardware.processors)
             block.turns = min(max(turns, ceil_div(_LEAST_ADDED, block.teams)), _MOST_ADDED)
@@ -218,7 +236,7 @@ class _Planner:
         axes = max(_AXES, len(loop.shape))
         offsets, shared_bytes = self._shared(block)
         walks = b"".join(
-            struct.pack(f"{axes + 3}q", *_walk(view, mode, block, axes), offsets.get(place, -1))
+            struct.pack(f"{axes + 3}q", *_walk(view, mode, block, axes), offsets.get(place, 0))
             for place, (view, mode) in enumerate(zip(views, self.modes, strict=True))
         )
 
@@ -229,7 +247,9 @@ class _Planner:
                 (block.teams.bit_length() - 1, 0) if block.across else (0, block.team_size.bit_length() - 1)
             )
             head = (self.rows, self.width, block.rows, block.chunk, block.team_size, block.teams, *shifts)
-            plan = struct.pack("2q10i", *head, splits, stage, self.terms, self._sums_pitch(block))
+            plan = struct.pack(
+                "2q10iq", *head, splits, stage, self.terms, self._sums_pitch(block), block.stashes
+            )
             divisors = b"".join(map(_divisor, [*grid, *[1] * (axes - len(grid))]))
             return math.prod(grid), plan + divisors + walks
 
@@ -242,7 +262,15 @@ class _Planner:
             (c_name(view.dtype) if view else "float", mode)
             for view, mode in zip(views, self.modes, strict=True)
         )
-        variant = Variant(c_name(loop.real), _is_coarse(loop), self.pack, axes, operands)
+        variant = Variant(
+            c_name(loop.real),
+            _is_coarse(loop),
+            self.pack,
+            sum(1 << place for place in self.stashed),
+            self.resident,
+            axes,
+            operands,
+        )
         return Step(
             loop.source, variant, views, partials, block.threads, shared_bytes, [*map(launch, stages)]
         )
@@ -288,7 +316,7 @@ def _walk(view: View | None, mode: str, block: _Block, axes: int) -> list[int]:
         return [0] * (axes + 2)
     *outer, down, along = view.strides
     grid = [along * (1 if mode == "TOTAL" else block.chunk), down * (1 if mode == "ADD" else block.rows)]
-    return [along, 0 if mode == "ADD" else down, *grid, *reversed(outer), *[0] * (axes - 2 - len(outer))]
+    return [along, down, *grid, *reversed(outer), *[0] * (axes - 2 - len(outer))]
 
 
 def _divisor(size: int) -> bytes:
@@ -301,10 +329,3 @@ def _is_coarse(loop: Loop) -> bool:
     first, *others = [view for view in loop.views[loop.source.reads :] if view]
     halves = all(view.dtype.itemsize == 2 for view in (first, *(v for v in others if not v.per_row)))
     return halves and loop.real.itemsize == 4 and loop.source.folder != FOLD.folder
-
-
-@cache
-def _most_terms(source: Source) -> int:
-    """The most reductions that any pass in the source makes at once."""
-    passes = re.findall(r"\.reduce<([^>]*)>", (source.folder / "_cuda" / f"{source.stem}.cu").read_text())
-    return 1 + max((reducers.count(",") for reducers in passes), default=0)

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _MOST_PLANS = 512  # for each kernel
 _NUMBERS = frozenset((float, int))
 
-# Two places among a call's operands and `out` arrays, the open range of the difference between their addresses
-# at which they overlap, and whether they are the same elements when that difference is 0.
+# Two places among a call's operands and `out` arrays, the open range of the distance between their
+# addresses in which they overlap, and whether they are the same elements at a distance of 0.
 _Hazard = tuple[int, int, int, int, bool]
 
 
@@ -39,7 +39,7 @@ def launch(
     entry = kernel.plans.get(key)
     if entry is None:
         misaligned = {slot for slot, value in enumerate(arrays) if is_cupy(value) and value.data.ptr % 16}
-        plan = Plan(kernel.job(operands, outs, options), device, misaligned)
+        plan = Plan(kernel.job(operands, outs, options), kernel.reads, device, misaligned)
         presets = [(slot, plan.presets[slot]) for slot, value in enumerate(operands) if value is None]
         if len(kernel.plans) >= _MOST_PLANS:
             kernel.plans.clear()

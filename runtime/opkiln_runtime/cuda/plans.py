@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..description import Input
 from ..hints import Array
 from ..job import Buffer, Job, Source, dense_strides
 from . import compiler, devices, geometry
@@ -17,9 +18,9 @@ _ALIGNMENT = 256
 
 
 class Plan:
-    def __init__(self, job: Job, device: int, misaligned: Container[int]) -> None:
+    def __init__(self, job: Job, reads: Sequence[Input], device: int, misaligned: Container[int]) -> None:
         cupy = devices.load_cupy()
-        steps = geometry.steps(job, devices.hardware(device), misaligned)
+        steps = geometry.steps(job, reads, devices.hardware(device), misaligned)
         self.device, self.presets = device, job.presets
         self._runtime, self._alloc = cupy.cuda.runtime, cupy.cuda.alloc
         self._makers = [buffer and _maker(cupy, buffer) for buffer in job.results]

@@ -45,6 +45,13 @@ class Cursor {
     row = number;
     live = row < rows;
     const int length = live ? columns : 0;
+    each_operand([&](auto place) {
+      constexpr int at = place.value;
+      starts[at] = data[at] + (MODE<at> == ADD ? 0 : u32(row) * plan.walks[at].down);
+      // Otherwise the compiler works the address out again for every access.
+      if constexpr (MODE<at> == VECTOR) asm("" : "+l"(starts[at]));
+      if constexpr (MODE<at> == VECTOR) __builtin_assume(__isGlobal(starts[at]));
+    });
     head = 0;
     if constexpr (LEAD >= 0) head = min(int(-(u64(start<LEAD>()) / sizeof(Element<LEAD>)) % PACK), length);
     packs = u32(length - head) / PACK;
@@ -53,7 +60,7 @@ class Cursor {
 
   template <int place>
   OK_METHOD Element<place>* start() const {
-    return (Element<place>*)(data[place] + row * plan.walks[place].down);
+    return (Element<place>*)starts[place];
   }
 
   template <int place, int count>
@@ -64,15 +71,18 @@ class Cursor {
 
   // Copies the row to shared memory, from where every pass then reads it.
   OK_METHOD void fill_stash() const {
-    if (!stashes(AllPlaces{})) return;
+    if (!OK_STASHED || !plan.stashes) return;
 #pragma unroll 1
     for (int first = team.member, slot = threadIdx.x; first < packs;) {
       Packs<PACK> held[FILL_WAYS];
       each_way<FILL_WAYS>(first, [&](int way, int column) {
         each_stashed([&](auto place) { held[way].template of<place.value>() = at<place.value, PACK>(column); });
       });
-      each_way<FILL_WAYS>(first, [&](int way, int) {
-        each_stashed([&](auto place) { stash<place.value>(slot + way * blockDim.x) = held[way].template of<place.value>(); });
+      each_way<FILL_WAYS>(first, [&](int way, int column) {
+        each_stashed([&](auto place) {
+          stash<place.value>(slot + way * blockDim.x) = held[way].template of<place.value>();
+          prefetch_next_row<place.value>(column);
+        });
       });
       first += FILL_WAYS * plan.team_size, slot += FILL_WAYS * blockDim.x;
     }
@@ -87,7 +97,7 @@ class Cursor {
       each_way<WAYS>(first, [&](int way, int column) {
         each_loaded([&](auto place) {
           auto& pack = held[way].template of<place.value>();
-          if (is_stashed<place.value>()) {
+          if (IS_STASHED<place.value> && int(plan.stashes)) {
             pack = stash<place.value>(slot + way * blockDim.x);
           } else {
             pack = at<place.value, PACK>(column);
@@ -111,7 +121,7 @@ class Cursor {
   }
 
  private:
-  char* data[OPERANDS];
+  char *data[OPERANDS], *starts[OPERANDS];  // of the block, and of the current row
 
   OK_METHOD void move(u32 axis, u32 index) {
     each_operand([&](auto place) { data[place.value] += index * plan.walks[place.value].grid[axis]; });
@@ -134,20 +144,17 @@ class Cursor {
   }
 
   template <class Action>
-  OK_METHOD void each_stashed(Action action) const {
-    each_loaded([&](auto place) {
-      if (is_stashed<place.value>()) action(place);
+  OK_FN void each_stashed(Action action) {
+    each_operand([&](auto place) {
+      if constexpr (IS_STASHED<place.value>) action(place);
     });
   }
 
+  // While a team works through one row's passes, its next row is on the way to the cache.
   template <int place>
-  OK_METHOD bool is_stashed() const {
-    return OK_PASSES > 1 && IS_LOADED<place> && int(plan.walks[place].shared) >= 0;
-  }
-
-  template <int... places>
-  OK_METHOD bool stashes(Places<places...>) const {
-    return (is_stashed<places>() || ...);
+  OK_METHOD void prefetch_next_row(int column) const {
+    const char* next = (char*)&at<place, PACK>(column) + plan.teams * plan.walks[place].down;
+    if (ADDS && row + plan.teams < rows) asm volatile("prefetch.global.L2 [%0];" : : "l"(next));
   }
 
   template <int place>

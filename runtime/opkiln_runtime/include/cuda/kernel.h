@@ -233,7 +233,7 @@ OK_KERNEL run(Row& row);
 #ifdef OK_NAME
 
 // Named for its op, as a profiler shows it.
-extern "C" __global__ void __launch_bounds__(512)
+extern "C" __global__ void __launch_bounds__(512, OK_RESIDENT)
     OK_NAME(const __grid_constant__ ok::detail::Plan plan, const __grid_constant__ ok::detail::Call call) {
   using namespace ok::detail;
   Cursor cursor(plan, call);

@@ -4,6 +4,8 @@
 //   OK_PARAMS     the number of scalar params
 //   OK_PASSES     the number of passes over a row
 //   OK_PACK       elements that a thread moves at once. With 1, operands may have any strides and alignment.
+//   OK_STASHED    a bit for each operand whose row is kept in shared memory between passes, if it fits
+//   OK_RESIDENT   blocks of 512 threads for which a processor must have registers; 0 leaves it to the compiler
 //   OK_AXES       the most axes that the grid may have
 #pragma once
 
@@ -19,6 +21,7 @@
 #define OK_PARAMS 0
 #define OK_PASSES 1
 #define OK_PACK 1
+#define OK_STASHED 0
 #define OK_AXES 2
 #endif
 
@@ -63,6 +66,8 @@ template <int place>
 constexpr Mode MODE = OperandAt<place>::mode;
 template <int place>
 constexpr bool IS_LOADED = place < OK_READS && MODE<place> == VECTOR;
+template <int place>
+constexpr bool IS_STASHED = place < 64 && (u64(OK_STASHED) >> place % 64 & 1);
 
 template <int place>
 struct Place {
@@ -91,7 +96,7 @@ struct Divisor {
 struct Walk {
   i64 along, down;    // to the next element of a row, and to the next row
   i64 grid[OK_AXES];  // to the next block along each of the grid's axes
-  i64 shared;         // where its stash or its sums are in shared memory, or -1
+  i64 shared;         // where its stash or its sums are in shared memory
 };
 
 // A block takes `tile_rows` rows and `chunk` elements of each. The grid's first axis runs through a row's
@@ -104,6 +109,7 @@ struct Plan {
   i32 member_shift, team_shift;  // where the two are in a thread's index
   i32 splits, stage;             // a row's chunks, and how many passes over them earlier launches have made
   i32 terms, sums_pitch;         // the most reductions in one pass; the length of a team's sums
+  i64 stashes;                   // whether the rows fit in shared memory
   Divisor axes[OK_AXES];
   Walk walks[OPERANDS];
 };
@@ -118,7 +124,7 @@ struct Call {
   double params[OK_PARAMS + 1];
 };
 
-static_assert(sizeof(Plan) == 56 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES), "as geometry.py packs it");
+static_assert(sizeof(Plan) == 64 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES), "as geometry.py packs it");
 static_assert(sizeof(Call) == 8 * (OPERANDS + OK_PARAMS + 2), "as plans.py packs it");
 
 }  // namespace detail

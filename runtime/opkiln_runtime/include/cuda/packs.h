@@ -78,7 +78,7 @@ constexpr int LOADED = count_loaded(AllPlaces{}), LEAD = narrowest(AllPlaces{});
 constexpr bool ADDS = has_mode(ADD, AllPlaces{});
 
 // Packs of each operand that a thread has in flight: as it fills the stash, and in a pass.
-constexpr int FILL_WAYS = (PACK == 1 ? 8 : 4) / (LOADED > 3 ? 2 : 1);
+constexpr int FILL_WAYS = (PACK == 1 ? 8 : 4) / (ADDS ? 2 : 1);
 constexpr int WAYS = PACK == 1 ? 4 * (LOADED < 2 && OK_PASSES == 1) + 4
                      : OK_PASSES > 1 && ADDS ? 1
                      : LOADED < 2 && OK_PASSES == 1 ? 4

@@ -1,0 +1,46 @@
+"""fill the kernel cache ahead of time, for this CPU or for a GPU that need not be here"""
+
+import argparse
+import re
+import sys
+
+from . import OK, CommandError
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        default="cpu",
+        metavar="ARCH",
+        help="cpu, or a GPU's architecture such as sm_90 (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--package",
+        default="opkiln",
+        metavar="P",
+        help="the name of a generated package that can be imported (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--op", action="append", metavar="NAME", help="only this op or optimiser; may be repeated"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from opkiln_runtime import cache
+
+    from .. import precompile
+
+    if not re.fullmatch(r"cpu|sm_\d{1,4}", arguments.arch):
+        raise CommandError(f"precompile: --arch must be cpu or such as sm_90, got {arguments.arch!r}")
+    try:
+        builds = precompile.builds(arguments.package, arguments.op, arguments.arch)
+        is_live = sys.stderr.isatty()
+        for done, _ in enumerate(precompile.in_parallel(builds), 1):
+            # A log gets a line for each tenth; a terminal gets one line that counts.
+            if is_live or done * 10 // len(builds) > (done - 1) * 10 // len(builds):
+                end = "\r" if is_live and done < len(builds) else "\n"
+                print(f"{done}/{len(builds)} kernels", end=end, file=sys.stderr, flush=True)
+    except (precompile.PrecompileError, cache.CompileError) as error:
+        raise CommandError(f"precompile: {error}") from None
+    print(f"{len(builds)} kernels of {arguments.package} for {arguments.arch} are in {cache.folder()}")
+    return OK
