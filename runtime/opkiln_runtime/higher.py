@@ -80,29 +80,30 @@ class Recomputation:
         return self.whole(x).min(self._space.row_axes, keepdims=True)
 
     def whole(self, x: Any) -> Any:
-        return structure.broadcast_to(x if isinstance(x, Traced) else self.number(x), self._space.shape)
+        return structure.broadcast_to(self._tensor(x), self._space.shape)
 
-    def written(self, backward: Callable[[Any], Sequence[Any]], value: Any, *inputs: Any) -> Any:
-        """The value of an inlined op, with its written gradients in `inputs` beside the derived ones."""
-        is_per_row = bool(self._space.row_axes) and all(
-            np.shape(value)[a : a + 1] != (self._width,) for a in self._space.row_axes
-        )
-        shape = self._space.rows(keepdims=True).shape if is_per_row else self._space.shape
-        value = structure.broadcast_to(value if isinstance(value, Traced) else self.number(value), shape)
+    def detached(self, x: Any) -> Any:
+        return self._tensor(x).detach()
+
+    def per_row(self, x: Any) -> Any:
+        return structure.broadcast_to(self._tensor(x), self._space.rows(keepdims=True).shape)
+
+    def written(self, backward: Callable[..., Sequence[Any]], value: Any, *arguments: Any) -> Any:
+        """The value of an inlined op, whose gradients in `arguments` are those that `backward` gives."""
+        inputs = [self._tensor(x) for x in arguments]
 
         def gradients(grad: Any, wanted: Sequence[bool]) -> list[Any]:
-            parts = backward(grad if isinstance(grad, Traced) else traced(self._cls, grad))
+            parts = backward(self, wrap(self._cls, grad), *inputs)
             summed = [
-                structure.sum_to(self._over(part, x, value), x.shape) if flag else None
-                for part, x, flag in zip(parts, inputs, wanted[1:], strict=True)
+                structure.sum_to(part, x.shape) if flag and part is not None else None
+                for part, x, flag in zip(parts, inputs, wanted, strict=True)
             ]
-            return [grad, *(summed if isinstance(grad, Traced) else map(data_of, summed))]
+            return summed if isinstance(grad, Traced) else list(map(data_of, summed))
 
-        return structure.derived("a written backward", [value, *inputs], value.data, gradients)
+        return structure.derived("a written backward", inputs, value.data, gradients)
 
-    def _over(self, part: Any, *others: Any) -> Any:
-        part = part if isinstance(part, Traced) else self.number(part)
-        return structure.broadcast_to(part, np.broadcast_shapes(part.shape, *(x.shape for x in others)))
+    def _tensor(self, x: Any) -> Any:
+        return x if isinstance(x, Traced) else self.number(x)
 
     @property
     def _width(self) -> int:

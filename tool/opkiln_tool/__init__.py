@@ -1,1 +1,19 @@
-"""The opkiln generator and the `opkiln` command. Its modules are private: use the command."""
+"""The opkiln generator. `load` and `SchemaError` are public; for the rest, use the `opkiln` command."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .loading import load
+    from .schema.problems import SchemaError
+
+__all__ = ["SchemaError", "load"]
+
+_MODULES = {"load": ".loading", "SchemaError": ".schema.problems"}
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that the command starts without the generator and its dependencies."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

@@ -26,7 +26,7 @@ OK_KERNEL run(Row& row) {
     const F y_ = at.load<1>();
     const F x_ = at.load<0>();
     const F grad_ = at.load<2>();
-    const B t1 = ((y_ < num(0.5)) & (x_ > num(0.0))) & (x_ < num(INF));
+    const B t1 = (y_ < num(0.5)) & ((x_ > num(0.0)) & (x_ < num(INF)));
     const F t2 = div(y_ * pow(x_, where(t1, y_, y_ - num(1.0))), where(t1, x_, num(1.0)));
     const B t3 = (x_ != num(0.0)) | (y_ < num(0.0));
     const F t4 = pow(x_, y_) * log(x_) * grad_;

@@ -61,7 +61,7 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _2 = _call.detached(y)
     _3 = _ok.where(_1, y, _2)
     _4 = _ok.where(_1, x, _call.detached(x))
-    _5 = ((y < 0.5) & (x > 0.0)) & (x < _rt.INF)
+    _5 = (y < 0.5) & ((x > 0.0) & (x < _rt.INF))
     _6 = _ok.where(_5, _3, _ok.where(_1 & ~_5, y, _2) - 1.0)
     _7 = _3 * _ok.pow(_4, _6) / _ok.where(_5, _4, 1.0)
     _8 = _7 * _ok.where(_1, grad, _call.detached(grad))

@@ -13,7 +13,7 @@ from .text import literal, pack, render
 def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, str]:
     op, signature = analysis.op, Signature(analysis)
     functions = [_gradient_functions(variant, signature.floats) for variant in analysis.variants]
-    bodies = {name: body for _, bodies in functions for name, body in bodies.items()}
+    definitions = [function for _, written in functions for function in written]
     text = render(
         "op.py",
         header=header,
@@ -35,12 +35,12 @@ def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, s
             (_key(variant), [*_entries(variant.programs), *_extras(variant), f"gradients={pack(names)}"])
             for variant, (names, _) in zip(analysis.variants, functions, strict=True)
         ],
-        functions=bodies,
-        uses_ops=any("_ok." in line for body in bodies.values() for line in body),
+        functions=definitions,
+        uses_ops=any("_ok." in line for function in definitions for line in function.body),
         counts=any("count" in variant.programs for variant in analysis.variants),
         statistics=any(variant.statistics for variant in analysis.variants),
         saved=[_saved(analysis, item) for item in analysis.float_inputs],
-        forwarded=_forwarded(analysis),
+        forwarded=forwarded(analysis),
     )
     return {f"_ops/{op.name}.py": text}
 
@@ -107,31 +107,38 @@ def _extras(variant: Variant) -> list[str]:
     return [f"statistics={len(variant.statistics)}"] * bool(variant.statistics)
 
 
-def _gradient_functions(variant: Variant, floats: Sequence[str]) -> tuple[list[str], dict[str, list[str]]]:
-    """The function that gives each gradient, and the functions' bodies. Equal gradients share one."""
+def _gradient_functions(variant: Variant, floats: Sequence[str]) -> tuple[list[str], list[python.Function]]:
+    """The function that gives each gradient, and the functions. Equal gradients share one."""
     names: dict[Node, str] = {}
     for name, gradient in zip(floats, variant.gradients, strict=True):
         names.setdefault(gradient, f"_gradient{variant.suffix}_of_{name}")
-    backward = variant.programs["backward"]
-    bodies = {name: python.gradient(node, variant.names, backward) for node, name in names.items()}
-    return [names[gradient] for gradient in variant.gradients], bodies
+    writer = python.GradientWriter(variant)
+    for node, name in names.items():
+        writer.gradient(name, node)
+    return [names[gradient] for gradient in variant.gradients], writer.functions
+
+
+def saved_for(analysis: Analysis, item: Input) -> list[int]:
+    """The places of the gradients for whose sake a tape keeps this input."""
+    counts = any("count" in variant.programs for variant in analysis.variants)
+    return [
+        place
+        for place in range(len(analysis.float_inputs))
+        if counts or any(item.name in variant.reads[place] for variant in analysis.variants)
+    ]
 
 
 def _saved(analysis: Analysis, item: Input) -> str:
     """What the tape keeps of an input: the array, if a needed gradient reads it, or else its shape."""
-    readers = [
-        place
-        for place in range(len(analysis.float_inputs))
-        if any(item.name in variant.reads[place] for variant in analysis.variants)
-    ]
-    if len(readers) == len(analysis.float_inputs) or any("count" in v.programs for v in analysis.variants):
+    readers = saved_for(analysis, item)
+    if len(readers) == len(analysis.float_inputs):
         return item.name
     outline = f"_rt.like({item.name})"
     needed = " or ".join(f"_keys[{place}]" for place in readers)
     return f"{item.name} if {needed} else {outline}" if readers else outline
 
 
-def _forwarded(analysis: Analysis) -> list[str]:
+def forwarded(analysis: Analysis) -> list[str]:
     """The places of the gradients that are the incoming gradient itself."""
     if analysis.op.outputs or analysis.op.loss or analysis.axis:
         return []

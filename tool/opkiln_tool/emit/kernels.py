@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..graph.analysis import Program
-from ..graph.nodes import Level, Node, walk
+from ..graph.nodes import FACTS, Level, Node, walk
 from ..graph.passes import Pass
 from .printer import ARITHMETIC, BITWISE, Assignment, Printer, Syntax, Text
 from .text import render
@@ -63,17 +63,17 @@ class _Writer:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.printer = Printer(_SYNTAX, program.names)
-        self.known: list[Node] = []
+        self.known: dict[Node, None] = {}
         self.row_loads = {node: f"row.param<{place}>()" for place, node in enumerate(program.params)}
         self.element_loads: dict[Node, str] = {}
         for place, node in enumerate(program.reads):
             self.printer.name(node)
             self.load(node, f"load<{place}>()")
         roots = [*(write.node for write in program.writes), *program.checks.values()]
-        for node in walk(roots, program.reads):
+        for node in walk(roots, set(program.reads)):
             if node.op in ("width", "position"):
                 self.load(node, f"{node.op}()")
-            elif node.op in ("given", "picked", "in_row"):
+            elif node.op in FACTS:
                 self.load(node, f"{node.op}<{program.reads.index(node.args[0])}>()")
 
     def load(self, node: Node, call: str) -> None:
@@ -103,7 +103,7 @@ class _Writer:
     def per_row(self, nodes: Sequence[Node]) -> list[Assignment]:
         loads = {node: text for node, text in self.row_loads.items() if node not in self.known}
         lines, _ = self.printer.block(nodes, self.known, loads, named=nodes)
-        self.known += [line.node for line in lines]
+        self.known |= dict.fromkeys(line.node for line in lines)
         return lines
 
     def loop(self, number: int, step: Pass) -> _Loop:

@@ -1,5 +1,6 @@
 """Writes a graph as assignments, in any language whose syntax is described to it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -62,6 +63,7 @@ class Printer:
     hints: Mapping[Node, str]  # the author's names
     reserved: set[str] = field(default_factory=set)
     names: dict[Node, str] = field(default_factory=dict)
+    tried: Counter[str | None] = field(default_factory=Counter)  # spellings of each hint
 
     def name(self, node: Node) -> str:
         if node not in self.names:
@@ -70,8 +72,9 @@ class Printer:
         return self.names[node]
 
     def fresh(self, hint: str | None) -> str:
-        number = 1
         while True:
+            self.tried[hint] += 1
+            number = self.tried[hint]
             if hint:
                 name = self.syntax.variable.format(f"{hint}{number}" if number > 1 else hint)
             else:
@@ -79,7 +82,6 @@ class Printer:
             if name not in self.reserved:
                 self.reserved.add(name)
                 return name
-            number += 1
 
     def block(
         self,
@@ -97,7 +99,7 @@ class Printer:
         loads, wrappers = loads or {}, wrappers or {}
         texts = {node: Text(self.name(node)) for node in known}
         stop, forced = {*texts, *loads}, {*named, *wrappers, *loads, *self.hints}
-        uses = count_uses(roots, stop)
+        uses, results = count_uses(roots, stop), set(roots)
         lines: list[Assignment] = []
 
         def assign(node: Node, text: str) -> None:
@@ -111,11 +113,11 @@ class Printer:
                 continue
             text = Text(loads[node]) if node in loads else self.expression(node, texts)
             if node not in loads and len(text.text) > _LONGEST_LINE:
-                for arg in node.args:
+                for arg in dict.fromkeys(node.args):
                     if arg.args and texts[arg].text != self.names.get(arg):
                         assign(arg, texts[arg].text)
                 text = self.expression(node, texts)
-            if node in forced or uses[node] > 1 or (len(text.text) > _LONGEST_INLINE and node not in roots):
+            if node in forced or uses[node] > 1 or (len(text.text) > _LONGEST_INLINE and node not in results):
                 assign(node, wrappers.get(node, "{}").format(text.text))
             else:
                 texts[node] = text

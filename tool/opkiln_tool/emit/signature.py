@@ -6,21 +6,27 @@ from dataclasses import dataclass, replace
 
 from ..graph.analysis import Analysis
 from ..schema.model import Input, Param
+from .python import AMBIGUOUS
 from .text import literal
 
 
 class Words:
     """The names that generated code needs for itself, spelled so that no name in the schema hides them."""
 
-    _BUILTINS = ("bool", "float", "int", "isinstance", "list", "str", "tuple")
+    _BUILTINS = ("bool", "float", "int", "str", "tuple")
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)
-        self.needs_builtins = not self._taken.isdisjoint(self._BUILTINS)
+        self.needs_builtins = False  # until a hidden one is asked for
+        self.ambiguous = not self._taken.isdisjoint(AMBIGUOUS)
+
+    def hides(self, word: str) -> bool:
+        return word in self._taken
 
     def __getitem__(self, word: str) -> str:
         if word not in self._taken:
             return word
+        self.needs_builtins |= word in self._BUILTINS
         return f"_builtins.{word}" if word in self._BUILTINS else f"_{word}"
 
     def imported(self, *words: str) -> str:

@@ -98,10 +98,10 @@ def _input(item: Input, analysis: Analysis, words: Words) -> Argument:
 
 
 def _options(analysis: Analysis, words: Words) -> list[Argument]:
-    op, integer, options = analysis.op, words["int"], []
+    op, options = analysis.op, []
     has_classes = any(item.kind == "index" for item in op.inputs)
     if analysis.axis == "one" or (analysis.axis == "last" and has_classes):
-        options.append(Argument("dim", f"{integer} | None", "None"))
+        options.append(Argument("dim", f"{words['int']} | None", "None"))
     if analysis.axis == "any":
         taken = any(item.name == "keepdim" for item in (*op.inputs, *op.params))
         options.append(Argument("dim", "_rt.Axes", "None"))

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from ..schema import limits
 from ..schema.model import Choice, Input, Op, Optimizer, Param, Schema
 from ..schema.problems import Problem, SchemaError
-from .build import Builder, Value, allows, choice_value
-from .derive import Flow, gradients
+from .build import Builder, Value, allows, choice_value, runs_along_rows
+from .derive import Flow, apply_written, gradients
 from .limits import take_limits
 from .liveness import index_checks
 from .lower import lower
 from .nodes import FALSE, ZERO, Level, Node, leaf, make, remake, rewrite, walk, where
-from .passes import Schedule, schedule, statistics
+from .passes import Schedule, depths, schedule, statistics
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ class UpdateAnalysis:
 def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
     builder = Builder(schema, library, op.subject)
     inputs = {item.name: _input_leaf(item) for item in op.inputs}
-    builder.along_rows = op.axis != "one" or any(item.kind == "index" for item in op.inputs)
+    builder.along_rows = runs_along_rows(op)
+    if len(inputs) > limits.INPUTS:
+        _refuse(builder, op, f"an op has at most {limits.INPUTS} inputs, got {len(inputs)}")
     variants = [
         _variant(builder, op, inputs, choices, suffix) for choices, suffix in _combinations(op, builder)
     ]
@@ -110,8 +112,6 @@ def _variant(
     values = [scope.result(name) for name in op.outputs] or [last]
     ignored = scope.ignored(op)
     per_row = [builder.along_rows and value.level < Level.ELEMENT for value in values]
-    if per_row[0] and ignored.level is Level.ELEMENT:
-        _refuse(builder, op, "the result is one value per row, so loss.ignore must be one too")
     results = [where(ignored, 0, value) for value in values]
 
     levels = [Level.ROW if flag else Level.ELEMENT for flag in per_row]
@@ -123,20 +123,27 @@ def _variant(
     if op.loss:
         flows = [Flow(~ignored, where(make("given", *counts), grads[0] / counts[0], grads[0]))]
 
-    incoming = tuple(flow.masked() if op.outputs else flow.value for flow in flows)
-    written = scope.written_backward(op, arguments, incoming if op.outputs else incoming[0])
+    incoming = tuple(flow.masked() for flow in flows) if op.outputs else grads[0]
+    written = scope.written_backward(op, arguments, incoming)
     if builder.problems:
         raise SchemaError(builder.problems)
+    if per_row[0] and ignored.level is Level.ELEMENT:
+        _refuse(builder, op, "the result is one value per row, so loss.ignore must be one too")
+    if op.loss:
+        written = {
+            name: apply_written(node, grads[0], flows[0], {}).masked() for name, node in written.items()
+        }
     floats = [item.name for item in op.inputs if item.kind != "index"]
     derived = gradients(values, flows, [inputs[name] for name in floats])
-    slopes = [
-        where(ignored, 0, written[name]) if name in written else gradient
-        for name, gradient in zip(floats, derived, strict=True)
-    ]
+    slopes = [written.get(name, gradient) for name, gradient in zip(floats, derived, strict=True)]
 
     checks = index_checks(results)
     counted = [where(ignored, 0, 1)] * (ignored is not FALSE)
     roots = [*results, *slopes, *counted, *checks.values()]
+    if max(depths(walk(roots)).values()) >= limits.PASSES:
+        _refuse(
+            builder, op, f"it or its gradient takes more than {limits.PASSES} passes over a row; split it"
+        )
     limited = take_limits(roots)
     lowered = lower([limited[root] for root in roots])
     final = {node: lowered[image] for node, image in limited.items() if image in lowered}
@@ -185,6 +192,10 @@ def _update_variant(
     scope = builder.scope(None, {**arguments, **updated, "grad": grad, "step": step})
     scope.run(optimizer.update)
     results = [scope.result(name) for name in updated]
+    # Nothing differentiates an update, so the written gradients of the ops that it calls can go.
+    plain = rewrite(results, lambda node, args: args[0] if node.op == "written" else remake(node, args))
+    results = [plain[node] for node in results]
+    builder.names = {plain[node]: name for node, name in builder.names.items() if node in plain}
     if builder.along_rows:
         _refuse(builder, optimizer, "an update works element by element, so it cannot reduce along a row")
     if builder.problems:
@@ -238,7 +249,8 @@ def _combinations(entry: Op | Optimizer, builder: Builder) -> Iterator[tuple[dic
     if math.prod(map(len, switches.values())) > limits.COMBINATIONS:
         _refuse(builder, entry, f"its params' choices make more than {limits.COMBINATIONS} combinations")
     words = [str(choice) for choices in switches.values() for choice in choices]
-    readable = all(word.isascii() and word.isalnum() and word != "saved" for word in words)
+    readable = all(word.isascii() and word.isalnum() and len(word) < 20 for word in words)
+    readable &= "saved" not in words  # backward_saved is taken
     for number, combination in enumerate(itertools.product(*switches.values())):
         suffix = "".join(f"_{choice}" for choice in combination) if readable else f"_{number}"
         builder.steps = 0
@@ -261,9 +273,7 @@ def _program(
 
 
 def _inputs_read(gradient: Node, inputs: Mapping[str, Node]) -> frozenset[str]:
-    nodes = walk([gradient])
-    # A higher derivative also runs the written gradients of the ops that were inlined.
-    nodes += walk(formula for node in nodes if node.op == "written" for formula in node.value.formulas)
+    nodes = set(walk([gradient]))
     return frozenset(name for name, node in inputs.items() if node in nodes)
 
 

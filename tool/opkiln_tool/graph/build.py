@@ -12,8 +12,22 @@ from typing import NoReturn
 from ..schema import limits
 from ..schema.model import Choice, Formula, Input, Line, Op, Param, Schema
 from ..schema.problems import Location, Problem, SchemaError, suggestion
-from .derive import Written
-from .nodes import FALSE, POSITION, REDUCTIONS, WIDTH, Level, Node, const, intern, leaf, make, truth, where
+from .derive import written_step
+from .nodes import (
+    FALSE,
+    POSITION,
+    REDUCTIONS,
+    WIDTH,
+    Level,
+    Node,
+    const,
+    leaf,
+    make,
+    remake,
+    rewrite,
+    truth,
+    where,
+)
 from .primitives import PRIMITIVES
 
 CONSTANTS = {"pi": const(math.pi), "inf": const(math.inf), "width": WIDTH, "position": POSITION}
@@ -22,6 +36,17 @@ ARITIES |= {"where": 3, "pick": 2, "mean": 1} | dict.fromkeys(REDUCTIONS, 1)
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+_PAIRWISE = {"max": "maximum", "min": "minimum"}
+# What other libraries call a function, where spelling alone would not find it.
+_OTHER_NAMES = {
+    "ln": "log",
+    "clamp": "clip",
+    "amax": "max",
+    "amin": "min",
+    "expit": "sigmoid",
+    "rint": "round",
+}
+_OTHER_NAMES |= {"detach": "stop_gradient", "gather": "pick", "swish": "silu", "select": "where"}
 _UNKNOWN = leaf("param", "?", Level.UNIFORM)  # stands in after an error, so that later ones are found too
 
 
@@ -66,9 +91,11 @@ class Scope:
     callers: tuple[Op, ...]  # ends with the op whose formula this is
     values: dict[str, Value]
     line: Line | None = None
+    assigned: frozenset[str | None] = frozenset()  # by any line of the formula
 
     def run(self, formula: Formula) -> Node:
         """Assigns the formula's locals and gives the value of its last line."""
+        self.assigned = frozenset(line.target for line in formula)
         for line in formula:
             self.line = line
             value = self.value(line.tree)
@@ -102,6 +129,7 @@ class Scope:
         return self.line.locate(tree)
 
     def problem(self, tree: ast.expr, message: str) -> Node:
+        """Notes a mistake, and gives a value to go on with."""
         subject = self.callers[-1].subject if self.callers else self.builder.subject
         self.builder.problems.append(Problem(self.locate(tree), subject, message))
         return _UNKNOWN
@@ -118,6 +146,9 @@ class Scope:
             return where(value, 1, 0) if value.is_condition else value
         if isinstance(value, tuple):
             return self.problem(tree, f"this op has several results: write {ast.unparse(tree)}[0] and so on")
+        if isinstance(value, Word) and value.choices:
+            example = f"{ast.unparse(tree)} == {value.choices[0]!r}"
+            return self.problem(tree, f"expected a number, got a choice; compare it, as in {example}")
         return self.problem(tree, f"expected a number, got {'None' if value is None else 'a string'}")
 
     def condition(self, tree: ast.expr) -> Node:
@@ -174,6 +205,11 @@ class Scope:
         if name in CONSTANTS:
             self.builder.along_rows |= name in ("width", "position")
             return CONSTANTS[name]
+        if name in self.assigned:
+            return self.problem(tree, f'"{name}" is used before the line that assigns it')
+        if name in ("grad", "upstream") and self.callers and name not in self.functions():
+            called = self.callers[-1].grad_name
+            return self.problem(tree, f'unknown name "{name}"; a "backward" reads the gradient as "{called}"')
         if name in self.functions():
             return self.problem(tree, f'"{name}" is a function: call it, as in {name}(x)')
         return self.problem(tree, f'unknown name "{name}"{suggestion(name, [*self.values, *CONSTANTS])}')
@@ -181,6 +217,8 @@ class Scope:
     def compare(self, operator: ast.cmpop, *sides: tuple[ast.expr, Value]) -> Node:
         op = _COMPARISONS[type(operator)]
         (left, a), (right, b) = sides
+        if a is _UNKNOWN or b is _UNKNOWN:
+            return make(op, _UNKNOWN, 0)
         if not (isinstance(a, Word) and isinstance(b, Word) and op in ("eq", "ne")):
             return make(op, self.as_number(a, left), self.as_number(b, right))
         for tree, word, other in ((left, a, b), (right, b, a)):
@@ -202,20 +240,28 @@ class Scope:
         own = bool(self.callers) and self.callers[-1].name == name
         library = self.builder.library
         if name in self.values:
-            return self.problem(tree, f'"{name}" is a value here, so it cannot be called; rename it')
+            return self.bad_call(tree, f'"{name}" is a value here, so it cannot be called; rename it')
         if name in self.schema.ops and not own:
             return self.inline(tree, self.schema.ops[name], self.schema)
         if name in ARITIES and len(tree.args) == ARITIES[name] and not tree.keywords:
             return self.function(name, tree.args)
-        if name in library.ops and not (own and self.schema.package == library.package):
+        if name in _PAIRWISE and len(tree.args) == 2:
+            message = f'{name} takes one argument and runs along the row; did you mean "{_PAIRWISE[name]}"?'
+        elif name in library.ops and not (own and self.schema.package == library.package):
             return self.inline(tree, library.ops[name], library)
-        for argument in tree.args:
-            self.value(argument)
-        if name in ARITIES:
-            return self.problem(tree, f"{name} takes {ARITIES[name]} positional argument(s) and no others")
-        if own:
-            return self.problem(tree, f'"{name}" calls itself')
-        return self.problem(tree, f'unknown function "{name}"{suggestion(name, self.functions())}')
+        elif name in ARITIES:
+            message = f"{name} takes {ARITIES[name]} arguments by position, got {ast.unparse(tree)}"
+        elif own:
+            message = f'"{name}" calls itself'
+        else:
+            hint = suggestion(_OTHER_NAMES.get(name, name), self.functions())
+            message = f'unknown function "{name}"{hint}'
+        return self.bad_call(tree, message)
+
+    def bad_call(self, tree: ast.Call, message: str) -> Node:
+        for argument in (*tree.args, *(keyword.value for keyword in tree.keywords)):
+            self.value(argument)  # for its own mistakes
+        return self.problem(tree, message)
 
     def function(self, name: str, trees: Sequence[ast.expr]) -> Node:
         if name == "where":
@@ -226,35 +272,60 @@ class Scope:
             return make("sum", args[0]) / WIDTH
         if name != "pick":
             return make(name, *args)
+        if args[1] is _UNKNOWN:
+            return _UNKNOWN
         if args[1].op != "index":
             return self.problem(trees[1], "pick's second argument must be an input of kind: index")
         picked = make("sum", where(make("picked", args[1]), args[0], 0))
         return picked + where(make("in_row", args[1]), 0, math.nan)
 
     def inline(self, tree: ast.Call, op: Op, schema: Schema) -> Node:
-        if any(op is caller for caller in self.callers):
-            cycle = [caller.name for caller in self.callers]
-            return self.problem(tree, f"ops call each other: {' -> '.join([*cycle, op.name])}")
+        if places := [place for place, caller in enumerate(self.callers) if caller is op]:
+            cycle = [caller.name for caller in self.callers[places[0] :]]
+            return self.bad_call(tree, f"ops call each other: {' -> '.join([*cycle, op.name])}")
         if len(self.callers) >= limits.INLINING_DEPTH:
             self.give_up(tree, f"calls of other ops are nested more than {limits.INLINING_DEPTH} deep")
         if op.outputs:
-            return self.problem(tree, f'"{op.name}" has several results, so a formula cannot call it')
+            return self.bad_call(tree, f'"{op.name}" has several results, so a formula cannot call it')
         self.builder.inlined[schema.package, op.name] = op
         arguments = self.bind(tree, op)
         if arguments is None:
             return _UNKNOWN
-        # A written gradient replaces the derived one, so the formula sees that input as a constant.
-        written = {name: self.as_number(arguments[name], tree) for name in op.backward}
-        frozen = {name: make("stop_gradient", value) for name, value in written.items()}
-        scope = Scope(self.builder, schema, (*self.callers, op), {**arguments, **frozen})
-        result = scope.run(op.formula)
-        if written:
-            grad = leaf("incoming", op.grad_name, result.level)
-            live = Scope(self.builder, schema, scope.callers, dict(arguments))
-            live.run(op.formula)
-            formulas = tuple(live.written_backward(op, arguments, grad).values())
-            result = intern("written", (result, *written.values()), Written(grad, formulas), result.level)
-        return where(scope.ignored(op), 0, result)
+        outer, self.builder.along_rows = self.builder.along_rows, runs_along_rows(op)
+        scope = Scope(self.builder, schema, (*self.callers, op), dict(arguments))
+        if op.backward:
+            result, ignored = scope.run_with_written_backward(op)
+        else:
+            result, ignored = scope.run(op.formula), scope.ignored(op)
+        self.builder.along_rows |= outer
+        return where(ignored, 0, result)
+
+    def run_with_written_backward(self, op: Op) -> tuple[Node, Node]:
+        """An inlined op's result as one step with gradients of its own, and what it ignores."""
+        builder, given = self.builder, dict(self.values)
+        # Numbers, params and indices stay as they are, since a formula may depend on what they are.
+        nodes = {
+            name: node
+            for name, node in given.items()
+            if isinstance(node, Node) and (node.args or node.op in ("input", "slope", "grad", "argument"))
+        }
+        widest = max([Level.ROW, *(node.level for node in nodes.values())])
+        for level in dict.fromkeys([widest, Level.ELEMENT]):  # a row op sees every argument at full width
+            leaves = {name: leaf("argument", name, node.level and level) for name, node in nodes.items()}
+            self.values = {**given, **leaves}
+            result, ignored = self.run(op.formula), self.ignored(op)
+            grad = leaf(
+                "argument", op.grad_name, max(result.level, Level.ROW) if builder.along_rows else level
+            )
+            formulas = self.written_backward(op, {**given, **leaves}, grad)
+            if not builder.along_rows:
+                break
+        values = {leaves[name]: node for name, node in nodes.items()}
+        actual = rewrite([result, ignored], lambda node, args: values.get(node) or remake(node, args))
+        for node in (node for node in actual if node in builder.names and actual[node].args):
+            builder.names.setdefault(actual[node], builder.names[node])
+        written = {leaves[name]: formula for name, formula in formulas.items() if name in leaves}
+        return written_step(result, actual[result], grad, values, written, level), actual[ignored]
 
     def bind(self, tree: ast.Call, op: Op) -> dict[str, Value] | None:
         """The value of each of the op's inputs and params in this call; None if the call is wrong."""
@@ -279,6 +350,8 @@ class Scope:
             value = self.value(given) if slot.name in trees else None
             if value is None and slot.default is None:
                 self.problem(tree, f'{op.name} needs its argument "{slot.name}"')
+            elif value is _UNKNOWN:
+                continue  # it has been reported
             elif isinstance(slot, Param) and slot.choices:
                 choice = slot.default if value is None else _literal(value)
                 values[slot.name] = choice_value(slot, self.choice(given, choice, slot.choices))
@@ -289,11 +362,16 @@ class Scope:
                     self.check_limit(given, op, slot, number)
                 elif slot.kind == "index" and number.op != "index":
                     self.problem(given, f'{op.name} needs an input of kind: index as "{slot.name}"')
-        return values if len(self.builder.problems) == known else None
+        return values if len(values) == len(slots) and len(self.builder.problems) == known else None
 
     def check_limit(self, tree: ast.expr, op: Op, param: Param, value: Node) -> None:
         if not allows(self.builder, param, value):
             self.problem(tree, f"{op.name} needs {param.limit}, got {ast.unparse(tree)}")
+
+
+def runs_along_rows(op: Op) -> bool:
+    """Whether the op has rows whatever its formula says."""
+    return op.axis != "one" or any(item.kind == "index" for item in op.inputs)
 
 
 def _literal(value: Value) -> object:

@@ -3,16 +3,33 @@
 A formula is cut wherever one value serves a whole row, and wherever an inlined op has a written backward.
 Inside each piece slopes are taken in forward mode, and the incoming gradient is multiplied in last: it adds
 one rounding, and a slope reaches its limit before it meets anything infinite. From piece to piece gradients
-flow backwards. An elementwise formula is a single piece.
+flow backwards. An elementwise formula is a single piece. Forward mode visits a piece once for each value that
+enters it, so a very large formula with many such values is cut at every step, which is plain reverse mode.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from .nodes import FALSE, ONE, REDUCTIONS, TRUE, WIDTH, ZERO, Level, Node, make, substitute, walk, where
+from .nodes import (
+    FALSE,
+    ONE,
+    REDUCTIONS,
+    TRUE,
+    WIDTH,
+    ZERO,
+    Level,
+    Node,
+    intern,
+    make,
+    substitute,
+    walk,
+    where,
+)
 from .primitives import PRIMITIVES
+
+_MOST_VISITS = 100_000  # of nodes, in forward mode
 
 
 class Flow(NamedTuple):
@@ -35,44 +52,74 @@ NOTHING = Flow(FALSE, ZERO)
 
 
 class Written(NamedTuple):
-    """The `value` of a `written` node, whose args are the result and the inputs that `formulas` serve."""
+    """The `value` of a `written` node, whose args are an inlined op's result and then its arguments.
 
-    grad: Node  # the leaf that stands for the incoming gradient in the formulas
-    formulas: tuple[Node, ...]
+    Gradients flow by the formulas alone, and not into the result. These know the caller's values only as
+    `argument` leaves, so they stay small and need no rewriting.
+    """
+
+    grad: Node
+    arguments: tuple[Node, ...]
+    formulas: tuple[Node | None, ...]  # the gradient of each argument, if it has one
+    level: Level  # at which those gradients have one value
+
+
+def written_step(
+    formula: Node, result: Node, grad: Node, values: dict[Node, Node], written: dict[Node, Node], level: Level
+) -> Node:
+    """`result`, which is `formula` at the `values` of its leaves. Gradients not `written` are derived."""
+    varying = [node for node in values if node.level]
+    derived = gradients([formula], [Flow(TRUE, grad)], [node for node in varying if node not in written])
+    formulas = {node: written.get(node) or derived.pop(0) for node in varying}
+    read = set(walk(formulas.values()))
+    leaves = tuple(node for node in values if node in formulas or node in read)
+    step = Written(grad, leaves, tuple(map(formulas.get, leaves)), level)
+    return (
+        intern("written", (result, *map(values.__getitem__, leaves)), step, grad.level) if varying else result
+    )
 
 
 def gradients(results: Sequence[Node], flows: Sequence[Flow], inputs: Sequence[Node]) -> list[Node]:
     """The gradient of each input, element by element, given the gradient that flows into each result."""
     order = walk(results)
     cuts = _cuts(order)
+    if (len(cuts) + len(results)) * (len(cuts) + len(inputs)) * len(order) > _MOST_VISITS:
+        cuts = {node for node in order if node.args and node.level and not node.is_condition}
     sources = cuts | set(inputs)
     arriving: dict[Node, list[Flow]] = defaultdict(list)
 
-    def spread(root: Node, flow: Flow, level: Level, opened: Node | None = None) -> None:
+    def spread(root: Node, flow: Flow, level: Level) -> None:
         """Hands the gradient of `root`, which has one value at `level`, to the sources under it."""
-        stop = sources - {opened}
-        piece = walk([root], stop)
-        for source in (node for node in piece if node in stop):
-            part = _product(_tangent(piece, source, stop), flow)
+        piece = walk([root], sources)
+        for source in (node for node in piece if node in sources):
+            part = _product(_tangent(piece, source, sources), flow)
             arriving[source].append(_row_total(part) if source.level < level else part)
 
     for result, flow in zip(results, flows, strict=True):
         spread(result, flow, result.level)
     for cut in (node for node in reversed(order) if node in cuts):
+        sources.remove(cut)  # nothing that is left to do lies above it
         flow = _add(arriving[cut])
         if flow.live is FALSE:
             continue
         if cut.op == "written":
-            spread(cut.args[0], flow, cut.level)
-            for arg, formula in zip(cut.args[1:], cut.value.formulas, strict=True):
-                value = substitute(formula, {cut.value.grad: flow.masked()})
-                live = flow.live if flow.live.level < Level.ELEMENT or not _mixes(formula) else TRUE
-                spread(arg, Flow(live, value), max(arg.level, cut.level))
+            written, args = cut.value, cut.args[1:]
+            values = dict(zip(written.arguments, args, strict=True))
+            for arg, formula in zip(args, written.formulas, strict=True):
+                if formula and formula is not ZERO:
+                    spread(arg, apply_written(formula, written.grad, flow, values), written.level)
         elif cut.op in REDUCTIONS:
             spread(cut.args[0], flow if cut.op == "sum" else _shared_by_ties(cut, flow), Level.ELEMENT)
         else:
-            spread(cut, flow, cut.level, opened=cut)
+            spread(cut, flow, cut.level)
     return [_add(arriving[item]).masked() for item in inputs]
+
+
+def apply_written(formula: Node, grad: Node, flow: Flow, values: dict[Node, Node]) -> Flow:
+    """A written gradient, given what flows into the leaf `grad` and the values of its other leaves."""
+    if flow.live.level is Level.ELEMENT and _mixes(formula, grad):
+        return Flow(TRUE, substitute(formula, {**values, grad: flow.masked()}))
+    return Flow(flow.live, substitute(formula, {**values, grad: flow.value}))
 
 
 def _cuts(order: Sequence[Node]) -> set[Node]:
@@ -83,12 +130,12 @@ def _cuts(order: Sequence[Node]) -> set[Node]:
     return {node for node in cuts if not node.is_condition}
 
 
-def _mixes(formula: Node) -> bool:
-    """Whether one element's value can depend on another's."""
-    return any(node.op in REDUCTIONS for node in walk([formula]))
+def _mixes(formula: Node, grad: Node) -> bool:
+    """Whether one element's value can depend on another's incoming gradient."""
+    return grad in walk(node for node in walk([formula]) if node.op in REDUCTIONS)
 
 
-def _tangent(piece: Sequence[Node], source: Node, stop: Collection[Node]) -> Flow:
+def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow:
     """The slope of the piece's last node in `source`."""
     slopes: dict[Node, Flow] = defaultdict(lambda: NOTHING, {source: Flow(TRUE, ONE)})
     for node in piece:
@@ -143,10 +190,15 @@ def _shared_by_ties(extreme: Node, flow: Flow) -> Flow:
     return Flow(flow.live & tied, flow.value / make("sum", where(tied, 1, 0)))
 
 
+def anywhere(condition: Node) -> Node:
+    """Whether the condition holds for any element of the row."""
+    return make("max", where(condition, 1, 0)) > 0 if condition.level is Level.ELEMENT else condition
+
+
 def _row_total(flow: Flow) -> Flow:
     if flow.live.level < Level.ELEMENT:
         return Flow(flow.live, _sum(flow.value))
-    return Flow(make("max", where(flow.live, 1, 0)) > 0, make("sum", flow.masked()))
+    return Flow(anywhere(flow.live), make("sum", flow.masked()))
 
 
 def _sum(term: Node) -> Node:

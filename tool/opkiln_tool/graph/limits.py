@@ -42,6 +42,8 @@ def _vanishes(node: Node, vanishing: set[Node]) -> bool:
         return all(marks) or (not node.level and any(marks))
     if node.op == "mul" or node.op in _CHOICES:
         return any(marks[_CHOICES.get(node.op, slice(None))])
+    if node.op == "pow" and node.level and not node.args[0].level:
+        return True  # 2 ** x is an exponential too
     if node.op in ("pow", "written"):
         return marks[0] and not _is_inverse_power(node)
     primitive = PRIMITIVES.get(node.op)
@@ -58,7 +60,7 @@ def _grows(node: Node, growing: set[Node]) -> bool:
     if node.op in ("pow", "written"):
         return marks[0] and not _is_inverse_power(node)
     primitive = PRIMITIVES.get(node.op)
-    return node.op == "input" or (primitive is not None and primitive.keeps_growth and marks[0])
+    return node.op in ("input", "argument") or (primitive is not None and primitive.keeps_growth and marks[0])
 
 
 def _is_inverse_power(node: Node) -> bool:

@@ -1,22 +1,24 @@
 """Under which condition each node reaches a result, and what follows from knowing that."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
-from .nodes import TRUE, Node, make, remake, rewrite, walk, where
+from .derive import anywhere
+from .nodes import FALSE, REDUCTIONS, TRUE, Level, Node, make, remake, rewrite, walk, where
 from .primitives import PRIMITIVES
 
+Edge = Callable[[Node, int], Node]  # the condition under which a node uses its argument at a place
 
-def liveness(roots: Sequence[Node]) -> dict[Node, Node]:
+
+def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
     uses: dict[Node, dict[Node, None]] = defaultdict(dict, {root: {TRUE: None} for root in roots})
     live: dict[Node, Node] = {}
     for node in reversed(walk(roots)):
         condition = reduce(Node.__or__, uses[node])
-        # A per-row value under a per-element condition counts as always used.
-        live[node] = condition if condition.level <= node.level else TRUE
+        live[node] = condition if node.level is Level.ELEMENT else anywhere(condition)
         for place, arg in enumerate(node.args):
-            uses[arg][live[node] & _branch(node, place)] = None
+            uses[arg][live[node] & edge(node, place)] = None
     return live
 
 
@@ -26,45 +28,85 @@ def _branch(node: Node, place: int) -> Node:
     return node.args[0] if place == 1 else ~node.args[0]
 
 
+def _gradient_edge(node: Node, place: int) -> Node:
+    """The condition under which a gradient passes from the node to that argument."""
+    primitive, arg = PRIMITIVES.get(node.op), node.args[place]
+    if node.is_condition or arg.is_condition or not arg.level or (primitive and not primitive.rules[place]):
+        return FALSE
+    if node.op == "written" and place == 0:
+        return FALSE
+    is_choice = node.op in ("minimum", "maximum", "clip")
+    return (
+        primitive.reaches[place](*node.args)
+        if is_choice and primitive and primitive.reaches
+        else _branch(node, place)
+    )
+
+
 def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
     """For each index that `pick` reads, what must hold of it: it is in range, or the pick is not used."""
-    return {node.args[0]: node | ~live for node, live in liveness(roots).items() if node.op == "in_row"}
+    lives = _liveness(roots, _branch).items()
+    return {node.args[0]: node | ~live for node, live in lives if node.op == "in_row"}
 
 
 def differentiable(root: Node) -> Node:
     """The same value, in public functions only, and safe for a tape to differentiate op by op.
 
     A tape hands a branch that was not taken a gradient of 0, which an infinite slope there would turn into
-    NaN. So wherever a gradient leaves a branch, it passes a `where` that drops it.
+    NaN. So wherever a gradient leaves a branch, it passes a `where` that drops it. Likewise where it enters
+    a part that a branch has made constant, such as sqrt(relu(x)): the next derivative leaves by that way.
     """
-    root = rewrite([root], _spell_out)[root]
-    live = liveness([root])
+    root = rewrite([root], spell_out)[root]
+    live, varies = _liveness([root], _gradient_edge), _variation(root)
+
+    def gated(node: Node, place: int, new: Node) -> Node:
+        old, edge = node.args[place], _gradient_edge(node, place)
+        use = live[node] & edge
+        if use is FALSE or varies[old] is FALSE:
+            return _cut_off(old)
+        is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
+        condition = TRUE if is_sealed else live[node]
+        if old.op != "where" and varies[old] is not (edge if node.op == "where" else varies[node]):
+            condition &= varies[old]
+        return _gate(condition, new)
 
     def rule(node: Node, args: list[Node]) -> Node:
-        if node.is_condition:
+        if live[node] is FALSE or node.is_condition:
             return node
-        condition = live[node]
-        return remake(
-            node,
-            [
-                new if _is_sealed(old, live[old], condition & _branch(node, place)) else _gate(condition, new)
-                for place, (old, new) in enumerate(zip(node.args, args, strict=True))
-            ],
-        )
+        return remake(node, [gated(node, place, new) for place, new in enumerate(args)])
 
-    return rewrite([root], rule)[root]
+    if varies[root] is FALSE:
+        return _cut_off(root)
+    result = rewrite([root], rule)[root]
+    return result if root.op == "where" else _gate(varies[root], result)
 
 
-def _is_sealed(node: Node, live: Node, use: Node) -> bool:
-    """Whether nothing flows into the node, or it lies in the same branch as this use of it."""
-    return node.is_condition or not node.level or (bool(node.args) and live is use)
+def _variation(root: Node) -> dict[Node, Node]:
+    """The condition under which each node changes with an operand."""
+    varies: dict[Node, Node] = {}
+    for node in walk([root]):
+        parts = [_gradient_edge(node, place) & varies[arg] for place, arg in enumerate(node.args)]
+        condition = reduce(Node.__or__, parts) if parts else TRUE
+        if node.op in ("index", "position", "count") or not node.level:
+            condition = FALSE
+        elif node.op == "written":
+            condition = TRUE
+        varies[node] = anywhere(condition) if node.op in REDUCTIONS else condition
+    return varies
+
+
+def _cut_off(node: Node) -> Node:
+    """Below a flat step such as floor a tape would still hand down zeros, for an infinite slope to spoil."""
+    is_plain = node.is_condition or not (node.level and node.args) or node.op == "stop_gradient"
+    return node if is_plain else make("stop_gradient", node)
 
 
 def _gate(condition: Node, node: Node) -> Node:
     return where(condition, node, make("stop_gradient", node))
 
 
-def _spell_out(node: Node, args: list[Node]) -> Node:
+def spell_out(node: Node, args: list[Node]) -> Node:
+    """A rule for `rewrite` that leaves only functions of the formula language."""
     if node.op == "tame":
         # Only an infinite factor is dropped: beside a finite one, the zero still has a slope.
         return where(make("eq", make("abs", args[0]), float("inf")) & make("eq", args[1], 0), 0, args[0])

@@ -15,7 +15,8 @@ REDUCTIONS = ("sum", "max", "min")
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
 }
-CONDITIONS = {*COMPARISONS, "and", "or", "not", "truth", "given", "picked", "in_row"}
+FACTS = ("given", "picked", "in_row")  # about an operand: the target knows them without loading it
+CONDITIONS = {*COMPARISONS, "and", "or", "not", "truth", *FACTS}
 
 
 class Level(IntEnum):
@@ -31,7 +32,7 @@ class Node:
     """An operation on `args`, or a leaf, whose `value` is its number or its name.
 
     The leaves: `const`, `truth`, `param`, `nonzero_param`, `input`, `slope` (a channel weight), `index`,
-    `grad`, `incoming` (the `grad` of an inlined op), `count` (what a loss divides by), `width`, `position`.
+    `grad`, `count` (what a loss divides by), `width`, `position`, and `argument` (of a written backward).
     """
 
     op: str
@@ -208,7 +209,7 @@ def remake(node: Node, args: Sequence[Node]) -> Node:
         return node
     if node.value is None:
         return make(node.op, *args)
-    return intern(node.op, tuple(args), node.value, args[0].level)
+    return intern(node.op, tuple(args), node.value, node.level)
 
 
 def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from .nodes import REDUCTIONS, Level, Node, walk
+from .nodes import FACTS, REDUCTIONS, Level, Node, walk
 from .primitives import PRIMITIVES
 
 _MOST_KEPT = 2  # each kept value costs a row of scratch memory, or of registers
@@ -33,16 +33,13 @@ def schedule(full: Sequence[Node], per_row: Sequence[Node], known: Collection[No
     before the last pass, so a result may overwrite an input.
     """
     order = walk([*full, *per_row], known)
-    depth: dict[Node, int] = {}
-    for node in order:
-        waits = 0 if node in known else max((depth[arg] for arg in node.args), default=0)
-        depth[node] = waits + (node.op in REDUCTIONS and node not in known)
+    depth = depths(order, known)
     inner = [node for node in order if node not in known]
     reductions = [node for node in inner if node.op in REDUCTIONS]
     outer = {node for node in order if node.level < Level.ELEMENT}
 
     needed = {*full, *per_row}
-    for node in inner:
+    for node in (node for node in inner if node.op not in FACTS):
         needed.update(arg for arg in node.args if node not in outer or depth[arg] != depth[node])
     named = [node for node in order if node in outer and node in needed and node.op not in ("const", "truth")]
 
@@ -59,6 +56,15 @@ def schedule(full: Sequence[Node], per_row: Sequence[Node], known: Collection[No
         for stage in range(len(roots))
     )
     return Schedule(passes, () if full else ready(last), tuple(node for ks in keeps for node in ks), cost)
+
+
+def depths(order: Sequence[Node], known: Collection[Node] = ()) -> dict[Node, int]:
+    """How many passes come before each node can be computed."""
+    depth: dict[Node, int] = {}
+    for node in order:
+        waits = 0 if node in known else max((depth[arg] for arg in node.args), default=0)
+        depth[node] = waits + (node.op in REDUCTIONS and node not in known)
+    return depth
 
 
 def _carry_over(roots: list[list[Node]], outer: set[Node]) -> tuple[list[list[Node]], list[list[Node]], int]:

@@ -45,7 +45,7 @@ def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool)
     )
     input_names = [(item.name, item.location) for item in inputs]
     param_names = [(param.name, param.location) for param in op.params]
-    _check_reserved([*input_names, *param_names], reserved_arguments(op), report)
+    _check_reserved([*input_names, *param_names], reserved_arguments(op, package), report)
     _check_names({"an input": input_names, "a param": param_names, "an output": outputs}, report)
     if whole:
         _check_inputs(op, report)

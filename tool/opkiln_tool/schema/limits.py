@@ -9,4 +9,6 @@ FORMULA_DEPTH = 100
 NAME_CHARACTERS = 64  # names become parts of file names
 INLINED_STEPS = 5_000  # names, numbers, operators and calls in one formula, once its calls are inlined
 INLINING_DEPTH = 32
+PASSES = 64  # over a row, in one kernel: each pass computes again what it needs
+INPUTS = 32  # of one op: each has a gradient of its own
 COMBINATIONS = 64  # of the choices of one op's params

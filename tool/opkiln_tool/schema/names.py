@@ -14,7 +14,15 @@ BUILTIN_PACKAGE = "opkiln"
 OPTIMIZER_NAMES = frozenset({"p", "grad", "step", "params", "state", "state_dict", "load_state_dict", "self"})
 _ARGUMENTS = frozenset({"out", "axis", "wanted", "upstream", "dim"})
 _MODULES = frozenset({"optim", "torch"})
-_BUILTIN_EXPORTS = frozenset({"Tensor", "GradientTape", "grad", "value_and_grad", "custom_gradient"})
+_BUILTIN_EXPORTS = frozenset(
+    {"GradientTape", "Tensor", "concatenate", "cpu_info", "custom_gradient", "detect_anomaly", "grad"}
+    | {"get_num_threads", "matmul", "release_memory", "set_num_threads", "stack", "value_and_grad"}
+)
+_TENSOR_ATTRIBUTES = frozenset(
+    {"T", "astype", "data", "detach", "device", "dtype", "item", "mT", "ndim", "numpy", "ravel", "reshape"}
+    | {"requires_grad", "shape", "size", "swapaxes", "to", "tolist", "transpose"}
+    | {"all", "any", "argmax", "argmin"}
+)
 _IMPORTED = frozenset(
     {"numpy", "ml_dtypes", "platformdirs", "cupy", "torch", "opkiln_runtime", "opkiln_tool"}
 )
@@ -41,10 +49,15 @@ def package_fault(name: str) -> str:
     return name_fault(name)
 
 
-def reserved_arguments(op: Op) -> frozenset[str]:
-    """The arguments that the generator adds to this op's functions."""
+def reserved_arguments(op: Op, package: str) -> frozenset[str]:
+    """The arguments that the generator adds to this op's functions, and the functions that those call."""
     added = {"dtype": op.dtype_argument, "reduction": op.loss is not None, "keepdims": op.axis == "any"}
-    return _ARGUMENTS | {name for name, present in added.items() if present}
+    added["self"] = package == BUILTIN_PACKAGE  # whose ops are methods too
+    return (
+        _ARGUMENTS
+        | {f"{op.name}_backward", f"record_{op.name}"}
+        | {name for name, present in added.items() if present}
+    )
 
 
 def clashes(package: str, sections: Mapping[str, Mapping[str, Node]]) -> Iterator[Problem]:
@@ -55,6 +68,7 @@ def clashes(package: str, sections: Mapping[str, Mapping[str, Node]]) -> Iterato
         taken[f"record_{name}"] = f"the tape function of op {quoted(name)}"
     if package == BUILTIN_PACKAGE:
         taken |= {name: f"{package}.{name}" for name in _BUILTIN_EXPORTS}
+        taken |= {name: f"Tensor.{name}" for name in _TENSOR_ATTRIBUTES}
     files = {name: f'the module "{name}"' for name in _MODULES}
 
     for section, entries in sections.items():

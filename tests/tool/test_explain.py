@@ -1,0 +1,79 @@
+"""`opkiln explain`."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opkiln as ok
+import opkiln_tool
+from opkiln_tool.cli import main
+from opkiln_tool.explain import explain_op, explain_optimizer
+from opkiln_tool.generate import analyse_schema
+from opkiln_tool.schema.validate import data_file
+
+BUILTIN = data_file("ml_training.json")
+
+
+@pytest.fixture(scope="module")
+def analysed():
+    return analyse_schema(BUILTIN)
+
+
+def test_a_users_op(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("ops.yaml").write_text(
+        "schema_version: 1\npackage: mine\nops:\n  unit:\n    doc: Sums to 1.\n"
+        "    formula: [total = sum(x), x / total]\n"
+    )
+    assert main(["generate", "ops.yaml", "--out", "src"]) == 0
+    capsys.readouterr()
+    assert main(["explain", "unit", "--schema", "ops.yaml"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("mine.unit: Sums to 1.\n")
+    assert "The tape saves:\n  x\n  1 value for each row\n" in out
+    assert "forward: 2 passes over a row; 8 bytes per element (reads x; writes result)\n" in out
+    assert (
+        "on a tape: 2 passes over a row; 12 bytes per element (reads x, grad; writes dx) and 4 per row\n"
+        in out
+    )
+    assert out.endswith(
+        "  ops.yaml:4:3\n  src/mine/_ops/unit.py\n  src/mine/_cpu/unit.cpp\n  src/mine/_cuda/unit.cu\n"
+    )
+
+
+def test_built_in_entries_from_any_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["explain", "Adam"]) == 0
+    out = capsys.readouterr().out
+    assert "28 bytes per element (reads p, grad, m, v; writes p, m, v)" in out
+    assert all(Path(line.strip()).is_file() for line in out.splitlines()[-3:])
+    assert main(["explain", "gleu"]) == 2
+    assert 'did you mean "gelu"?' in capsys.readouterr().err
+
+
+def as_written(analysis):
+    """The op's entry, with the backward that `explain` prints as its own."""
+    entry = json.loads(BUILTIN.read_text())["ops"][analysis.op.name]
+    text = re.search(r"^Backward.*\n((?:  .*\n)+)", "\n".join(explain_op(analysis)), re.MULTILINE)[1]
+    lines = [line.strip() for line in text.splitlines() if not line.startswith("  #")]
+    entry.pop("operator", None)
+    return entry | {"backward": {item.name: [*lines, f"d{item.name}"] for item in analysis.float_inputs}}
+
+
+def test_every_printed_backward_is_a_formula(analysed):
+    ops = {f"my_{name}": as_written(analysis) for name, analysis in analysed.ops.items()}
+    assert len(analyse_schema({"schema_version": 1, "package": "mine", "ops": ops}).ops) == len(ops)
+    assert all(list(explain_optimizer(rule)) for rule in analysed.optimizers.values())
+
+
+@pytest.mark.parametrize("name", ["gelu", "pow", "layer_norm", "cross_entropy"])
+def test_the_printed_backward_is_the_gradient(analysed, name):
+    analysis, rng = analysed.ops[name], np.random.default_rng(0)
+    mine = opkiln_tool.load({"schema_version": 1, "package": "mine", "ops": {"f": as_written(analysis)}})
+    inputs = [rng.uniform(0.1, 2, (3, 4)) if i.kind != "index" else [1, -100, 3] for i in analysis.op.inputs]
+    grad = 0.7 if analysis.op.loss else rng.standard_normal((3, 4))
+    expected = getattr(ok, f"{name}_backward")(*inputs, grad)
+    np.testing.assert_allclose(mine.f_backward(*inputs, grad), expected, rtol=1e-12, atol=1e-14)

@@ -1,0 +1,58 @@
+"""show an op's derived backward, what the tape saves, its passes and traffic, and where its sources are"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+from . import OK, CommandError
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="OP", help="an op or an optimiser")
+    parser.add_argument(
+        "--schema", type=Path, metavar="SCHEMA", help="the schema that has it (default: the built-in one)"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..emit.kernels import TARGETS
+    from ..explain import explain_op, explain_optimizer
+    from ..generate import analyse_schema
+    from ..schema.problems import suggestion
+    from ..schema.validate import data_file
+
+    name = arguments.name
+    analysed = analyse_schema(arguments.schema or data_file("ml_training.json"))
+    schema = analysed.schema
+    if name in analysed.ops:
+        lines = explain_op(analysed.ops[name])
+    elif name in analysed.optimizers:
+        lines = explain_optimizer(analysed.optimizers[name])
+    else:
+        hint = suggestion(name, [*schema.ops, *schema.optimizers])
+        if not hint and not arguments.schema:
+            hint = "; for one of your own, give --schema"
+        raise CommandError(f'{arguments.schema or "opkiln"} has no op or optimiser "{name}"{hint}')
+
+    entry = schema.ops.get(name) or schema.optimizers[name]
+    print(
+        f"{schema.package}.{'optim.' * (name in schema.optimizers)}{name}",
+        *entry.doc.splitlines()[:1],
+        sep=": ",
+    )
+    print(*lines, sep="\n")
+    folder = _folder(schema.package, name)
+    print("\nSources:" if folder else "\nSources, in the folder given to `opkiln generate --out`:")
+    files = [f"_ops/{name}.py", *(f"_{target}/{name}.{suffix}" for target, suffix in TARGETS.items())]
+    print(
+        f"  {entry.location}", *(f"  {(folder or Path(schema.package)) / file}" for file in files), sep="\n"
+    )
+    return OK
+
+
+def _folder(package: str, name: str) -> Path | None:
+    """Where the package with this op is, if it is installed or in one of the usual places."""
+    spec = importlib.util.find_spec(package)
+    installed = spec.submodule_search_locations if spec else None
+    folders = [*map(Path, installed or ()), *(Path(out, package) for out in ("src", "generated", "."))]
+    return next((folder for folder in folders if (folder / "_ops" / f"{name}.py").is_file()), None)
