@@ -70,7 +70,8 @@ def kind_of(value: object) -> str:
 
 
 def as_number(op: str, name: str, value: Any) -> float:
-    is_scalar = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
+    # A tuple, because torch.compile traces this and cannot make a union of NumPy's types.
+    is_scalar = isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0
     if not (isinstance(value, numbers.Real) or (is_scalar and np.can_cast(value.dtype, np.float64))):
         raise TypeError(f"{op}: {name} must be a number, got {kind_of(value)}")
     try:

@@ -8,7 +8,7 @@ import torch
 from ..description import Op
 from .layout import Settings
 
-SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, bool[] wanted"
+SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"
 
 
 class Call(NamedTuple):
@@ -17,7 +17,7 @@ class Call(NamedTuple):
     keepdim: bool
     dtype: torch.dtype | None
     reduction: str
-    wanted: list[bool]  # a backward's; otherwise empty
+    wanted: list[bool]  # a backward's; otherwise empty. `torch.jit.trace` takes no list of bools.
 
     def operands(self, op: Op, tensors: Sequence[Any]) -> list[Any]:
         """The tensors, with the inputs that are numbers in their places."""

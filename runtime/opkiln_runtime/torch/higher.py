@@ -22,34 +22,33 @@ def gradients(
 ) -> list[Any]:
     """The gradient of each of a backward's operands, given those of its results."""
     slots = [slot for slot in range(len(tensors)) if needed[slot]]
+    places = [place for place, grad in enumerate(incoming) if call.wanted[place] and grad is not None]
 
-    def weighted_total(*sources: torch.Tensor) -> Any:
+    def slopes(*sources: torch.Tensor) -> list[Any]:
+        """The gradients, before each is summed to the shape of its input."""
         replaced = dict(zip(slots, sources, strict=True))
         again = _Recomputation(kernels, [replaced.get(*pair) for pair in enumerate(tensors)], call)
-        total = again.number(0)
-        for place, slot in enumerate(kernels.backward.floats):
-            if call.wanted[place] and incoming[place] is not None:
-                slope = again.whole(_over_torch(kernels.gradients[place])(again))
-                total = total + (slope * again.aligned(incoming[place], slot)).sum()
-        return total
+        return [again.whole(_over_torch(kernels.gradients[place])(again)) for place in places]
 
-    found = dict(zip(slots, _differentiate(weighted_total, [tensors[slot] for slot in slots]), strict=True))
+    spread = _Recomputation(kernels, tensors, call)
+    weights = [spread.whole(spread.aligned(incoming[p], kernels.backward.floats[p])) for p in places]
+    found = dict(zip(slots, _pull_back(slopes, [tensors[slot] for slot in slots], weights), strict=True))
     return [found.get(slot) for slot in range(len(tensors))]
 
 
-def _differentiate(function: Callable[..., Any], sources: Sequence[torch.Tensor]) -> Sequence[Any]:
+def _pull_back(function: Callable[..., Any], sources: Sequence[Any], weights: list[Any]) -> Sequence[Any]:
     if torch._C._are_functorch_transforms_active():
-        total, pull_back = torch.func.vjp(function, *sources)[:2]
-        return pull_back(torch.ones_like(total))
+        return torch.func.vjp(function, *sources)[1](weights)
     is_recorded = torch.is_grad_enabled()
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         # An alias takes only the gradient that reaches it here, even if one source was computed from another.
         aliases = [source.view_as(source) for source in sources]
         aliases = [alias if alias.requires_grad else alias.detach().requires_grad_() for alias in aliases]
-        total = function(*aliases)
-        if not total.requires_grad:
-            return [None] * len(sources)
-        return torch.autograd.grad(total, aliases, create_graph=is_recorded, allow_unused=True)
+        pairs = [pair for pair in zip(function(*aliases), weights, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(sources)
+    results, weights = map(list, zip(*pairs, strict=True))
+    return torch.autograd.grad(results, aliases, weights, create_graph=is_recorded, allow_unused=True)
 
 
 def _over_torch(function: Any) -> Any:

@@ -47,7 +47,7 @@ def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted) -> dict[s
     if kernel.op.loss:
         options["reduction"] = reduction
     if wanted:
-        options["wanted"] = wanted
+        options["wanted"] = tuple(map(bool, wanted))
     return options
 
 

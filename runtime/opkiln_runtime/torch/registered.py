@@ -49,12 +49,15 @@ class Registered:
         schema = f"({operands}, {SCHEMA}) -> {results}"
         # The hash keeps versions of a formula apart, in one process and in the compiler's cache on disk.
         overload = f"{kernel.entry.name}_{hashlib.sha256((version + schema).encode()).hexdigest()[:8]}"
-        while (name := f"{kernel.op.name}.{overload}") in _names:
+        stem = kernel.op.name
+        if stem == "name" or stem.endswith("_"):  # the namespace's own attribute; PyTorch's mark of in place
+            stem += "_op"
+        while (name := f"{stem}.{overload}") in _names:
             overload += "_again"
         _names.add(name)
 
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))  # type: ignore[no-untyped-call]
-        self.op = getattr(getattr(torch.ops.opkiln, kernel.op.name), overload)
+        self.op = getattr(getattr(torch.ops.opkiln, stem), overload)
         self._function = self._make_function()
         # `register_autograd` does not work under torch.func, and drops forward-mode tangents unsaid.
         for key, function in {
