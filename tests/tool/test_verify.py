@@ -113,6 +113,18 @@ def test_a_one_pass_variance_is_pointed_out(verify):
     assert "write mean((u - mean(u)) ** 2)" in text
 
 
+@pytest.mark.parametrize("formula", ["x ** 0.01", "abs(x) ** 1.7", "x * x * exp(x)", "9000 * x * ndtr(x)"])
+def test_kernels_keep_the_limits_at_tiny_bases_and_far_tails(verify, formula):
+    status, text = verify(one_op(formula))
+    assert status == 0, text
+
+
+def test_a_derived_gradient_that_cancels_is_mended_by_a_written_one(verify):
+    status, text = verify(one_op("x + sin(x) ** 2"))
+    assert (status, "a written backward can give it a stable form" in text) == (1, True)
+    assert verify(one_op("x + sin(x) ** 2", "2 * sin(x + pi / 4) ** 2 * grad"))[0] == 0
+
+
 def test_stable_forms_get_no_advice():
     for formula in ("softplus(x)", "layer_norm(x)", "softmax(x)", "logsumexp(x)", "mish(x)", "gelu(x)"):
         (subject,) = subjects(analyse_schema(HEAD + one_op(formula)), "f")

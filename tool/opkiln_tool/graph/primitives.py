@@ -63,7 +63,12 @@ def _power_slope(d: Node, _: Node, a: Node, b: Node) -> Node:
     """b * a ** (b - 1). Under 1/2, b - 1 would round and its power could overflow, so this divides by a."""
     if b.op == "const" and (2 * b.value).is_integer():
         return d * (b * make("pow", a, b - 1))
-    divides = (b < 0.5) & (a > 0) & (a < math.inf)
+    ordinary = (a > 0) & (a < math.inf)
+    if b.op == "const" and b.value > 0.5:
+        # In float32 the number b - 1 would round apart from b itself. Half of b rounds alike.
+        power = make("pow", a, where(ordinary, b / 2, b - 1))
+        return d * (b * where(ordinary, power / a * power, power))
+    divides = (b < 0.5) & ordinary
     return d * (b * make("pow", a, where(divides, b, b - 1)) / where(divides, a, 1))
 
 

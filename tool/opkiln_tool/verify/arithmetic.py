@@ -130,7 +130,8 @@ class Precise(Arithmetic):
             numbers = tuple(map(mp.convert, numbers))
             return mp.nan if count == 1 and mp.isnan(numbers[0]) else mp.convert(function(*numbers))
 
-        return np.frompyfunc(each, count, 1)
+        lifted: Callable[..., Array] = np.frompyfunc(each, count, 1)
+        return lifted
 
     def _power(self, base: Any, exponent: Any) -> Any:
         mp = self._mp

@@ -16,6 +16,7 @@ from .subjects import Subject
 
 _ULPS = 4  # of the batch's largest result
 _TIMES_STEPWISE = 2
+_NEAR_MISS = 4  # times the limit
 _LOST = 2.0**14  # ULP of the largest result, which is a thousandth of it in float32
 _LONG_IS_LONGER = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
 
@@ -62,7 +63,15 @@ class Rows:
             grads = [batch.grads[0].reshape(())]
         return runner.routes(batch.inputs, grads, {**batch.settings, **batch.options})
 
-    def judge(self, routes: Mapping[str, Sequence[Array]]) -> Iterator[Finding]:
+    def findings(self, runner: Runner) -> list[Finding]:
+        found = list(self._judge(self.run(runner)))
+        worst = max((finding.share for finding in found if finding.failed), default=0)
+        # The limit compares two rounding errors. Where a few rows set both, a near miss is NumPy's luck.
+        if 1 < worst < _NEAR_MISS and self.batch.larger:
+            return Rows(self.subject, self.dtype, self.batch.larger()).findings(runner)
+        return found
+
+    def _judge(self, routes: Mapping[str, Sequence[Array]]) -> Iterator[Finding]:
         reference = self._exact if self._needs_range else self._quick
         if any((abs(high) > np.finfo(self._wide).max).any() for high, _ in reference):
             return  # the largest result is infinite, and so is the batch's limit
@@ -71,12 +80,18 @@ class Rows:
                 if got is None:
                     continue
                 finding = self._worst(place, got, *reference[place], route)
-                if 1 < finding.share < 2 and self.dtype.itemsize == 8:  # the quick erf has no digits to spare
+                if 1 < finding.share < 2 and self._has_no_spare_digits:
                     finding = self._worst(place, got, *self._exact[place], route)
                 yield finding
                 if finding.error > _LOST and not finding.failed and advice(self.subject.nodes):
                     # Within the limit only because the formula is as far off when NumPy takes its steps.
                     yield replace(finding, limit=_ULPS, binding=False)
+
+    @property
+    def _has_no_spare_digits(self) -> bool:
+        """The quick reference's error functions are float64's."""
+        uses = any(node.op in ("erf", "erfc", "ndtr") for node in self.subject.nodes)
+        return uses and self.dtype.itemsize == 8
 
     @cached_property
     def _needs_range(self) -> bool:

@@ -48,5 +48,5 @@ def check(
     with np.errstate(all="ignore"):
         for case in cases(subject, dtype, density):
             for outcome, xp in zip(outcomes, devices.values(), strict=True):
-                outcome.findings.extend(case.judge(case.run(Runner(package, xp, subject, dtype))))
+                outcome.findings.extend(case.findings(Runner(package, xp, subject, dtype)))
     return outcomes

@@ -1,6 +1,6 @@
 """Units in the last place, and what one check found."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +13,8 @@ DType: TypeAlias = np.dtype[Any]
 DTYPES: dict[str, DType] = {
     np.dtype(kind).name: np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
 }
+
+finfo: Callable[[DType], Any] = ml_dtypes.finfo  # NumPy's does not know bfloat16
 
 HELD_UP_TO = 1e4  # past this size of input, a user's formula gets a warning and no failure
 
@@ -27,7 +29,7 @@ def stored(values: Array, dtype: DType) -> Array:
 
 
 def spacing(values: Array, dtype: DType) -> Array:
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     size = np.fmin(np.fmax(abs(values), float(info.tiny)), float(info.max))
     return np.ldexp(1.0, np.frexp(size)[1] - 1 - info.nmant)
 
@@ -40,7 +42,7 @@ def ulp(values: Array, dtype: DType, grad: Array = 1.0) -> Array:
 
 def distance(got: Array, high: Array, low: Array, dtype: DType) -> Array:
     """How far results are from high + low. Infinity lies one step past the largest number."""
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     top = float(info.max) if dtype.itemsize == 8 else 2.0**info.maxexp
     gap = abs(np.clip(got, -top, top) - np.clip(high, -top, top) - np.where(abs(high) < top, low, 0))
     return np.where(np.isnan(got) & np.isnan(high), 0, np.where(np.isnan(gap), np.inf, gap))

@@ -79,7 +79,7 @@ def _by_width(runner: Runner, values: Any, gradients: Any, errors: Any) -> None:
             style = {"color": f"C{place}", "markersize": 2, "label": subject.quantities[place]}
             panel.plot(along.ravel(), got.ravel(), ".", **style)
             panel.set_xlabel(label)
-    found = [list(case.judge(case.run(runner))) for case in cases]
+    found = [case.findings(runner) for case in cases]
     for place, quantity in enumerate(subject.quantities):
         shares = [max((f.share for f in each if f.quantity == quantity), default=np.nan) for each in found]
         errors.plot(np.minimum(shares, _OFF_THE_CHART), "o", color=f"C{place}", label=quantity)

@@ -4,7 +4,7 @@ float64 is the quick reference for the narrower dtypes. mpmath decides every flo
 others, and a sample of those where the quick reference cancels or overflows as the kernel may.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +50,7 @@ class Points:
         self._everything = everything = np.arange(inputs.shape[1])
         # A tail that has underflowed cannot be brought back by a huge second input, in any formula.
         self._unary_builtin = subject.builtin and len(inputs) == 1
-        self._binding = self._unary_builtin | ~(abs(inputs) > HELD_UP_TO).any(0)
+        self._binding: Array = self._unary_builtin | ~(abs(inputs) > HELD_UP_TO).any(0)
         usual = all(p.default == {**settings, **subject.choices}[p.name] for p in subject.entry.params)
         self._tight = self._unary_builtin and usual and dtype.itemsize > 2
         largest = np.max([abs(columns[grad.value]) for grad in subject.grads] or [1.0], axis=0)
@@ -144,7 +144,8 @@ class Points:
         routes = runner.routes(inputs, grads, self.settings)
         return {route: [array.ravel() for array in arrays] for route, arrays in routes.items()}
 
-    def judge(self, routes: Mapping[str, Sequence[Array]]) -> Iterator[Finding]:
+    def findings(self, runner: Runner) -> Iterator[Finding]:
+        routes = self.run(runner)
         self._refine(np.flatnonzero(self._infinite & ~self._settled)[:_DOUBTFUL_SAMPLE], settle=True)
         for route, arrays in routes.items():
             for place, got in enumerate(arrays):

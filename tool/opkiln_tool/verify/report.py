@@ -59,6 +59,8 @@ def notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
     for name in subject.written:
         if failures and f"d/d{name}" in quantities and name not in subject.surrogates:
             yield f"  the written backward of {name} is not the derivative there; leave it out to derive it"
+    if failures and not (hints or subject.written) and all(finding.is_gradient for _, finding in failures):
+        yield "  the derived gradient loses its digits there; a written backward can give it a stable form"
     if not failures and not hints:
         yield f"  a formula is held to the limits for inputs up to {HELD_UP_TO:g} in size"
 

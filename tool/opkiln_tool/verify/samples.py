@@ -1,21 +1,21 @@
 """The inputs that an op is tried on. They are the same on every run."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..graph.nodes import Level
 from ..schema.model import Op, Optimizer
 from .arithmetic import Array
-from .measure import DType, spacing, stored
+from .measure import DType, finfo, spacing, stored
 from .subjects import Subject
 
-WIDTHS = (7, 31, 32, 33, 200, 4099)  # kernels change their method at a warp's 32 lanes, and for wide rows
-_BATCH = 4096  # elements: enough for the largest error in a batch to be no matter of luck
+_WIDTHS = (7, 31, 32, 33, 200, 4099)  # kernels change their method at a warp's 32 lanes, and for wide rows
+_BATCH = 4096  # elements
 
 
 def points(subject: Subject, dtype: DType, settings: Mapping[str, float], count: int) -> dict[str, Array]:
@@ -49,7 +49,7 @@ def points(subject: Subject, dtype: DType, settings: Mapping[str, float], count:
 
 
 def _edges(dtype: DType, marks: list[float]) -> Array:
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     extremes = map(float, (info.smallest_subnormal, info.tiny, info.max))
     sizes = np.unique(np.abs([0, *marks, *extremes, 9984, np.inf]))
     return np.array([*sizes, *-sizes, np.nan])
@@ -57,7 +57,7 @@ def _edges(dtype: DType, marks: list[float]) -> Array:
 
 def _spread(random: np.random.Generator, dtype: DType, count: int) -> Array:
     """Ordinary values, the tails of exponentials, and every size that the dtype has."""
-    info, part = ml_dtypes.finfo(dtype), count // 8
+    info, part = finfo(dtype), count // 8
     tail = 760 if dtype.itemsize == 8 else 110
     sizes = [
         random.uniform(0, 4, count - 6 * part),
@@ -79,20 +79,19 @@ class Batch:
     inputs: dict[str, Array]  # as they are passed; None if absent
     grads: list[Array]  # a per-row one still has its axis
     settings: Mapping[str, float]
-    options: dict[str, Any] = field(default_factory=dict)
-    binding: bool = True
+    options: dict[str, Any]
+    binding: bool
+    larger: Callable[[], "Batch"] | None  # more rows of the same kind
 
 
-def batches(subject: Subject, dtype: DType, widths: tuple[int, ...] = WIDTHS) -> Iterator[Batch]:
+def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:
     op = subject.entry
     if not isinstance(op, Op) or (subject.is_elementwise and len(op.inputs) == 1):
         return
-    random = np.random.default_rng(0)
 
-    def batch(
-        width: int, mean: float = 0, spread: float = 2, choice: int = 0, size: int = _BATCH, **how: Any
-    ) -> Batch:
-        shape, settings = (max(size // width, 4), width), subject.settings[choice]
+    def batch(width: int, mean: float = 0, spread: float = 2, choice: int = 0, **how: Any) -> Batch:
+        shape, settings = (max(_BATCH // width, 4) * how.get("times", 1), width), subject.settings[choice]
+        random = np.random.default_rng([*shape, int(abs(mean) + spread), choice])
         inputs: dict[str, Array] = {}
         for item in op.inputs:
             first = item is subject.floats[0]
@@ -102,7 +101,7 @@ def batches(subject: Subject, dtype: DType, widths: tuple[int, ...] = WIDTHS) ->
                 inputs[item.name] = None
             else:
                 shared = item.kind != "plain" or (subject.is_elementwise and not first)
-                values = random.normal(*((mean, spread) if first else (0, 1)), shape[shared:])
+                values = random.normal(mean if first else 0, spread if first else 1, shape[shared:])
                 if subject.is_elementwise:  # no poles, where one term would make up the whole sum
                     values = np.clip(abs(values), 0.5, 3) * (np.sign(values) if first else 1)
                 inputs[item.name] = stored(values, dtype)
@@ -113,10 +112,11 @@ def batches(subject: Subject, dtype: DType, widths: tuple[int, ...] = WIDTHS) ->
         if reduction != "none":
             grads = [np.full((1, 1), -1.5)]
         text = f"shape {shape}, mean {mean:g}, spread {spread:g}" + ", absent inputs" * ("absent" in how)
-        return Batch(text, shape, inputs, grads, settings, options, subject.builtin or spread < 1e4)
+        larger = None if "times" in how else partial(batch, width, mean, spread, choice, times=16, **how)
+        return Batch(text, shape, inputs, grads, settings, options, subject.builtin or spread < 1e4, larger)
 
     if subject.axis:
-        yield from map(batch, widths)
+        yield from map(batch, _WIDTHS)
     yield from (batch(33, choice=choice) for choice in range(bool(subject.axis), len(subject.settings)))
     if any(item.default is not None for item in op.inputs):
         yield batch(33, absent=True)

@@ -1,0 +1,63 @@
+"""Every entry of the built-in schema is held to its formula by the checker behind `opkiln verify`."""
+
+import zlib
+from functools import lru_cache
+
+import numpy as np
+import pytest
+
+import opkiln as ok
+from opkiln_tool.generate import analyse_schema
+from opkiln_tool.schema.validate import data_file
+from opkiln_tool.verify.check import cases
+from opkiln_tool.verify.measure import DTYPES
+from opkiln_tool.verify.running import Runner
+from opkiln_tool.verify.subjects import subjects
+
+SCHEMA = analyse_schema(data_file("ml_training.json"))
+SUBJECTS = {s.label: s for name in (*SCHEMA.ops, *SCHEMA.optimizers) for s in subjects(SCHEMA, name)}
+ACTIVATIONS = {"relu", "sigmoid", "tanh", "silu", "mish", "softplus", "gelu", "leaky_relu", "elu", "celu"}
+ACTIVATIONS |= {"selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6"}
+IN_EVERY_DTYPE = ACTIVATIONS | {"prelu", "softmax", "log_softmax", "logsumexp"}
+
+
+def variants():
+    """Each variant costs its compilation, so most ops get float32 and one more dtype unless `slow` is on."""
+    for label, subject in SUBJECTS.items():
+        second = ("float16", "bfloat16", "float64")[zlib.crc32(label.encode()) % 3]
+        for dtype in DTYPES:
+            quick = subject.entry.name in IN_EVERY_DTYPE or dtype in ("float32", second)
+            for device in ("cpu", "cuda"):
+                yield pytest.param(label, dtype, device, marks=() if quick else pytest.mark.slow)
+
+
+@lru_cache(1)  # the devices come one after the other, and share the reference
+def referenced(label, dtype, density):
+    return list(cases(SUBJECTS[label], DTYPES[dtype], density))
+
+
+def findings(label, dtype, device, density=1):
+    runner = Runner(ok, device.xp, SUBJECTS[label], DTYPES[dtype])
+    with np.errstate(all="ignore"):
+        return [found for case in referenced(label, dtype, density) for found in case.findings(runner)]
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype", "device"), list(variants()), indirect=["device"], scope="function"
+)
+def test_values_and_gradients_are_within_the_limits(label, dtype, device):
+    found = findings(label, dtype, device)
+    subject = SUBJECTS[label]
+    assert {each.quantity for each in found} == set(subject.quantities)
+    assert [each for each in found if each.failed] == []
+    if subject.entry.name in ACTIVATIONS:
+        assert all(each.binding for each in found)
+        if dtype in ("float32", "float64") and label != "gelu[tanh]":
+            assert found[0].limit == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("label", [label for label, subject in SUBJECTS.items() if subject.is_elementwise])
+def test_a_denser_sample_is_within_the_limits(device, label, dtype):
+    assert [each for each in findings(label, dtype, device, density=8) if each.failed] == []
