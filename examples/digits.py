@@ -7,6 +7,7 @@ import time
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 from tqdm import trange
 
 import opkiln as ok
@@ -72,4 +73,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # Products this small gain nothing from threads, and on a busy machine OpenBLAS's wait for each other.
+    with threadpool_limits(1, "blas"):
+        main()

@@ -15,10 +15,10 @@ def check():
 """
 
 
-def start(code, **environment):
+def start(code, python=(sys.executable,), **environment):
     """`code` may use `np`, `ok` and `check()`, which runs a threaded kernel. A None unsets its variable."""
     merged = {name: str(value) for name, value in (os.environ | environment).items() if value is not None}
-    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
+    command = [*python, "-c", PRELUDE + textwrap.dedent(code)]
     return subprocess.Popen(command, env=merged, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 

@@ -20,7 +20,7 @@ WORKOUT = """
     rng = np.random.default_rng(0)
     x = rng.standard_normal((301, 203), np.float32)
     wide, short, target = x.astype(float), x[:, :7], rng.integers(0, 203, 301)
-    close = lambda got, expected, slack=1e-5: np.testing.assert_allclose(got.astype(float), expected, slack, slack)
+    close = lambda got, want, slack=1e-5: np.testing.assert_allclose(got.astype(float), want, slack, slack)
     softmax = lambda v, axis: np.exp(v) / np.exp(v).sum(axis, keepdims=True)
 
     close(ok.silu(x[::2, ::3]), (wide / (1 + np.exp(-wide)))[::2, ::3])
@@ -55,6 +55,20 @@ def test_the_cc_extra_serves_where_there_is_no_compiler(usual):
     if not importlib.util.find_spec("ziglang"):
         pytest.skip("ziglang is not installed")
     assert scripts.run(WORKOUT, CXX=None, PATH="")[0].split() == usual
+
+
+@pytest.mark.slow
+def test_aarch64_under_qemu_gives_the_same_bits(usual, request):
+    if not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-g++", "apt-get"])):
+        pytest.skip("it needs Debian's qemu-user and g++-aarch64-linux-gnu")
+    root = request.config.cache.mkdir("aarch64")
+    if not (root / "wheels").exists():
+        subprocess.run([HERE / "make_arm_root.sh", root], check=True)
+    python = ["qemu-aarch64", "-L", str(root), str(root / "usr/bin/python3")]
+    paths = os.pathsep.join([os.environ["PYTHONPATH"], str(root / "wheels")])
+    process = scripts.start(WORKOUT + "    check()", python, CXX="aarch64-linux-gnu-g++", PYTHONPATH=paths)
+    words = scripts.finish(process)[0].split()
+    assert (words[1], words[-1]) == ("neon,", usual[-1])
 
 
 @pytest.mark.slow

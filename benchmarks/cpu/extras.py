@@ -1,0 +1,194 @@
+"""Layouts, scaling, whole training steps and start-up. Each gives rows of (what, result, target, met)."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import opkiln as ok
+from timing import race
+
+Row = tuple[str, str, str, bool]
+HERE = Path(__file__).parent
+sys.path.append(str(HERE.parent.parent / "examples"))
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def _against_eager(
+    what: str, ours: Callable[[], object], eager: Callable[[], object], target: float = 1
+) -> Row:
+    np.testing.assert_allclose(np.asarray(ours()), np.asarray(eager()), rtol=1e-3, atol=1e-5)
+    times = race({"ours": ours, "eager": eager})
+    ratio = times["eager"] / times["ours"]
+    return f"{what}: PyTorch eager's time over ours", f"{ratio:.2f}", f"at least {target}", ratio >= target
+
+
+def relu_against_a_copy() -> Iterator[Row]:
+    x, threads = _normal(2**24), ok.get_num_threads()
+    out = ok.relu(x)
+    pieces = np.array_split(out, threads), np.array_split(x, threads)
+    with ThreadPoolExecutor(threads) as pool:
+        copies = {
+            "numpy": lambda: list(pool.map(np.copyto, *pieces)),
+            "torch": partial(torch.from_numpy(out).copy_, torch.from_numpy(x)),
+        }
+        times = race({"ours": partial(ok.relu, x, out=out), **copies})
+    ratio = times.pop("ours") / min(times.values())
+    yield (
+        "relu at 16M with `out=`: our time over a threaded copy's",
+        f"{ratio:.2f}",
+        "at most 1.1",
+        ratio <= 1.1,
+    )
+
+
+def layouts() -> Iterator[Row]:
+    x, y, column = _normal(1000, 1000), _normal(1000, 1001)[:, 1:].copy(), _normal(1000, 1)
+    tx, ty, tcolumn = map(torch.from_numpy, (x, y, column))
+    yield _against_eager("gelu of a transposed 1M", partial(ok.gelu, x.T), partial(F.gelu, tx.T))
+    yield _against_eager("`x + y.T` at 1M", partial(ok.add, x, y.T), partial(torch.add, tx, ty.T))
+    yield _against_eager("`x * column` at 1M", partial(ok.mul, x, column), partial(torch.mul, tx, tcolumn))
+    yield _against_eager(
+        "softmax over the first axis of 1M", partial(ok.softmax, x, 0), partial(tx.softmax, 0)
+    )
+
+
+def softmax_from_its_output() -> Iterator[Row]:
+    y, grad = ok.softmax(_normal(256, 1024)), _normal(256, 1024)
+    theirs = partial(torch._softmax_backward_data, *map(torch.from_numpy, (grad, y)), -1, torch.float32)
+    ours = partial(ok.softmax_backward_from_output, y, grad)
+    yield _against_eager("`softmax_backward_from_output` at 256K", ours, theirs)
+
+
+def scaling() -> Iterator[Row]:
+    def chain(length: int) -> None:
+        x = y = ok.Tensor(np.ones(4, np.float32), requires_grad=True)
+        with ok.GradientTape() as tape:
+            for _ in range(length):
+                y = y.tanh()
+        tape.gradient(y, x, x.data)
+
+    x = _normal(81920, 1024)
+    for what, small, large in [
+        ("elements (gelu, from 8M)", partial(ok.gelu, x[:8192]), partial(ok.gelu, x)),
+        ("rows (softmax, from 8192)", partial(ok.softmax, x[:8192]), partial(ok.softmax, x)),
+        ("tape length (from 5,000)", partial(chain, 5_000), partial(chain, 50_000)),
+    ]:
+        small(), large()
+        times = race({"small": small, "large": large})
+        ratio = times["large"] / times["small"]
+        yield f"ten times the {what}: times the time", f"{ratio:.1f}", "about 10", ratio <= 12
+    ok.release_memory()
+
+
+def beside_blas() -> Iterator[Row]:
+    a, x = _normal(512, 512), _normal(512, 512)
+
+    def product_after(before: Callable[[], object]) -> float:
+        before()
+        start = time.perf_counter()
+        a @ a
+        return time.perf_counter() - start
+
+    def alone() -> None:
+        threads = ok.get_num_threads()
+        ok.set_num_threads(1)
+        ok.gelu(x)
+        ok.set_num_threads(threads)
+
+    pairs = [(product_after(partial(ok.gelu, x)), product_after(alone)) for _ in range(200)]
+    ratio = np.divide(*np.median(pairs, axis=0))
+    what = "a matrix product after a threaded op: its time over that after an unthreaded one"
+    yield what, f"{ratio:.2f}", "about 1", bool(ratio <= 1.1)
+
+
+def digits_step() -> Iterator[Row]:
+    import digits
+
+    images, labels = _normal(digits.BATCH, 64), np.arange(digits.BATCH) % 10
+    layers = digits.make_layers(np.random.default_rng(0))
+    theirs = [[torch.tensor(p, requires_grad=True) for p in (w.data.T.copy(), b.data)] for w, b in layers]
+    optimizer = torch.optim.AdamW([p for layer in theirs for p in layer], fused=True)
+    batch, targets = torch.from_numpy(images), torch.from_numpy(labels)
+
+    def eager() -> torch.Tensor:
+        x = batch
+        for layer in theirs[:-1]:
+            x = F.gelu(F.linear(x, *layer))
+        loss = F.cross_entropy(F.linear(x, *theirs[-1]), targets, label_smoothing=0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    ours = partial(digits.train_step, layers, ok.optim.AdamW(layers), ok.Tensor(images), ok.Tensor(labels))
+    np.testing.assert_allclose(
+        [float(ours()) for _ in range(3)], [float(eager()) for _ in range(3)], rtol=1e-4
+    )
+    times = race({"ours": ours, "eager": eager}, pause=0.15)  # OpenBLAS spins for about 0.1 s
+    ratio = times["eager"] / times["ours"]
+    what = "a training step of the digits network: PyTorch eager's time over ours"
+    yield what, f"{ratio:.2f}", "at least 1.5", ratio >= 1.5
+
+
+def _alone(task: str, library: str, **environment: str) -> list[float]:
+    """The figures that alone.py prints, from a process with the allocator as installed."""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    command = [sys.executable, str(HERE / "alone.py"), task, library]
+    output = subprocess.run(command, env=plain | environment, check=True, stdout=subprocess.PIPE, text=True)
+    return [float(word) for word in output.stdout.split()]
+
+
+def gpt2_step() -> Iterator[Row]:
+    (seconds, peak, loss), (eager_seconds, eager_peak, eager_loss) = (
+        _alone("gpt2", n) for n in ("opkiln", "torch")
+    )
+    np.testing.assert_allclose(loss, eager_loss, rtol=1e-3)
+    speed, memory = eager_seconds / seconds, peak / eager_peak
+    what = "a training step of distilgpt2 on 4 x 128 tokens"
+    yield f"{what}: PyTorch eager's time over ours", f"{speed:.2f}", "at least 1", speed >= 1
+    yield f"{what}: our peak memory over PyTorch eager's", f"{memory:.2f}", "at most 1", memory <= 1
+
+
+def cross_entropy_memory() -> Iterator[Row]:
+    ratio = _alone("cross_entropy", "opkiln")[0] / _alone("cross_entropy", "torch")[0]
+    what = "cross_entropy and its backward on 2048 x 50257: our extra memory over PyTorch eager's"
+    yield what, f"{ratio:.2f}", "at most 0.5", ratio <= 0.5
+
+
+def start_up() -> Iterator[Row]:
+    runs = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            runs.append([_alone("start", "opkiln", OPKILN_CACHE_DIR=folder) for _ in range(3)])
+    (_, cold), *warm = np.min(runs, axis=0)
+    importing, first = np.min(warm, axis=0)
+    yield "the first gelu, with an empty cache", f"{cold:.2f} s", "at most 0.5 s", bool(cold <= 0.5)
+    yield "the first gelu, with a warm cache", f"{first * 1e3:.1f} ms", "at most 10 ms", bool(first <= 0.01)
+    yield (
+        "`import opkiln`, after NumPy",
+        f"{importing * 1e3:.0f} ms",
+        "at most 50 ms",
+        bool(importing <= 0.05),
+    )
+
+
+EXTRAS = {
+    function.__name__: function
+    for function in (
+        *(relu_against_a_copy, layouts, softmax_from_its_output, scaling, beside_blas),
+        *(digits_step, gpt2_step, cross_entropy_memory, start_up),
+    )
+}
