@@ -48,9 +48,11 @@ def _reshaped_by(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, *args, **options: a.reshape(function(a.data, *args, **options).shape)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    low = next(bound for bound in (a_min, min, -np.inf) if bound is not None)
-    high = next(bound for bound in (a_max, max, np.inf) if bound is not None)
+def _clip(a: Any, a_min: Any = ..., a_max: Any = ..., *, min: Any = None, max: Any = None) -> Any:
+    if (a_min is ...) != (a_max is ...) or (a_min is not ... and not (min is None and max is None)):
+        raise TypeError("np.clip takes either both of a_min and a_max, or min and max")
+    low, high = (min, max) if a_min is ... else (a_min, a_max)
+    low, high = -np.inf if low is None else low, np.inf if high is None else high
     tensor = next(value for value in (a, low, high) if hasattr(value, "_ops"))
     return tensor._ops.clip(a, low, high)
 
