@@ -3,12 +3,16 @@
 from types import ModuleType
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 import opkiln as ok
 
-FLOATS = [np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
+try:
+    from ml_dtypes import bfloat16
+except ImportError:  # tests/cuda/ also runs where there is only CuPy
+    FLOATS = [np.dtype(kind) for kind in (np.float16, np.float32, np.float64)]
+else:
+    FLOATS = [np.dtype(kind) for kind in (np.float16, bfloat16, np.float32, np.float64)]
 
 
 class Device(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import guards, joining, products, structure, trees
-from .arrays import is_array
+from .arrays import beside, is_array, is_cupy
 from .traced import data_of, wrap
 
 # Where NumPy's name is not the op's. Any other name is looked up among the ops as it is.
@@ -116,7 +116,9 @@ def dispatch(
 def _on_arrays(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if options.get("out") is not None:
         guards.check_writable(f"np.{function.__name__}", "out", data_of(options["out"]))
-    return function(*trees.map_leaves(data_of, args), **trees.map_leaves(data_of, options))
+    arrays = trees.map_leaves(data_of, args)
+    with beside(next(filter(is_cupy, arrays), np.empty(0))):
+        return function(*arrays, **trees.map_leaves(data_of, options))
 
 
 def _counterpart(cls: Any, name: str) -> Callable[..., Any]:

@@ -7,8 +7,7 @@
 #define OK_ELEMENT float
 #endif
 
-using ok::F;
-using ok::i64;
+using namespace ok;
 
 struct alignas(16) Item {
   i64 destination, position;
@@ -54,10 +53,10 @@ extern "C" __global__ void opkiln_add_groups(const Item* items, const OK_ELEMENT
   const i64 group = thread_number() >> shift, lanes = i64(1) << shift;
   if (!starts_group(items, count, group * GROUP)) return;
   for (i64 column = thread_number() & lanes - 1; column < width; column += lanes) {
-    ok::detail::Accumulator<ok::Sum> sum;
+    detail::Accumulator<Sum> sum;
 #pragma unroll 8
     for (int item = 0; item < GROUP; item++) {
-      sum.absorb(ok::widen(rows[items[group * GROUP + item].position * width + column]));
+      sum.absorb(widen(rows[items[group * GROUP + item].position * width + column]));
     }
     groups[group * width + column] = sum.total();
   }
@@ -70,13 +69,13 @@ extern "C" __global__ void opkiln_add_rows(const Item* items, const OK_ELEMENT* 
   const i64 destination = items[first].destination;
   if (first && items[first - 1].destination == destination) return;
   for (i64 column = thread_number() & lanes - 1; column < width; column += lanes) {
-    ok::detail::Accumulator<ok::Sum> sum;
+    detail::Accumulator<Sum> sum;
     for (i64 place = first; place < count && items[place].destination == destination;) {
       if (starts_group(items, count, place)) {
         sum.absorb(groups[place / GROUP * width + column]);
         place += GROUP;
       } else {
-        sum.absorb(ok::widen(rows[items[place++].position * width + column]));
+        sum.absorb(widen(rows[items[place++].position * width + column]));
       }
     }
     result[destination * width + column] = sum.total();

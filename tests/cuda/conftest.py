@@ -1,0 +1,42 @@
+import pytest
+
+from cuda_checks import all_kernels
+from opkiln_runtime.cuda import geometry
+
+
+@pytest.fixture(scope="session")
+def cupy(cuda):
+    return cuda.xp
+
+
+@pytest.fixture(scope="session")
+def forget_plans():
+    kernels = all_kernels()
+
+    def forget():
+        for kernel in kernels:
+            kernel.plans.clear()
+
+    return forget
+
+
+class Planning:
+    """The steps of the calls that a test makes, on a GPU that the test may make smaller."""
+
+    def __init__(self):
+        self.steps, self.hardware = [], {}
+
+
+@pytest.fixture
+def planning(cuda, monkeypatch, forget_plans):
+    seen, plan = Planning(), geometry.steps
+
+    def steps(job, reads, hardware, misaligned):
+        found = plan(job, reads, hardware._replace(**seen.hardware), misaligned)
+        seen.steps += found
+        return found
+
+    forget_plans()
+    monkeypatch.setattr(geometry, "steps", steps)
+    yield seen
+    forget_plans()

@@ -1,0 +1,65 @@
+"""References in float64, and a view of how calls are planned. They need NumPy alone."""
+
+import gc
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from opkiln_runtime.kernel import Kernel
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def assert_close(got, expected, ulps=4):
+    """Within so many units in the last place of the largest value expected."""
+    got, expected = got.get(), np.asarray(expected, np.float64)
+    assert got.shape == expected.shape
+    unit = 2.0**-7 if got.dtype.name == "bfloat16" else float(np.finfo(got.dtype).eps)
+    limit = ulps * unit * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(got.astype(np.float64), expected, rtol=0, atol=limit)
+
+
+def softmax(x, axis=-1):
+    x = x.astype(np.float64)
+    e = np.exp(x - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+def layer_norm_backward(x, weight, grad, eps=1e-5):
+    x, weight, grad = (array.astype(np.float64) for array in (x, weight, grad))
+    scale = 1 / np.sqrt(x.var(-1, keepdims=True) + eps)
+    normed, scaled = (x - x.mean(-1, keepdims=True)) * scale, grad * weight
+    dx = scale * (
+        scaled - scaled.mean(-1, keepdims=True) - normed * (scaled * normed).mean(-1, keepdims=True)
+    )
+    rows = tuple(range(x.ndim - 1))
+    return dx, (grad * normed).sum(rows), grad.sum(rows)
+
+
+class Strategy(NamedTuple):
+    """A step's `Plan`, as include/cuda/launch.h has it."""
+
+    rows: int
+    width: int
+    tile_rows: int
+    chunk: int
+    team_size: int
+    teams: int
+    member_shift: int
+    team_shift: int
+    splits: int
+    stage: int
+    terms: int
+    sums_pitch: int
+    stashes: int
+
+
+def strategy(step):
+    return Strategy(*struct.unpack_from("2q10iq", step.launches[0][1]))
+
+
+def all_kernels():
+    return [value for value in gc.get_objects() if issubclass(type(value), Kernel)]

@@ -1,0 +1,139 @@
+"""What NVRTC makes of the kernels. Nothing here runs one."""
+
+from importlib import metadata, util
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opkiln as ok
+from cuda_on_host import sass
+from opkiln_runtime import dtypes
+from opkiln_runtime.cuda import compiler, scatter
+
+pytestmark = pytest.mark.skipif(compiler.version() is None, reason="NVRTC is not installed")
+
+SOURCES = sorted((Path(ok.__file__).parent / "_cuda").glob("*.cu"))
+OPS = [source.stem for source in SOURCES]
+ACTIVATIONS = [
+    *("relu", "sigmoid", "tanh", "silu", "mish", "softplus", "gelu", "leaky_relu", "elu", "celu", "prelu"),
+    *("selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6", "swiglu", "geglu"),
+]
+SINGLE_AND_HALF = ["float32", "bfloat16", "float16"]
+
+# Instructions, and of those the special functions, that an H100 can issue while memory delivers one byte:
+# 132 processors at 1.755 GHz, with 128 and 16 lanes, against 3 TB/s.
+INSTRUCTIONS_A_BYTE, SPECIALS_A_BYTE = (132 * lanes * 1.755e9 / 3e12 for lanes in (128, 16))
+BYTES = {"float": 4, "bf16": 2, "f16": 2}
+
+
+def sampled(everything, sample):
+    """The sample by default, and the rest under `slow`."""
+    assert set(sample) <= set(everything)
+    return [pytest.param(*case, marks=() if case in sample else pytest.mark.slow) for case in everything]
+
+
+def precompiled(op, dtype):
+    """The variants that `opkiln precompile` makes of an op, or of the runtime's own kernels."""
+    if util.find_spec("ml_dtypes") is None:
+        pytest.skip("the tool needs ml_dtypes")
+    from opkiln_tool import precompile
+
+    calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], dtypes.parse(dtype))
+    if op == "plumbing":
+        calls = (call for call in calls if call.kernel.source().stem == op)
+    return [pair for pair in precompile.cuda_variants(calls) if pair[0].stem == op]
+
+
+@pytest.fixture(scope="module")
+def cuobjdump():
+    if not any(metadata.distributions(name="nvidia-cuda-cuobjdump")):
+        pytest.skip("cuobjdump is not installed")
+
+
+def varying(source, variant):
+    """The types of the operands that are read, and of those that are written, element by element."""
+    parts = variant.operands[: source.reads], variant.operands[source.reads :]
+    return [[element for element, mode in part if mode == "VECTOR"] for part in parts]
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=OPS)
+def test_every_entry_of_a_generated_source_compiles_with_no_variant(source, tmp_path):
+    # Each entry's `run` takes its own name, so that one compilation checks them all.
+    first, *entries = source.read_text().split("#ifdef OK_ENTRY_")
+    assert entries
+    renamed = (entry.replace(" run(", f" run_{number}(") for number, entry in enumerate(entries))
+    together = tmp_path / source.name
+    together.write_text("#ifndef OK_ENTRY_".join([first, *renamed]))
+    assert compiler.cubin(source.stem, together, {}, 90).read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    sampled(
+        [(op, dtype) for op in [*OPS, "plumbing"] for dtype in SINGLE_AND_HALF],
+        [("gelu", "bfloat16"), ("AdamW", "float16"), ("softmax", "float32"), ("sin", "float32")],
+    ),
+)
+def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dtype):
+    variants = precompiled(op, dtype)
+    assert any(variant.pack > 1 for _, variant in variants)
+    for source, variant in variants:
+        cubin, name = compiler.kernel(source, variant, 90), compiler.kernel_name(source)
+        code, used = sass.instructions(cubin, name), sass.resources(cubin, name)
+        if op in ("sin", "cos"):  # the library's reduction of a huge angle has a table, in a subroutine
+            code = sass.vector_loop(cubin, name)
+        else:
+            assert used.stack == 0, (name, variant)
+        assert used.local == sass.count(code, "LDL") == sass.count(code, "STL") == 0, (name, variant)
+        if variant.pack > 1:
+            loads, stores = varying(source, variant)
+            assert sass.count(code, "LDG", "128") >= 2 * len(loads), (name, variant)
+            assert sass.count(code, "STG", "128") >= len(stores), (name, variant)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    sampled(
+        [(op, dtype) for op in ACTIVATIONS for dtype in SINGLE_AND_HALF],
+        [("gelu", "bfloat16"), ("mish", "bfloat16"), ("softplus", "bfloat16"), ("tanh", "float32")],
+    ),
+)
+def test_activations_issue_fewer_instructions_than_an_h100_has_time_for(cuobjdump, op, dtype):
+    for source, variant in precompiled(op, dtype):
+        if variant.pack == 1 or any(mode in ("NUMBER", "ADD") for _, mode in variant.operands):
+            continue
+        cubin, name = compiler.kernel(source, variant, 90), compiler.kernel_name(source)
+        loads, stores = varying(source, variant)
+        loop = sass.vector_loop(cubin, name)
+        packs = sass.count(loop, "STG", "128") // len(stores)
+        moved = packs * variant.pack * sum(BYTES[element] for element in loads + stores)
+        # A thread takes at least four packs, among which its setting up is shared.
+        looped = {each.address for other in sass.loops(cubin, name) for each in other}
+        once = [each for each in sass.instructions(cubin, name) if each.address not in looped]
+        assert len(loop) + len(once) * packs / 4 <= INSTRUCTIONS_A_BYTE * moved, (name, variant)
+        assert sass.count(loop, "MUFU") <= SPECIALS_A_BYTE * moved, (name, variant)
+
+
+@pytest.mark.parametrize(
+    ("op", "arch"),
+    sampled(
+        [(op, arch) for op in [*OPS, "plumbing"] for arch in (75, 120)],
+        [(op, arch) for op in ("mish", "logsumexp") for arch in (75, 120)],
+    ),
+)
+def test_kernels_compile_for_the_oldest_and_the_newest_architecture(op, arch, request):
+    everything = request.node.get_closest_marker("slow")
+    for dtype in [*SINGLE_AND_HALF, "float64"] if everything else ["bfloat16"]:
+        # The first variant of each entry moves whole packs.
+        entries = {source: variant for source, variant in reversed(precompiled(op, dtype))}
+        assert entries
+        for source, variant in entries.items():
+            assert (
+                compiler.kernel_name(source).encode() in compiler.kernel(source, variant, arch).read_bytes()
+            )
+
+
+@pytest.mark.parametrize("arch", [75, 120])
+def test_the_scatter_compiles_for_the_oldest_and_the_newest_architecture(arch):
+    assert b"opkiln_add_rows" in scatter.cubin(np.dtype(np.float16), arch).read_bytes()

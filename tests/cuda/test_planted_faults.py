@@ -1,0 +1,75 @@
+"""A fault in the kernels' own headers is caught by running an op on the stand-in."""
+
+import pytest
+
+import opkiln as ok
+from cuda_checks import normal
+from cuda_on_host import Fault
+from opkiln_runtime import cache
+from opkiln_runtime.cuda import plans
+
+
+@pytest.fixture
+def plant(stand_in, monkeypatch, forget_plans):
+    def forget():
+        forget_plans()
+        plans._function.cache_clear()
+
+    def plant(header, right, wrong):
+        headers = dict(cache.headers("cuda"))
+        assert right.encode() in headers[header]
+        headers[header] = headers[header].replace(right.encode(), wrong.encode(), 1)
+        monkeypatch.setattr(cache, "headers", lambda _: headers)
+        monkeypatch.setattr(cache, "headers_fingerprint", lambda _: cache.fingerprint(*headers.values()))
+        forget()
+
+    yield plant
+    forget()
+
+
+def bias_gradient(x):
+    return ok.add_backward(x, x[0], x, wanted=(False, True))
+
+
+FAULTS = {
+    "no barrier in a reduction": (
+        ("cuda/reduce.h", "__syncthreads();", ""),
+        (ok.sum, (2, 2048)),
+        "shared-memory race|uninitialised read of shared memory",
+    ),
+    "slots that do not take turns": (
+        ("cuda/reduce.h", "(turn ^= 1)", "turn"),
+        (ok.logsumexp, (2, 2048)),
+        "shared-memory race",
+    ),
+    "no barrier before a weight's sums are written": (
+        ("cuda/kernel.h", "if (adds) {\n    __syncthreads();", "if (adds) {"),
+        (bias_gradient, (64, 256)),
+        "shared-memory race",
+    ),
+    "one pack too many": (
+        ("cuda/cursor.h", "pack < packs", "pack <= packs"),
+        (ok.relu, (48,)),
+        "out-of-bounds",
+    ),
+    "one element too many": (
+        ("cuda/cursor.h", "edge < edges", "edge <= edges"),
+        (ok.relu, (9,)),
+        "out-of-bounds",
+    ),
+    "packs that ignore a row's head": (
+        ("cuda/cursor.h", "if constexpr (LEAD >= 0)", "if constexpr (false)"),
+        (lambda x: ok.sum(x, axis=1), (2, 1025)),
+        "misaligned.*ld.global.v4",
+    ),
+}
+
+
+@pytest.mark.parametrize(("change", "call", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_planted_fault_is_caught(cupy, plant, change, call, message):
+    op, shape = call
+    x = cupy.asarray(normal(*shape))
+    op(x)
+    plant(*change)
+    with pytest.raises(Fault, match=message):
+        op(x)

@@ -1,0 +1,155 @@
+"""`opkiln precompile`, and machines that lack a part of CUDA."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cuda_on_host
+import opkiln as ok
+import scripts
+from cuda_checks import assert_close, normal, softmax
+from opkiln_runtime import cache
+from opkiln_runtime import cuda as launcher
+from opkiln_runtime.cuda import compiler, plans
+
+
+@pytest.fixture(scope="module")
+def command():
+    for module in ("jsonschema", "ml_dtypes", "yaml"):
+        pytest.importorskip(module)
+    from opkiln_tool.cli import main
+
+    return lambda *arguments: main(["precompile", *arguments])
+
+
+@pytest.fixture
+def without_nvrtc(monkeypatch, forget_plans):
+    def forget():
+        forget_plans()
+        plans._function.cache_clear()
+        compiler.version.cache_clear()
+
+    def remove():
+        monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+        forget()
+
+    yield remove
+    forget()
+
+
+def test_a_precompiled_cache_serves_a_machine_with_no_nvrtc(
+    command, cupy, tmp_path, monkeypatch, without_nvrtc
+):
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "kernels"))
+    arch = launcher.describe()["devices"][0]["arch"]
+    # With the import of CuPy blocked, and no stand-in.
+    output, progress = scripts.run(f"""
+        import sys
+        sys.modules["cupy"] = None
+        from opkiln_tool.cli import main
+        sys.exit(main(["precompile", "--arch", "{arch}", "--op", "relu"]))
+    """)
+    assert f"8 kernels of opkiln for {arch} are in {tmp_path}" in output and "8/8" in progress
+
+    without_nvrtc()
+    for shape in [(5,), (3, 5, 1001)]:
+        x = normal(*shape, dtype=np.float16)
+        np.testing.assert_array_equal(ok.relu(cupy.asarray(x)).get(), np.maximum(x, 0))
+    with pytest.raises(cache.CompileError, match=r"needs NVRTC .* not in its cache; .* pip install"):
+        ok.neg(cupy.asarray(x))
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (9, 5), (2, 3, 768), (70, 1000), (2, 40001)])
+def test_the_variants_that_are_precompiled_cover_other_shapes(command, cupy, planning, shape):
+    from opkiln_tool import precompile
+
+    x, weight, target = map(cupy.asarray, (normal(*shape), normal(shape[-1]), np.zeros(shape[:-1], np.int64)))
+    ok.grad(lambda x, w, b: ok.cross_entropy(ok.layer_norm(x, w, b), target), argnums=(0, 1, 2))(
+        x, weight, weight
+    )
+    assert_close(ok.softmax(x), softmax(x.get()))
+    calls = precompile.ordinary_calls("opkiln", ["cross_entropy", "layer_norm", "softmax"], x.dtype)
+    assert {(step.source, step.variant) for step in planning.steps} <= {*precompile.cuda_variants(calls)}
+
+
+def test_a_precompiled_cache_serves_a_cpu_with_no_compiler(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "kernels"))
+    assert command("--op", "relu") == 0
+    scripts.run(
+        """
+        check()
+        x = np.array([[-1.0, 2.0]])
+        assert ok.relu_backward(x, x).tolist() == [[0, 2]]
+        """,
+        CXX="no-such-compiler",
+    )
+
+
+def test_the_whole_package_includes_the_runtimes_own_kernels_and_every_op(command):
+    from opkiln_tool import precompile
+
+    variants = precompile.cuda_variants(precompile.ordinary_calls("opkiln", None, np.dtype(np.float16)))
+    sources = (Path(ok.__file__).parent / "_cuda").glob("*.cu")
+    assert {source.stem for source, _ in variants} == {"plumbing", *(path.stem for path in sources)}
+    assert {source.entry.name for source, _ in variants if source.stem == "plumbing"} == {
+        "copy",
+        "add",
+        "fold",
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--op", "rleu"], 'opkiln has no op "rleu"; did you mean "relu"?'),
+        (["--package", "json"], "--package must name a generated package that can be imported, got 'json'"),
+        (["--arch", "hopper"], "--arch must be cpu or such as sm_90, got 'hopper'"),
+        (["--arch", "sm_60", "--op", "relu"], "sm_120"),
+    ],
+)
+def test_a_bad_call_exits_with_2_and_says_why(command, capsys, arguments, message):
+    assert command(*arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:opkiln cannot use its kernel cache")
+def test_a_cache_that_cannot_be_written_is_an_error(command, capsys, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "file" / "kernels"))
+    monkeypatch.setattr(cache, "_private", None)
+    assert command("--arch", "sm_90", "--op", "neg") == 2
+    assert "set OPKILN_CACHE_DIR" in capsys.readouterr().err
+
+
+def test_describe_names_each_part(cupy):
+    facts = launcher.describe()
+    assert facts["cupy"] == cupy.__version__
+    assert facts["nvrtc"] == "{}.{}".format(*cupy.cuda.nvrtc.getVersion())
+    assert facts["devices"][0]["arch"] == f"sm_{cupy.cuda.Device(0).compute_capability}"
+
+
+def test_a_missing_cupy_names_the_extra_that_brings_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    for call in (launcher.describe, lambda: ok.Tensor([1.0]).to("cuda")):
+        with pytest.raises(
+            RuntimeError, match=r"needs CuPy for CUDA, and it is not installed; run pip install"
+        ):
+            call()
+
+
+def test_a_missing_nvrtc_names_the_extra_that_brings_it(cupy, without_nvrtc):
+    without_nvrtc()
+    with pytest.raises(RuntimeError, match=r"needs NVRTC .* pip install .*cuda12"):
+        launcher.describe()
+
+
+@pytest.mark.skipif(cuda_on_host.has_real_gpu(), reason="there is a driver")
+def test_a_missing_driver_is_one_sentence(cupy):
+    _, errors = scripts.run("ok.Tensor([1.0]).to('cuda')", status=1)
+    assert errors.splitlines()[-1].startswith("RuntimeError: opkiln ") and "nvidia-smi" in errors
+
+
+def test_importing_the_launcher_imports_neither_cupy_nor_nvrtc():
+    scripts.run("import sys, opkiln_runtime.cuda; assert not {'cupy', 'cuda.bindings'} & set(sys.modules)")
