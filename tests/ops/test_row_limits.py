@@ -68,7 +68,8 @@ def test_error_does_not_grow_with_the_width(request, device, define, width):
         reason = "a fused multiply-add leaves the rounding error of grad / sqrt(eps), where the gradient is 0"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     random = np.random.default_rng(width)
-    x = random.normal(1, 3, (max(1, 20_000 // width), width)).astype(np.float32)
+    rows = 1 if width > 100_000 else max(16, 20_000 // width)  # one row's error in NumPy is a matter of luck
+    x = random.normal(1, 3, (rows, width)).astype(np.float32)
     grad = random.normal(size=len(x) if define in (logsumexp, cross_entropy) else x.shape).astype(np.float32)
     exact, stepwise = define(x.astype(np.float64), grad.astype(np.float64)), define(x, grad)
     for got, expected, plain in zip(run(device, define.__name__, x, grad), exact, stepwise, strict=True):
