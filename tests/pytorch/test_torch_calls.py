@@ -118,13 +118,26 @@ def saved_by(function, *inputs):
 
 
 def test_only_what_the_backward_reads_is_saved():
-    x, weight, bias = leaf(3, 5), leaf(5), leaf(5)
+    x, weight, bias = leaf(3000, 5), leaf(5), leaf(5)
     saved = saved_by(ot.layer_norm, x, weight, bias)
     assert saved[0] is x and saved[1] is weight
-    assert {tuple(t.shape) for t in saved[2:]} == {(3,)}
+    assert {tuple(t.shape) for t in saved[2:]} == {(3000,)}
     assert saved_by(ot.add, x, bias) == []
     frozen = weight.detach()
     assert [id(t) for t in saved_by(ot.mul, x, frozen)] == [id(frozen)]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backward_from_saved_statistics_is_pytorchs(create_graph):
+    x, weight, bias, target = leaf(3000, 5), leaf(5), leaf(5), torch.randint(5, (3000,))
+    found = []
+    for loss in (
+        ot.cross_entropy(ot.layer_norm(x, weight, bias), target),
+        F.cross_entropy(F.layer_norm(x, [5], weight, bias), target),
+    ):
+        grads = torch.autograd.grad(loss, (x, weight, bias), create_graph=create_graph)
+        found.append(torch.autograd.grad(grads[1].square().sum(), (x, bias)) if create_graph else grads)
+    close(*found, rtol=1e-9, atol=1e-13)
 
 
 def test_pytorchs_version_check_guards_a_saved_input():

@@ -9,7 +9,7 @@ from torch_cases import KINDS, Case, as_tuple, cases, close, floats, torch
 
 import opkiln as ok
 from opkiln_runtime.torch.launch import Launcher
-from opkiln_runtime.torch.layout import TO_NUMPY, TO_TORCH
+from opkiln_runtime.torch.layout import to_numpy, to_torch
 
 F, ot = torch.nn.functional, ok.torch
 LAST_DIM = (-1, False, None, "none")
@@ -21,11 +21,14 @@ class CudaTensor:
     layout, is_nested = torch.strided, False
 
     def __init__(self, array):
-        self.array, self.shape, self.dtype = array, torch.Size(array.shape), TO_TORCH[array.dtype]
+        self.array, self.shape, self.dtype = array, torch.Size(array.shape), to_torch(array.dtype)
         self.device = torch.device("cuda", array.device.id)
 
     def stride(self):
         return tuple(stride // self.array.itemsize for stride in self.array.strides)
+
+    def is_neg(self):
+        return False
 
     def data_ptr(self):
         return self.array.data.ptr
@@ -47,13 +50,13 @@ def gpu(stand_in, monkeypatch):
     def empty_strided(shape, strides, dtype, device):
         with cupy.cuda.Device(device.index):
             memory = cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
-            array = cupy.ndarray(shape, TO_NUMPY[dtype], memory, [step * dtype.itemsize for step in strides])
+            array = cupy.ndarray(shape, to_numpy(dtype), memory, [step * dtype.itemsize for step in strides])
         allocated.append(CudaTensor(array))
         return allocated[-1]
 
     def put(tensor, number=0):
         with cupy.cuda.Device(number):
-            return cupy.asarray(tensor.detach().double().numpy().astype(TO_NUMPY[tensor.dtype]))
+            return cupy.asarray(tensor.detach().double().numpy().astype(to_numpy(tensor.dtype)))
 
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
     monkeypatch.setattr(

@@ -10,7 +10,7 @@ from ..arrays import Like
 from ..kernel import Kernel
 from ..shapes import Space
 from .call import Call
-from .layout import TO_TORCH, common_device, kernel_options, outline, sizes, space_of
+from .layout import common_device, kernel_options, outline, sizes, space_of, to_torch
 
 Run = Callable[[Sequence[Any], Call], Sequence[Any]]
 
@@ -64,9 +64,9 @@ def _one_by_one(op: Run, size: int, batched: Sequence[Any], call: Call) -> list[
 def _reduced(
     kernel: Kernel, op: Run, size: int, space: Space, tensors: list[Any], call: Call
 ) -> Sequence[Any]:
-    """A kernel would reduce a loss over the batch too, so it runs unreduced, and each sample is reduced here."""
+    """A kernel would reduce over the batch too, so it runs unreduced, and each sample is reduced here."""
     kinds = [role.kind for role in kernel.reads]
-    shape, real = sizes(space.unreduced(kernel.op.results[0].per_row).shape), TO_TORCH[space.real]
+    shape, real = sizes(space.unreduced(kernel.op.results[0].per_row).shape), to_torch(space.real)
     divisor: Any = 1  # of the kernel that counts, and of a sum
     if "count" in kinds:
         count, tensors[kinds.index("count")] = tensors[kinds.index("count")], None
@@ -79,4 +79,4 @@ def _reduced(
         return op(tensors, unreduced)
     losses, *statistics = op(tensors, unreduced._replace(dtype=real))
     total = losses.reshape(size, math.prod(shape)).sum(1) / divisor
-    return [total.to(TO_TORCH[space.dtype]) if "count" in kinds else total, *statistics]
+    return [total.to(to_torch(space.dtype)) if "count" in kinds else total, *statistics]

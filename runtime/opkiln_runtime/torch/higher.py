@@ -14,7 +14,7 @@ import torch
 
 from ..kernel import Kernels
 from .call import Call
-from .layout import TO_TORCH, kernel_options, outline, sizes, space_of
+from .layout import kernel_options, outline, sizes, space_of, to_torch
 
 
 def gradients(
@@ -69,7 +69,7 @@ class _Recomputation:
         self._space = space_of(kernel, outlines, kernel_options(kernel, call.settings(op), None))
         self._shape, self._rows = sizes(self._space.shape), self._space.row_axes
         self._width = math.prod(self._shape[axis] for axis in self._rows)
-        self._real = TO_TORCH[self._space.real]
+        self._real = to_torch(self._space.real)
         self._device = next(tensor.device for tensor in tensors if tensor is not None)
 
     def number(self, value: Any) -> Any:

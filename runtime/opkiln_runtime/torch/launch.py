@@ -12,7 +12,7 @@ from ..hints import Array, Shape
 from ..job import Output, dense_strides
 from ..kernel import Kernel, Options
 from ..shapes import Space
-from .layout import NOT_TENSORS, TO_NUMPY, Settings, Wanted, common_device, kernel_options, result_layouts
+from .layout import NOT_TENSORS, Settings, Wanted, common_device, kernel_options, result_layouts, to_numpy
 from .memory import HUGE_PAGE, ask_for_huge_pages, device_view, host_view, on_current_stream
 
 _MOST_PLANS = 512
@@ -50,7 +50,7 @@ class _Buffer(NamedTuple):
         size = dtype.itemsize
         is_large = math.prod(shape) * size >= 2 * HUGE_PAGE
         return cls(
-            shape, strides, dtype, tuple(stride * size for stride in strides), TO_NUMPY[dtype], is_large
+            shape, strides, dtype, tuple(stride * size for stride in strides), to_numpy(dtype), is_large
         )
 
 
@@ -91,7 +91,15 @@ class Launcher:
         if kind != "meta":
             arrays = list(operands)
             for slot, shape, byte_strides, array_dtype in tensors:
-                arrays[slot] = view(arrays[slot], shape, byte_strides, array_dtype)
+                tensor = arrays[slot]
+                if tensor.is_neg():  # its memory holds the negatives of its values
+                    return self.run(
+                        [*operands[:slot], tensor.resolve_neg(), *operands[slot + 1 :]],
+                        params,
+                        settings,
+                        wanted,
+                    )
+                arrays[slot] = view(tensor, shape, byte_strides, array_dtype)
             self._launch(device, kind, arrays, params, outs, options)
         return results
 

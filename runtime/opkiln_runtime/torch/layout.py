@@ -1,10 +1,9 @@
 """The shapes, dtypes and memory order of a call's results: one rule for real tensors and for fake ones."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from .. import dtypes
@@ -13,17 +12,9 @@ from ..dtypes import DType
 from ..kernel import Kernel
 from ..shapes import Space
 
-_NAMES = [
-    "bool",
-    "float16",
-    "float32",
-    "float64",
-    *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)),
-]
-TO_NUMPY: dict[torch.dtype, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES}
-TO_NUMPY[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
-TO_TORCH = {ours: theirs for theirs, ours in TO_NUMPY.items()}
-
+_INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 NOT_TENSORS = frozenset({type(None), float, Like})  # what else an operand may be
 
 # A call's dim, keepdim, dtype and reduction. It is a plain tuple because every eager call makes one.
@@ -37,13 +28,24 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
 
+@cache
+def to_numpy(dtype: torch.dtype) -> DType:
+    parsed = dtypes.parse(str(dtype).removeprefix("torch."))  # imports ml_dtypes only for bfloat16
+    assert parsed is not None
+    return parsed
+
+
+def to_torch(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
 def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted) -> dict[str, Any]:
     dim, keepdim, dtype, reduction = settings
     options: dict[str, Any] = {"axis": dim} if kernel.op.axis else {}
     if keepdim:
         options["keepdims"] = True
     if dtype is not None:
-        options["dtype"] = TO_NUMPY[dtype]
+        options["dtype"] = to_numpy(dtype)
     if kernel.op.loss:
         options["reduction"] = reduction
     if wanted:
@@ -62,10 +64,9 @@ def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
         if tensor.layout is not torch.strided or tensor.is_nested:
             got = "a nested tensor" if tensor.is_nested else tensor.layout
             raise TypeError(f"{name}: {role.name} must be a dense tensor, got {got}")
-        dtype = TO_NUMPY.get(tensor.dtype)
-        if role.kind == "index" and (dtype is None or dtype.kind not in "iu"):
+        if role.kind == "index" and tensor.dtype not in _INTEGERS:
             raise TypeError(f"{name}: {role.name} must hold integer indices, got dtype {tensor.dtype}")
-        if dtype is None:
+        if tensor.dtype not in (*FLOATS, *_INTEGERS, torch.bool):
             raise TypeError(
                 f"{name}: {role.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, "
                 f"got dtype {tensor.dtype}"
@@ -83,7 +84,7 @@ def outline(value: Any) -> Any:
     """An operand as `Space` reads it."""
     if type(value) in NOT_TENSORS:
         return value
-    return Like(tuple(map(_comparable, value.shape)), TO_NUMPY[value.dtype])
+    return Like(tuple(map(_comparable, value.shape)), to_numpy(value.dtype))
 
 
 def space_of(kernel: Kernel, outlines: Sequence[Any], options: dict[str, Any]) -> Space:
@@ -107,14 +108,14 @@ def result_layouts(kernel: Kernel, operands: Sequence[Any], options: dict[str, A
         and Layout(
             sizes(output.placed.shape),
             [output.placed.axes.index(axis) for axis in order if axis in output.placed.axes],
-            TO_TORCH[output.dtype],
+            to_torch(output.dtype),
         )
         for output in kernel.outputs(space, outlines, options)
     ]
 
 
 def _memory_order(space: Space, operands: Sequence[Any]) -> Sequence[int]:
-    """As in PyTorch, an elementwise op follows its first full operand, and an op along a dim is contiguous."""
+    """As in PyTorch, an elementwise op follows its first full operand, and any other is contiguous."""
     axes = range(len(space.shape))
     if space.op.axis:
         return axes

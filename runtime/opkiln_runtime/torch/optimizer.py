@@ -10,7 +10,7 @@ from ..description import kind_of
 from ..dtypes import FLOAT_NAMES
 from ..update_rule import Rule
 from .launch import Launcher
-from .operators import FLOATS, PLAIN_TENSORS
+from .layout import FLOATS, PLAIN_TENSORS
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..description import kind_of
-from .operators import FLOATS, PLAIN_TENSORS
+from .layout import FLOATS, PLAIN_TENSORS
 
 
 class _Swap(NamedTuple):

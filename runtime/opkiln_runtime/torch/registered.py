@@ -30,7 +30,9 @@ def slots_read(kernels: Kernels, reads: Reads, wanted: Sequence[bool]) -> set[in
     return indices.union(*(slots for slots, flag in zip(reads, wanted, strict=True) if flag))
 
 
-class _Outline(NamedTuple):
+class Outline(NamedTuple):
+    """What is kept of an input that no gradient reads."""
+
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
@@ -156,9 +158,9 @@ def function_class(op: str, **methods: Any) -> Any:
 
 
 class RegisteredBackward(Registered):
-    def __init__(self, kernels: Kernels, reads: Reads, version: str) -> None:
+    def __init__(self, kernel: Kernel, kernels: Kernels, reads: Reads, version: str) -> None:
         self.kernels, self.reads = kernels, reads
-        super().__init__(kernels.backward_saved, version)
+        super().__init__(kernel, version)
 
     def operands(self, tensors: Sequence[Any], call: Call) -> list[Any]:
         operands, read = super().operands(tensors, call), slots_read(self.kernels, self.reads, call.wanted)
@@ -199,7 +201,7 @@ class RegisteredForward(Registered):
         ctx.wanted = [getattr(tensors[slot], "requires_grad", False) for slot in kernels.backward.floats]
         read = slots_read(kernels, self._backward.reads, ctx.wanted)
         ctx.outlines = {
-            slot: _Outline(tensor.shape, tensor.dtype, tensor.device)
+            slot: Outline(tensor.shape, tensor.dtype, tensor.device)
             for slot, tensor in enumerate(tensors[: len(self._op.inputs)])
             if slot not in read and tensor is not None
         }

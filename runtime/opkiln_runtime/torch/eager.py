@@ -1,0 +1,126 @@
+"""Calls on plain tensors that nothing traces or transforms.
+
+A registered op costs tens of microseconds a call. These go straight to the launcher, by way of a plain
+`autograd.Function` if they need a gradient.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from ..arrays import Like
+from .call import describe
+from .launch import Launcher
+from .layout import NOT_TENSORS, PLAIN_TENSORS, Settings, to_numpy
+from .registered import Outline, Registered, RegisteredBackward, RegisteredForward, function_class, slots_read
+
+# Below this many elements, a backward finds its per-row statistics again faster than PyTorch allocates them.
+FEWEST_FOR_STATISTICS = 8192
+
+_thread_keys = torch._C._dispatch_tls_local_include_set
+_Keys, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
+_UNUSUAL_KEYS = ~(_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
+_new_tuple = tuple.__new__  # skips a named tuple's own constructor, which is Python
+
+
+def is_eager() -> bool:
+    """Whether no compiler, tracer, mode or transform has to see what this thread does to tensors."""
+    return not (is_compiling() or _thread_keys().raw_repr() & _UNUSUAL_KEYS or forward_ad._current_level >= 0)
+
+
+class Eager:
+    def __init__(
+        self,
+        forward: RegisteredForward,
+        backward: RegisteredBackward,
+        counter: Registered | None,
+        version: str,
+    ) -> None:
+        kernels, op = backward.kernels, backward.kernel.op
+        self._kernels, self._reads, self._counter = kernels, backward.reads, counter
+        self._inputs, self._results, self._is_loss = len(op.inputs), len(op.results), op.loss
+        self._savings: dict[tuple[bool, ...], tuple[tuple[bool, ...], list[int]]] = {}
+        self._may_be_numbers = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"] * (
+            self._inputs > 1
+        )
+        # A forward with its backward.
+        self._with_statistics = self._without_statistics = forward.launcher, backward
+        if kernels.saving is not kernels.forward:
+            recomputing = RegisteredBackward(kernels.backward, kernels, backward.reads, version)
+            self._without_statistics = Launcher(kernels.forward), recomputing
+
+        function = function_class(op.name, forward=self._record, backward=self._differentiate)
+        # `Function.apply` only prepares for transforms, and would double the cost.
+        self.apply = super(torch.autograd.Function, function).apply
+
+    def run(self, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings) -> Any:
+        operands = self._with_count(inputs, params, settings) if self._is_loss else inputs
+        results = self._without_statistics[0].run(operands, params, settings)
+        return results[0] if self._results == 1 else tuple(results)
+
+    def _with_count(self, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings) -> Any:
+        if self._counter is None or settings[3] != "mean":
+            return (*inputs, None)
+        return (*inputs, *self._counter.launcher.run(inputs, params, settings))
+
+    def _record(self, ctx: Any, *arguments: Any) -> Any:
+        inputs, (params, settings) = arguments[:-1], arguments[-1]
+        operands = self._with_count(inputs, params, settings) if self._is_loss else inputs
+        launcher, backward = self._with_statistics
+        if backward is not self._without_statistics[1]:
+            first = inputs[0]
+            if type(first) not in NOT_TENSORS and first.numel() < FEWEST_FOR_STATISTICS:
+                launcher, backward = self._without_statistics
+        results = launcher.run(operands, params, settings)
+
+        needs = ctx.needs_input_grad
+        wanted, unread = self._savings.get(needs) or self._plan_saving(needs)
+        saved = [*operands, *results[self._results :]]
+        others: dict[int, Any] = {}  # what PyTorch need not keep, or cannot
+        for slot in unread:
+            if type(value := saved[slot]) not in NOT_TENSORS:
+                others[slot], saved[slot] = (
+                    _new_tuple(Outline, (value.shape, value.dtype, value.device)),
+                    None,
+                )
+        for slot in self._may_be_numbers:
+            if type(value := saved[slot]) is float:
+                others[slot], saved[slot] = value, None
+        ctx.save_for_backward(*saved)
+        ctx.call = backward, params, settings, wanted, others
+        if self._results == 1:
+            return results[0]
+        ctx.set_materialize_grads(False)
+        return tuple(results[: self._results])
+
+    def _plan_saving(self, needs: tuple[bool, ...]) -> tuple[tuple[bool, ...], list[int]]:
+        wanted = tuple(needs[slot] for slot in self._kernels.backward.floats)
+        read = slots_read(self._kernels, self._reads, wanted)
+        self._savings[needs] = wanted, [slot for slot in range(self._inputs) if slot not in read]
+        return self._savings[needs]
+
+    def _differentiate(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        backward, params, settings, wanted, others = ctx.call
+        count = self._inputs
+        found: list[Any] = [None] * (count + 1)
+        if self._results > 1 and all(grad is None for grad in grads):
+            return tuple(found)
+        operands = list(ctx.saved_tensors)
+        operands[count:count] = grads
+        is_direct = is_eager() and not torch.is_grad_enabled()
+        for value in operands:
+            is_direct = is_direct and (value is None or type(value) in PLAIN_TENSORS)
+        for slot, value in others.items():
+            if type(value) is Outline:
+                value = Like(tuple(value.shape), to_numpy(value.dtype)) if is_direct else value.stand_in()
+            operands[slot] = value
+        if not is_direct:
+            tensors, call = describe(operands[:count], params, settings, wanted)
+            return (*backward.input_gradients([*tensors, *operands[count:]], call), None)
+        results = backward.launcher.run(operands, params, settings, wanted)
+        for slot, grad in zip(self._kernels.backward.floats, results, strict=True):
+            found[slot] = grad
+        return tuple(found)
