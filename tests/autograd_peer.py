@@ -6,6 +6,13 @@ import pytest
 import opkiln as ok
 from devices import host
 
+# For tests whose second derivatives compile many kernels.
+both_orders = pytest.mark.parametrize(
+    ("device", "order"),
+    [("cpu", 2), ("cuda", 1), pytest.param("cuda", 2, marks=pytest.mark.slow)],
+    indirect=["device"],
+)
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape)

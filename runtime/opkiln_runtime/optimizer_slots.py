@@ -54,6 +54,8 @@ class Slot:
             raise TypeError(
                 f"{self.op}: param {self.label} must be an array or Tensor of {dtypes.FLOAT_NAMES}, got {got}"
             )
+        if type(data) is not np.ndarray and isinstance(data, np.ndarray):
+            plain_operand(self.op, Input(f"param {self.label}"), data)  # refuses what a kernel would
         if 0 in data.strides and _repeats_elements(data):
             raise ValueError(
                 f"{self.op}: param {self.label} must have memory for each element, got a broadcast array"
@@ -110,14 +112,15 @@ def match(op: str, slots: Sequence[Slot], absent: Set[trees.Path], grads: Tree) 
 
 def apart_from(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
     """The gradients, with a copy for each that a step would overwrite before reading it."""
-    by_owner: dict[int | None, list[Array]] = {}
-    for param in params:
-        by_owner.setdefault(_owner(param), []).append(param)
+    owners = {None, *map(_owner, params)}  # None is memory that another library lent, which may be anybody's
+    is_lent = any(_owner(param) is None for param in params)
+    if not is_lent and not any(_owner(grad) in owners for grad in grads if is_array(grad)):
+        return list(grads)
+    lows, highs = np.array(list(map(extent, params)), np.uint64).T
 
     def is_a_param(grad: Array) -> bool:
-        # Memory that another library lent may be anybody's.
-        owner = _owner(grad)
-        near = params if owner is None else [*by_owner.get(owner, ()), *by_owner.get(None, ())]
+        low, high = extent(grad)
+        near = [params[place] for place in np.flatnonzero((lows < high) & (low < highs))]
         return any(device_of(param) == device_of(grad) and overlap(param, grad) for param in near)
 
     return [_copy(grad) if is_array(grad) and is_a_param(grad) else grad for grad in grads]

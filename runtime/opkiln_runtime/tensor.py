@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -196,6 +197,14 @@ class TensorBase(Traced):
         return bool(self.numpy())
 
     def __float__(self) -> float:
+        # `math.exp(t)` and `array[0] = t` come here too. So does logging a loss, which must not raise.
+        if self._key is not None and is_recording():
+            warnings.warn(
+                "float(t) drops the gradient of a Tensor that a tape is recording; "
+                "use its item() if that is what you mean",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return float(self.item())
 
     def __int__(self) -> int:
@@ -279,7 +288,7 @@ class TensorBase(Traced):
 
 def _integers(op: str, name: str, arguments: Sequence[Any]) -> tuple[int, ...]:
     """The integers in `f(1, 2)` or in `f((1, 2))`."""
-    if len(arguments) == 1 and (isinstance(arguments[0], Sequence) or getattr(arguments[0], "ndim", 0)):
+    if len(arguments) == 1 and (isinstance(arguments[0], Sequence) or getattr(arguments[0], "shape", None)):
         arguments = arguments[0]
     try:
         return tuple(map(operator.index, arguments))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opkiln as ok
-from autograd_peer import assert_close, assert_like_torch, normal
+from autograd_peer import assert_close, assert_like_torch, both_orders, normal
 from devices import FLOATS, host
 
 OPERATORS = {
@@ -23,8 +23,9 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_operators_broadcast(device, name):
-    assert_like_torch(device, OPERATORS[name], np.exp(normal(2, 3)), np.exp(normal(3)))
+@both_orders
+def test_operators_broadcast(device, order, name):
+    assert_like_torch(device, OPERATORS[name], np.exp(normal(2, 3)), np.exp(normal(3)), order=order)
 
 
 METHODS = {
@@ -50,9 +51,10 @@ def tied(t):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_methods(device, name):
+@both_orders
+def test_methods(device, order, name):
     ours, theirs = METHODS[name]
-    assert_like_torch(device, ours, normal(2, 3, 4), theirs=theirs)
+    assert_like_torch(device, ours, normal(2, 3, 4), theirs=theirs, order=order)
 
 
 MASK = normal(3, 4) > 0

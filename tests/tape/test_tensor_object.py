@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import operator
 import pickle
 
@@ -67,6 +68,21 @@ def test_one_element_converts_to_a_number(device):
     assert "abc"[ok.Tensor(device.put(1))] == "b"
     with pytest.raises(ValueError, match="ambiguous"):
         bool(device.tensor([1.0, 2.0]))
+
+
+@pytest.mark.parametrize("convert", [float, math.exp, np.float64, lambda t: np.zeros(1).__setitem__(0, t)])
+def test_a_number_made_of_a_recorded_tensor_warns(cpu, convert):
+    with ok.GradientTape(), pytest.warns(RuntimeWarning, match="drops the gradient") as caught:
+        convert(cpu.tensor(1.0))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loss_can_be_logged_without_a_warning(cpu):
+    t = cpu.tensor(1.0)
+    with ok.GradientTape():
+        assert (t.item(), f"{t:.1f}") == (1, "1.0")
+    assert float(t) == 1
 
 
 def test_outside_a_tape_augmented_assignment_changes_the_memory(device):

@@ -48,6 +48,7 @@ def test_logits_loss_and_every_gradient_agree_with_transformers(tiny, device):
     assert {name: error for name, error in errors.items() if not error <= 1e-4} == {}
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True)
 def test_twenty_steps_of_adamw_follow_pytorch(tiny, device):
     ours, theirs = Pair(tiny, device.name).losses([tokens()] * 20, lr=3e-3)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)

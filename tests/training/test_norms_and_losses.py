@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opkiln as ok
-from autograd_peer import assert_close, assert_like_torch, normal
+from autograd_peer import assert_close, assert_like_torch, both_orders, normal
 from devices import host
 
 torch = pytest.importorskip("torch")
@@ -15,29 +15,37 @@ X, WEIGHT, BIAS = normal(2, 3, 5), normal(5), normal(5, seed=3)
 
 
 @pytest.mark.parametrize("weights", [(), (WEIGHT,), (WEIGHT, BIAS)], ids=["plain", "weight", "both"])
-def test_layer_norm(device, weights):
+@both_orders
+def test_layer_norm(device, order, weights):
     ours, theirs = (lambda *a: ok.layer_norm(*a, eps=0.1)), (lambda x, *w: F.layer_norm(x, [5], *w, eps=0.1))
-    assert_like_torch(device, ours, X, *weights, theirs=theirs)
+    assert_like_torch(device, ours, X, *weights, theirs=theirs, order=order)
 
 
 @pytest.mark.parametrize("weights", [(), (WEIGHT,)], ids=["plain", "weight"])
-def test_rms_norm(device, weights):
-    assert_like_torch(device, ok.rms_norm, X, *weights, theirs=lambda x, *w: F.rms_norm(x, [5], *w, eps=1e-6))
+@both_orders
+def test_rms_norm(device, order, weights):
+    assert_like_torch(
+        device, ok.rms_norm, X, *weights, theirs=lambda x, *w: F.rms_norm(x, [5], *w, eps=1e-6), order=order
+    )
 
 
 @pytest.mark.parametrize("use", [lambda y, h: y * h, lambda y, h: y], ids=["both results", "one result"])
-def test_add_rms_norm(device, use):
+@both_orders
+def test_add_rms_norm(device, order, use):
     def theirs(x, residual, weight):
         return use(F.rms_norm(x + residual, [5], weight, eps=1e-6), x + residual)
 
-    assert_like_torch(device, lambda *a: use(*ok.add_rms_norm(*a)), X, X[::-1] ** 2, WEIGHT, theirs=theirs)
+    assert_like_torch(
+        device, lambda *a: use(*ok.add_rms_norm(*a)), X, X[::-1] ** 2, WEIGHT, theirs=theirs, order=order
+    )
 
 
 @every_reduction
 @pytest.mark.parametrize("name", ["mse_loss", "huber_loss", "binary_cross_entropy_with_logits"])
-def test_elementwise_losses_in_both_inputs(device, name, reduction):
+@both_orders
+def test_elementwise_losses_in_both_inputs(device, order, name, reduction):
     ours, theirs = (lambda *a, of=of: getattr(of, name)(*a, reduction=reduction) for of in (ok, F))
-    assert_like_torch(device, ours, 2 * X, 1 / (1 + np.exp(X[::-1])), theirs=theirs)
+    assert_like_torch(device, ours, 2 * X, 1 / (1 + np.exp(X[::-1])), theirs=theirs, order=order)
 
 
 def cross_entropies(device, target, **options):
@@ -51,10 +59,11 @@ def cross_entropies(device, target, **options):
 @every_reduction
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("ignored", [-100, 2])
-def test_cross_entropy_with_ignored_targets(device, reduction, label_smoothing, ignored):
+@both_orders
+def test_cross_entropy_with_ignored_targets(device, order, reduction, label_smoothing, ignored):
     options = {"reduction": reduction, "label_smoothing": label_smoothing, "ignore_index": ignored}
     ours, theirs = cross_entropies(device, np.array([[0, ignored, 4], [1, 1, ignored]]), **options)
-    assert_like_torch(device, ours, X, theirs=theirs)
+    assert_like_torch(device, ours, X, theirs=theirs, order=order)
 
 
 @every_reduction

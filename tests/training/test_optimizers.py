@@ -207,6 +207,7 @@ def test_a_subclass_may_have_attributes_of_its_own():
         (lambda w: [], ValueError, "params must hold at least one"),
         (lambda w: [w, 1.0], TypeError, "param 1 must be an array or Tensor .* got float"),
         (lambda w: {"ids": w.astype(int)}, TypeError, "param ids must be .* got dtype int64"),
+        (lambda w: [w, np.ma.ones(2)], TypeError, "param 1 must be .* got numpy.MaskedArray"),
         (lambda w: [w, ok.Tensor(w)], ValueError, "params 0 and 1 share memory"),
         (lambda w: [w[:3], w.copy(), w[2:]], ValueError, "params 0 and 2 share memory"),
         (lambda w: {"a.b": w[:2], "a": {"b": w[2:]}}, ValueError, "the params' keys must differ"),
