@@ -1,9 +1,9 @@
 """Trains one attention head to find the marked item in a set and name its class."""
 
 import numpy as np
-import paper_ops
 
 import opkiln as ok
+import paper_ops
 
 CLASSES, WIDTH, ITEMS, BATCH, STEPS = 8, 32, 16, 64, 300
 

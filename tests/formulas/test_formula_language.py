@@ -73,7 +73,10 @@ def test_the_branch_not_taken_reaches_no_derivative(cpu, formula):
         "1",
         "x",
         "width",
-        *(pytest.param(f, marks=slow) for f in ["position", "sum(1)", "x > 0", "max(max(x))", "exp(1) * x"]),
+        *(
+            pytest.param(f, marks=slow)
+            for f in ["position", "sum(1)", "x > 0", "max(max(x))", "sum(x) ** 2 * x ** 0", "exp(1) * x"]
+        ),
     ],
 )
 def test_a_degenerate_formula_is_an_op_like_any_other(cpu, formula):
@@ -340,6 +343,12 @@ def test_an_inlined_per_row_op_sees_its_argument_at_the_rows_width(cpu, shape):
     formula = "power(y) ** 2 * x + power(max(x)) ** 2"
     f = package({"power": power, "f": {"inputs": ["x", "y"], "formula": formula}}).f
     check(cpu, f, formula, {"x": X, "y": np.cos(X)[:, : shape[1]]}, functions=functions)
+
+
+def test_a_gradient_that_lies_in_one_branch_does_not_leak_through_the_other(cpu):
+    formula = "sin(where(x > 0, sqrt(x), y))"
+    f = package({"f": {"inputs": ["x", "y"], "formula": formula}}).f
+    check(cpu, f, formula, {"x": X, "y": np.cos(X)})
 
 
 def test_a_written_backward_in_a_branch_not_taken_does_not_leak(cpu):

@@ -71,6 +71,14 @@ def test_a_kernel_takes_the_formulas_own_steps(formula, stored):
     assert f"at.store<1>({stored});" in generate(schema(f=formula)).files["_cpu/f.cpp"]
 
 
+@pytest.mark.parametrize(
+    ("formula", "per_row"),
+    [("sum(x) * 0", True), ("sum(x) * x ** 0", False), ("where(x > 0, sum(x), sum(x))", False)],
+)
+def test_simplifying_a_formula_leaves_its_shape_alone(formula, per_row):
+    assert analyse_schema(schema(f=formula)).ops["f"].per_row == (per_row,)
+
+
 def test_every_mistake_is_reported_in_one_run_with_its_place(tmp_path):
     path = tmp_path / "ops.yaml"
     path.write_text(

@@ -107,6 +107,8 @@ def test_generated_code_passes_ruff_in_a_users_project(project):
 @pytest.mark.slow
 def test_generated_code_passes_strict_mypy_in_a_users_project(project):
     pytest.importorskip("mypy")
+    skipped = "[mypy-torch.*,cupy.*,cuda.*]\nfollow_imports = skip\nignore_missing_imports = True\n"
+    (project / "mypy.ini").write_text(f"[mypy]\n{skipped}")
     environment = os.environ | {
         "MYPYPATH": os.pathsep.join(str(ROOT / name) for name in ("generated", "runtime"))
     }

@@ -21,6 +21,7 @@ from .nodes import (
     Level,
     Node,
     const,
+    intern,
     leaf,
     make,
     remake,
@@ -179,7 +180,7 @@ class Scope:
             case ast.UnaryOp(sign, operand):
                 return -self.number(operand) if isinstance(sign, ast.USub) else self.number(operand)
             case ast.BinOp(left, operator, right):
-                return make(_OPERATORS[type(operator)], self.number(left), self.number(right))
+                return _as_wide(_OPERATORS[type(operator)], self.number(left), self.number(right))
             case ast.BoolOp(operator, operands):
                 join = Node.__and__ if isinstance(operator, ast.And) else Node.__or__
                 return reduce(join, map(self.condition, operands))
@@ -187,7 +188,7 @@ class Scope:
                 sides = [(side, self.value(side)) for side in (left, *rights)]
                 return reduce(Node.__and__, map(self.compare, operators, sides, sides[1:]))
             case ast.IfExp(test, taken, otherwise):
-                return where(self.condition(test), self.number(taken), self.number(otherwise))
+                return _as_wide("where", self.condition(test), self.number(taken), self.number(otherwise))
             case ast.Subscript(whole, ast.Constant(int(place))):
                 parts = self.value(whole)
                 if isinstance(parts, tuple) and place < len(parts):
@@ -265,7 +266,7 @@ class Scope:
 
     def function(self, name: str, trees: Sequence[ast.expr]) -> Node:
         if name == "where":
-            return where(self.condition(trees[0]), self.number(trees[1]), self.number(trees[2]))
+            return _as_wide("where", self.condition(trees[0]), self.number(trees[1]), self.number(trees[2]))
         args = [self.number(tree) for tree in trees]
         self.builder.along_rows |= name not in PRIMITIVES
         if name == "mean":
@@ -372,6 +373,13 @@ class Scope:
 def runs_along_rows(op: Op) -> bool:
     """Whether the op has rows whatever its formula says."""
     return op.axis != "one" or any(item.kind == "index" for item in op.inputs)
+
+
+def _as_wide(op: str, *args: Node) -> Node:
+    """As `make`, but x ** 0 and where(x > 0, 1, 1) stay as wide as x, since the result's shape follows."""
+    node = make(op, *args)
+    is_narrowed = node.level < Level.ELEMENT and args[0].level is Level.ELEMENT
+    return intern(op, args, None, Level.ELEMENT) if is_narrowed else node
 
 
 def _literal(value: Value) -> object:

@@ -8,6 +8,8 @@ from .derive import anywhere
 from .nodes import FALSE, REDUCTIONS, TRUE, Level, Node, make, remake, rewrite, walk, where
 from .primitives import PRIMITIVES
 
+_FIXED = ("index", "position", "count")  # leaves that have no gradient
+
 Edge = Callable[[Node, int], Node]  # the condition under which a node uses its argument at a place
 
 
@@ -87,7 +89,7 @@ def _variation(root: Node) -> dict[Node, Node]:
     for node in walk([root]):
         parts = [_gradient_edge(node, place) & varies[arg] for place, arg in enumerate(node.args)]
         condition = reduce(Node.__or__, parts) if parts else TRUE
-        if node.op in ("index", "position", "count") or not node.level:
+        if node.op in _FIXED or not node.level:
             condition = FALSE
         elif node.op == "written":
             condition = TRUE
@@ -97,7 +99,7 @@ def _variation(root: Node) -> dict[Node, Node]:
 
 def _cut_off(node: Node) -> Node:
     """Below a flat step such as floor a tape would still hand down zeros, for an infinite slope to spoil."""
-    is_plain = node.is_condition or not (node.level and node.args) or node.op == "stop_gradient"
+    is_plain = node.is_condition or not node.level or node.op in ("stop_gradient", *_FIXED)
     return node if is_plain else make("stop_gradient", node)
 
 
