@@ -1,6 +1,6 @@
 import pytest
-
 from cuda_checks import all_kernels
+
 from opkiln_runtime.cuda import geometry
 
 
@@ -31,7 +31,7 @@ class Planning:
 def planning(cuda, monkeypatch, forget_plans):
     seen, plan = Planning(), geometry.steps
 
-    def steps(job, reads, hardware, misaligned):
+    def steps(job, reads, hardware, misaligned=()):
         found = plan(job, reads, hardware._replace(**seen.hardware), misaligned)
         seen.steps += found
         return found

@@ -10,7 +10,7 @@ from opkiln_runtime import dtypes
 USES = {
     "array @ tensor": lambda t, a, i: a @ t.T,
     "array + tensor": lambda t, a, i: a + t,
-    "array < tensor": lambda t, a, i: t * (a.T < t),
+    "array < tensor": lambda t, a, i: t * (a.T < t),  # noqa: SIM300
     "batches": lambda t, a, i: t.reshape(2, 2, 4) @ t.reshape(2, 4, 2),
     "reshape that copies": lambda t, a, i: t.T.reshape(-1),
     "slice": lambda t, a, i: t[1:, ::2],

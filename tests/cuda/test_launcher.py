@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from cuda_checks import assert_close, layer_norm_backward, normal, softmax
 
 import opkiln as ok
-from cuda_checks import assert_close, layer_norm_backward, normal, softmax
 from opkiln_runtime import cuda as launcher
 from opkiln_runtime.kernel import Kernel
 

@@ -88,8 +88,11 @@ def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dt
         assert used.local == sass.count(code, "LDL") == sass.count(code, "STL") == 0, (name, variant)
         if variant.pack > 1:
             loads, stores = varying(source, variant)
-            assert sass.count(code, "LDG", "128") >= 2 * len(loads), (name, variant)
             assert sass.count(code, "STG", "128") >= len(stores), (name, variant)
+            if loads and sass.count(code, "LDG"):
+                loop = sass.vector_loop(cubin, name)
+                for access in ("LDG", "STG"):
+                    assert sass.count(loop, access) == sass.count(loop, access, "128"), (name, variant)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def test_kernels_compile_for_the_oldest_and_the_newest_architecture(op, arch, re
     everything = request.node.get_closest_marker("slow")
     for dtype in [*SINGLE_AND_HALF, "float64"] if everything else ["bfloat16"]:
         # The first variant of each entry moves whole packs.
-        entries = {source: variant for source, variant in reversed(precompiled(op, dtype))}
+        entries = dict(reversed(precompiled(op, dtype)))
         assert entries
         for source, variant in entries.items():
             assert (

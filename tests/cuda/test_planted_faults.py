@@ -1,9 +1,9 @@
 """A fault in the kernels' own headers is caught by running an op on the stand-in."""
 
 import pytest
+from cuda_checks import normal
 
 import opkiln as ok
-from cuda_checks import normal
 from cuda_on_host import Fault
 from opkiln_runtime import cache
 from opkiln_runtime.cuda import plans

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cuda_checks import assert_close, normal, softmax
 
 import cuda_on_host
 import opkiln as ok
 import scripts
-from cuda_checks import assert_close, normal, softmax
 from opkiln_runtime import cache
 from opkiln_runtime import cuda as launcher
 from opkiln_runtime.cuda import compiler, plans

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from cuda_checks import assert_close, normal
+
 from opkiln_runtime.cuda import scatter_add
 
 RANDOM = np.random.default_rng(0)

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from cuda_checks import assert_close, layer_norm_backward, normal, softmax, strategy
 
 import opkiln as ok
-from cuda_checks import assert_close, layer_norm_backward, normal, softmax, strategy
 from opkiln_runtime.cuda import geometry
 
 # Thresholds that scale with the GPU are reached sooner on a small one.

@@ -33,8 +33,8 @@ from opkiln_runtime.update_rule import Rule
 
 FLOATS: list[DType] = [np.dtype(kind) for kind in (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)]
 
-# Short and long rows, of whole vectors and not. Any other size uses the kernels of one of these.
-_SHAPES = [(4, 8), (67, 7), (64, 64), (2048, 1024), (67, 131), (3, 50257)]
+# One row and many, short and long, of whole vectors and not. Any other size uses the kernels of one of these.
+_SHAPES = [(4, 8), (67, 7), (64, 64), (2048, 1024), (67, 131), (3, 50257), (1, 64)]
 _IMAGES = [(4, 8, 16, 16), (4, 8, 7, 7)]  # for an op with a channel weight
 _ANY_GPU = geometry.Hardware(arch=0, processors=132, shared_bytes=48 << 10)  # no variant depends on these
 

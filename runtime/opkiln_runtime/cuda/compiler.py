@@ -15,6 +15,11 @@ OLDEST_ARCH = 75
 # Only the products that a source fuses are fused, as on the CPU. Line tables change no instruction; they let
 # a profiler name the source line, and they put the PTX in the cubin.
 _FLAGS = ("-std=c++17", "-default-device", "--fmad=false", "--ftz=false", "-lineinfo")
+_REFUSE_SPILLS = ("--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error")
+
+
+class _SpillError(CompileError):
+    """A kernel needs more registers than its launch bounds leave it."""
 
 
 def install_hint(major: int = 12) -> str:
@@ -74,15 +79,24 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
 
 def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int) -> Path:
     text = source.read_bytes()
-    flags = [f"-arch=sm_{arch}", *_FLAGS, *(f"-D{macro}={value}" for macro, value in defines.items())]
+    flags = _flags(defines, arch)
     key = [text, kernel_cache.headers_fingerprint("cuda"), *flags]
     compiler = version() and f"NVRTC {version()}"
 
     def build() -> bytes:
         check_arch(arch)
-        return _build(source, text, flags)
+        if defines.get("OK_RESIDENT", 1) == 1:
+            return _build(source, text, flags)
+        try:
+            return _build(source, text, [*flags, *_REFUSE_SPILLS])
+        except _SpillError:  # running fewer threads at once costs less
+            return _build(source, text, _flags({**defines, "OK_RESIDENT": 1}, arch))
 
     return kernel_cache.fetch(f"{name}-sm_{arch}", key, compiler, ".cubin", build)
+
+
+def _flags(defines: Mapping[str, object], arch: int) -> list[str]:
+    return [f"-arch=sm_{arch}", *_FLAGS, *(f"-D{macro}={value}" for macro, value in defines.items())]
 
 
 def _build(source: Path, text: bytes, flags: list[str]) -> bytes:
@@ -95,9 +109,8 @@ def _build(source: Path, text: bytes, flags: list[str]) -> bytes:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         if status:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError(
-                f"NVRTC could not compile {source}:\n{log[:-1].decode(errors='replace')[:3000]}"
-            )
+            error = _SpillError if b"Registers are spilled" in log else CompileError
+            raise error(f"NVRTC could not compile {source}:\n{log[:-1].decode(errors='replace')[:3000]}")
         return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -130,8 +130,9 @@ class _Planner:
             if self.passes > 1 and place < min(reads, 64) and view.slot not in weights
         }
         # Blocks take turns at loading and at arithmetic, so the registers must allow several at once.
-        is_light = loop.real.itemsize == 4 and sum(place < reads for place in vectors) <= 3
-        self.resident = 0 if self.passes < 2 and "ADD" not in self.modes else 2 if is_light else 1
+        adds = "ADD" in self.modes
+        is_heavy = loop.real.itemsize == 8 or (adds and self.passes > 1)
+        self.resident = 0 if self.passes < 2 and not adds else 1 if is_heavy else 2
 
     def _pack(self, misaligned: Container[int]) -> int:
         """As many elements as fill 16 bytes of the narrowest operand, if all the operands' packs line up."""

@@ -1,0 +1,191 @@
+"""The ops that gpu.py times, as a user of PyTorch and a user of plain CuPy would write them."""
+
+import math
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import cupy as cp
+
+import opkiln as ok
+
+SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+
+
+class Case(NamedTuple):
+    """`value` and `gradients` are the op in plain CuPy. The second takes the inputs and then `grad`."""
+
+    inputs: str  # a letter for each: x is a matrix, w a row of weights, t a class for each row
+    torch: Callable[..., Any]  # of torch.nn.functional and the inputs
+    value: Callable[..., Any]
+    gradients: Callable[..., Sequence[Any]]
+    ours: Callable[..., Any] | None = None  # if it is not simply the op of the case's name
+    backward_moves: int | None = None  # matrices, if not each one's input, its gradient and `grad`
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + cp.exp(-x))
+
+
+def softplus(x: Any) -> Any:
+    return cp.logaddexp(x, 0)
+
+
+def ndtr(x: Any) -> Any:
+    return import_module("cupyx.scipy.special").ndtr(x)
+
+
+def gelu_slope(x: Any) -> Any:
+    return ndtr(x) + x * cp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+def gelu_argument(x: Any) -> Any:
+    return math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)
+
+
+def gelu_tanh_slope(x: Any) -> Any:
+    s = sigmoid(gelu_argument(x))
+    return s + x * s * (1 - s) * math.sqrt(8 / math.pi) * (1 + 3 * 0.044715 * x * x)
+
+
+def silu_slope(x: Any) -> Any:
+    return (s := sigmoid(x)) * (1 + x * (1 - s))
+
+
+def softmax(x: Any) -> Any:
+    return (e := cp.exp(x - x.max(-1, keepdims=True))) / e.sum(-1, keepdims=True)
+
+
+def logsumexp(x: Any) -> Any:
+    return (top := x.max(-1, keepdims=True)) + cp.log(cp.exp(x - top).sum(-1, keepdims=True))
+
+
+def mean(x: Any) -> Any:
+    return x.mean(-1, keepdims=True)
+
+
+def norm(x: Any, eps: float) -> Any:
+    return x / cp.sqrt(mean(x * x) + eps)
+
+
+def norm_gradients(x: Any, weight: Any, grad: Any, eps: float) -> tuple[Any, Any]:
+    scale = 1 / cp.sqrt(mean(x * x) + eps)
+    normed, scaled = x * scale, grad * weight
+    return scale * (scaled - normed * mean(scaled * normed)), (grad * normed).sum(0)
+
+
+def layer_norm_gradients(x: Any, weight: Any, _: Any, grad: Any) -> Sequence[Any]:
+    dx, dweight = norm_gradients(x - mean(x), weight, grad, 1e-5)
+    return dx - mean(dx), dweight, grad.sum(0)
+
+
+def add_rms_norm_gradients(x: Any, residual: Any, weight: Any, grad: Any) -> Sequence[Any]:
+    dx, dweight = norm_gradients(x + residual, weight, grad, 1e-6)
+    return dx, dx, dweight
+
+
+def activation(name: str, value: Callable[[Any], Any], slope: Callable[[Any], Any], **options: Any) -> Case:
+    return Case("x", lambda f, x: getattr(f, name)(x, **options), value, lambda x, grad: [slope(x) * grad])
+
+
+def elu(name: str, scale: float = 1.0, alpha: float = 1.0) -> Case:
+    return activation(
+        name,
+        lambda x: scale * cp.where(x > 0, x, alpha * cp.expm1(x)),
+        lambda x: scale * cp.where(x > 0, 1, alpha * cp.exp(x)),
+    )
+
+
+def gated(name: str, value: Callable[[Any], Any], slope: Callable[[Any], Any]) -> Case:
+    return Case(
+        "xx",
+        lambda f, gate, up: getattr(f, name)(gate) * up,
+        lambda gate, up: value(gate) * up,
+        lambda gate, up, grad: [slope(gate) * up * grad, value(gate) * grad],
+    )
+
+
+CASES = {
+    "relu": activation("relu", lambda x: cp.maximum(x, 0), lambda x: x > 0),
+    "sigmoid": activation("sigmoid", sigmoid, lambda x: (s := sigmoid(x)) * (1 - s)),
+    "tanh": activation("tanh", cp.tanh, lambda x: 1 - cp.square(cp.tanh(x))),
+    "silu": activation("silu", lambda x: x * sigmoid(x), silu_slope),
+    "mish": activation(
+        "mish",
+        lambda x: x * cp.tanh(softplus(x)),
+        lambda x: (t := cp.tanh(softplus(x))) + x * (1 - t * t) * sigmoid(x),
+    ),
+    "softplus": activation("softplus", softplus, sigmoid),
+    "gelu": activation("gelu", lambda x: x * ndtr(x), gelu_slope),
+    "gelu_tanh": activation(
+        "gelu", lambda x: x * sigmoid(gelu_argument(x)), gelu_tanh_slope, approximate="tanh"
+    )._replace(ours=lambda x: ok.gelu(x, approximate="tanh")),
+    "leaky_relu": activation(
+        "leaky_relu", lambda x: cp.maximum(x, 0.01 * x), lambda x: cp.maximum((x > 0).astype(x.dtype), 0.01)
+    ),
+    "elu": elu("elu"),
+    "celu": elu("celu"),
+    "selu": elu("selu", SELU_SCALE, SELU_ALPHA),
+    "log_sigmoid": activation("logsigmoid", lambda x: -softplus(-x), lambda x: sigmoid(-x)),
+    "softsign": activation("softsign", lambda x: x / (1 + abs(x)), lambda x: 1 / cp.square(1 + abs(x))),
+    "hardswish": activation(
+        "hardswish",
+        lambda x: x * cp.clip(x / 6 + 0.5, 0, 1),
+        lambda x: cp.where(abs(x) < 3, x / 3 + 0.5, x > 0),
+    ),
+    "hardsigmoid": activation(
+        "hardsigmoid", lambda x: cp.clip(x / 6 + 0.5, 0, 1), lambda x: (abs(x) < 3).astype(x.dtype) / 6
+    ),
+    "relu6": activation("relu6", lambda x: cp.clip(x, 0, 6), lambda x: (x > 0) & (x < 6)),
+    "prelu": Case(
+        "xw",
+        lambda f, x, w: f.prelu(x, w),
+        lambda x, w: cp.where(x >= 0, x, w * x),
+        lambda x, w, grad: [cp.where(x >= 0, grad, w * grad), (cp.minimum(x, 0) * grad).sum(0)],
+    ),
+    "swiglu": gated("silu", lambda x: x * sigmoid(x), silu_slope),
+    "geglu": gated("gelu", lambda x: x * ndtr(x), gelu_slope),
+    "softmax": Case(
+        "x",
+        lambda f, x: f.softmax(x, -1),
+        softmax,
+        lambda x, grad: [(y := softmax(x)) * (grad - (y * grad).sum(-1, keepdims=True))],
+    ),
+    "log_softmax": Case(
+        "x",
+        lambda f, x: f.log_softmax(x, -1),
+        lambda x: x - logsumexp(x),
+        lambda x, grad: [grad - softmax(x) * grad.sum(-1, keepdims=True)],
+    ),
+    "logsumexp": Case(
+        "x",
+        lambda _, x: x.logsumexp(-1),
+        lambda x: logsumexp(x)[:, 0],
+        lambda x, grad: [softmax(x) * grad[:, None]],
+    ),
+    "layer_norm": Case(
+        "xww",
+        lambda f, x, w, b: f.layer_norm(x, w.shape, w, b),
+        lambda x, w, b: norm(x - mean(x), 1e-5) * w + b,
+        layer_norm_gradients,
+    ),
+    "rms_norm": Case(
+        "xw",
+        lambda f, x, w: f.rms_norm(x, w.shape, w, 1e-6),
+        lambda x, w: norm(x, 1e-6) * w,
+        lambda x, w, grad: norm_gradients(x, w, grad, 1e-6),
+    ),
+    "add_rms_norm": Case(
+        "xxw",
+        lambda f, x, residual, w: (f.rms_norm(total := x + residual, w.shape, w, 1e-6), total),
+        lambda x, residual, w: (norm(total := x + residual, 1e-6) * w, total),
+        add_rms_norm_gradients,
+        backward_moves=3,  # the sum, `grad`, and one gradient that both inputs could share
+    ),
+    "cross_entropy": Case(
+        "xt",
+        lambda f, x, target: f.cross_entropy(x, target),
+        lambda x, target: (logsumexp(x)[:, 0] - x[cp.arange(len(x)), target]).mean(),
+        lambda x, target, grad: [(softmax(x) - (cp.arange(x.shape[1]) == target[:, None])) * (grad / len(x))],
+    ),
+}
