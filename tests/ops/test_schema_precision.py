@@ -1,5 +1,6 @@
 """Every entry of the built-in schema is held to its formula by the checker behind `opkiln verify`."""
 
+import itertools
 import zlib
 from functools import lru_cache
 
@@ -22,13 +23,14 @@ IN_EVERY_DTYPE = ACTIVATIONS | {"prelu", "softmax", "log_softmax", "logsumexp"}
 
 
 def variants():
-    """Each variant costs its compilation, so most ops get float32 and one more dtype unless `slow` is on."""
+    """Each variant costs its compilation, so most ops get float32 and one more unless `slow` is on."""
+    devices = ("cpu", "cuda")
+    others = [(dtype, device) for dtype in DTYPES if dtype != "float32" for device in devices]
     for label, subject in SUBJECTS.items():
-        second = ("float16", "bfloat16", "float64")[zlib.crc32(label.encode()) % 3]
-        for dtype in DTYPES:
-            quick = subject.entry.name in IN_EVERY_DTYPE or dtype in ("float32", second)
-            for device in ("cpu", "cuda"):
-                yield pytest.param(label, dtype, device, marks=() if quick else pytest.mark.slow)
+        one_more = others[zlib.crc32(label.encode()) % len(others)]
+        for dtype, device in itertools.product(DTYPES, devices):
+            quick = subject.entry.name in IN_EVERY_DTYPE or dtype == "float32" or (dtype, device) == one_more
+            yield pytest.param(label, dtype, device, marks=() if quick else pytest.mark.slow)
 
 
 @lru_cache(1)  # the devices come one after the other, and share the reference
