@@ -9,7 +9,7 @@ import numpy as np
 
 from . import anomaly, cpu, dtypes, guards
 from .arguments import plain_operand, plain_options, plain_outs
-from .arrays import HOST, coincide, common_device, is_array, is_cupy, overlap
+from .arrays import HOST, beside, coincide, common_device, is_array, is_cupy, overlap
 from .description import Entry, Input, Op, as_number
 from .hints import Array
 from .job import Job, Output, Source
@@ -54,7 +54,8 @@ class Kernel:
             results = self._launch(device, operands, params, direct, options)
             for array, result in zip(outs, results, strict=True):
                 if array is not None and result is not array:
-                    array[...] = result
+                    with beside(array):
+                        array[...] = result
         if anomaly.is_watching():
             anomaly.check(name, self.what, self.visible(results))
         if out is not None:

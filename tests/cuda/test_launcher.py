@@ -77,6 +77,13 @@ def test_a_call_runs_on_its_arrays_device_and_leaves_the_current_one(cupy, array
             np.testing.assert_array_equal(got.get(), expected.get())
 
 
+def test_an_overlapping_out_is_filled_on_its_own_device(cupy, second_device):
+    x = normal(9)
+    array = launcher.upload(x, 1)
+    ok.neg(array[:8], out=array[:0:-1])
+    np.testing.assert_array_equal(array.get()[:0:-1], -x[:8])
+
+
 def test_operands_on_two_devices_are_refused_after_a_planned_call(cupy, second_device):
     x = cupy.asarray(normal(8))
     ok.mul(x, x)

@@ -1,5 +1,6 @@
 """What NVRTC makes of the kernels. Nothing here runs one."""
 
+import shutil
 from importlib import metadata, util
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def precompiled(op, dtype):
 
 @pytest.fixture(scope="module")
 def cuobjdump():
-    if not any(metadata.distributions(name="nvidia-cuda-cuobjdump")):
+    if not (any(metadata.distributions(name="nvidia-cuda-cuobjdump")) or shutil.which("cuobjdump")):
         pytest.skip("cuobjdump is not installed")
 
 
@@ -135,6 +136,13 @@ def test_kernels_compile_for_the_oldest_and_the_newest_architecture(op, arch, re
             assert (
                 compiler.kernel_name(source).encode() in compiler.kernel(source, variant, arch).read_bytes()
             )
+
+
+def test_a_kernel_that_would_spill_under_tight_bounds_is_given_more_registers(cuobjdump):
+    source, variant = precompiled("pow", "bfloat16")[1]
+    cubin = compiler.kernel(source, variant._replace(resident=4), 90)  # 32 registers
+    used = sass.resources(cubin, compiler.kernel_name(source))
+    assert used.stack == 0 and used.registers > 32
 
 
 @pytest.mark.parametrize("arch", [75, 120])

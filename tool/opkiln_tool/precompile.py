@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from opkiln_runtime import cache, dtypes, plumbing
+from opkiln_runtime import cache_folder, dtypes, plumbing
 from opkiln_runtime.arrays import like
 from opkiln_runtime.cpu import compiler as host_compiler
 from opkiln_runtime.cpu import native
@@ -66,9 +66,11 @@ def in_parallel(work: Sequence[Callable[[], Path]]) -> Iterator[Path]:
     pool = ThreadPoolExecutor(native.thread_count())
     try:
         for future in as_completed([pool.submit(build) for build in work]):
-            if not future.result().is_relative_to(cache.folder()):  # but in one that is deleted at exit
+            if not future.result().is_relative_to(
+                cache_folder.folder()
+            ):  # but in one that is deleted at exit
                 raise PrecompileError(
-                    f"cannot write to {cache.folder()}; set OPKILN_CACHE_DIR to a folder of your own"
+                    f"cannot write to {cache_folder.folder()}; set OPKILN_CACHE_DIR to a folder of your own"
                 )
             yield future.result()
     finally:
@@ -132,8 +134,8 @@ def _plumbing_calls(dtype: DType) -> Iterator[Call]:
     real = dtypes.arithmetic(dtype)
     for rows, width in _SHAPES:
         x = np.empty((rows, width), dtype)
-        for options in (*({"dtype": to} for to in FLOATS), *({"shape": to} for to in ((), (width,)))):
-            yield Call(copy, [x], options)
+        yield from (Call(copy, [x], {"dtype": to}) for to in FLOATS)
+        yield from (Call(copy, [x], {"shape": to}) for to in ((), (width,)))
         for first in (x, np.empty(x.shape, real)):
             yield Call(add, [first, x], {"dtype": real})
 

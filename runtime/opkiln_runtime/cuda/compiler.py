@@ -80,7 +80,7 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
 def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int) -> Path:
     text = source.read_bytes()
     flags = _flags(defines, arch)
-    key = [text, kernel_cache.headers_fingerprint("cuda"), *flags]
+    key: list[str | bytes] = [text, kernel_cache.headers_fingerprint("cuda"), *flags]
     compiler = version() and f"NVRTC {version()}"
 
     def build() -> bytes:

@@ -138,9 +138,9 @@ class _Planner:
         """As many elements as fill 16 bytes of the narrowest operand, if all the operands' packs line up."""
         sizes = [view.dtype.itemsize for view in self.vectors]
         pack = 16 // max(min(sizes, default=self.loop.real.itemsize), 2)
-        phases = {(0,) * (len(self.loop.shape) - 1)} if "ADD" in self.modes else set()
-        if self.width < _RAGGED_WIDTH:
-            phases = {(0,) * (len(self.loop.shape) - 1)}
+        phases: set[tuple[float, ...]] = set()  # how far each axis moves an operand off its packs
+        if "ADD" in self.modes or self.width < _RAGGED_WIDTH:
+            phases.add((0,) * (len(self.loop.shape) - 1))
         for view, size in zip(self.vectors, sizes, strict=True):
             if view.slot in misaligned or view.summed or (self.width > 1 and view.strides[-1] != size):
                 return 1

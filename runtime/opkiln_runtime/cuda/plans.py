@@ -52,8 +52,8 @@ class Plan:
             values += [start + offset for offset in self._offsets]
         values.append(0)
         values += params
-        for function, pick, pack, dtype, block, shared_bytes, launches in self._steps:
-            call = np.frombuffer(pack(*pick(values)), dtype)
+        for function, pick, pack, block, shared_bytes, launches in self._steps:
+            call = np.void(pack(*pick(values)))  # which CuPy passes by value, faster than any array
             for grid, plan in launches:
                 function(grid, block, (plan, call), shared_bytes)
         return results
@@ -92,13 +92,7 @@ def _prepare(step: geometry.Step, device: int, zero: int) -> tuple[Any, ...]:
         _function(step.source, step.variant, device),
         operator.itemgetter(*slots),
         call.pack,
-        _by_value(call.size),
         (step.threads,),
         step.shared_bytes,
-        [((blocks,), np.frombuffer(plan, _by_value(len(plan)))) for blocks, plan in step.launches],
+        [((blocks,), np.void(plan)) for blocks, plan in step.launches],
     )
-
-
-def _by_value(size: int) -> "np.dtype[Any]":
-    """CuPy passes an array of one element by value."""
-    return np.dtype([("words", np.uint64, (size // 8,))])

@@ -26,7 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opkiln_runtime import cache
+    from opkiln_runtime import cache, cache_folder
 
     from .. import precompile
 
@@ -42,5 +42,5 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"{done}/{len(builds)} kernels", end=end, file=sys.stderr, flush=True)
     except (precompile.PrecompileError, cache.CompileError) as error:
         raise CommandError(f"precompile: {error}") from None
-    print(f"{len(builds)} kernels of {arguments.package} for {arguments.arch} are in {cache.folder()}")
+    print(f"{len(builds)} kernels of {arguments.package} for {arguments.arch} are in {cache_folder.folder()}")
     return OK
