@@ -192,6 +192,7 @@ def test_a_gradient_follows_a_move_between_devices(cuda):
     assert gradient.tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True)
 def test_the_third_derivative_of_a_small_network(device):
     torch = pytest.importorskip("torch")
     x, w, labels = normal(4, 3), normal(3, 5), np.array([0, 4, 4, 1])
