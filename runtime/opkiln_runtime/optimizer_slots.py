@@ -120,7 +120,7 @@ def apart_from(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
 
     def is_a_param(grad: Array) -> bool:
         low, high = extent(grad)
-        near = [params[place] for place in np.flatnonzero((lows < high) & (low < highs))]
+        near = [params[place] for place in np.flatnonzero((lows < high) & (low < highs)).tolist()]
         return any(device_of(param) == device_of(grad) and overlap(param, grad) for param in near)
 
     return [_copy(grad) if is_array(grad) and is_a_param(grad) else grad for grad in grads]
