@@ -228,6 +228,13 @@ def test_a_bad_index_counts_only_where_it_is_picked():
         f(X, [0, 0, 4])
 
 
+def test_the_reverse_mode_of_large_formulas_gives_the_same_gradient(cpu, monkeypatch):
+    monkeypatch.setattr("opkiln_tool.graph.derive._MOST_VISITS", 0)
+    formula = "where(x > 0, sqrt(x), 0) * mean(sin(x)) * max(x * x)"
+    check(cpu, package({"f": formula}).f, formula, {"x": X}, order=1)
+
+
+@slow
 def test_a_formula_with_very_many_reductions_has_the_same_gradient(cpu):
     formula = [
         "s = x",
