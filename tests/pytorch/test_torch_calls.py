@@ -75,6 +75,18 @@ def test_a_result_of_several_huge_pages_is_right():
     close(ot.silu(x), F.silu(x))
 
 
+def test_a_gradient_that_pytorch_gives_no_memory_is_zero():
+    x = leaf(5)
+    close(torch.autograd.grad(ot.gelu(x).sgn().sum(), x)[0], torch.zeros_like(x))
+
+
+def test_a_tensor_whose_storage_is_freed_is_refused():
+    x = torch.ones(5)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="gelu: x must have memory"):
+        ot.gelu(x)
+
+
 def test_numbers_and_booleans_are_operands():
     x = leaf(3, 5)
     agree(ot.where(x > 0, 2, x), torch.where(x > 0, 2, x), x)

@@ -87,6 +87,25 @@ def test_a_backward_inside_a_compiled_function_runs():
     )
 
 
+def test_compiled_autograd_traces_an_eager_calls_backward():
+    inputs = arguments()
+    loss = ours(*inputs)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    close((inputs[0].grad, inputs[1].grad), torch.autograd.grad(theirs(*inputs), inputs[:2]))
+
+
+def test_vmap_broadcasts_each_samples_operands_and_keeps_numbers():
+    def gradients(ops):
+        def total(x, weight):
+            return ops.clip(ops.mul(x, weight), -1, 0.5).sin().sum()
+
+        return torch.vmap(torch.func.grad(total, (0, 1)))(x, weight)
+
+    x, weight = torch.randn(3, 3, 5, dtype=torch.float64), torch.randn(3, 5, dtype=torch.float64)
+    close(gradients(ot), gradients(torch))
+
+
 def test_export_keeps_the_ops_whole():
     class Model(torch.nn.Module):
         def forward(self, *inputs):

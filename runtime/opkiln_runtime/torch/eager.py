@@ -43,18 +43,20 @@ class Eager:
         self._kernels, self._reads, self._counter = kernels, backward.reads, counter
         self._inputs, self._results, self._is_loss = len(op.inputs), len(op.results), op.loss
         self._savings: dict[tuple[bool, ...], tuple[tuple[bool, ...], list[int]]] = {}
-        self._may_be_numbers = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"] * (
-            self._inputs > 1
-        )
+        plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
+        self._may_be_numbers = plain if len(op.inputs) > 1 else []
         # A forward with its backward.
         self._with_statistics = self._without_statistics = forward.launcher, backward
         if kernels.saving is not kernels.forward:
             recomputing = RegisteredBackward(kernels.backward, kernels, backward.reads, version)
             self._without_statistics = Launcher(kernels.forward), recomputing
 
-        function = function_class(op.name, forward=self._record, backward=self._differentiate)
+        def differentiate(ctx: Any, *grads: Any) -> Any:  # compiled autograd traces functions, not methods
+            return self._differentiate(ctx, *grads)
+
+        function = function_class(op.name, forward=self._record, backward=differentiate)
         # `Function.apply` only prepares for transforms, and would double the cost.
-        self.apply = super(torch.autograd.Function, function).apply
+        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def run(self, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings) -> Any:
         operands = self._with_count(inputs, params, settings) if self._is_loss else inputs

@@ -19,7 +19,7 @@ _MOST_PLANS = 512
 
 
 class _Direct(Kernel):
-    """A kernel that always writes straight into `out`: nobody sees a result of a call that failed."""
+    """A kernel that writes straight into `out` even where an index may be bad: nobody sees it if so."""
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel.op, kernel.entry, kernel.reads, kernel.writes)
@@ -32,7 +32,8 @@ class _Direct(Kernel):
         return self._kernel.visible(results)
 
     def _can_write_directly(self, array: Array | None, operands: Sequence[Any]) -> bool:
-        return array is not None
+        has_index = any(role.kind == "index" for role in self.reads)
+        return array is not None if has_index else super()._can_write_directly(array, operands)
 
 
 class _Buffer(NamedTuple):
@@ -92,13 +93,9 @@ class Launcher:
             arrays = list(operands)
             for slot, shape, byte_strides, array_dtype in tensors:
                 tensor = arrays[slot]
-                if tensor.is_neg():  # its memory holds the negatives of its values
-                    return self.run(
-                        [*operands[:slot], tensor.resolve_neg(), *operands[slot + 1 :]],
-                        params,
-                        settings,
-                        wanted,
-                    )
+                if tensor.is_neg() or not (tensor.data_ptr() or 0 in shape):
+                    real = [*operands[:slot], self._in_memory(slot, tensor), *operands[slot + 1 :]]
+                    return self.run(real, params, settings, wanted)
                 arrays[slot] = view(tensor, shape, byte_strides, array_dtype)
             self._launch(device, kind, arrays, params, outs, options)
         return results
@@ -110,6 +107,17 @@ class Launcher:
             view = host_view if kind == "cpu" else device_view
             arrays = [view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype in tensors]
             self._launch(device, kind, arrays, params, [arrays[slot] for slot in written], options)
+
+    def _in_memory(self, slot: int, tensor: torch.Tensor) -> torch.Tensor:
+        """PyTorch keeps some negatives as a flag, and some gradients of 0 as no memory at all."""
+        if tensor._is_zerotensor():
+            return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+        if not tensor.data_ptr():
+            name = self.kernel.reads[slot].name
+            raise ValueError(
+                f"{self.kernel.op.name}: {name} must have memory, got a tensor whose storage is freed"
+            )
+        return tensor.resolve_neg()
 
     def _launch(
         self,

@@ -24,7 +24,7 @@ Wanted = tuple[bool, ...] | None
 
 class Layout(NamedTuple):
     shape: tuple[Any, ...]
-    order: Sequence[int]  # the axes as they lie in memory, slowest first
+    order: list[int]  # the axes as they lie in memory, slowest first
     dtype: torch.dtype
 
 
@@ -150,7 +150,7 @@ class _Symbolic:
             return self._guards.guard_or_false(equal)
         if not self._guards.guard_or_true(equal):
             return False
-        torch._check(equal)
+        torch._check(equal)  # type: ignore[no-untyped-call]
         return True
 
     def __lt__(self, other: object) -> bool:

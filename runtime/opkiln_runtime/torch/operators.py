@@ -44,7 +44,7 @@ class Operator:
         self._is_optional = [role.default is not None for role in op.inputs]
         self.backward = RegisteredBackward(kernels.backward_saved, kernels, reads, version)
         self.forward = RegisteredForward(self.backward, version)
-        self.counter = kernels.counter and Registered(kernels.counter, version)
+        self.counter = Registered(kernels.counter, version) if kernels.counter else None
         self._eager = Eager(self.forward, self.backward, self.counter, version)
 
         # Above rank 2, PyTorch's function of the same name may default to another dim, as softmax does.
@@ -96,7 +96,7 @@ class Operator:
 
     def _checked_inputs(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """A tensor, a float or None for each input."""
-        checked = []
+        checked: list[Any] = []
         for role, value in zip(self._op.inputs, inputs, strict=True):
             if isinstance(value, Tensor) or (value is None and role.default is not None):
                 checked.append(value)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 import torch
+from torch._compile import _disable_dynamo  # the public decorator would import the compiler at once
 
 from ..description import kind_of
 from ..dtypes import FLOAT_NAMES
@@ -42,12 +43,12 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
-    @torch._disable_dynamo  # type: ignore[untyped-decorator]
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each param that has a gradient. A step that is refused changes nothing."""
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
         work = []
         for group in self.param_groups:

@@ -137,7 +137,8 @@ def patch(model: torch.nn.Module, ops: Mapping[str, Any]) -> dict[str, str]:
         if (swap := _swap_for(module)) and swap.op in ops
     ]
     for module, op in {id(module): (module, op) for _, module, op in found}.values():
-        module.__class__ = _patched_class(type(module), ops[op])
+        base: Any = type(module)
+        module.__class__ = _patched_class(base, ops[op])
     return {name: op for name, _, op in found}
 
 

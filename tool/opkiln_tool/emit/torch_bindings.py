@@ -57,7 +57,7 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
         call=[
             pack(item.name for item in op.inputs),
             pack(param.name for param in op.params if not param.choices),
-            *(f"{'keepdim' if o.name == '_keepdim' else o.name}={o.name}" for o in options),
+            *(f"{option.name.removeprefix('_')}={option.name}" for option in options),
         ],
         version=literal(digest[:_VERSION_DIGITS]),
         reads=_reads(analysis),
@@ -103,7 +103,7 @@ def _options(analysis: Analysis, words: Words) -> list[Argument]:
     if analysis.axis == "one" or (analysis.axis == "last" and has_classes):
         options.append(Argument("dim", f"{words['int']} | None", "None"))
     if analysis.axis == "any":
-        taken = any(item.name == "keepdim" for item in (*op.inputs, *op.params))
+        taken = "keepdim" in [item.name for item in op.inputs] + [param.name for param in op.params]
         options.append(Argument("dim", "_rt.Axes", "None"))
         options.append(Argument("_keepdim" if taken else "keepdim", words["bool"], "False"))
     if op.dtype_argument:
