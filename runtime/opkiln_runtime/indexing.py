@@ -7,6 +7,7 @@ import numpy as np
 
 from . import dtypes
 from .arrays import HOST, beside, common_device, device_of, full, is_array, to_device
+from .cpu import native
 from .hints import Array, Shape
 from .structure import derived
 from .traced import data_of
@@ -31,7 +32,7 @@ def scatter(x: Any, shape: Shape, parts: Index) -> Any:
     data = data_of(x)
     may_repeat = any(is_array(part) and part.dtype.kind != "b" and part.size > 1 for part in parts)
     if not may_repeat:
-        result = full(data, shape, 0, data.dtype)
+        result = _zeros(data, shape)
         with beside(data):
             result[parts] = data
     elif isinstance(data, np.ndarray):
@@ -89,8 +90,14 @@ def _to_guard(parts: Index) -> list[Any]:
     return [None, *arrays] if arrays else []
 
 
+def _zeros(data: Array, shape: Shape) -> Array:
+    if isinstance(data, np.ndarray) and math.prod(shape) * data.itemsize >= native.POOLED_BYTES:
+        return native.pooled(np.zeros, shape, data.dtype)
+    return full(data, shape, 0, data.dtype)
+
+
 def _scatter_add(data: Array, shape: Shape, parts: Index) -> Array:
-    result = np.zeros(shape, data.dtype)
+    result = _zeros(data, shape)
     if len(parts) == 1 and math.prod(shape[1:]) >= _WIDE_ROW:  # an embedding
         for row, values in zip(parts[0].ravel().tolist(), data.reshape(-1, *shape[1:]), strict=True):
             result[row] += values

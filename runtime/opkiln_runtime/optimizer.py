@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import anomaly, optimizer_state
 from .hints import Tree
-from .optimizer_slots import apart_from, make_slots, match
+from .optimizer_slots import checked, make_slots, match, plainly_fit
 from .update_rule import Rule
 
 
@@ -25,13 +25,12 @@ class Optimizer:
         """
         name = self._rule.name
         kernel, scalars = self._rule.prepare(self._settings())
-        pairs = zip(self._slots, match(name, self._slots, self._absent, grads), strict=True)
-        checked = {slot: slot.checked(grad) for slot, grad in pairs if grad is not None}
+        matched = match(name, self._slots, self._absent, grads)
+        work = plainly_fit(self._slots, matched) or checked(self._slots, matched)
         if anomaly.is_watching():
-            for slot, grad in checked.items():
+            for slot, _, grad in work:
                 anomaly.check(name, f"gradient of param {slot.label}", [grad])
-        params = [slot.data for slot in checked]
-        for slot, param, grad in zip(checked, params, apart_from(params, [*checked.values()]), strict=True):
+        for slot, param, grad in work:
             written = (param, *slot.state) if slot.state else param
             kernel.run((param, grad, *slot.state), scalars(slot.step + 1), written)
             slot.step += 1

@@ -25,6 +25,7 @@ class Slot:
         data = self.data
         self._check_param(data)
         self.shape = data.shape
+        self.on_host = data if type(data) is np.ndarray and data.base is None else None
         self.state = [full(data, data.shape, 0, dtypes.arithmetic(data.dtype)) for _ in rule.state]
 
     @property
@@ -95,6 +96,8 @@ def _check_apart(slots: Sequence[Slot]) -> None:
 
 def match(op: str, slots: Sequence[Slot], absent: Set[trees.Path], grads: Tree) -> list[Any]:
     """A gradient or None for each slot, from a tree with the params' structure or from a flat list."""
+    if type(grads) is list and len(grads) == len(slots) and not absent and trees.are_leaves(grads):
+        return grads
     grads = trees.listed(grads)
     given = dict(trees.items(grads))
     paths = dict.fromkeys(slot.path for slot in slots)
@@ -110,7 +113,39 @@ def match(op: str, slots: Sequence[Slot], absent: Set[trees.Path], grads: Tree) 
     return list(given.values())
 
 
-def apart_from(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
+Work = list[
+    tuple[Slot, Array, Any]
+]  # each slot that has a gradient, with its param's array and that gradient
+
+
+def checked(slots: Sequence[Slot], grads: Sequence[Any]) -> Work:
+    fit = {slot: slot.checked(grad) for slot, grad in zip(slots, grads, strict=True) if grad is not None}
+    params = [slot.data for slot in fit]
+    return list(zip(fit, params, _apart_from(params, [*fit.values()]), strict=True))
+
+
+def plainly_fit(slots: Sequence[Slot], grads: Sequence[Any]) -> Work | None:
+    """The usual case, at a fraction of the cost of `checked`: NumPy params that own their memory.
+
+    Such a param is read-only while any part of it is saved, and only a view of it can overlap it.
+    """
+    work, params, owners = [], set(), set()
+    for slot, grad in zip(slots, grads, strict=True):
+        param, grad = data_of(slot.param), data_of(grad)
+        if not (param is slot.on_host and type(grad) is np.ndarray and param.flags.writeable):
+            return None
+        owner = grad if grad.base is None else grad.base
+        if not (grad.dtype is param.dtype and grad.shape == param.shape == slot.shape):
+            return None
+        if type(owner) is not np.ndarray or owner.base is not None:
+            return None
+        params.add(id(param))
+        owners.add(id(owner))
+        work.append((slot, param, grad))
+    return work if params.isdisjoint(owners) else None
+
+
+def _apart_from(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
     """The gradients, with a copy for each that a step would overwrite before reading it."""
     owners = {None, *map(_owner, params)}  # None is memory that another library lent, which may be anybody's
     is_lent = any(_owner(param) is None for param in params)

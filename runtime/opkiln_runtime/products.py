@@ -10,25 +10,37 @@ import numpy as np
 from . import dtypes, plumbing
 from .arguments import plain_operand
 from .arrays import beside, common_device, like, namespace
+from .cpu import native
 from .description import Input
 from .hints import Array, Shape
 from .shapes import broadcast
 from .structure import check_anomaly, derived, reshape, sum_to, swapaxes
-from .traced import Traced
+from .traced import Traced, data_of
 
 _LEFT, _RIGHT = Input("a"), Input("b")
 
 
 def matmul(a: Any, b: Any) -> Any:
-    left, right = plain_operand("matmul", _LEFT, a), plain_operand("matmul", _RIGHT, b)
-    common_device("matmul", [("a", left), ("b", right)])
-    _check_shapes(np.shape(left), np.shape(right))
+    left, right = data_of(a), data_of(b)
+    if not _are_blas_matrices(left, right):
+        left, right = plain_operand("matmul", _LEFT, a), plain_operand("matmul", _RIGHT, b)
+        common_device("matmul", [("a", left), ("b", right)])
+        _check_shapes(np.shape(left), np.shape(right))
     result = _product(left, right)
     check_anomaly("matmul", result)
+    if not (isinstance(a, Traced) or isinstance(b, Traced)):
+        return result
     # Each operand's gradient reads only the other.
     saved = [left if _has_gradient(b) else like(left), right if _has_gradient(a) else like(right)]
     backward = functools.partial(_backward, _is_transposed(left), _is_transposed(right))
     return derived("matmul", [a, b], result, backward, saved)
+
+
+def _are_blas_matrices(a: Any, b: Any) -> bool:
+    """The usual case, which needs no other check and no conversion."""
+    if not (type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]):
+        return False
+    return a.dtype is b.dtype and (a.dtype is dtypes.FLOAT32 or a.dtype is dtypes.FLOAT64)
 
 
 def _is_transposed(array: Array) -> bool:
@@ -49,24 +61,37 @@ def _check_shapes(a: Shape, b: Shape) -> None:
 
 
 def _product(a: Array, b: Array) -> Array:
-    dtype = a.dtype if a.dtype == b.dtype and a.dtype.kind == "f" else dtypes.promote([a.dtype, b.dtype])
+    if _are_blas_matrices(a, b):
+        return _blas(a, b)
+    dtype = dtypes.promote([a.dtype, b.dtype])
     # cuBLAS multiplies half types in float32 by itself. NumPy has no BLAS for them.
     working = dtypes.arithmetic(dtype) if isinstance(a, np.ndarray) else dtype
     a, b = (value if value.dtype == working else plumbing.convert(value, working) for value in (a, b))
-    xp = namespace(a)
-    # Like every other op, a product reports an overflow or a NaN in its result and not with a warning.
-    with beside(a), np.errstate(all="ignore"):
+    with beside(a):
         if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a batch of small ones
             rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-            result = xp.matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+            result = _blas(rows, b).reshape(*a.shape[:-1], b.shape[1])
         else:
-            result = xp.asarray(xp.matmul(a, b))
+            result = _blas(a, b)
     return result if working == dtype else plumbing.convert(result, dtype)
+
+
+# Like every other op, a product reports an overflow or a NaN in its result and not with a warning.
+@np.errstate(all="ignore")
+def _blas(a: Array, b: Array) -> Array:
+    if not isinstance(a, np.ndarray):
+        return namespace(a).matmul(a, b)
+    if b.ndim > 1 and a.nbytes * b.shape[-1] > native.POOLED_BYTES * a.shape[-1]:
+        return native.pooled(np.matmul, a, b)
+    return np.asarray(np.matmul(a, b))
 
 
 def _backward(
     a_is_transposed: bool, b_is_transposed: bool, grad: Any, wanted: Sequence[bool], a: Any, b: Any
 ) -> tuple[Any, Any]:
+    if len(a.shape) == len(b.shape) == 2:
+        da = _laid_out(grad, _flipped(b), a_is_transposed) if wanted[0] else None
+        return da, _laid_out(_flipped(a), grad, b_is_transposed) if wanted[1] else None
     # A vector counts as a row on the left and as a column on the right.
     a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
     b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)
@@ -90,7 +115,7 @@ def _laid_out(a: Any, b: Any, transposed: bool) -> Any:
 
 
 def _flipped(value: Any) -> Any:
-    return swapaxes(value, -1, -2)
+    return swapaxes(value, -1, -2) if isinstance(value, Traced) else value.swapaxes(-1, -2)
 
 
 def _shaped(value: Any, shape: Shape) -> Any:

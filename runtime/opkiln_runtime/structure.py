@@ -17,11 +17,11 @@ def derived(
     name: str, inputs: Sequence[Any], result: Array, backward: Callable[..., Any], saved: Sequence[Any] = ()
 ) -> Any:
     """`result` as a Tensor, recorded as coming from `inputs`, if any of them is one."""
-    cls = next((type(value) for value in inputs if isinstance(value, Traced)), None)
-    if cls is None:
-        return result
-    _, keys = unwrap(name, inputs)
-    return traced(cls, result) if keys is None else record(cls, name, keys, result, saved, backward)
+    for value in inputs:
+        if isinstance(value, Traced):
+            cls, keys = type(value), unwrap(name, inputs)[1]
+            return traced(cls, result) if keys is None else record(cls, name, keys, result, saved, backward)
+    return result
 
 
 def check_anomaly(name: str, result: Array) -> None:

@@ -78,9 +78,12 @@ def forwarding(backward: Callable[..., Any], places: Sequence[int]) -> Callable[
     """For inputs whose gradient is the incoming one: unless they were broadcast, no kernel need run."""
 
     def forwarded(grad: Any, wanted: tuple[bool, ...], *saved: Any) -> Any:
-        passed = [place for place in places if wanted[place] and saved[place].shape == grad.shape]
-        rest = tuple([flag and place not in passed for place, flag in enumerate(wanted)])
-        grads = backward(grad, rest, *saved) if True in rest else rest
+        passed, rest = [], list(wanted)
+        for place in places:
+            if wanted[place] and saved[place].shape == grad.shape:
+                passed.append(place)
+                rest[place] = False
+        grads = backward(grad, tuple(rest), *saved) if True in rest else (None,) * len(rest)
         grads = list(grads) if type(grads) is tuple else [grads]
         for place in passed:
             grads[place] = grad
@@ -127,16 +130,9 @@ class GradientTape:
             raise RuntimeError(f"gradient: {self._spent}")
         if isinstance(sources, Traced):
             return self._gradients(target, (sources,), grad)[0]
-        if type(sources) is list:
-            for source in sources:
-                if not isinstance(source, Traced):
-                    break
-            else:
-                return self._gradients(target, sources, grad)
+        if type(sources) is list and trees.are_leaves(sources):
+            return self._gradients(target, sources, grad)
         leaves, rebuild = trees.flatten(sources)
-        for source in leaves:
-            if not isinstance(source, Traced):
-                raise TypeError(f"gradient: a source must be a Tensor, got {kind_of(source)}")
         return rebuild(self._gradients(target, leaves, grad))
 
     def _spend(self, why: str) -> None:
@@ -147,6 +143,8 @@ class GradientTape:
     def _gradients(self, target: Any, sources: Sequence[Traced], grad: Any) -> list[Any]:
         keys = set()
         for source in sources:
+            if not isinstance(source, Traced):
+                raise TypeError(f"gradient: a source must be a Tensor, got {kind_of(source)}")
             keys.add(source._key)
         if None in keys:
             raise ValueError(

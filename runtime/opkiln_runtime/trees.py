@@ -4,7 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
+import numpy as np
+
+from .traced import Traced
+
 Path = tuple[Any, ...]
+
+_USUAL_LEAVES = (Traced, np.ndarray)  # asked first, because asking for a Mapping is slow
 
 
 def listed(tree: Any) -> Any:
@@ -12,9 +18,18 @@ def listed(tree: Any) -> Any:
     return list(tree) if isinstance(tree, Iterator | ValuesView) else tree
 
 
+def are_leaves(values: Iterable[Any]) -> bool:
+    for value in values:  # noqa: SIM110 - a generator would cost more than the check
+        if not isinstance(value, _USUAL_LEAVES):
+            return False
+    return True
+
+
 def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf with the keys that lead to it. None is a leaf too."""
-    if isinstance(tree, Mapping):
+    if isinstance(tree, _USUAL_LEAVES):
+        yield path, tree
+    elif isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from items(branch, (*path, key))
     elif isinstance(tree, list | tuple):
@@ -25,6 +40,8 @@ def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, _USUAL_LEAVES):
+        return function(tree)
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, dict) else {}  # a subclass of dict keeps its class
         for key, branch in tree.items():

@@ -1,5 +1,6 @@
 """An optimiser's maths as its generated module describes it: settings in, a kernel and its scalars out."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,10 @@ class Update(Kernel):
         return [Output(space.whole, array.dtype) for array in (operands[0], *operands[2:])]
 
 
+Prepared = tuple[Update, Callable[[int], tuple[float, ...]]]
+_IMMUTABLE = frozenset({float, int, bool, str})
+
+
 class Rule:
     """Its settings are `numbers`, which are run-time values, and `switches`, which choose a variant."""
 
@@ -50,20 +55,27 @@ class Rule:
             for choice, (entry, count, scalars) in variants.items()
         }
         self.variants = Choices(name, switches, kernels)
+        self._last: tuple[Mapping[str, Any], Prepared] | None = None
 
-    def prepare(self, settings: Mapping[str, Any]) -> tuple[Update, Callable[[int], tuple[float, ...]]]:
+    def prepare(self, settings: Mapping[str, Any]) -> Prepared:
         """Checks the settings. Gives the kernel, and its scalars as a function of the step's number."""
+        if not _IMMUTABLE.issuperset(map(type, settings.values())):
+            return self._prepare(settings)
+        last = self._last
+        if last is None or last[0] != settings:
+            last = self._last = dict(settings), self._prepare(settings)
+        return last[1]
+
+    def _prepare(self, settings: Mapping[str, Any]) -> Prepared:
         numbers = [np.float64(as_number(self.name, name, settings[name])) for name in self.numbers]
         for name, check in self.limits.items():
             check(settings[name])
         choices = tuple(settings[name] for name in self.switches)
         kernel, scalars = self.variants[choices[0] if len(choices) == 1 else choices]
-        known: dict[int, tuple[float, ...]] = {}  # params that have been skipped are at other steps
 
+        @functools.lru_cache(maxsize=16)  # params that have been skipped are at other steps
+        @np.errstate(all="ignore")
         def at_step(step: int) -> tuple[float, ...]:
-            if step not in known:
-                with np.errstate(all="ignore"):
-                    known[step] = tuple(map(float, scalars(np.float64(step), *numbers)))
-            return known[step]
+            return tuple(map(float, scalars(np.float64(step), *numbers)))
 
         return kernel, at_step

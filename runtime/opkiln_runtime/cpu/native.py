@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from .. import anomaly
 from ..arrays import Like
 from ..environment import whole_number
 from . import compiler
+from .processor import instruction_set
 
 _SOURCES = Path(__file__).with_name("launcher")
 _DEFAULT_POOL_MEGABYTES = 512
+POOLED_BYTES = 1 << 17  # from this size on, malloc gives NumPy fresh pages
 
 _lock = threading.RLock()
 loaded: Any = None
@@ -21,6 +24,8 @@ threads: int | None = None  # as the user set them
 
 def library() -> Path:
     flags = ["-O1", f"-DOK_OBJECT_BYTES={object.__basicsize__}"]
+    if instruction_set().machine == "aarch64":
+        flags.append("-mno-outline-atomics")  # they are in libgcc, which is not linked
     return compiler.library("launcher", _SOURCES / "module.cpp", flags, sorted(_SOURCES.glob("*.h")))
 
 
@@ -30,6 +35,11 @@ def load() -> Any:
         if loaded is None:
             loaded = _start(compiler.open_library(ctypes.PyDLL, library))
     return loaded
+
+
+def pooled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a NumPy function whose result is large, with its memory from the pool."""
+    return loaded.pooled(function, *arguments) if loaded else function(*arguments)
 
 
 def thread_count() -> int:

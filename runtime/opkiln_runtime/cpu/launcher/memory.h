@@ -91,14 +91,22 @@ static struct {
 
 static Object* handler_capsule;
 
-inline Array* new_array(Object* descr, size_t bytes, int rank, const i64* shape, const i64* strides) {
-  if (bytes < SMALLEST) return numpy::new_array(descr, rank, shape, strides);
+// What `make` gives, with the pool as NumPy's allocator meanwhile.
+template <class Make>
+inline Object* with_pool(Make make) {
   Object* usual = numpy::set_allocator(handler_capsule);
   if (!usual) return nullptr;
-  Array* array = numpy::new_array(descr, rank, shape, strides);
+  Object *made = make(), *error[3];
+  PyErr_Fetch(&error[0], &error[1], &error[2]);
   Py_DecRef(numpy::set_allocator(usual));
   Py_DecRef(usual);
-  return array;
+  PyErr_Restore(error[0], error[1], error[2]);
+  return made;
+}
+
+inline Object* new_array(Object* descr, size_t bytes, int rank, const i64* shape, const i64* strides) {
+  auto make = [&] { return numpy::new_array(descr, rank, shape, strides); };
+  return bytes < SMALLEST ? make() : with_pool(make);
 }
 
 }  // namespace memory

@@ -55,6 +55,11 @@ Object* set_threads(Object*, Object* const* args, i64) {
 
 Object* forget_threads(Object*, Object* const*, i64) { return threads::forget(), shared(None); }
 
+// pooled(function, *arguments)
+Object* pooled(Object*, Object* const* args, i64 count) {
+  return memory::with_pool([&] { return PyObject_Vectorcall(args[0], args + 1, count - 1, nullptr); });
+}
+
 // Empties the buffer pool, and gives the bytes that it held.
 Object* release_memory(Object*, Object* const*, i64) {
   const size_t bytes = memory::spare.size;
@@ -71,6 +76,7 @@ Method methods[] = {
     {"detour", (void*)detour, FASTCALL, nullptr},
     {"set_threads", (void*)set_threads, FASTCALL, nullptr},
     {"forget_threads", (void*)forget_threads, FASTCALL, nullptr},
+    {"pooled", (void*)pooled, FASTCALL, nullptr},
     {"release_memory", (void*)release_memory, FASTCALL, nullptr},
 };
 

@@ -49,6 +49,8 @@ void Py_DecRef(Object*);
 int PyType_IsSubtype(Object*, Object*);
 Object* PyErr_Occurred();
 void PyErr_Clear();
+void PyErr_Fetch(Object**, Object**, Object**);
+void PyErr_Restore(Object*, Object*, Object*);
 Object* PyErr_NoMemory();
 Object* PyObject_Vectorcall(Object*, Object* const*, size_t, Object*);
 Object* PyCFunction_NewEx(Method*, Object*, Object*);
