@@ -87,7 +87,7 @@ def seconds(work: Work, calls: int) -> float:
         end.record()
         end.synchronize()
         rounds.append(cp.cuda.get_elapsed_time(start, end) / 1000 / calls)
-    return statistics.median(rounds)
+    return float(statistics.median(rounds))
 
 
 def host_seconds(work: Work, calls: int) -> float:
@@ -142,7 +142,7 @@ def adamw_with_torch(param: Any, grad: Any, compiled: bool = False) -> list[Work
 
 
 def adamw_with_cupy(param: Any, grad: Any) -> list[Work]:
-    p, m, v = param.copy(), *cp.zeros((2, *param.shape), np.float32)
+    p, m, v = param.copy(), cp.zeros(param.shape, np.float32), cp.zeros(param.shape, np.float32)
 
     def step() -> None:  # late in a run, when the corrections have become 1
         m[...] = 0.9 * m + 0.1 * grad

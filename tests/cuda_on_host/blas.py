@@ -1,10 +1,10 @@
 """The cuBLAS calls behind `cupy.matmul`, done by NumPy. Matrices are column-major, as in cuBLAS."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .errors import Fault
@@ -18,8 +18,11 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     2: np.dtype("f2"),
     3: np.dtype("i1"),
     10: np.dtype("i4"),
-    14: np.dtype(ml_dtypes.bfloat16),
 }
+with contextlib.suppress(ImportError):  # a machine with a real GPU imports this package too, and may lack it
+    import ml_dtypes
+
+    _DTYPES[14] = np.dtype(ml_dtypes.bfloat16)
 
 
 class _Operand(NamedTuple):
