@@ -50,6 +50,13 @@ def generate_check(session: nox.Session) -> None:
 
 
 @nox.session
+def verify(session: nox.Session) -> None:
+    """Run every built-in op against its formula in high precision."""
+    session.install("-q", "-e", ".[plot]")
+    session.run("opkiln", "verify", *session.posargs)
+
+
+@nox.session
 def slow(session: nox.Session) -> None:
     """Every dtype and architecture, huge arrays, sanitizers and cross-compilers."""
     install(session)

@@ -165,3 +165,7 @@ def test_a_bad_index_leaves_out_as_it_was():
     with pytest.raises(ValueError, match="got 9"):
         ok.cross_entropy(X, np.array([0, 9, 2]), reduction="none", out=out)
     assert out.tolist() == [7, 7, 7]
+
+
+def test_stop_gradient_hides_an_infinite_slope_beneath_it():
+    assert ok.grad(lambda x: x + ok.stop_gradient(ok.sqrt(x)))(0.0) == 1

@@ -26,18 +26,10 @@ def stop_gradient_backward(x: ArrayT, grad: _rt.Operand, *, out: ArrayT | None =
 
 
 def record_stop_gradient(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
-    """Runs ``stop_gradient`` on Tensors, and records it on the open tapes."""
-    (x,), _keys = _rt.unwrap("stop_gradient", (x,), out)
+    """Runs ``stop_gradient`` on Tensors. No gradient flows through it, so nothing is recorded."""
     _operands = (x,)
     _result = _KERNELS.forward.run(_operands, (), out)
-    if _keys is None:
-        return _rt.wrap(Tensor, _result)
-
-    def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic) -> _rt.Dynamic:
-        return stop_gradient_backward(x, grad)
-
-    _saved = [_rt.like(x)]
-    return _rt.record(Tensor, "stop_gradient", _keys, _result, _saved, _backward)
+    return _rt.wrap(Tensor, _result)
 
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.

@@ -25,6 +25,7 @@ def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, s
         summary=op.doc or f"The op ``{op.name}``.",
         formula=formula_lines("Formula", op.formula),
         inputs=[_describe_input(item) for item in op.inputs],
+        detached=_is_detached(analysis),
         results=[
             f"_rt.Result({literal(name)}{', per_row=True' * per_row})"
             for name, per_row in zip(op.outputs or ["result"], analysis.per_row, strict=True)
@@ -136,6 +137,12 @@ def _saved(analysis: Analysis, item: Input) -> str:
     outline = f"_rt.like({item.name})"
     needed = " or ".join(f"_keys[{place}]" for place in readers)
     return f"{item.name} if {needed} else {outline}" if readers else outline
+
+
+def _is_detached(analysis: Analysis) -> bool:
+    """Whether the op cuts the gradient off. Zeros in its place would meet an infinite slope beneath as NaN."""
+    results = (result for variant in analysis.variants for result in variant.results)
+    return not (analysis.op.backward or analysis.op.loss) and all(r.op == "stop_gradient" for r in results)
 
 
 def forwarded(analysis: Analysis) -> list[str]:

@@ -9,6 +9,7 @@
 namespace memory {
 
 constexpr size_t SMALLEST = 64 << 10;  // malloc reuses smaller blocks by itself
+constexpr size_t SLACK = 32 << 20;
 constexpr size_t PAGE = 4096, HUGE_PAGE = 2 << 20;
 // Half a page in, so that a result's stores do not look to the processor like an input's next loads.
 constexpr size_t OFFSET = PAGE / 2;
@@ -20,7 +21,7 @@ struct Block {
 };
 
 static Block spare = {0, &spare, &spare};  // a ring, whose `size` is the bytes that it holds
-static size_t cap;
+static size_t cap, in_use, most_in_use;
 
 inline Block* block_of(void* data) { return (Block*)((char*)data - OFFSET); }
 
@@ -35,6 +36,12 @@ inline void shrink_to(size_t bytes) {
   while (spare.size > bytes) free(take_out(spare.newer));
 }
 
+inline void* lend(Block* block) {
+  in_use += block->size;
+  most_in_use = in_use > most_in_use ? in_use : most_in_use;
+  return (char*)block + OFFSET;
+}
+
 // Eight sizes to each doubling, so that batches of slightly different lengths share their buffers.
 inline size_t size_class(size_t bytes) {
   const size_t unit = (size_t(1) << (63 - __builtin_clzll(bytes | SMALLEST))) / 8;
@@ -44,8 +51,10 @@ inline size_t size_class(size_t bytes) {
 inline void* allocate(void*, size_t bytes) {
   const size_t size = size_class(bytes + !bytes);
   for (Block* block = spare.older; block != &spare; block = block->older) {
-    if (block->size == size) return (char*)take_out(block) + OFFSET;
+    if (block->size == size) return lend(take_out(block));
   }
+  // Spare buffers of the wrong sizes may not raise the program's peak by more than a little.
+  shrink_to(SLACK + (most_in_use > in_use + size ? most_in_use - in_use - size : 0));
   void* start;
   const bool huge = size >= 2 * HUGE_PAGE;
   if (posix_memalign(&start, huge ? HUGE_PAGE : PAGE, OFFSET + size)) {
@@ -56,12 +65,13 @@ inline void* allocate(void*, size_t bytes) {
   if (huge) madvise(start, OFFSET + size, MADVISE_HUGE_PAGES);
 #endif
   ((Block*)start)->size = size;
-  return (char*)start + OFFSET;
+  return lend((Block*)start);
 }
 
 inline void release(void*, void* data, size_t) {
   if (!data) return;
   Block* block = block_of(data);
+  in_use -= block->size;
   if (block->size > cap) return free(block);
   *block = {block->size, &spare, spare.older};
   spare.older = block->older->newer = block;
