@@ -58,9 +58,16 @@ def verify(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """Every dtype and architecture, huge arrays, sanitizers and cross-compilers."""
+    """Every dtype, huge arrays, sanitizers and cross-compilers."""
     install(session)
-    pytest(session, "-m", "slow", "-k", "not distilgpt2 and not test_install")
+    pytest(session, "-m", "slow", "-k", "not (distilgpt2 or test_install or test_machine_code)")
+
+
+@nox.session
+def machine_code(session: nox.Session) -> None:
+    """Compile every CUDA kernel for sm_75, sm_90 and sm_120, and check its sm_90 machine code."""
+    session.install("-q", "-e", ".[test]")
+    pytest(session, "-m", "slow", "tests/cuda/test_machine_code.py")
 
 
 @nox.session

@@ -25,7 +25,7 @@ class Slot:
         data = self.data
         self._check_param(data)
         self.shape = data.shape
-        self.on_host = data if type(data) is np.ndarray and data.base is None else None
+        self.on_host: Array = data if type(data) is np.ndarray and data.base is None else None
         self.state = [full(data, data.shape, 0, dtypes.arithmetic(data.dtype)) for _ in rule.state]
 
     @property

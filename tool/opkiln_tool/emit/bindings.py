@@ -140,7 +140,7 @@ def _saved(analysis: Analysis, item: Input) -> str:
 
 
 def _is_detached(analysis: Analysis) -> bool:
-    """Whether the op cuts the gradient off. Zeros in its place would meet an infinite slope beneath as NaN."""
+    """Whether the op cuts the gradient off. Zeros would turn an infinite slope beneath it into NaN."""
     results = (result for variant in analysis.variants for result in variant.results)
     return not (analysis.op.backward or analysis.op.loss) and all(r.op == "stop_gradient" for r in results)
 
