@@ -23,9 +23,7 @@ _TENSOR_ATTRIBUTES = frozenset(
     | {"requires_grad", "shape", "size", "swapaxes", "to", "tolist", "transpose"}
     | {"all", "any", "argmax", "argmin"}
 )
-_IMPORTED = frozenset(
-    {"numpy", "ml_dtypes", "platformdirs", "cupy", "torch", "opkiln_runtime", "opkiln_tool"}
-)
+_IMPORTED = frozenset({"numpy", "ml_dtypes", "cupy", "torch", "opkiln_runtime", "opkiln_tool"})
 
 
 def name_fault(name: str) -> str:
