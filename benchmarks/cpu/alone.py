@@ -55,7 +55,8 @@ def gpt2(library: str) -> list[float]:
         from transformers import GPT2LMHeadModel
 
         before = reset_peak()
-        model = GPT2LMHeadModel.from_pretrained(folder).eval()  # without dropout, like ours
+        # With PyTorch's fused GELU in place of the model's own expression, and without dropout, like ours.
+        model = GPT2LMHeadModel.from_pretrained(folder, activation_function="gelu_pytorch_tanh").eval()
         fused, batch = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True), torch.from_numpy(tokens)
 
         def step() -> float:

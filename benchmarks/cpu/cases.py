@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 import torch.nn.functional as F
 from scipy import special
 
@@ -14,6 +15,7 @@ import opkiln as ok
 import opkiln_tool
 
 Function = Callable[..., Any]
+NN = torch._C._nn  # what torch.nn.functional wraps in Python
 
 USER_OPS = opkiln_tool.load(
     {
@@ -81,9 +83,9 @@ def _jax_cross_entropy(x: Any, target: Any) -> Any:
 
 
 ACTIVATIONS = {
-    "relu": Case("x", ok.relu, F.relu, jax.nn.relu, lambda x: np.maximum(x, 0)),
-    "sigmoid": Case("x", ok.sigmoid, F.sigmoid, jax.nn.sigmoid, special.expit),
-    "tanh": Case("x", ok.tanh, F.tanh, jnp.tanh, np.tanh),
+    "relu": Case("x", ok.relu, torch.relu, jax.nn.relu, lambda x: np.maximum(x, 0)),
+    "sigmoid": Case("x", ok.sigmoid, torch.sigmoid, jax.nn.sigmoid, special.expit),
+    "tanh": Case("x", ok.tanh, torch.tanh, jnp.tanh, np.tanh),
     "gelu": Case("x", ok.gelu, F.gelu, partial(jax.nn.gelu, approximate=False), _gelu),
     "gelu_tanh": Case(
         "x",
@@ -92,15 +94,15 @@ ACTIVATIONS = {
         jax.nn.gelu,
         lambda x: 0.5 * x * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x * x * x))),
     ),
-    "silu": Case("x", ok.silu, F.silu, jax.nn.silu, lambda x: x / (1 + np.exp(-x))),
-    "mish": Case("x", ok.mish, F.mish, jax.nn.mish, lambda x: x * np.tanh(_softplus(x))),
+    "silu": Case("x", ok.silu, NN.silu, jax.nn.silu, lambda x: x / (1 + np.exp(-x))),
+    "mish": Case("x", ok.mish, NN.mish, jax.nn.mish, lambda x: x * np.tanh(_softplus(x))),
     "softplus": Case("x", ok.softplus, F.softplus, jax.nn.softplus, _softplus),
     "leaky_relu": Case(
-        "x", ok.leaky_relu, F.leaky_relu, jax.nn.leaky_relu, lambda x: np.maximum(x, 0.01 * x)
+        "x", ok.leaky_relu, NN.leaky_relu, jax.nn.leaky_relu, lambda x: np.maximum(x, 0.01 * x)
     ),
-    "elu": Case("x", ok.elu, F.elu, jax.nn.elu, _elu),
-    "celu": Case("x", ok.celu, F.celu, jax.nn.celu, _elu),
-    "selu": Case("x", ok.selu, F.selu, jax.nn.selu, lambda x: 1.0507009873 * _elu(x, 1.6732632423)),
+    "elu": Case("x", ok.elu, NN.elu, jax.nn.elu, _elu),
+    "celu": Case("x", ok.celu, torch.celu, jax.nn.celu, _elu),
+    "selu": Case("x", ok.selu, torch.selu, jax.nn.selu, lambda x: 1.0507009873 * _elu(x, 1.6732632423)),
     "prelu": Case(
         "xw",
         ok.prelu,
@@ -111,12 +113,12 @@ ACTIVATIONS = {
     "log_sigmoid": Case("x", ok.log_sigmoid, F.logsigmoid, jax.nn.log_sigmoid, lambda x: -_softplus(-x)),
     "softsign": Case("x", ok.softsign, F.softsign, jax.nn.soft_sign, lambda x: x / (1 + abs(x))),
     "hardswish": Case(
-        "x", ok.hardswish, F.hardswish, jax.nn.hard_swish, lambda x: x * np.clip(x + 3, 0, 6) / 6
+        "x", ok.hardswish, NN.hardswish, jax.nn.hard_swish, lambda x: x * np.clip(x + 3, 0, 6) / 6
     ),
     "hardsigmoid": Case(
-        "x", ok.hardsigmoid, F.hardsigmoid, jax.nn.hard_sigmoid, lambda x: np.clip(x + 3, 0, 6) / 6
+        "x", ok.hardsigmoid, NN.hardsigmoid, jax.nn.hard_sigmoid, lambda x: np.clip(x + 3, 0, 6) / 6
     ),
-    "relu6": Case("x", ok.relu6, F.relu6, jax.nn.relu6, lambda x: np.clip(x, 0, 6)),
+    "relu6": Case("x", ok.relu6, NN.relu6, jax.nn.relu6, lambda x: np.clip(x, 0, 6)),
 }
 
 CASES = ACTIVATIONS | {
@@ -126,6 +128,13 @@ CASES = ACTIVATIONS | {
         lambda gate, up: F.silu(gate) * up,
         lambda gate, up: jax.nn.silu(gate) * up,
         lambda gate, up: gate / (1 + np.exp(-gate)) * up,
+    ),
+    "geglu": Case(
+        "xx",
+        ok.geglu,
+        lambda gate, up: F.gelu(gate) * up,
+        lambda gate, up: jax.nn.gelu(gate, approximate=False) * up,
+        lambda gate, up: _gelu(gate) * up,
     ),
     "bias_gelu": Case(
         "xw",

@@ -36,9 +36,10 @@ def make_array(letter: str, shape: tuple[int, ...], dtype: str, seed: int) -> np
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
+    """NumPy makes the copy, so that it has huge pages if ours has."""
     if array.dtype == ml_dtypes.bfloat16:
-        return _any_rows(torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).clone())
-    return _any_rows(torch.from_numpy(array).clone())
+        return _any_rows(torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16))
+    return _any_rows(torch.from_numpy(array.copy()))
 
 
 def _any_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,7 +120,7 @@ def _torch_backward(result: torch.Tensor, it: _Differentiated) -> Callable[[], A
     reached = [getattr(parent, "variable", parent) for parent, _ in node.next_functions if parent]
     if list(map(id, reached)) != list(map(id, it.leaves)):
         return partial(torch.autograd.grad, result, it.leaves, it.torch_grad, retain_graph=True)
-    return partial(torch.no_grad()(getattr(node, "apply", node)), it.torch_grad)
+    return partial(getattr(node, "apply", node), it.torch_grad)
 
 
 def round_trip(case: Case, arrays: Sequence[np.ndarray], dtype: str, with_compile: bool) -> Calls:
@@ -148,20 +149,20 @@ def round_trip(case: Case, arrays: Sequence[np.ndarray], dtype: str, with_compil
 
 
 def adamw(param: np.ndarray, grad: np.ndarray, with_compile: bool) -> Calls:
-    """One step. Each call gives the param."""
+    """One step, large enough to show in bfloat16. Each call gives the param."""
     ours = param.copy()
-    optimizer = ok.optim.AdamW([ours])
+    optimizer = ok.optim.AdamW([ours], lr=0.125)
     calls: Calls = {"opkiln": lambda: optimizer.step([grad]) or ours}
 
     theirs = to_torch(param)
     theirs.grad = to_torch(grad)
-    fused = torch.optim.AdamW([theirs], fused=True)
+    fused = torch.optim.AdamW([theirs], lr=0.125, fused=True)
     calls["eager"] = lambda: fused.step() or theirs
 
     def update(xp: Any, p: Any, m: Any, v: Any, step: Any, g: Any) -> Any:
         m, v, step = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g, step + 1
-        change = 1e-3 / (1 - 0.9**step) * m / (xp.sqrt(v / (1 - 0.999**step)) + 1e-8)
-        return p * (1 - 1e-5) - change, m, v, step
+        change = 0.125 / (1 - 0.9**step) * m / (xp.sqrt(v / (1 - 0.999**step)) + 1e-8)
+        return p * (1 - 0.125 * 0.01) - change, m, v, step
 
     if with_compile:
         own = [*map(to_torch, [param, *np.zeros((2, *param.shape), np.float32)]), torch.tensor(0.0)]
@@ -188,18 +189,23 @@ def adamw(param: np.ndarray, grad: np.ndarray, with_compile: bool) -> Calls:
 
 
 def check_agreement(calls: Calls, dtype: str) -> None:
-    """Makes each call once, and compares the start of its first result with ours."""
-    results = {name: _sample(call()) for name, call in calls.items()}
-    ours = results.pop("opkiln")
-    for name, theirs in results.items():
-        # Not the largest difference: in bfloat16 the peers round on the way, which can cross a kink.
-        error = np.linalg.norm(theirs - ours) / np.linalg.norm(ours)
-        if not error <= {"float32": 1e-4, "bfloat16": 5e-2}[dtype]:
-            raise AssertionError(f"{name} differs from opkiln by {error:.1e}")
+    """Makes each call once, and compares a sample of each of its results with ours."""
+    results = {name: _samples(call()) for name, call in calls.items()}
+    # In bfloat16 the peers also sum a weight's gradient in bfloat16, which can leave no digit of it.
+    expected = results.pop("opkiln")[: 1 if dtype == "bfloat16" else None]
+    for name, samples in results.items():
+        for ours, theirs in zip(expected, samples[: len(expected)], strict=True):
+            # Not the largest difference: in bfloat16 the peers round on the way, which can cross a kink.
+            error = np.linalg.norm(theirs - ours) / np.linalg.norm(ours)
+            if not error <= {"float32": 1e-4, "bfloat16": 5e-2}[dtype]:
+                raise AssertionError(f"{name} differs from opkiln by {error:.1e}")
 
 
-def _sample(result: Any) -> np.ndarray:
-    first = result[0] if isinstance(result, tuple | list) else result
-    if isinstance(first, torch.Tensor):
-        return first.detach().flatten()[:4096].double().numpy()
-    return np.asarray(first).ravel()[:4096].astype(float)
+def _samples(result: Any) -> list[np.ndarray]:
+    samples = []
+    for part in result if isinstance(result, tuple | list) else [result]:
+        if part is not None:
+            flat = part.detach().flatten() if isinstance(part, torch.Tensor) else np.asarray(part).ravel()
+            some = flat[:: len(flat) // 4096 | 1]
+            samples.append(some.double().numpy() if isinstance(some, torch.Tensor) else some.astype(float))
+    return samples

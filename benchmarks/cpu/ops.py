@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 import contenders
 from cases import CASES
@@ -49,9 +50,10 @@ def measure(work: Work, with_compile: bool) -> dict[str, Any]:
         calls = make(CASES[work.op], arrays, work.dtype, with_compile)
     if work.size == "16M":
         calls.pop("numpy", None)  # it would take most of the run, and shows nothing new
-    contenders.check_agreement(calls, work.dtype)
     target = np.ones_like(arrays[0])
-    times = race(calls | {"copy": lambda: np.copyto(target, arrays[0])})
+    with torch.set_grad_enabled(work.direction == "both"):
+        contenders.check_agreement(calls, work.dtype)
+        times = race(calls | {"copy": lambda: np.copyto(target, arrays[0])})
     if "jax recomputing" in times:
         times["jax"] = min(times["jax"], times.pop("jax recomputing"))
     return work._asdict() | {"times": times}

@@ -19,7 +19,7 @@ from .joining import concatenate, stack
 from .kernel import Kernels
 from .optimizer import Optimizer
 from .products import matmul
-from .tape import GradientTape, forwarding, record, snapshot, unwrap
+from .tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
 from .tensor import TensorBase
 from .traced import any_tensor, wrap
 from .transforms import grad, value_and_grad
@@ -53,6 +53,7 @@ __all__ = [
     "custom_gradient",
     "detect_anomaly",
     "forwarding",
+    "frozen",
     "get_num_threads",
     "grad",
     "like",

@@ -10,7 +10,7 @@ from . import dtypes
 from .arrays import Like, is_array, is_cupy
 from .description import Input, as_number, kind_of
 from .hints import Array
-from .traced import Traced, data_of
+from .traced import Traced, data_of, is_recorded
 
 _MAY_BE_ABSENT = ("count", "optional grad")
 
@@ -26,6 +26,8 @@ def plain_operand(op: str, role: Input, value: Any, on_gpu: bool = False) -> Any
         if role.kind != "index":
             return as_number(op, role.name, value)
         value = np.asarray(value)
+    elif isinstance(value, tuple) and role.kind == "weight" and all(type(item) is int for item in value):
+        raise TypeError(f"{op}: {role.name} must be an array, got {value}, which looks like a shape")
     elif isinstance(value, list | tuple):
         value = _from_list(op, role, value)
     elif isinstance(value, np.generic | np.ndarray) and not _is_masked(value):
@@ -65,7 +67,10 @@ def plain_outs(op: str, out: Any, count: int) -> tuple[Any, ...]:
     if count > 1 and not (isinstance(out, tuple | list) and len(out) == count):
         got = f"{len(out)} of them" if isinstance(out, tuple | list) else kind_of(out)
         raise TypeError(f"{op}: out must be a tuple of {count} arrays, got {got}")
-    outs = tuple(map(data_of, out if count > 1 else [out]))
+    given = out if count > 1 else [out]
+    if any(map(is_recorded, given)):
+        raise ValueError(f"{op}: out must not be a Tensor that a tape is recording")
+    outs = tuple(map(data_of, given))
     for array in outs:
         if array is not None and (not is_array(array) or _is_masked(array)):
             raise TypeError(f"{op}: out must be a NumPy or CuPy array or a Tensor, got {kind_of(array)}")
@@ -97,6 +102,6 @@ def plain_options(op: str, options: Mapping[str, Any]) -> dict[str, Any]:
 def _plain_axes(op: str, value: Any) -> int | tuple[int, ...]:
     several = isinstance(value, tuple | list)
     axes = value if several else [value]
-    if any(isinstance(axis, bool | Traced) or not hasattr(axis, "__index__") for axis in axes):
+    if any(isinstance(a, bool | Traced) or not hasattr(a, "__index__") or np.ndim(a) for a in axes):
         raise TypeError(f"{op}: axis must be an integer, got {value!r}")
     return tuple(map(operator.index, axes)) if several else operator.index(value)

@@ -116,3 +116,9 @@ def overlap(a: Array, b: Array) -> bool:
 def coincide(a: Array, b: Array) -> bool:
     """Whether two arrays are the same elements in the same order."""
     return (a.shape, a.strides, extent(a)) == (b.shape, b.strides, extent(b))
+
+
+def repeats_elements(array: Array) -> bool:
+    """Whether it is a broadcast array, which cannot be written element by element."""
+    axes = zip(array.shape, array.strides, strict=True)
+    return 0 in array.strides and array.size > 0 and any(size > 1 and not stride for size, stride in axes)

@@ -121,12 +121,12 @@ def as_tensors(cls: Any, found: dict[object, Any], sources: Sequence[Traced], gi
     for source in sources:
         grad = found.get(source._key)
         if grad is not None:
-            dtype, base = source.data.dtype, grad.base
-            owner = id(grad if base is None else base)
-            is_broadcast = base is not None and 0 in grad.strides
-            if owner in owners or is_broadcast or grad.dtype.type is not dtype.type:
-                grad = plumbing.convert(grad, np.dtype(dtype.type))
+            grad = grad if isinstance(grad, Traced) else traced(cls, grad)
+            array, dtype = grad.data, source.data.dtype
+            owner = id(array if array.base is None else array.base)
+            is_broadcast = array.base is not None and 0 in array.strides
+            if owner in owners or is_broadcast or array.dtype.type is not dtype.type:
+                grad = grad.astype(dtype)
             owners.add(owner)
-            grad = traced(cls, grad)
         tensors.append(grad)
     return tensors

@@ -91,7 +91,7 @@ def _find(entry: Path, prefix: str, suffix: str) -> Path | None:
 
 
 def _check_owner(root: Path) -> None:
-    """Entries are run as code, so nobody else may be able to put them there."""
+    """Entries are run as code, so strangers must not be able to add any. A group is its owner's choice."""
     if hasattr(os, "geteuid"):
         status = root.stat()
         if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o002:

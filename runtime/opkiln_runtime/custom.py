@@ -11,8 +11,8 @@ from .arguments import plain_operand
 from .arrays import common_device, full, is_array, is_cupy
 from .description import Input, kind_of
 from .hints import Array, Tree
-from .tape import is_recording, record, unwrap
-from .traced import Traced, any_tensor, data_of, wrap
+from .tape import record, unwrap
+from .traced import Traced, any_tensor, data_of, is_recorded, wrap
 
 Function = Callable[..., Any]
 
@@ -42,7 +42,7 @@ def custom_gradient(cls: Any, f: Function) -> Function:
 def _constant(name: str, value: Tree) -> Tree:
     """An argument for which the backward gives no gradient, with arrays for its Tensors."""
     tensors = [leaf for _, leaf in trees.items(value) if isinstance(leaf, Traced)]
-    if any(map(_is_recorded, tensors)):
+    if any(map(is_recorded, tensors)):
         raise TypeError(f"{name}: a Tensor that has a gradient must be a positional argument of its own")
     return trees.map_leaves(data_of, value) if tensors else value
 
@@ -117,7 +117,7 @@ def _private_grad(grad: Any, result: Any) -> Array:
 
 def _as_array(name: str, what: str, value: Any, neighbour: Array | None) -> Array:
     """An array, or a number as an array on the neighbour's device."""
-    if _is_recorded(value):
+    if is_recorded(value):
         raise TypeError(
             f"{name}: {what} comes from a Tensor that is not an argument, whose gradient would be lost"
         )
@@ -125,10 +125,6 @@ def _as_array(name: str, what: str, value: Any, neighbour: Array | None) -> Arra
     if is_array(value):
         return value
     return full(np.empty(0) if neighbour is None else neighbour, (), value, dtypes.FLOAT64)
-
-
-def _is_recorded(value: Any) -> bool:
-    return isinstance(value, Traced) and value._key is not None and is_recording()
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

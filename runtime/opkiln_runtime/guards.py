@@ -40,10 +40,14 @@ def check_writable(op: str, name: str, array: Array) -> None:
         guards = (reference() for reference in _device_guards.valuerefs())
         near = [a for guard in guards if guard for a in guard.arrays if device_of(a) == device_of(array)]
     read_only = isinstance(array, np.ndarray) and not array.flags.writeable
-    if (near and read_only) or any(overlap(array, saved) for saved in near):
+    if any(overlap(array, saved) or (read_only and _same_base(array, saved)) for saved in near):
         raise ValueError(
             f"{op}: {name} holds a value that a tape has saved for its backward; "
             "take the gradient first, or drop the tape"
         )
     if read_only:
         raise ValueError(f"{op}: {name} must be writeable, got a read-only array")
+
+
+def _same_base(a: Array, b: Array) -> bool:
+    return (a if a.base is None else a.base) is (b if b.base is None else b.base)

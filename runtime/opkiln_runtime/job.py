@@ -28,12 +28,12 @@ class Source(NamedTuple):
     params: int
 
 
-def plumbing(entry: Entry, reads: int) -> Source:
+def own_kernel(entry: Entry, reads: int) -> Source:
     return Source(Path(__file__).parent / "kernels", "plumbing", entry, reads, 0)
 
 
-COPY = plumbing(Entry("copy", passes=1, keeps=0, cost=1), reads=1)
-FOLD = plumbing(Entry("fold", passes=1, keeps=0, cost=2), reads=2)
+COPY = own_kernel(Entry("copy", passes=1, keeps=0, cost=1), reads=1)
+FOLD = own_kernel(Entry("fold", passes=1, keeps=0, cost=2), reads=2)
 
 
 class Output(NamedTuple):
@@ -43,6 +43,11 @@ class Output(NamedTuple):
     dtype: DType
     per_row: bool = False  # the kernel gives one value for each row
     summed: bool = False  # even over no axes, it must pass through a fold, because it has a divisor
+
+
+def allows_in_place(outputs: Sequence[Output | None]) -> bool:
+    """Whether a result may be the very memory of an operand. One for each row could be a broadcast row's."""
+    return not any(output and output.per_row for output in outputs)
 
 
 class Buffer(NamedTuple):
@@ -134,6 +139,7 @@ class Job:
         self.results: list[Buffer | None] = []
         self.temporaries: list[Buffer] = []
         self.loops: list[Loop] = []  # a launcher runs them in order, and `partial_sums` adds to them
+        self.allows_in_place = allows_in_place(outputs)
         self._space = space
         self._first_temporary = len(operands) + len(outputs)
         self._order = self._memory_order(operands)

@@ -9,12 +9,12 @@ import numpy as np
 
 from . import anomaly, cpu, dtypes, guards
 from .arguments import plain_operand, plain_options, plain_outs
-from .arrays import HOST, beside, coincide, common_device, is_array, is_cupy, overlap
+from .arrays import HOST, beside, coincide, common_device, is_array, is_cupy, overlap, repeats_elements
 from .description import Entry, Input, Op, as_number
 from .hints import Array
-from .job import Job, Output, Source
+from .job import Job, Output, Source, allows_in_place
 from .shapes import Space
-from .traced import data_of
+from .traced import data_of, note_overwritten
 
 Options = Mapping[str, Any]
 
@@ -49,8 +49,8 @@ class Kernel:
         if out is None:
             results = self._launch(device, operands, params, outs, options)
         else:
-            self.check_outs(operands, outs, options)
-            direct = tuple(array if self._can_write_directly(array, operands) else None for array in outs)
+            in_place = allows_in_place(self.check_outs(operands, outs, options))
+            direct = tuple(o if self._can_write_directly(o, operands, in_place) else None for o in outs)
             results = self._launch(device, operands, params, direct, options)
             for array, result in zip(outs, results, strict=True):
                 if array is not None and result is not array:
@@ -60,6 +60,8 @@ class Kernel:
             anomaly.check(name, self.what, self.visible(results))
         if out is not None:
             given = out if self.writes > 1 else [out]
+            for value in given:
+                note_overwritten(value)
             results = tuple(result if o is None else o for o, result in zip(given, results, strict=True))
         return results if self.writes > 1 else results[0]
 
@@ -97,7 +99,9 @@ class Kernel:
         outputs = self.outputs(space, operands, options)
         return Job(self.source(), space, operands, presets, per_row, outputs, outs, divisor)
 
-    def check_outs(self, operands: Sequence[Any], outs: Sequence[Any], options: Options) -> None:
+    def check_outs(
+        self, operands: Sequence[Any], outs: Sequence[Any], options: Options
+    ) -> list[Output | None]:
         name = self.op.name
         outputs = self.outputs(Space(self.op, self.reads, operands, options), operands, options)
         for place, (array, output) in enumerate(zip(outs, outputs, strict=True)):
@@ -111,26 +115,29 @@ class Kernel:
             if array.dtype.type is not output.dtype.type:
                 raise TypeError(f"{name}: {label} must have dtype {output.dtype}, got {array.dtype}")
             guards.check_writable(name, label, array)
-            if array.size and any(
-                n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
-            ):
+            if repeats_elements(array):
                 raise ValueError(f"{name}: {label} must have memory for each element, got a broadcast array")
             if any(other is not None and overlap(array, other) for other in outs[:place]):
                 raise ValueError(f"{name}: the arrays in out must not share memory")
+        return outputs
 
     def out_name(self, place: int) -> str:
         return f"out[{place}]" if self.writes > 1 else "out"
 
-    def bad_index(self, place: int, operands: Sequence[Any], options: Options) -> ValueError:
+    def bad_index(
+        self, place: int, operands: Sequence[Any], params: Sequence[float], options: Options
+    ) -> ValueError:
         space = Space(self.op, self.reads, operands, options)
         width, indices = space.shape[space.row_axes[0]], operands[place]
-        outside = np.unique(indices[(indices < 0) | (indices >= width)])
+        outside = np.unique(indices[(indices < 0) | (indices >= width)]).tolist()
+        # An index that equals a param is presumably the one that the loss ignores.
+        outside = [index for index in outside if index not in params] or outside
         return ValueError(
             f"{self.op.name}: {self.reads[place].name} must be from 0 to {width - 1}"
             f"{' or be ignored' if self.op.loss else ''}, got {', '.join(map(str, outside[:4]))}"
         )
 
-    def _can_write_directly(self, array: Array | None, operands: Sequence[Any]) -> bool:
+    def _can_write_directly(self, array: Array | None, operands: Sequence[Any], in_place: bool) -> bool:
         if (
             array is None
             or not array.dtype.isnative
@@ -139,7 +146,9 @@ class Kernel:
             return False
         if isinstance(array, np.ndarray) and any(role.kind == "index" for role in self.reads):
             return False  # a bad index shows only while the kernel runs, and must leave `out` as it was
-        return not any(is_array(o) and overlap(array, o) and not coincide(array, o) for o in operands)
+        return not any(
+            is_array(o) and overlap(array, o) and not (in_place and coincide(array, o)) for o in operands
+        )
 
     def _launch(self, device: int, *call: Any) -> tuple[Any, ...]:
         if device == HOST:

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import dtypes, trees
 from .arguments import plain_operand
-from .arrays import beside, common_device, device_of, extent, full, is_array, overlap
+from .arrays import beside, common_device, device_of, extent, full, is_array, overlap, repeats_elements
 from .description import Input, kind_of
 from .guards import check_writable
 from .hints import Array, Tree
@@ -57,15 +57,10 @@ class Slot:
             )
         if type(data) is not np.ndarray and isinstance(data, np.ndarray):
             plain_operand(self.op, Input(f"param {self.label}"), data)  # refuses what a kernel would
-        if 0 in data.strides and _repeats_elements(data):
+        if repeats_elements(data):
             raise ValueError(
                 f"{self.op}: param {self.label} must have memory for each element, got a broadcast array"
             )
-
-
-def _repeats_elements(array: Array) -> bool:
-    axes = zip(array.shape, array.strides, strict=True)
-    return array.size > 0 and any(size > 1 and stride == 0 for size, stride in axes)
 
 
 def make_slots(rule: Rule, params: Tree) -> tuple[list[Slot], set[trees.Path]]:
@@ -96,21 +91,22 @@ def _check_apart(slots: Sequence[Slot]) -> None:
 
 def match(op: str, slots: Sequence[Slot], absent: Set[trees.Path], grads: Tree) -> list[Any]:
     """A gradient or None for each slot, from a tree with the params' structure or from a flat list."""
-    if type(grads) is list and len(grads) == len(slots) and not absent and trees.are_leaves(grads):
+    if type(grads) is list and len(grads) == len(slots) and trees.are_leaves(grads):
         return grads
     grads = trees.listed(grads)
     given = dict(trees.items(grads))
+    is_flat = not isinstance(grads, Mapping) and all(len(path) <= 1 for path in given)
+    if is_flat and len(given) == len(slots):
+        return list(given.values())
     paths = dict.fromkeys(slot.path for slot in slots)
     missing = [path for path in paths if path not in given]
     extra = [path for path in given if path not in paths and (path not in absent or given[path] is not None)]
     if not (missing or extra):
         return [given[path] for path in paths]
-    if isinstance(grads, Mapping) or any(len(path) > 1 for path in given):
+    if not is_flat:
         problem = f"lacks {_label(missing[0])}" if missing else f"has an extra {_label(extra[0])}"
         raise ValueError(f"{op}: grads must have the params' structure, but {problem}")
-    if len(given) != len(slots):
-        raise ValueError(f"{op}: grads must have {len(slots)} entries, one for each param, got {len(given)}")
-    return list(given.values())
+    raise ValueError(f"{op}: grads must have {len(slots)} entries, one for each param, got {len(given)}")
 
 
 Work = list[

@@ -7,7 +7,7 @@ from . import dtypes
 from .description import Entry, Input, Op, Result
 from .dtypes import DType
 from .hints import Array, Shape
-from .job import COPY, Output, Source, plumbing
+from .job import COPY, Output, Source, own_kernel
 from .kernel import Kernel, Options
 from .shapes import Placed, Space
 
@@ -29,7 +29,7 @@ class _Plumbing(Kernel):
 
 
 _COPY = _Plumbing(COPY, [Input("x")])
-_ADD = _Plumbing(plumbing(Entry("add", passes=1, keeps=0, cost=1), reads=2), [Input("x"), Input("y")])
+_ADD = _Plumbing(own_kernel(Entry("add", passes=1, keeps=0, cost=1), reads=2), [Input("x"), Input("y")])
 KERNELS = (_COPY, _ADD)
 
 

@@ -79,6 +79,8 @@ class Space:
                 raise self._refuse(f"{self.op.inputs[0].name} must have at least one axis, got shape ()")
         axes = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
         for one in axes:
+            if rank == 0:
+                raise self._refuse(f"axis must be None for shape (), which has no axes, got {one}")
             if not -rank <= one < rank:
                 raise self._refuse(
                     f"axis must be from {-rank} to {rank - 1} for shape {self.shape}, got {one}"
@@ -95,6 +97,10 @@ class Space:
             return Placed((), ())
         if role.kind == "channel":
             return self._place_channel(role.name, shape)
+        if role.kind == "plain" and role.name == "grad" and shape != self.shape:
+            raise self._refuse(
+                f"grad must have shape {self.shape}, and does not broadcast, got shape {shape}"
+            )
         if role.kind in ("plain", "weight"):
             if broadcast(shape, self.shape) != self.shape:
                 raise self._refuse(f"{role.name} must broadcast to shape {self.shape}, got shape {shape}")

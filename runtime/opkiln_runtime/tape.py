@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, Self
 
 import numpy as np
@@ -12,19 +11,9 @@ import numpy as np
 from . import anomaly, backprop, guards, trees
 from .backprop import Keys, Record
 from .description import kind_of
-from .traced import Traced, traced
+from .traced import Traced, is_recording, open_tapes, traced
 
-# A context variable, so that tapes belong to their thread or task.
-_open: ContextVar[tuple[GradientTape, ...]] = ContextVar("opkiln_tapes", default=())
 _PLAIN = (np.ndarray, float, int, type(None))
-
-
-def is_recording() -> bool:
-    # A task that was started inside a tape's block still lists that tape after the block.
-    for tape in _open.get():  # noqa: SIM110 - a generator would cost more than the op
-        if tape._recording:
-            return True
-    return False
 
 
 def snapshot(value: Any) -> Any:
@@ -34,6 +23,11 @@ def snapshot(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
     return copy.deepcopy(value) if isinstance(value, list | tuple) and not hasattr(value, "dtype") else value
+
+
+def frozen(setting: Any) -> Any:
+    """A param or a list of axes as it is now, whatever its owner does with it before the backward."""
+    return setting if type(setting) in (float, int) else copy.deepcopy(setting)
 
 
 def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any], Keys | None]:
@@ -68,7 +62,7 @@ def record(
     site = anomaly.call_site() if anomaly.open_blocks and anomaly.is_watching() else None
     guard = guards.hold(result, saved) if saved else None
     entry = (name, keys, outputs, backward, saved, guard, site)
-    for tape in _open.get():
+    for tape in open_tapes.get():
         if tape._recording:
             tape._records.append(entry)
     return tensors
@@ -110,13 +104,15 @@ class GradientTape:
         if self._recording or self._spent:
             raise RuntimeError(f"GradientTape: {self._spent or 'this tape is already open'}")
         self._recording = True
-        _open.set(_open.get() + (self,))  # noqa: RUF005 - twice as fast
+        open_tapes.set(open_tapes.get() + (self,))  # noqa: RUF005 - twice as fast
         return self
 
     def __exit__(self, error: type[BaseException] | None, value: object, traceback: object) -> None:
         self._recording = False
-        tapes = _open.get()
-        _open.set(tapes[:-1] if tapes and tapes[-1] is self else tuple(t for t in tapes if t is not self))
+        tapes = open_tapes.get()
+        open_tapes.set(
+            tapes[:-1] if tapes and tapes[-1] is self else tuple(t for t in tapes if t is not self)
+        )
         if error is not None:
             self._spend("an exception left this tape's block, so it has let go of what it recorded")
 
@@ -156,12 +152,11 @@ class GradientTape:
             self._spend("this tape has given its gradient; use GradientTape(persistent=True) for several")
         cls = type(target)
         try:
-            if not (_open.get() and is_recording()):
+            if not (open_tapes.get() and is_recording()):
                 found = backprop.run(path, {target._key: seed}, keys, None)
                 return backprop.as_tensors(cls, found, sources, None if grad is None else seed)
             seed = grad if isinstance(grad, Traced) else traced(cls, seed)
             found = backprop.run(path, {target._key: seed}, keys, cls)
         finally:
             path.clear()  # a traceback would keep it, and with it the guards
-        pairs = ((found.get(source._key), source.data.dtype) for source in sources)
-        return [g if g is None or g.dtype == dtype else g.astype(dtype) for g, dtype in pairs]
+        return backprop.as_tensors(cls, found, sources, None if grad is None else seed.data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -14,8 +15,7 @@ from .arguments import plain_operand
 from .arrays import HOST, beside, common_device, device_name, device_of, is_array, to_host
 from .description import Input
 from .hints import Array, Axes, DTypeLike, Operand, Shape
-from .tape import is_recording
-from .traced import Traced, data_of, traced
+from .traced import Leaf, Traced, data_of, is_recorded, note_overwritten, traced
 
 
 def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
@@ -34,19 +34,20 @@ def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any,
 
 
 def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
-    """`w -= step` changes w's memory, as in NumPy. While a tape records it, it makes a new Tensor instead."""
+    """`w -= step` changes w's memory, as in NumPy. While a tape records it, w gets new memory instead."""
 
     def method(self: TensorBase, other: Operand) -> Any:
         result = function(self, other)
-        if result.requires_grad:
-            return result
         if result.shape != self.shape:
             raise ValueError(
                 f"{symbol}: the result must keep the Tensor's shape {self.shape}, got {result.shape}"
             )
         if not dtypes.is_float(self.dtype):
             raise TypeError(f"{symbol}: the Tensor must be {dtypes.FLOAT_NAMES}, got dtype {self.dtype}")
-        self._overwrite(symbol, (...,), result.data)
+        if result.requires_grad:
+            self._become(symbol, result if result.dtype == self.dtype else result.astype(self.dtype))
+        else:
+            self._overwrite(symbol, (...,), result.data)
         return self
 
     return method
@@ -73,7 +74,7 @@ class TensorBase(Traced):
     def requires_grad(self, wanted: bool) -> None:
         if wanted and not dtypes.is_float(self.dtype):
             raise TypeError(f"Tensor: requires_grad needs {dtypes.FLOAT_NAMES}, got dtype {self.dtype}")
-        self._key = (self._key or object()) if wanted else None
+        self._key = (self._key or Leaf()) if wanted else None
 
     @property
     def shape(self) -> Shape:
@@ -198,7 +199,7 @@ class TensorBase(Traced):
 
     def __float__(self) -> float:
         # `math.exp(t)` and `array[0] = t` come here too. So does logging a loss, which must not raise.
-        if self._key is not None and is_recording():
+        if is_recorded(self):
             warnings.warn(
                 "float(t) drops the gradient of a Tensor that a tape is recording; "
                 "use its item() if that is what you mean",
@@ -277,9 +278,18 @@ class TensorBase(Traced):
         guards.check_writable(op, "the Tensor", self.data)
         with beside(self.data):
             self.data[index] = values
+        note_overwritten(self)
+
+    def _become(self, op: str, result: Traced) -> None:
+        # A base that nothing else refers to, as that of a batched product, is this Tensor's own memory.
+        is_view = self.data.base is not None and sys.getrefcount(self.data.base) > 2
+        if is_view or type(self._key) is Leaf:
+            what = "a view, whose base it would have to change" if is_view else "a source of gradients"
+            raise TypeError(f"{op}: a tape cannot record this on {what}; write t = t {op[:-1]} ... instead")
+        self.data, self._key = result.data, result._key
 
     def _refuse_if_recorded(self, what: str) -> None:
-        if self._key is not None and is_recording():
+        if is_recorded(self):
             raise TypeError(
                 f"{what} would drop the gradient of a Tensor that a tape is recording; "
                 "use its detach() if that is what you mean"

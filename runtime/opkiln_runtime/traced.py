@@ -1,11 +1,22 @@
-"""The part of a Tensor that the tape knows."""
+"""The part of a Tensor that tapes know, and whether one is recording it."""
 
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from .hints import Array
 
 T = TypeVar("T", bound="Traced")
 _new = object.__new__
+
+
+# A context variable, so that tapes belong to their thread or task.
+open_tapes: ContextVar[tuple[Any, ...]] = ContextVar("opkiln_tapes", default=())
+
+
+class Leaf:
+    """The key of a Tensor that was given `requires_grad`, as opposed to computed from one."""
+
+    __slots__ = ()
 
 
 class Traced:
@@ -15,6 +26,24 @@ class Traced:
     # What tapes know this value by; None if it has no gradient. They do not hold the Tensor itself,
     # so that its array is freed unless a backward reads it.
     _key: object | None
+
+
+def is_recording() -> bool:
+    # A task that was started inside a tape's block still lists that tape after the block.
+    for tape in open_tapes.get():  # noqa: SIM110 - a generator would cost more than the op
+        if tape._recording:
+            return True
+    return False
+
+
+def is_recorded(value: object) -> bool:
+    return isinstance(value, Traced) and value._key is not None and is_recording()
+
+
+def note_overwritten(value: object) -> None:
+    """A computed Tensor that has been overwritten is no longer what its history says."""
+    if isinstance(value, Traced) and value._key is not None and type(value._key) is not Leaf:
+        value._key = Leaf()
 
 
 def traced(cls: type[T], data: Array, key: object | None = None) -> T:

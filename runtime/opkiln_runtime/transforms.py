@@ -11,8 +11,8 @@ from . import dtypes, structure, trees
 from .arguments import plain_operand
 from .arrays import full, is_array
 from .description import Input, kind_of
-from .tape import GradientTape, is_recording
-from .traced import Traced, any_tensor, data_of, traced
+from .tape import GradientTape
+from .traced import Traced, any_tensor, data_of, is_recording, traced
 
 Function = Callable[..., Any]
 
@@ -41,8 +41,8 @@ def value_and_grad(cls: Any, f: Function, argnums: int | Sequence[int], has_aux:
         arguments = list(args)
         for place in set(chosen):
             arguments[place] = trees.map_leaves(functools.partial(_source, cls), args[place])
-        # A copy, because f may change the lists and dicts that it is given.
-        sources = trees.map_leaves(lambda leaf: leaf, [arguments[place] for place in chosen])
+        # A copy, because f may change the lists, dicts and Tensors that it is given.
+        sources = trees.map_leaves(_twin, [arguments[place] for place in chosen])
 
         with GradientTape() as tape:
             result = f(*arguments, **options)
@@ -66,6 +66,10 @@ def _places(argnums: Any) -> list[int]:
     return list(map(operator.index, places))
 
 
+def _twin(tensor: Any) -> Any:
+    return tensor if tensor is None else traced(type(tensor), tensor.data, tensor._key)
+
+
 def _source(cls: Any, leaf: Any) -> Any:
     """A Tensor of its own for this differentiation, so that an enclosing one is not confused with it."""
     if leaf is None:
@@ -78,7 +82,7 @@ def _source(cls: Any, leaf: Any) -> Any:
         raise TypeError(
             f"grad: an argument in argnums must be {dtypes.FLOAT_NAMES}, got dtype {source.dtype}"
         )
-    source.requires_grad = True
+    source._key = source._key or object()  # no Leaf, so f may use `+=` on it, as it could on an array
     return source
 
 

@@ -107,7 +107,7 @@ def test_inside_a_tape_augmented_assignment_is_recorded(device):
         return total
 
     x = device.put(3.0)
-    assert ok.grad(f)(x) == 7
+    assert ok.grad(f)(x) == 12  # as for an array, total is x itself, so f is 2 x^2
     assert x == 3
 
 

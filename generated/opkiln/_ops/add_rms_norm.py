@@ -65,6 +65,8 @@ def record_add_rms_norm(
         return _rt.wrap(Tensor, _result)
     _result, _statistics = _KERNELS.forward_saving(_operands, (eps,))
 
+    eps = _rt.frozen(eps)
+
     def _backward(
         grad: _rt.Dynamic,
         wanted: _rt.Dynamic,

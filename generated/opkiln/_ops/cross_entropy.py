@@ -86,6 +86,9 @@ def record_cross_entropy(
         reduction=reduction,
     )
 
+    ignore_index = _rt.frozen(ignore_index)
+    label_smoothing = _rt.frozen(label_smoothing)
+
     def _backward(
         grad: _rt.Dynamic,
         wanted: _rt.Dynamic,

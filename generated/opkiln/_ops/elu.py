@@ -34,6 +34,8 @@ def record_elu(x: _rt.Dynamic, alpha: float, out: _rt.Dynamic) -> _rt.Dynamic:
     if _keys is None:
         return _rt.wrap(Tensor, _result)
 
+    alpha = _rt.frozen(alpha)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic) -> _rt.Dynamic:
         return elu_backward(x, grad, alpha=alpha)
 

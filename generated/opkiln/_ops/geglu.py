@@ -64,11 +64,16 @@ def _gradient_none_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
     gate = _call.operand(0)
     up = _call.operand(1)
     grad = _call.operand(2)
-    _1 = _ok.exp(-0.5 * gate * gate) / 2.5066282746310002
-    _2 = _ok.where((_ok.abs(gate) == _rt.INF) & (_1 == 0.0), 0.0, gate)
-    _3 = _ok.ndtr(gate) + _1 * _2
-    _4 = _ok.where((_ok.abs(up) == _rt.INF) & (_3 == 0.0), 0.0, up)
-    return _3 * _4 * grad
+    _1 = _ok.ndtr(gate)
+    _2 = (gate >= -40.0) & (gate <= 40.0)
+    _3 = -0.5 * _ok.pow(_ok.clip(gate, -40.0, 40.0), 2.0)
+    _4 = _ok.exp(_3) / 2.5066282746310002
+    _5 = (_ok.abs(gate) == _rt.INF) & (_4 == 0.0)
+    _6 = _ok.where(_5, 0.0, gate)
+    _7 = _ok.where(_2, _4, _call.detached(_4)) * _6
+    _8 = _1 + _ok.where(_2 | ~_5, _7, _call.detached(_7))
+    _9 = (_ok.abs(up) == _rt.INF) & (_1 + _4 * _6 == 0.0)
+    return _8 * _ok.where(_9, 0.0, up) * grad
 
 
 def _gradient_none_of_up(_call: _rt.Recomputation) -> _rt.Dynamic:

@@ -54,9 +54,13 @@ def record_gelu(x: _rt.Dynamic, approximate: str, out: _rt.Dynamic) -> _rt.Dynam
 def _gradient_none_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _ok.exp(-0.5 * x * x) / 2.5066282746310002
-    _2 = _ok.where((_ok.abs(x) == _rt.INF) & (_1 == 0.0), 0.0, x)
-    return (_ok.ndtr(x) + _1 * _2) * grad
+    _1 = (x >= -40.0) & (x <= 40.0)
+    _2 = -0.5 * _ok.pow(_ok.clip(x, -40.0, 40.0), 2.0)
+    _3 = _ok.exp(_2) / 2.5066282746310002
+    _4 = (_ok.abs(x) == _rt.INF) & (_3 == 0.0)
+    _5 = _ok.where(_1, _3, _call.detached(_3)) * _ok.where(_4, 0.0, x)
+    _6 = _ok.ndtr(x) + _ok.where(_1 | ~_4, _5, _call.detached(_5))
+    return _6 * grad
 
 
 def _gradient_tanh_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:

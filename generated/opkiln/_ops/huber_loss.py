@@ -73,6 +73,8 @@ def record_huber_loss(
     if _keys is None:
         return _rt.wrap(Tensor, _result)
 
+    delta = _rt.frozen(delta)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic, target: _rt.Dynamic) -> _rt.Dynamic:
         return huber_loss_backward(x, target, grad, delta=delta, reduction=reduction, wanted=wanted)
 

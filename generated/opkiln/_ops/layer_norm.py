@@ -67,6 +67,8 @@ def record_layer_norm(
         return _rt.wrap(Tensor, _result)
     _result, _statistics = _KERNELS.forward_saving(_operands, (eps,))
 
+    eps = _rt.frozen(eps)
+
     def _backward(
         grad: _rt.Dynamic,
         wanted: _rt.Dynamic,

@@ -40,6 +40,8 @@ def record_leaky_relu(x: _rt.Dynamic, negative_slope: float, out: _rt.Dynamic) -
     if _keys is None:
         return _rt.wrap(Tensor, _result)
 
+    negative_slope = _rt.frozen(negative_slope)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic) -> _rt.Dynamic:
         return leaky_relu_backward(x, grad, negative_slope=negative_slope)
 

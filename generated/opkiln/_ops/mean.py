@@ -40,6 +40,8 @@ def record_mean(x: _rt.Dynamic, axis: _rt.Axes, keepdims: bool, out: _rt.Dynamic
     if _keys is None:
         return _rt.wrap(Tensor, _result)
 
+    axis = _rt.frozen(axis)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic) -> _rt.Dynamic:
         return mean_backward(x, grad, axis=axis, keepdims=keepdims)
 

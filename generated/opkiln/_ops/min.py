@@ -42,6 +42,8 @@ def record_min(x: _rt.Dynamic, axis: _rt.Axes, keepdims: bool, out: _rt.Dynamic)
         return _rt.wrap(Tensor, _result)
     _result, _statistics = _KERNELS.forward_saving(_operands, (), axis=axis, keepdims=keepdims)
 
+    axis = _rt.frozen(axis)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic) -> _rt.Dynamic:
         if not isinstance(grad, Tensor):
             _operands = (x, grad, *_statistics)

@@ -45,7 +45,10 @@ def record_ndtr(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.exp(-0.5 * x * x) / 2.5066282746310002 * grad
+    _1 = -0.5 * _ok.pow(_ok.clip(x, -40.0, 40.0), 2.0)
+    _2 = _ok.exp(_1) / 2.5066282746310002
+    _3 = _ok.where((x >= -40.0) & (x <= 40.0), _2, _call.detached(_2))
+    return _3 * grad
 
 
 _OP = _rt.Op(

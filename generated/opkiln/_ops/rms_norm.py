@@ -56,6 +56,8 @@ def record_rms_norm(x: _rt.Dynamic, weight: _rt.Dynamic, eps: float, out: _rt.Dy
         return _rt.wrap(Tensor, _result)
     _result, _statistics = _KERNELS.forward_saving(_operands, (eps,))
 
+    eps = _rt.frozen(eps)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic, weight: _rt.Dynamic) -> _rt.Dynamic:
         if not isinstance(grad, Tensor):
             _operands = (x, weight, grad, *_statistics)

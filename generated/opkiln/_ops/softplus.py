@@ -42,6 +42,8 @@ def record_softplus(x: _rt.Dynamic, beta: float, out: _rt.Dynamic) -> _rt.Dynami
     if _keys is None:
         return _rt.wrap(Tensor, _result)
 
+    beta = _rt.frozen(beta)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic) -> _rt.Dynamic:
         return softplus_backward(x, grad, beta=beta)
 

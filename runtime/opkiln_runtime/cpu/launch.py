@@ -45,7 +45,7 @@ def launch(
         kernel.run = launcher.bind((kernel.plans, kernel.general))
     results = launcher.execute(plan, operands, params, out)
     if type(results) is int:
-        raise kernel.bad_index(results, operands, options)
+        raise kernel.bad_index(results, operands, params, options)
     return results if kernel.writes > 1 else (results,)
 
 
@@ -77,7 +77,7 @@ def make_plan(job: Job, options: Mapping[str, Any]) -> tuple[bytes, tuple[DType 
     head = [len(job.presets), len(job.results), len(job.temporaries), len(steps), temporary_bytes]
     head.append(max((step.scratch_bytes for step in steps), default=0))
     head.append(max((step.threads for step in steps), default=1))
-    head.append(any(step.is_long for step in steps))
+    head += [any(step.is_long for step in steps), job.allows_in_place]
     try:
         packed = struct.pack(f"{len(head)}q{len(job.presets)}d{len(words)}q", *head, *job.presets, *words)
     except struct.error:

@@ -39,11 +39,12 @@ def launch(
     entry = kernel.plans.get(key)
     if entry is None:
         misaligned = {slot for slot, value in enumerate(arrays) if is_cupy(value) and value.data.ptr % 16}
-        plan = Plan(kernel.job(operands, outs, options), kernel.reads, device, misaligned)
+        job = kernel.job(operands, outs, options)
+        plan = Plan(job, kernel.reads, device, misaligned)
         presets = [(slot, plan.presets[slot]) for slot, value in enumerate(operands) if value is None]
         if len(kernel.plans) >= _MOST_PLANS:
             kernel.plans.clear()
-        entry = kernel.plans[key] = plan, presets, _hazards(arrays, len(operands))
+        entry = kernel.plans[key] = plan, presets, _hazards(arrays, len(operands), job.allows_in_place)
         _open_short_cut(kernel, ndarray)
     plan, presets, _ = entry
     for slot, number in presets:
@@ -73,7 +74,7 @@ def _read(arguments: Sequence[Any], options: Mapping[str, Any], ndarray: type[An
     return tuple(key), values
 
 
-def _hazards(arrays: Sequence[Any], operands: int) -> list[_Hazard]:
+def _hazards(arrays: Sequence[Any], operands: int, in_place: bool) -> list[_Hazard]:
     """Each way in which an `out` array could overlap another argument."""
     reaches = {
         place: [end - array.data.ptr for end in extent(array)]
@@ -82,7 +83,13 @@ def _hazards(arrays: Sequence[Any], operands: int) -> list[_Hazard]:
     }
     layouts = {p: (arrays[p].shape, arrays[p].strides, arrays[p].itemsize) for p in reaches}
     return [
-        (out, other, start - high, end - low, other < operands and layouts[out] == layouts[other])
+        (
+            out,
+            other,
+            start - high,
+            end - low,
+            in_place and other < operands and layouts[out] == layouts[other],
+        )
         for out, (low, high) in reaches.items()
         for other, (start, end) in reaches.items()
         if other < out >= operands

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from ..output import compare, write
-from . import CHECK_FAILED, DEFAULT_SCHEMA, OK
+from . import CHECK_FAILED, DEFAULT_SCHEMA, OK, CommandError
 
 _DEFAULT_OUT = Path("generated")
 
@@ -36,6 +36,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..generate import generate
 
+    if arguments.schema == DEFAULT_SCHEMA and not DEFAULT_SCHEMA.exists():
+        raise CommandError(f"there is no {DEFAULT_SCHEMA} here; name a schema: `opkiln generate ops.yaml`")
     package = generate(arguments.schema)
     folder = arguments.out / package.name
     differences = compare(package.files, folder) if arguments.check else write(package.files, folder)

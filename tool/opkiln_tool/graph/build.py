@@ -39,6 +39,15 @@ _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", a
 _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
 # What other libraries call a function, where spelling alone would not find it.
+# Their nearest names mean something else.
+_SPELLED_OUT = {
+    "log2": "log(x) / log(2)",
+    "log10": "log(x) / log(10)",
+    "exp2": "2 ** x",
+    "tan": "sin(x) / cos(x)",
+    "sinh": "(expm1(x) - expm1(-x)) / 2",
+    "cosh": "(exp(x) + exp(-x)) / 2",
+}
 _OTHER_NAMES = {
     "ln": "log",
     "clamp": "clip",
@@ -213,7 +222,8 @@ class Scope:
             return self.problem(tree, f'unknown name "{name}"; a "backward" reads the gradient as "{called}"')
         if name in self.functions():
             return self.problem(tree, f'"{name}" is a function: call it, as in {name}(x)')
-        return self.problem(tree, f'unknown name "{name}"{suggestion(name, [*self.values, *CONSTANTS])}')
+        hint = suggestion(name, [*self.values, *CONSTANTS]) or '; is it missing from "inputs" or "params"?'
+        return self.problem(tree, f'unknown name "{name}"{hint}')
 
     def compare(self, operator: ast.cmpop, *sides: tuple[ast.expr, Value]) -> Node:
         op = _COMPARISONS[type(operator)]
@@ -255,7 +265,8 @@ class Scope:
         elif own:
             message = f'"{name}" calls itself'
         else:
-            hint = suggestion(_OTHER_NAMES.get(name, name), self.functions())
+            near = suggestion(_OTHER_NAMES.get(name, name), self.functions())
+            hint = f"; write {_SPELLED_OUT[name]}" if name in _SPELLED_OUT else near
             message = f'unknown function "{name}"{hint}'
         return self.bad_call(tree, message)
 

@@ -257,7 +257,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "npdf": Primitive(
         _slope(lambda x, y: -(x * y)),
         lowering=lambda x: make("normal_density", make("abs", x)),
-        spelling=lambda x: make("exp", -0.5 * x * x) / math.sqrt(2 * math.pi),
+        # The density is 0 beyond 40, and an infinite x would make its slope NaN.
+        spelling=lambda x: (
+            make("exp", -0.5 * make("pow", make("clip", x, -40, 40), 2)) / math.sqrt(2 * math.pi)
+        ),
         public=False,
         tail=True,
     ),

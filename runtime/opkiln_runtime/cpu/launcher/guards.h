@@ -14,12 +14,33 @@ struct Guard {
 };
 
 static Guard all = {nullptr, &all, &all};
+static i64 lent;        // how many saved arrays are in memory that no array owns
 static Object* counts;  // by an array's address: twice its guards, plus 1 if it was writeable before
 
 inline Array* as_array(Object* object) {
   const bool is = object && (object->type == numpy::array_type() || PyType_IsSubtype(object->type, numpy::array_type()));
   return is ? (Array*)object : nullptr;
 }
+
+// The array whose memory this one views. NumPy's stride tricks put a plain object between the two.
+inline Array* base_of(const Array* array) {
+  if (!array->base || as_array(array->base)) return (Array*)array->base;
+  Object* error[3];
+  PyErr_Fetch(&error[0], &error[1], &error[2]);  // a guard may be released while an exception passes
+  Object* fields = PyObject_GetAttrString(array->base, "__dict__");
+  Array* base = fields && fields->type == &PyDict_Type ? as_array(PyDict_GetItemString(fields, "base")) : nullptr;
+  Py_DecRef(fields);
+  PyErr_Restore(error[0], error[1], error[2]);
+  return base;
+}
+
+inline Array* owner(Array* array) {
+  while (Array* base = base_of(array)) array = base;
+  return array;
+}
+
+// Memory that another library has lent may be any other array's too.
+inline bool is_lent(Array* array) { return owner(array)->base; }
 
 inline void count(Array* array, int change) {
   Object* key = PyLong_FromLongLong(i64(array));
@@ -39,7 +60,9 @@ inline void count(Array* array, int change) {
 
 inline void count_all(Object* saved, int change) {
   for (i64 place = PyTuple_Size(saved); place--;) {
-    for (Array* array = as_array(PyTuple_GetItem(saved, place)); array; array = as_array(array->base)) {
+    Array* first = as_array(PyTuple_GetItem(saved, place));
+    if (first && is_lent(first)) lent += change;
+    for (Array* array = first; array; array = base_of(array)) {
       count(array, change);
     }
   }
@@ -67,14 +90,10 @@ inline Object* hold(Object* values) {
   return capsule;
 }
 
-inline Array* owner(Array* array) {
-  while (Array* base = as_array(array->base)) array = base;
-  return array;
-}
-
-// Whether some saved array has the same owner, so that the two may overlap.
+// Whether some saved array may overlap this one.
 inline bool is_near_saved(Array* array) {
   if (!PyDict_Size(counts)) return false;
+  if (lent || is_lent(array)) return true;
   Object* key = PyLong_FromLongLong(i64(owner(array)));
   const bool found = !key || PyDict_GetItem(counts, key);
   Py_DecRef(key);
@@ -87,7 +106,7 @@ inline Object* saved_near(Array* array) {
   for (Guard* guard = all.next; guard != &all; guard = guard->next) {
     for (i64 place = PyTuple_Size(guard->saved); place--;) {
       Array* saved = as_array(PyTuple_GetItem(guard->saved, place));
-      if (saved && owner(saved) == owner(array)) PyList_Append(found, saved);
+      if (saved && (owner(saved) == owner(array) || is_lent(saved) || is_lent(array))) PyList_Append(found, saved);
     }
   }
   return found;

@@ -19,7 +19,7 @@ struct Buffer {
 // workspace offset of each temporary, and the steps. Slots count through operands, results and temporaries.
 struct Plan {
   i64 operands, results, temporaries, steps;
-  i64 temporary_bytes, scratch_bytes, threads, is_long;
+  i64 temporary_bytes, scratch_bytes, threads, is_long, allows_in_place;
 
   const double* numbers() const { return (const double*)(this + 1); }
   const Buffer* buffers() const { return (const Buffer*)(numbers() + operands); }
@@ -66,7 +66,9 @@ class Call {
       if (!(result->flags & WRITEABLE) || guards::is_near_saved(result)) return false;
       for (i64 other = 0; other < plan.operands; other++) {
         const Array* operand = guards::as_array(PyTuple_GetItem(operands, other));
-        if (operand && extents_meet(result, operand) && !(in_place = coincide(result, operand))) return false;
+        if (!operand || !extents_meet(result, operand)) continue;
+        if (!plan.allows_in_place || !coincide(result, operand)) return false;
+        in_place = true;
       }
       for (i64 other = 0; other < place; other++) {
         if (given(other) && extents_meet(result, given(other))) return false;

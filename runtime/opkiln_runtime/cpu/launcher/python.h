@@ -42,7 +42,7 @@ constexpr int FASTCALL = 0x80, KEYWORDS = 0x2;
 
 extern "C" {
 extern Object _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
-extern Object PyFloat_Type, PyLong_Type, PyTuple_Type, PyType_Type, PyUnicode_Type;
+extern Object PyDict_Type, PyFloat_Type, PyLong_Type, PyTuple_Type, PyType_Type, PyUnicode_Type;
 
 void Py_IncRef(Object*);
 void Py_DecRef(Object*);
@@ -53,6 +53,7 @@ void PyErr_Fetch(Object**, Object**, Object**);
 void PyErr_Restore(Object*, Object*, Object*);
 Object* PyErr_NoMemory();
 Object* PyObject_Vectorcall(Object*, Object* const*, size_t, Object*);
+Object* PyObject_GetAttrString(Object*, const char*);
 Object* PyCFunction_NewEx(Method*, Object*, Object*);
 double PyFloat_AsDouble(Object*);
 i64 PyLong_AsLongLong(Object*);
@@ -70,6 +71,7 @@ int PyList_Append(Object*, Object*);
 Object* PyDict_New();
 i64 PyDict_Size(Object*);
 Object* PyDict_GetItem(Object*, Object*);
+Object* PyDict_GetItemString(Object*, const char*);
 int PyDict_SetItem(Object*, Object*, Object*);
 int PyDict_SetItemString(Object*, const char*, Object*);
 int PyDict_DelItem(Object*, Object*);
