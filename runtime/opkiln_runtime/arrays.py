@@ -70,6 +70,15 @@ def beside(array: Array) -> Any:
     return _Anywhere() if isinstance(array, np.ndarray) else array.device
 
 
+def assign(target: Array, source: Array) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = source
+    else:
+        from . import cuda
+
+        cuda.assign(target, source)
+
+
 def full(neighbour: Array, shape: Shape, value: float, dtype: DType) -> Array:
     """A new array on the neighbour's device."""
     if isinstance(neighbour, np.ndarray):
@@ -79,14 +88,18 @@ def full(neighbour: Array, shape: Shape, value: float, dtype: DType) -> Array:
 
 
 def to_host(array: Array) -> "np.ndarray[Any, Any]":
-    return array if isinstance(array, np.ndarray) else array.get()
+    if isinstance(array, np.ndarray):
+        return array
+    from .cuda import aligned
+
+    return aligned(array).get()  # type: ignore[no-any-return]
 
 
 def to_device(array: Array, device: int) -> Array:
     if device == device_of(array):
         return array
     if device == HOST:
-        return array.get()
+        return to_host(array)
     from .cuda import upload
 
     return upload(array, device)

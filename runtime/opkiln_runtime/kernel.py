@@ -9,7 +9,7 @@ import numpy as np
 
 from . import anomaly, cpu, dtypes, guards
 from .arguments import plain_operand, plain_options, plain_outs
-from .arrays import HOST, beside, coincide, common_device, is_array, is_cupy, overlap, repeats_elements
+from .arrays import HOST, assign, coincide, common_device, is_array, is_cupy, overlap, repeats_elements
 from .description import Entry, Input, Op, as_number
 from .hints import Array
 from .job import Job, Output, Source, allows_in_place
@@ -54,8 +54,7 @@ class Kernel:
             results = self._launch(device, operands, params, direct, options)
             for array, result in zip(outs, results, strict=True):
                 if array is not None and result is not array:
-                    with beside(array):
-                        array[...] = result
+                    assign(array, result)
         if anomaly.is_watching():
             anomaly.check(name, self.what, self.visible(results))
         if out is not None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..hints import Array
 from . import compiler
+from .alignment import aligned
 from .geometry import Hardware
 
 # Where temporaries come from, if not from CuPy: (bytes, device) -> (an address that is a multiple of 16, its
@@ -65,7 +66,7 @@ def upload(array: Array, device: int) -> Array:
     with cupy.cuda.Device(device):
         if isinstance(array, np.ndarray):
             return cupy.array(array.astype(array.dtype.type, copy=False))
-        return array.copy()
+        return aligned(array).copy()
 
 
 @cache

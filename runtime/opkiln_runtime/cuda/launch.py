@@ -9,6 +9,7 @@ from .. import anomaly, guards
 from ..arrays import Like, extent, is_cupy
 from ..cpu import native
 from . import devices
+from .alignment import aligned, assign, is_unaligned
 from .plans import Plan
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ def launch(
     key, values = _read(arrays, options, ndarray)
     entry = kernel.plans.get(key)
     if entry is None:
+        if any(map(is_unaligned, arrays)):
+            return _launch_on_copies(kernel, device, operands, params, outs, options)
         misaligned = {slot for slot, value in enumerate(arrays) if is_cupy(value) and value.data.ptr % 16}
         job = kernel.job(operands, outs, options)
         plan = Plan(job, kernel.reads, device, misaligned)
@@ -50,6 +53,23 @@ def launch(
     for slot, number in presets:
         values[slot] = number
     return tuple(plan.execute(values[: len(operands)], params, outs))
+
+
+def _launch_on_copies(
+    kernel: Kernel,
+    device: int,
+    operands: tuple[Any, ...],
+    params: tuple[float, ...],
+    outs: tuple[Any, ...],
+    options: Mapping[str, Any],
+) -> tuple[Any, ...]:
+    """Only the copies get a plan. Its key has strides and addresses' low bits, so it serves no others."""
+    direct = tuple(None if is_unaligned(out) else out for out in outs)
+    results = launch(kernel, device, tuple(map(aligned, operands)), params, direct, options)
+    for out, result in zip(outs, results, strict=True):
+        if out is not None and out is not result:
+            assign(out, result)
+    return tuple(result if out is None else out for out, result in zip(outs, results, strict=True))
 
 
 def _read(arguments: Sequence[Any], options: Mapping[str, Any], ndarray: type[Any]) -> tuple[Any, list[Any]]:

@@ -13,6 +13,7 @@ from ..arrays import is_array
 from ..dtypes import DType
 from ..hints import Array, Shape
 from . import compiler, devices
+from .alignment import aligned
 from .geometry import ceil_div
 
 _SOURCE = Path(__file__).parent.parent / "kernels" / "_cuda" / "scatter.cu"
@@ -37,7 +38,7 @@ def scatter_add(data: Array, shape: Shape, parts: Sequence[Any]) -> Array:
         # Both arrays with the indexed axes first.
         target = cupy.moveaxis(result[basic], list(indices), range(len(indices)))
         index_rank = data.ndim - (target.ndim - len(indices))
-        rows = cupy.moveaxis(data, range(lands_at, lands_at + index_rank), range(index_rank))
+        rows = cupy.moveaxis(aligned(data), range(lands_at, lands_at + index_rank), range(index_rank))
 
         # An index that is out of range wraps, as it did when CuPy read the array.
         destinations = None
