@@ -19,7 +19,7 @@ import torch.nn.functional as F
 
 import opkiln as ok
 import opkiln.torch as ot
-from opkiln_tool.loading import load
+from opkiln_tool import load
 
 PAGE = Path(__file__).parent.parent / "docs" / "pytorch.md"
 BLOCK = re.compile(r"(?<=<!-- bridge:begin -->\n).*?(?=<!-- bridge:end -->)", re.DOTALL)

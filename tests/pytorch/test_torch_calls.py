@@ -80,11 +80,56 @@ def test_a_gradient_that_pytorch_gives_no_memory_is_zero():
     close(torch.autograd.grad(ot.gelu(x).sgn().sum(), x)[0], torch.zeros_like(x))
 
 
-def test_a_tensor_whose_storage_is_freed_is_refused():
-    x = torch.ones(5)
+@pytest.mark.parametrize(
+    ("part", "needed"), [(slice(None), 4000), (slice(100, 200), 800), (slice(100, 200, 7), 796)]
+)
+def test_a_tensor_whose_storage_is_freed_or_too_short_is_refused(part, needed):
+    x = torch.ones(1000)[part]
+    x.untyped_storage().resize_(needed)
+    close(ot.gelu(x), F.gelu(x))
+    for held, got in ((needed - 1, f"holds {needed - 1} bytes of the {needed}"), (0, "is freed")):
+        x.untyped_storage().resize_(held)
+        with pytest.raises(ValueError, match=f"gelu: x must have memory, got a tensor whose storage {got}"):
+            ot.gelu(x)
+
+
+def test_a_backward_refuses_a_saved_view_whose_storage_is_freed():
+    x = (leaf(1000) * 1)[100:200]
+    loss = ot.gelu(x).sum()
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="gelu: x must have memory"):
-        ot.gelu(x)
+        loss.backward()
+
+
+def test_a_slice_of_a_gradient_with_no_memory_is_zero():
+    x = leaf(5)
+    y = torch.cat([x, ot.gelu(x)])
+    close(torch.autograd.grad(y.sgn().sum(), x)[0], torch.zeros_like(x))
+
+
+@pytest.mark.parametrize("dim", [-1, 2])
+def test_weights_of_several_dims_broadcast_when_the_dim_is_given(dim):
+    x, weight, bias = leaf(2, 3, 5), leaf(3, 5), leaf(3, 5)
+    agree(ot.layer_norm(x, weight, bias, dim=dim), F.layer_norm(x, [5]) * weight + bias, (x, weight, bias))
+
+
+def test_a_loss_broadcasts_a_target_of_rank_0():
+    x, target = leaf(4, 1), leaf()
+    agree(ot.mse_loss(x, target), (x - target).square().mean(), (x, target))
+    agree(ot.mse_loss(x, 2), (x - 2).square().mean(), x)
+
+
+def test_a_losss_shapes_are_compared_under_transforms_and_tracers():
+    x, target = torch.randn(4, 3).double(), torch.randn(4, 3).double()
+
+    def masked(x, target):
+        return ot.mse_loss(x[x > -9], target[target > -9])
+
+    close(torch.vmap(ot.mse_loss)(x, target[:, 0]), (x - target[:, :1]).square().mean(1))
+    close(torch.compile(masked, backend="eager", fullgraph=True)(x, target), F.mse_loss(x, target))
+    for wrapped in (torch.vmap(ot.mse_loss), torch.compile(ot.mse_loss, backend="eager", dynamic=True)):
+        with pytest.raises(ValueError, match="mse_loss: target must have the shape of x"):
+            wrapped(x, target[:, :1])
 
 
 def test_numbers_and_booleans_are_operands():
@@ -212,6 +257,20 @@ X, X3, TARGET = torch.ones(2, 3).double(), torch.ones(2, 3, 3), torch.tensor([0,
         ),
         (lambda: ot.softmax(X3), ValueError, "softmax: dim must be given when x has more than 2 dims"),
         (lambda: ot.layer_norm(X, (3,)), TypeError, "layer_norm: weight must be a torch.Tensor, got tuple"),
+        (lambda: ot.layer_norm(X, X), ValueError, "layer_norm: dim=-1 must be given when weight has more"),
+        (lambda: ot.layer_norm(X, X[0], X), ValueError, "when bias has more than 1 dim, got shape (2, 3)"),
+        (lambda: ot.rms_norm(X, X), ValueError, "rms_norm: dim=-1 must be given when weight"),
+        (
+            lambda: ot.layer_norm(X, X, dim=0),
+            ValueError,
+            "layer_norm: dim must be the last dim, or -1, got 0",
+        ),
+        (
+            lambda: ot.binary_cross_entropy_with_logits(X[:, :1], X[:, 0]),
+            ValueError,
+            "target must have the shape of logits, (2, 1), got shape (2,)",
+        ),
+        (lambda: ot.huber_loss(X, X[:1]), ValueError, "huber_loss: target must have the shape of x, (2, 3)"),
         (lambda: ot.max(X, 1), TypeError, "max: this returns the values alone"),
         (lambda: ot.sum(X, ()), ValueError, "sum: dim must name a dim, or be None for all, got ()"),
     ],

@@ -30,11 +30,28 @@ class CudaTensor:
     def is_neg(self):
         return False
 
+    def _is_zerotensor(self):
+        return False
+
+    def storage_offset(self):
+        return (self.array.data.ptr - self.array.data.mem.ptr) // self.array.itemsize
+
+    def untyped_storage(self):
+        return SimpleNamespace(nbytes=lambda: self.array.data.mem.size)
+
     def data_ptr(self):
         return self.array.data.ptr
 
     def cpu(self):
         return torch.from_numpy(self.array.get().astype(np.float64)).to(self.dtype)
+
+
+class CudaStream:
+    def __init__(self, address):
+        self.cuda_stream = address
+
+    def __cuda_stream__(self):
+        return 0, self.cuda_stream
 
 
 @pytest.fixture
@@ -59,9 +76,7 @@ def gpu(stand_in, monkeypatch):
             return cupy.asarray(tensor.detach().double().numpy().astype(to_numpy(tensor.dtype)))
 
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
-    monkeypatch.setattr(
-        torch.cuda, "current_stream", lambda d: SimpleNamespace(cuda_stream=streams[d.index].ptr)
-    )
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda d: CudaStream(streams[d.index].ptr))
     torch.manual_seed(0)
     return SimpleNamespace(put=put, streams=streams, allocated=allocated, cupy=cupy)
 
@@ -81,6 +96,17 @@ def test_a_strided_view_is_read_in_place_on_its_device_and_pytorchs_stream(stand
         assert y is gpu.allocated[-1] and y.device == view.device
         close(y.cpu(), F.silu(x[1:, 3::2].T))
     assert gpu.cupy.cuda.Device().id == 0 and gpu.cupy.cuda.get_current_stream().ptr == 0
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_launches_follow_pytorchs_stream_as_it_changes(stand_in, gpu):
+    x, launcher = CudaTensor(gpu.put(torch.ones(5))), Case("silu").operator.forward.launcher
+    streams = [gpu.streams[0], gpu.cupy.cuda.Stream(), gpu.cupy.cuda.Stream.null] * 2
+    with stand_in.record() as record:
+        for stream in streams:
+            gpu.streams[0] = stream
+            launcher.run([x], (), LAST_DIM)
+    assert [launch.stream for launch in record.launches] == [stream.ptr for stream in streams]
 
 
 def test_a_backward_takes_its_temporaries_from_pytorch(stand_in, gpu):

@@ -92,6 +92,38 @@ def test_a_refused_step_changes_nothing():
     close(weights, params())
 
 
+@pytest.mark.parametrize("freed", ["a param", "a gradient", "the state velocity"])
+def test_a_step_on_a_view_of_freed_storage_is_refused_and_changes_nothing(freed):
+    views = {name: torch.ones(1000)[100:200] for name in ("a param", "a gradient", "the state velocity")}
+    first, last = torch.ones(3), views["a param"]
+    first.grad, last.grad = torch.ones(3), views["a gradient"]
+    optimizer = optim.SGD([first, last], 0.1)
+    optimizer.state[last] = {"step": 1, "velocity": views["the state velocity"]}
+    views[freed].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"SGD: {freed} must have memory"):
+        optimizer.step()
+    assert first.tolist() == [1, 1, 1]
+
+
+def test_a_step_takes_a_gradient_with_no_memory_as_zero():
+    weight = torch.ones(3, requires_grad=True)
+    (weight.grad,) = torch.autograd.grad(weight.sgn().sum(), weight)
+    assert weight.grad._is_zerotensor()
+    optim.SGD([weight], 0.5, weight_decay=0.5).step()
+    assert weight.tolist() == [0.75] * 3
+
+
+@pytest.mark.parametrize(("name", "decoupled"), [("Adam", False), ("AdamW", True)])
+def test_a_group_may_ask_only_for_the_weight_decay_that_the_optimiser_has(name, decoupled):
+    def run(module, flag):
+        group = {"params": params(), "weight_decay": 0.3, "decoupled_weight_decay": flag}
+        return train(getattr(module, name)([group], 0.1), range(3))
+
+    close(run(optim, decoupled), run(torch.optim, decoupled))
+    with pytest.raises(ValueError, match=f"{name}: a param group has decoupled_weight_decay={not decoupled}"):
+        run(optim, not decoupled)
+
+
 def test_the_state_of_pytorchs_optimiser_is_refused():
     theirs = torch.optim.AdamW(params())
     with pytest.raises(ValueError, match="AdamW: a param's state must hold step, m, v, got step, exp_avg"):

@@ -13,7 +13,16 @@ from ..job import Output, dense_strides
 from ..kernel import Kernel, Options
 from ..shapes import Space
 from .layout import NOT_TENSORS, Settings, Wanted, common_device, kernel_options, result_layouts, to_numpy
-from .memory import HUGE_PAGE, ask_for_huge_pages, device_view, host_view, on_current_stream
+from .memory import (
+    HUGE_PAGE,
+    ask_for_huge_pages,
+    device_view,
+    host_view,
+    on_current_stream,
+    reach_of,
+    require_memory,
+    with_zeros_in_memory,
+)
 
 _MOST_PLANS = 512
 
@@ -31,9 +40,9 @@ class _Direct(Kernel):
     def visible(self, results: Sequence[Array]) -> Sequence[Array]:
         return self._kernel.visible(results)
 
-    def _can_write_directly(self, array: Array | None, operands: Sequence[Any]) -> bool:
+    def _can_write_directly(self, array: Array | None, operands: Sequence[Any], in_place: bool) -> bool:
         has_index = any(role.kind == "index" for role in self.reads)
-        return array is not None if has_index else super()._can_write_directly(array, operands)
+        return array is not None if has_index else super()._can_write_directly(array, operands, in_place)
 
 
 class _Buffer(NamedTuple):
@@ -58,7 +67,8 @@ class _Buffer(NamedTuple):
 class _Plan(NamedTuple):
     device: torch.device
     kind: str  # of the device
-    operands: list[tuple[int, Shape, Shape, DType]]  # each tensor's slot, and the layout of its view
+    # Each tensor's slot, the layout of its view, and how many elements it spans.
+    operands: list[tuple[int, Shape, Shape, DType, int]]
     results: list[_Buffer | None]
     options: dict[str, Any]
 
@@ -91,9 +101,15 @@ class Launcher:
             outs.append(out)
         if kind != "meta":
             arrays = list(operands)
-            for slot, shape, byte_strides, array_dtype in tensors:
+            for slot, shape, byte_strides, array_dtype, reach in tensors:
                 tensor = arrays[slot]
-                if tensor.is_neg() or not (tensor.data_ptr() or 0 in shape):
+                if reach and (
+                    tensor.is_neg()
+                    or tensor._is_zerotensor()
+                    or not tensor.data_ptr()
+                    or (tensor.storage_offset() + reach) * array_dtype.itemsize
+                    > tensor.untyped_storage().nbytes()
+                ):
                     real = [*operands[:slot], self._in_memory(slot, tensor), *operands[slot + 1 :]]
                     return self.run(real, params, settings, wanted)
                 arrays[slot] = view(tensor, shape, byte_strides, array_dtype)
@@ -101,22 +117,22 @@ class Launcher:
         return results
 
     def update(self, operands: Sequence[Any], params: tuple[float, ...], written: Sequence[int]) -> None:
-        """Runs an elementwise kernel whose results replace the operands in the slots `written`."""
+        """Runs an elementwise kernel whose results replace the operands in the slots `written`.
+
+        The caller has passed each to `require_memory`, so that it can refuse before its first update.
+        """
         device, kind, tensors, _, options = self._plan(operands, (None, False, None, "none"), None)
         if kind != "meta":
             view = host_view if kind == "cpu" else device_view
-            arrays = [view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype in tensors]
+            arrays = [
+                view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype, _ in tensors
+            ]
             self._launch(device, kind, arrays, params, [arrays[slot] for slot in written], options)
 
     def _in_memory(self, slot: int, tensor: torch.Tensor) -> torch.Tensor:
-        """PyTorch keeps some negatives as a flag, and some gradients of 0 as no memory at all."""
-        if tensor._is_zerotensor():
-            return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-        if not tensor.data_ptr():
-            name = self.kernel.reads[slot].name
-            raise ValueError(
-                f"{self.kernel.op.name}: {name} must have memory, got a tensor whose storage is freed"
-            )
+        """The tensor with its values in memory. PyTorch keeps some negatives as a flag."""
+        tensor = with_zeros_in_memory(tensor)
+        require_memory(self.kernel.op.name, self.kernel.reads[slot].name, tensor)
         return tensor.resolve_neg()
 
     def _launch(
@@ -167,5 +183,6 @@ class Launcher:
         for slot, value in enumerate(operands):
             if type(value) not in NOT_TENSORS:
                 buffer = _Buffer.of(tuple(value.shape), value.stride(), value.dtype)
-                tensors.append((slot, buffer.shape, buffer.byte_strides, buffer.array_dtype))
+                reach = reach_of(buffer.shape, buffer.strides)
+                tensors.append((slot, buffer.shape, buffer.byte_strides, buffer.array_dtype, reach))
         return _Plan(device, device.type, tensors, results, options)

@@ -80,6 +80,24 @@ def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
     return device
 
 
+def have_one_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Sizes that depend on data are taken to be equal, which the compiled code checks. Dynamo traces this."""
+    if first.is_nested or second.is_nested:  # they have no shape, and `common_device` refuses them
+        return True
+    if first.ndim != second.ndim:
+        return False
+    if not torch.compiler.is_compiling() and type(first) in PLAIN_TENSORS and type(second) in PLAIN_TENSORS:
+        # `torch.jit.trace` makes sizes tensors, and warns when they are compared.
+        return first.is_same_size(second) if torch._C._is_tracing() else first.shape == second.shape
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    for one, other in zip(first.shape, second.shape, strict=True):
+        if guard_or_false(one != other):
+            return False
+        torch._check(one == other)  # type: ignore[no-untyped-call]
+    return True
+
+
 def outline(value: Any) -> Any:
     """An operand as `Space` reads it."""
     if type(value) in NOT_TENSORS:

@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,35 @@ _ALL_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRS
 HUGE_PAGE = 2 << 20
 _HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 _madvise = ctypes.CDLL(None).madvise if _HUGE_PAGE_ADVICE else None
+
+_MOST_STREAMS = 1024
+_streams: dict[tuple[int, int], Any] = {}  # CuPy's for PyTorch's, by device and address
+
+
+def reach_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    if 0 in shape:
+        return 0
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
+
+
+def require_memory(op: str, name: str, tensor: torch.Tensor) -> None:
+    """A storage can be freed or shrunk under its tensors, which keep their shapes and offsets."""
+    reach = tensor.numel() if tensor.is_contiguous() else reach_of(tensor.shape, tensor.stride())
+    if reach:
+        storage = tensor.untyped_storage()
+        needed = (tensor.storage_offset() + reach) * tensor.itemsize
+        held = storage.nbytes() if storage.data_ptr() else 0
+        if held < needed:
+            got = f"holds {held} bytes of the {needed} that it needs" if held else "is freed"
+            raise ValueError(f"{op}: {name} must have memory, got a tensor whose storage {got}")
+
+
+def with_zeros_in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch gives some gradients of 0 no memory at all."""
+    if tensor._is_zerotensor():
+        return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    return tensor
 
 
 def host_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
@@ -64,13 +93,21 @@ def on_current_stream(name: str, device: torch.device) -> Iterator[None]:
 
     token = cuda.allocator.set(_allocate)
     try:
-        with (
-            cupy.cuda.Device(device.index),
-            cupy.cuda.ExternalStream(torch.cuda.current_stream(device).cuda_stream, device.index),
-        ):
+        with cupy.cuda.Device(device.index), _current_stream(cupy, device):
             yield
     finally:
         cuda.allocator.reset(token)
+
+
+def _current_stream(cupy: Any, device: torch.device) -> Any:
+    theirs = torch.cuda.current_stream(device)
+    key = device.index, theirs.cuda_stream
+    stream = _streams.get(key)
+    if stream is None:
+        if len(_streams) >= _MOST_STREAMS:
+            _streams.clear()
+        stream = _streams[key] = cupy.cuda.Stream.from_external(theirs)
+    return stream
 
 
 def _allocate(size: int, device: int) -> tuple[int, object]:

@@ -15,7 +15,7 @@ from ..dtypes import FLOAT_NAMES
 from ..kernel import Kernels
 from .call import describe
 from .eager import Eager, is_eager
-from .layout import FLOATS, PLAIN_TENSORS, Settings
+from .layout import FLOATS, PLAIN_TENSORS, Settings, have_one_shape
 from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
 
 
@@ -51,6 +51,13 @@ class Operator:
         has_classes = any(role.kind == "index" for role in op.inputs)
         has_namesake = hasattr(torch.nn.functional, op.name)
         self._needs_dim = has_namesake if op.axis == "one" else op.axis == "last" and has_classes
+        self._is_pinned = op.axis == "last" and not has_classes
+        # PyTorch's norms run over all the dims of their weights.
+        weights = [slot for slot, role in enumerate(op.inputs) if role.kind == "weight"]
+        self._row_weights = weights if op.axis == "last" else []
+        # A loss that broadcasts its target is nearly always a mistake, at which PyTorch raises or warns.
+        plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
+        self._same_shaped = plain if op.loss and len(plain) > 1 else []
 
     def __call__(
         self,
@@ -122,6 +129,10 @@ class Operator:
         name = self._name
         if self._axis and type(dim) is not int:
             dim = self._checked_dim(inputs, dim)
+        if self._is_pinned and dim != -1:
+            dim = self._last_dim(inputs, dim)
+        if self._same_shaped:
+            self._require_one_shape(inputs)
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"{name}: dtype must be PyTorch's {FLOAT_NAMES}, got {dtype!r}")
         if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
@@ -147,7 +158,34 @@ class Operator:
                         f"{self._name}: dim must be given when {role.name} has more than 2 dims, got shape "
                         f"{tuple(value.shape)}; PyTorch's default there is not the last dim"
                     )
+        for slot in self._row_weights:
+            if (weight := inputs[slot]) is not None and weight.ndim > 1:
+                raise ValueError(
+                    f"{self._name}: dim=-1 must be given when {self._op.inputs[slot].name} has more than 1 "
+                    f"dim, got shape {tuple(weight.shape)}; this runs over the last dim alone, where "
+                    "PyTorch's norms run over all the dims of their weights"
+                )
         return -1
+
+    def _last_dim(self, inputs: Sequence[Any], dim: int) -> int:
+        if dim != max([value.ndim for value in inputs if isinstance(value, Tensor)]) - 1:
+            raise ValueError(f"{self._name}: dim must be the last dim, or -1, got {dim}")
+        return -1
+
+    def _require_one_shape(self, inputs: Sequence[Any]) -> None:
+        first = None
+        for slot in self._same_shaped:
+            value = inputs[slot]
+            if not isinstance(value, Tensor) or value.ndim == 0:
+                continue
+            if first is None:
+                first = slot
+            elif not have_one_shape(inputs[first], value):
+                roles = self._op.inputs
+                raise ValueError(
+                    f"{self._name}: {roles[slot].name} must have the shape of {roles[first].name}, "
+                    f"{tuple(inputs[first].shape)}, got shape {tuple(value.shape)}; expand it to broadcast"
+                )
 
     def _integer(self, dim: Any) -> int:
         if isinstance(dim, (bool, Tensor)) or not hasattr(dim, "__index__"):

@@ -12,12 +12,15 @@ from ..dtypes import FLOAT_NAMES
 from ..update_rule import Rule
 from .launch import Launcher
 from .layout import FLOATS, PLAIN_TENSORS
+from .memory import require_memory, with_zeros_in_memory
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
 _BETAS = ("beta1", "beta2")
 # Settings that change the maths of PyTorch's optimisers. In a param group they would be ignored unsaid.
-_FOREIGN = ("amsgrad", "betas", "dampening", "maximize", "nesterov")
+_FOREIGN = ("amsgrad", "betas", "dampening", "decoupled_weight_decay", "maximize", "nesterov")
+# Those that are on in PyTorch's optimiser of the same name. All others are off.
+_IMPLIED: Mapping[str, tuple[str, ...]] = {"AdamW": ("decoupled_weight_decay",)}
 
 _launcher = cache(Launcher)
 
@@ -64,7 +67,8 @@ class Optimizer(torch.optim.Optimizer):
                 state["step"] = 0
                 state |= {name: torch.zeros_like(param, dtype=_state_dtype(param)) for name in names}
             step = int(state["step"]) + 1
-            operands = [param, param.grad.resolve_neg(), *(state[name] for name in names)]
+            grad = with_zeros_in_memory(param.grad).resolve_neg()
+            operands = [param, grad, *(state[name] for name in names)]
             launcher.update(operands, scalars(step), written)
             state["step"] = step
             # So that a backward which saved the param refuses to use its new value.
@@ -109,8 +113,9 @@ class Optimizer(torch.optim.Optimizer):
                 )
             settings |= zip(_BETAS, group["betas"], strict=True)
             known.add("betas")
+        implied = _IMPLIED.get(rule.name, ())
         for name in _FOREIGN:
-            if name not in known and group.get(name):
+            if name in group and name not in known and bool(group[name]) != (name in implied):
                 raise ValueError(
                     f"{rule.name}: a param group has {name}={group[name]!r}, which it does not take"
                 )
@@ -127,12 +132,17 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{name}: a gradient must be a dense tensor, got {grad.layout}")
         if not (param.is_cpu or param.is_cuda):
             raise ValueError(f"{name}: a param must be on the CPU or on CUDA, got one on {param.device}")
+        require_memory(name, "a param", param)
+        require_memory(name, "a gradient", with_zeros_in_memory(grad))
         for key, value in self.state.get(param, {}).items():
-            if key in self._rule.state and (value.shape != param.shape or value.device != param.device):
+            if key not in self._rule.state:
+                continue
+            if value.shape != param.shape or value.device != param.device:
                 raise ValueError(
                     f"{name}: the state {key} must have its param's shape {tuple(param.shape)} on "
                     f"{param.device}, got shape {tuple(value.shape)} on {value.device}"
                 )
+            require_memory(name, f"the state {key}", value)
         return param
 
 

@@ -99,8 +99,9 @@ def _input(item: Input, analysis: Analysis, words: Words) -> Argument:
 
 def _options(analysis: Analysis, words: Words) -> list[Argument]:
     op, options = analysis.op, []
-    has_classes = any(item.kind == "index" for item in op.inputs)
-    if analysis.axis == "one" or (analysis.axis == "last" and has_classes):
+    # With classes or weights, PyTorch may mean other dims than the last, so a call can say which it means.
+    may_differ = any(item.kind in ("index", "weight") for item in op.inputs)
+    if analysis.axis == "one" or (analysis.axis == "last" and may_differ):
         options.append(Argument("dim", f"{words['int']} | None", "None"))
     if analysis.axis == "any":
         taken = "keepdim" in [item.name for item in op.inputs] + [param.name for param in op.params]

@@ -13,6 +13,7 @@ def add_rms_norm(
     weight: _bridge.Tensor | None = None,
     *,
     eps: float = 1e-06,
+    dim: int | None = None,
 ) -> tuple[_bridge.Tensor, _bridge.Tensor]:
     """Adds a residual and takes rms_norm of the sum. Returns the normed sum and the sum.
 
@@ -21,7 +22,7 @@ def add_rms_norm(
         total = x + residual
         y = rms_norm(total, weight, eps)
     """
-    return _OPERATOR((x, residual, weight), (eps,))
+    return _OPERATOR((x, residual, weight), (eps,), dim=dim)
 
 
 _OPERATOR = _bridge.operator(

@@ -13,6 +13,7 @@ def layer_norm(
     bias: _bridge.Tensor | None = None,
     *,
     eps: float = 1e-05,
+    dim: int | None = None,
 ) -> _bridge.Tensor:
     """Gives each row mean 0 and variance 1, then scales and shifts it. A large mean costs no digits.
 
@@ -24,7 +25,7 @@ def layer_norm(
         scale = rsqrt(where(variance < 0, 0, variance) + eps)
         (d - residue) * scale * weight + bias
     """
-    return _OPERATOR((x, weight, bias), (eps,))
+    return _OPERATOR((x, weight, bias), (eps,), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="6eaed53f3c81a2fd", reads=[(0, 1), (0,), ()])

@@ -12,6 +12,7 @@ def rms_norm(
     weight: _bridge.Tensor | None = None,
     *,
     eps: float = 1e-06,
+    dim: int | None = None,
 ) -> _bridge.Tensor:
     """Divides each row by its root mean square, then scales it.
 
@@ -20,7 +21,7 @@ def rms_norm(
         scale = rsqrt(mean(x * x) + eps)
         x * scale * weight
     """
-    return _OPERATOR((x, weight), (eps,))
+    return _OPERATOR((x, weight), (eps,), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="eba223857d4eccd6", reads=[(0, 1), (0,)])
