@@ -43,6 +43,8 @@ class Entry(NamedTuple):
     passes: int  # over a row
     keeps: int  # values for each element that one pass keeps for another
     cost: int  # roughly, in additions for each element
+    terms: int  # the most reductions that one pass makes at once
+    unread: tuple[int, ...]  # the places of the operands that it ignores
 
 
 class Op(NamedTuple):

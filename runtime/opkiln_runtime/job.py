@@ -32,8 +32,8 @@ def own_kernel(entry: Entry, reads: int) -> Source:
     return Source(Path(__file__).parent / "kernels", "plumbing", entry, reads, 0)
 
 
-COPY = own_kernel(Entry("copy", passes=1, keeps=0, cost=1), reads=1)
-FOLD = own_kernel(Entry("fold", passes=1, keeps=0, cost=2), reads=2)
+COPY = own_kernel(Entry("copy", passes=1, keeps=0, cost=1, terms=0, unread=()), reads=1)
+FOLD = own_kernel(Entry("fold", passes=1, keeps=0, cost=2, terms=1, unread=()), reads=2)
 
 
 class Output(NamedTuple):

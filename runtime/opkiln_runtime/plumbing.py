@@ -29,7 +29,9 @@ class _Plumbing(Kernel):
 
 
 _COPY = _Plumbing(COPY, [Input("x")])
-_ADD = _Plumbing(own_kernel(Entry("add", passes=1, keeps=0, cost=1), reads=2), [Input("x"), Input("y")])
+_ADD = _Plumbing(
+    own_kernel(Entry("add", passes=1, keeps=0, cost=1, terms=0, unread=()), reads=2), [Input("x"), Input("y")]
+)
 KERNELS = (_COPY, _ADD)
 
 

@@ -22,7 +22,6 @@ from opkiln_runtime.cpu.launch import library
 from opkiln_runtime.cpu.processor import instruction_set
 from opkiln_runtime.cpu.tiling import tile
 from opkiln_runtime.cuda import compiler, geometry, scatter
-from opkiln_runtime.cuda.sources import outline
 from opkiln_runtime.description import Choices, Input, Op
 from opkiln_runtime.dtypes import DType
 from opkiln_runtime.hints import Shape
@@ -159,7 +158,7 @@ def _op_calls(kernels: Kernels, dtype: DType) -> Iterator[Call]:
                 if kernel is kernels.backward:
                     yield Call(kernel, operands, options)
                 if kernel is kernels.backward_saved:  # a tape keeps no input that the backward ignores
-                    unread = outline(kernel.source()).unread.intersection(range(len(inputs)))
+                    unread = [slot for slot in kernel.entry.unread if slot < len(inputs)]
                     yield Call(
                         kernel, [like(v) if n in unread else v for n, v in enumerate(operands)], options
                     )

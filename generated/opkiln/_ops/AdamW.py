@@ -47,7 +47,7 @@ _RULE = _rt.Rule(
     },
     switches=[],
     variants={
-        (): (_rt.Entry("update", passes=1, keeps=0, cost=19), 8, _scalars),
+        (): (_rt.Entry("update", passes=1, keeps=0, cost=19, terms=0, unread=()), 8, _scalars),
     },
 )
 

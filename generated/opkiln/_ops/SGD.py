@@ -30,7 +30,7 @@ _RULE = _rt.Rule(
     limits={"lr": _check_lr, "momentum": _check_momentum, "weight_decay": _check_weight_decay},
     switches=[],
     variants={
-        (): (_rt.Entry("update", passes=1, keeps=0, cost=9), 3, _scalars),
+        (): (_rt.Entry("update", passes=1, keeps=0, cost=9, terms=0, unread=()), 3, _scalars),
     },
 )
 

@@ -130,9 +130,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=2, keeps=0, cost=10),
-    backward=_rt.Entry("backward", passes=2, keeps=0, cost=25),
-    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=24),
+    forward=_rt.Entry("forward", passes=2, keeps=0, cost=10, terms=1, unread=()),
+    backward=_rt.Entry("backward", passes=2, keeps=0, cost=25, terms=2, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=24, terms=1, unread=()),
     statistics=1,
     gradients=(_gradient_of_x, _gradient_of_x, _gradient_of_weight),
 )

@@ -130,7 +130,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=35),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=45),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=35, terms=0, unread=(2,)),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=45, terms=0, unread=()),
     gradients=(_gradient_of_logits, _gradient_of_target),
 )

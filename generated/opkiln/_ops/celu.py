@@ -65,7 +65,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=17),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=18),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=17, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=18, terms=0, unread=()),
     gradients=(_gradient_of_x,),
 )

@@ -98,7 +98,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=5),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=16),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=5, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=16, terms=0, unread=()),
     gradients=(_gradient_of_x, _gradient_of_low, _gradient_of_high),
 )

@@ -167,10 +167,10 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=2, keeps=0, cost=20),
-    backward=_rt.Entry("backward", passes=3, keeps=1, cost=24),
-    backward_saved=_rt.Entry("backward_saved", passes=1, keeps=0, cost=20),
-    count=_rt.Entry("count", passes=0, keeps=0, cost=0),
+    forward=_rt.Entry("forward", passes=2, keeps=0, cost=20, terms=4, unread=(2,)),
+    backward=_rt.Entry("backward", passes=3, keeps=1, cost=24, terms=2, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=1, keeps=0, cost=20, terms=0, unread=()),
+    count=_rt.Entry("count", passes=0, keeps=0, cost=0, terms=0, unread=(0,)),
     statistics=2,
     gradients=(_gradient_of_logits,),
 )

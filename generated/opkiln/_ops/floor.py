@@ -53,7 +53,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=2),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=0),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=2, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=0, terms=0, unread=(0, 1)),
     gradients=(_gradient_of_x,),
 )

@@ -125,14 +125,14 @@ _KERNELS = _rt.Choices(
     {
         "none": _rt.Kernels(
             _OP,
-            forward=_rt.Entry("forward_none", passes=1, keeps=0, cost=23),
-            backward=_rt.Entry("backward_none", passes=1, keeps=0, cost=41),
+            forward=_rt.Entry("forward_none", passes=1, keeps=0, cost=23, terms=0, unread=()),
+            backward=_rt.Entry("backward_none", passes=1, keeps=0, cost=41, terms=0, unread=()),
             gradients=(_gradient_none_of_gate, _gradient_none_of_up),
         ),
         "tanh": _rt.Kernels(
             _OP,
-            forward=_rt.Entry("forward_tanh", passes=1, keeps=0, cost=29),
-            backward=_rt.Entry("backward_tanh", passes=1, keeps=0, cost=41),
+            forward=_rt.Entry("forward_tanh", passes=1, keeps=0, cost=29, terms=0, unread=()),
+            backward=_rt.Entry("backward_tanh", passes=1, keeps=0, cost=41, terms=0, unread=()),
             gradients=(_gradient_tanh_of_gate, _gradient_tanh_of_up),
         ),
     },

@@ -91,14 +91,14 @@ _KERNELS = _rt.Choices(
     {
         "none": _rt.Kernels(
             _OP,
-            forward=_rt.Entry("forward_none", passes=1, keeps=0, cost=20),
-            backward=_rt.Entry("backward_none", passes=1, keeps=0, cost=34),
+            forward=_rt.Entry("forward_none", passes=1, keeps=0, cost=20, terms=0, unread=()),
+            backward=_rt.Entry("backward_none", passes=1, keeps=0, cost=34, terms=0, unread=()),
             gradients=(_gradient_none_of_x,),
         ),
         "tanh": _rt.Kernels(
             _OP,
-            forward=_rt.Entry("forward_tanh", passes=1, keeps=0, cost=26),
-            backward=_rt.Entry("backward_tanh", passes=1, keeps=0, cost=34),
+            forward=_rt.Entry("forward_tanh", passes=1, keeps=0, cost=26, terms=0, unread=()),
+            backward=_rt.Entry("backward_tanh", passes=1, keeps=0, cost=34, terms=0, unread=()),
             gradients=(_gradient_tanh_of_x,),
         ),
     },

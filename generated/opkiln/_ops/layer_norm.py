@@ -154,9 +154,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=3, keeps=0, cost=11),
-    backward=_rt.Entry("backward", passes=4, keeps=0, cost=27),
-    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=21),
+    forward=_rt.Entry("forward", passes=3, keeps=0, cost=11, terms=2, unread=()),
+    backward=_rt.Entry("backward", passes=4, keeps=0, cost=27, terms=2, unread=(2,)),
+    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=21, terms=2, unread=(2,)),
     statistics=3,
     gradients=(_gradient_of_x, _gradient_of_weight, _gradient_of_bias),
 )

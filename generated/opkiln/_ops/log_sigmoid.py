@@ -58,7 +58,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=23),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=27),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=23, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=27, terms=0, unread=()),
     gradients=(_gradient_of_x,),
 )

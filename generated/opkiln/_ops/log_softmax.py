@@ -84,9 +84,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=3, keeps=0, cost=21),
-    backward=_rt.Entry("backward", passes=3, keeps=1, cost=22),
-    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=18),
+    forward=_rt.Entry("forward", passes=3, keeps=0, cost=21, terms=2, unread=()),
+    backward=_rt.Entry("backward", passes=3, keeps=1, cost=22, terms=2, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=18, terms=1, unread=()),
     statistics=2,
     gradients=(_gradient_of_x,),
 )

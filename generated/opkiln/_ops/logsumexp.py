@@ -74,9 +74,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=2, keeps=0, cost=18),
-    backward=_rt.Entry("backward", passes=3, keeps=1, cost=19),
-    backward_saved=_rt.Entry("backward_saved", passes=1, keeps=0, cost=15),
+    forward=_rt.Entry("forward", passes=2, keeps=0, cost=18, terms=2, unread=()),
+    backward=_rt.Entry("backward", passes=3, keeps=1, cost=19, terms=2, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=1, keeps=0, cost=15, terms=0, unread=()),
     statistics=2,
     gradients=(_gradient_of_x,),
 )

@@ -73,9 +73,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=1),
-    backward=_rt.Entry("backward", passes=3, keeps=0, cost=7),
-    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=6),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=1, terms=1, unread=()),
+    backward=_rt.Entry("backward", passes=3, keeps=0, cost=7, terms=1, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=6, terms=1, unread=()),
     statistics=1,
     gradients=(_gradient_of_x,),
 )

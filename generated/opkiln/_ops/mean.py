@@ -65,7 +65,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=1),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=0),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=1, terms=1, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=0, terms=0, unread=(0,)),
     gradients=(_gradient_of_x,),
 )

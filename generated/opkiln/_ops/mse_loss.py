@@ -89,7 +89,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=4),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=10),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=4, terms=0, unread=(2,)),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=10, terms=0, unread=()),
     gradients=(_gradient_of_x, _gradient_of_target),
 )

@@ -56,7 +56,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=13),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=15),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=13, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=15, terms=0, unread=()),
     gradients=(_gradient_of_x,),
 )

@@ -73,9 +73,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=3, keeps=1, cost=16),
-    backward=_rt.Entry("backward", passes=3, keeps=1, cost=22),
-    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=1, cost=21),
+    forward=_rt.Entry("forward", passes=3, keeps=1, cost=16, terms=1, unread=()),
+    backward=_rt.Entry("backward", passes=3, keeps=1, cost=22, terms=2, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=1, cost=21, terms=1, unread=()),
     statistics=2,
     gradients=(_gradient_of_x,),
 )

@@ -96,9 +96,9 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=2, keeps=0, cost=7),
-    backward=_rt.Entry("backward", passes=2, keeps=0, cost=15),
-    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=13),
+    forward=_rt.Entry("forward", passes=2, keeps=0, cost=7, terms=1, unread=()),
+    backward=_rt.Entry("backward", passes=2, keeps=0, cost=15, terms=2, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=2, keeps=0, cost=13, terms=1, unread=()),
     statistics=1,
     gradients=(_gradient_of_y, _gradient_of_grad),
 )

@@ -81,7 +81,7 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=26),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=33),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=26, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=33, terms=0, unread=()),
     gradients=(_gradient_of_gate, _gradient_of_up),
 )

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from ..description import Input
 from ..dtypes import c_name
 from ..job import FOLD, Buffer, Job, Loop, Source, View
-from .sources import outline
 
 WARP = 32
 _MOST_THREADS = 512  # the kernels' launch bounds
@@ -108,14 +107,15 @@ class _Planner:
         self, job: Job, loop: Loop, hardware: Hardware, misaligned: Container[int], weights: Container[int]
     ) -> None:
         self.job, self.hardware = job, hardware
-        self.terms, unread = outline(loop.source)
-        views = tuple(None if place in unread else view for place, view in enumerate(loop.views))
+        entry = loop.source.entry
+        self.terms = max(entry.terms, 1)  # a broadcast's gradient joins one, even where the kernel has none
+        views = tuple(None if place in entry.unread else view for place, view in enumerate(loop.views))
         self.loop = loop = _with_best_rows(loop._replace(views=views))
         self.rows, self.width = loop.shape[-2:]
         reads = loop.source.reads
         self.modes = [_mode(loop, view, place >= reads) for place, view in enumerate(loop.views)]
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
-        self.passes = loop.source.entry.passes
+        self.passes = entry.passes
         self.reductions = self.passes - self.maps
 
         vectors = {

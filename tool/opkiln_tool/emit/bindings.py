@@ -99,7 +99,8 @@ def _key(variant: Variant | UpdateVariant) -> str:
 def _entries(programs: Mapping[str, Program]) -> list[str]:
     return [
         f"{kind}=_rt.Entry({literal(program.name)}, passes={len(program.schedule.passes)}, "
-        f"keeps={len(program.schedule.kept)}, cost={program.schedule.cost})"
+        f"keeps={len(program.schedule.kept)}, cost={program.schedule.cost}, "
+        f"terms={program.schedule.terms}, unread={program.unread})"
         for kind, program in programs.items()
     ]
 

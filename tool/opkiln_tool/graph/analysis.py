@@ -36,6 +36,12 @@ class Program:
     schedule: Schedule
     names: Mapping[Node, str]
 
+    @property
+    def unread(self) -> tuple[int, ...]:
+        """The places of the operands on which no write and no check depends."""
+        reached = set(walk([*(write.node for write in self.writes), *self.checks.values()], set(self.reads)))
+        return tuple(place for place, node in enumerate(self.reads) if node not in reached)
+
 
 @dataclass(frozen=True)
 class Variant:

@@ -25,6 +25,11 @@ class Schedule:
     kept: tuple[Node, ...]
     cost: int  # roughly, in additions for each element
 
+    @property
+    def terms(self) -> int:
+        """The most reductions that one pass makes at once."""
+        return max((len(step.reductions) for step in self.passes), default=0)
+
 
 def schedule(full: Sequence[Node], per_row: Sequence[Node], known: Collection[Node]) -> Schedule:
     """Plans a kernel that stores `full` for each element and needs `per_row` at the end of each row.

@@ -19,7 +19,7 @@ _RULE = _rt.Rule(
     limits={"lr": _check_lr},
     switches=[],
     variants={
-        (): (_rt.Entry("update", passes=1, keeps=0, cost=6), 1, _scalars),
+        (): (_rt.Entry("update", passes=1, keeps=0, cost=6, terms=0, unread=()), 1, _scalars),
     },
 )
 

@@ -111,10 +111,10 @@ _OP = _rt.Op(
 )
 _KERNELS = _rt.Kernels(
     _OP,
-    forward=_rt.Entry("forward", passes=1, keeps=0, cost=5),
-    backward=_rt.Entry("backward", passes=2, keeps=0, cost=9),
-    backward_saved=_rt.Entry("backward_saved", passes=1, keeps=0, cost=6),
-    count=_rt.Entry("count", passes=0, keeps=0, cost=0),
+    forward=_rt.Entry("forward", passes=1, keeps=0, cost=5, terms=2, unread=(2,)),
+    backward=_rt.Entry("backward", passes=2, keeps=0, cost=9, terms=1, unread=()),
+    backward_saved=_rt.Entry("backward_saved", passes=1, keeps=0, cost=6, terms=0, unread=(0,)),
+    count=_rt.Entry("count", passes=0, keeps=0, cost=0, terms=0, unread=(0,)),
     statistics=1,
     gradients=(_gradient_of_x,),
 )

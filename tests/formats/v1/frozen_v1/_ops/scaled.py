@@ -62,6 +62,8 @@ def record_scaled(
     if _keys is None:
         return _rt.wrap(Tensor, _result)
 
+    scale = _rt.frozen(scale)
+
     def _backward(grad: _rt.Dynamic, wanted: _rt.Dynamic, x: _rt.Dynamic, weight: _rt.Dynamic) -> _rt.Dynamic:
         return scaled_backward(x, weight, grad, scale=scale, rounded=rounded, wanted=wanted)
 
@@ -120,14 +122,14 @@ _KERNELS = _rt.Choices(
     {
         False: _rt.Kernels(
             _OP,
-            forward=_rt.Entry("forward_False", passes=1, keeps=0, cost=5),
-            backward=_rt.Entry("backward_False", passes=1, keeps=0, cost=10),
+            forward=_rt.Entry("forward_False", passes=1, keeps=0, cost=5, terms=0, unread=()),
+            backward=_rt.Entry("backward_False", passes=1, keeps=0, cost=10, terms=0, unread=()),
             gradients=(_gradient_False_of_x, _gradient_False_of_weight),
         ),
         True: _rt.Kernels(
             _OP,
-            forward=_rt.Entry("forward_True", passes=1, keeps=0, cost=6),
-            backward=_rt.Entry("backward_True", passes=1, keeps=0, cost=12),
+            forward=_rt.Entry("forward_True", passes=1, keeps=0, cost=6, terms=0, unread=()),
+            backward=_rt.Entry("backward_True", passes=1, keeps=0, cost=12, terms=0, unread=()),
             gradients=(_gradient_True_of_x, _gradient_True_of_weight),
         ),
     },
