@@ -92,7 +92,7 @@ def to_host(array: Array) -> "np.ndarray[Any, Any]":
         return array
     from .cuda import aligned
 
-    return aligned(array).get()  # type: ignore[no-any-return]
+    return aligned(array).get()
 
 
 def to_device(array: Array, device: int) -> Array:

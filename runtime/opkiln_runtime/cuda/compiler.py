@@ -22,8 +22,13 @@ class _SpillError(CompileError):
     """A kernel needs more registers than its launch bounds leave it."""
 
 
-def install_hint(major: int = 12) -> str:
-    return f'pip install "opkiln[cuda{major}]"'
+def install_hint() -> str:
+    """opkiln is on no index: pip finds the installed one, and adds its extra. Two CuPys would clash."""
+    from importlib.metadata import distributions
+
+    majors = [major for major in (12, 13) if any(distributions(name=f"cupy-cuda{major}x"))]
+    command = f'pip install "opkiln[cuda{majors[0] if majors else 12}]"'
+    return f"run {command}{'' if majors else ' (or cuda13, for CUDA 13)'} where opkiln is already installed"
 
 
 @cache
@@ -43,7 +48,7 @@ def require() -> tuple[int, int]:
         return found
     raise CompileError(
         "opkiln needs NVRTC and cuda-bindings to compile a CUDA kernel that is not in its cache; "
-        f"install them with {install_hint()} (or cuda13, beside cupy-cuda13x)"
+        + install_hint()
     )
 
 

@@ -20,6 +20,8 @@ allocator: ContextVar[Callable[[int, int], tuple[int, object]] | None] = Context
 )
 
 _RESERVED_SHARED_BYTES = 1024  # which some GPUs count against a kernel
+_STUB_DRIVER = 34  # cudaErrorStubLibrary
+_OLD_DRIVER = 35  # cudaErrorInsufficientDriver, which is also the error for none at all
 _NO_DEVICE = 100  # cudaErrorNoDevice
 
 
@@ -29,13 +31,12 @@ def load_cupy() -> Any:
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else "is installed but does not load"
         raise RuntimeError(
-            f"opkiln needs CuPy for CUDA, and it {state}; "
-            f"run {compiler.install_hint()} (or cuda13, for CUDA 13)"
+            f"opkiln needs CuPy for CUDA, and it {state}; {compiler.install_hint()}"
         ) from error
     return cupy
 
 
-def _device_count() -> int:
+def device_count() -> int:
     runtime = load_cupy().cuda.runtime
     try:
         return int(runtime.getDeviceCount())
@@ -52,7 +53,7 @@ def _device_count() -> int:
 
 def choose_device(number: int | None) -> int:
     """The GPU with that number, or CuPy's current one."""
-    count = _device_count()
+    count = device_count()
     if number is None:
         return int(load_cupy().cuda.runtime.getDevice())
     if number >= count:
@@ -90,17 +91,33 @@ def function(cubin: Path, name: str, device: int) -> Any:
     return kernel.kernel
 
 
+def is_absence(error: BaseException) -> bool:
+    """Whether an error from here says that there is no CuPy, driver or GPU, rather than a broken one."""
+    cause = error.__cause__
+    if isinstance(cause, ImportError):
+        return cause.name == "cupy"
+    status = getattr(cause, "status", None)
+    return status in (_NO_DEVICE, _STUB_DRIVER) or (status == _OLD_DRIVER and driver_version() is None)
+
+
+def driver_version() -> str | None:
+    """The latest CUDA that the driver serves, or None if there is no driver."""
+    number = load_cupy().cuda.runtime.driverGetVersion()
+    return f"{number // 1000}.{number % 1000 // 10}" if number else None
+
+
+def identify(device: int) -> dict[str, str]:
+    """A GPU's name and architecture, even if it is too old to use."""
+    facts = load_cupy().cuda.runtime.getDeviceProperties(device)
+    return {"name": facts["name"].decode(), "arch": f"sm_{facts['major']}{facts['minor']}"}
+
+
 def describe() -> dict[str, Any]:
     """What CUDA here consists of. Raises RuntimeError, with the way to mend it, if a part is missing."""
-    cupy, count = load_cupy(), _device_count()
-    runtime = cupy.cuda.runtime
-    driver = runtime.driverGetVersion()
+    cupy, count = load_cupy(), device_count()
     return {
         "cupy": cupy.__version__,
         "nvrtc": ".".join(map(str, compiler.require())),
-        "driver": f"{driver // 1000}.{driver % 1000 // 10}",
-        "devices": [
-            {"name": runtime.getDeviceProperties(n)["name"].decode(), "arch": f"sm_{hardware(n).arch}"}
-            for n in range(count)
-        ],
+        "driver": driver_version(),
+        "devices": [identify(number) for number in range(count)],
     }

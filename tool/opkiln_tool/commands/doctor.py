@@ -1,6 +1,7 @@
 """report what this machine can run, try a kernel on each device, and say how to mend what is missing"""
 
 import argparse
+import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 from . import CHECK_FAILED, OK, cache
 
-Facts = Iterator[tuple[str, str]]
+Facts = Iterator[tuple[str, str | Exception]]  # an exception is a failure that does not stop its section
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -26,18 +27,21 @@ def run(arguments: argparse.Namespace) -> int:
 def _report(section: str, facts: Callable[[], Facts]) -> bool:
     """Prints a section as far as it gets. Whatever stops it is the finding, so no error is a traceback."""
     print(section)
+    is_healthy = True
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         try:
             for name, value in facts():
-                print(f"  {name:<10}{value}", flush=True)
+                has_failed = isinstance(value, Exception)
+                is_healthy &= not has_failed
+                print(f"  {name:<10}{'FAILED: ' * has_failed}{value}", flush=True)
         except Exception as error:
             print(f"  {'FAILED':<10}{error}")
             return False
         finally:
             for warning in caught:
                 print(f"  {'warning':<10}{warning.message}")
-    return True
+    return is_healthy
 
 
 def _install() -> Facts:
@@ -73,20 +77,36 @@ def _cpu() -> Facts:
 
 
 def _cuda() -> Facts:
-    from opkiln_runtime import cuda
+    from opkiln_runtime.cuda import compiler, devices
 
+    part, count = "cupy", 0
     try:
-        facts = cuda.describe()
+        yield part, devices.load_cupy().__version__
+        part = "gpus"
+        with contextlib.suppress(Exception):  # counting the GPUs says what is wrong with a driver
+            yield "driver", devices.driver_version() or "none"
+        count = devices.device_count()
     except Exception as error:  # most machines have no GPU, and are none the worse for it
-        yield "not ready", str(error)
-        return
-    import cupy
+        yield ("not ready", str(error)) if devices.is_absence(error) else (part, error)
+    try:
+        yield "nvrtc", ".".join(map(str, compiler.require()))
+    except Exception as error:
+        yield "nvrtc", error if count else "none"
+    for number in range(count):
+        yield f"cuda:{number}", _try_gpu(number)
 
-    devices = facts.pop("devices")
-    yield from ((name, str(value)) for name, value in facts.items())
-    for number, device in enumerate(devices):
+
+def _try_gpu(number: int) -> str | Exception:
+    from opkiln_runtime.cuda import devices
+
+    cupy, name = devices.load_cupy(), "unknown"
+    try:
+        name = "{name}, {arch}".format_map(devices.identify(number))
+        devices.hardware(number)  # refuses one that is too old
         with cupy.cuda.Device(number):
-            yield f"cuda:{number}", f"{device['name']}, {device['arch']}: {_try_kernel(cupy)}"
+            return f"{name}: {_try_kernel(cupy)}"
+    except Exception as error:
+        return RuntimeError(f"{name}: {error}")
 
 
 def _try_kernel(xp: Any) -> str:
