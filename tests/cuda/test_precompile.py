@@ -51,13 +51,13 @@ def test_a_precompiled_cache_serves_a_machine_with_no_nvrtc(
         from opkiln_tool.cli import main
         sys.exit(main(["precompile", "--arch", "{arch}", "--op", "relu"]))
     """)
-    assert f"8 kernels of opkiln for {arch} are in {tmp_path}" in output and "8/8" in progress
+    assert f"12 kernels of opkiln for {arch} are in {tmp_path}" in output and "12/12" in progress
 
     without_nvrtc()
     for shape in [(5,), (3, 5, 1001)]:
         x = normal(*shape, dtype=np.float16)
         np.testing.assert_array_equal(ok.relu(cupy.asarray(x)).get(), np.maximum(x, 0))
-    with pytest.raises(cache.CompileError, match=r"needs NVRTC .* not in its cache; .* pip install"):
+    with pytest.raises(cache.CompileError, match=r"needs NVRTC .* not in its cache; run pip install"):
         ok.neg(cupy.asarray(x))
 
 
@@ -74,6 +74,20 @@ def test_the_variants_that_are_precompiled_cover_other_shapes(command, cupy, pla
     assert {(step.source, step.variant) for step in planning.steps} <= {*precompile.cuda_variants(calls)}
 
 
+@pytest.mark.parametrize("shape", [(9, 5), (2, 3, 768)])
+def test_the_variants_that_are_precompiled_cover_the_broadcast_gradient_of_a_sum(
+    command, cupy, planning, shape
+):
+    from opkiln_tool import precompile
+
+    x, weight = cupy.asarray(normal(*shape)), cupy.asarray(normal(shape[-1]))
+    grad = cupy.broadcast_to(cupy.asarray(np.ones((), np.float32)), shape)
+    np.testing.assert_array_equal(ok.relu_backward(x, grad).get(), x.get() > 0)
+    ok.layer_norm_backward(x, weight, weight, grad)
+    calls = precompile.ordinary_calls("opkiln", ["relu", "layer_norm"], x.dtype)
+    assert {(step.source, step.variant) for step in planning.steps} <= {*precompile.cuda_variants(calls)}
+
+
 def test_a_precompiled_cache_serves_a_cpu_with_no_compiler(command, tmp_path, monkeypatch):
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "kernels"))
     assert command("--op", "relu") == 0
@@ -82,6 +96,7 @@ def test_a_precompiled_cache_serves_a_cpu_with_no_compiler(command, tmp_path, mo
         check()
         x = np.array([[-1.0, 2.0]])
         assert ok.relu_backward(x, x).tolist() == [[0, 2]]
+        assert ok.relu_backward(x, np.broadcast_to(3.0, x.shape)).tolist() == [[0, 3]]
         """,
         CXX="no-such-compiler",
     )
@@ -143,6 +158,15 @@ def test_a_missing_nvrtc_names_the_extra_that_brings_it(cupy, without_nvrtc):
     without_nvrtc()
     with pytest.raises(RuntimeError, match=r"needs NVRTC .* pip install .*cuda12"):
         launcher.describe()
+
+
+@pytest.mark.parametrize(
+    ("installed", "extra"),
+    [("cupy-cuda12x", 'cuda12]"'), ("cupy-cuda13x", 'cuda13]"'), (None, 'cuda12]" (or cuda13, for CUDA 13)')],
+)
+def test_the_hint_names_the_extra_that_suits_the_installed_cupy(monkeypatch, installed, extra):
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name] * (name == installed))
+    assert compiler.install_hint() == f'run pip install "opkiln[{extra} where opkiln is already installed'
 
 
 @pytest.mark.skipif(cuda_on_host.has_real_gpu(), reason="there is a driver")

@@ -152,8 +152,11 @@ def _op_calls(kernels: Kernels, dtype: DType) -> Iterator[Call]:
                 yield Call(counted, inputs, options)
             for kernel in (kernels.forward, kernels.saving):
                 yield Call(kernel, [*inputs, *count], options)
-            for kernel in (kernels.backward, kernels.backward_saved):
-                operands = [*inputs, *grads, *count]
+            # The gradient of a sum is one number, which PyTorch hands on with strides of 0.
+            spread = [np.broadcast_to(np.empty((), dtype), grad.shape) for grad in grads]
+            backwards = (kernels.backward, kernels.backward_saved)
+            for kernel, upstream in itertools.product(backwards, (grads, spread)):
+                operands = [*inputs, *upstream, *count]
                 operands += [np.empty(space.rows().shape, real)] * (len(kernel.reads) - len(operands))
                 if kernel is kernels.backward:
                     yield Call(kernel, operands, options)
