@@ -166,6 +166,31 @@ def test_a_norm_sums_its_weights_gradients_in_two_stages(cupy, planning, shape, 
     assert plan.tile_rows >= 16
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype", "stashes"),
+    [(4096, np.float16, True), (3072, np.float32, True), (768, np.float32, True), (4096, np.float32, False)],
+)
+def test_a_block_that_fills_shared_memory_has_enough_threads(cupy, planning, width, dtype, stashes):
+    planning.hardware = {"processors": 2, "shared_bytes": 63 << 10}  # as much as sm_75 has
+    x, weight, grad = (
+        normal(18, width, dtype=dtype),
+        normal(width, dtype=dtype),
+        normal(18, width, dtype=dtype, seed=1),
+    )
+    got = ok.layer_norm_backward(*put(cupy, x, weight, weight, grad))
+    for one, expected in zip(got, layer_norm_backward(x, weight, grad), strict=True):
+        assert_close(one, expected)
+    step = planning.steps[0]
+    assert strategy(step).stashes == stashes
+    assert (63 << 10) // step.shared_bytes * step.threads >= 512
+
+
+@pytest.mark.parametrize(("has_weight", "pack"), [(False, 4), (True, 1)])
+def test_a_weight_takes_ragged_rows_off_their_packs(cupy, planning, has_weight, pack):
+    ok.rms_norm(*put(cupy, normal(3, 1027), *[normal(1027)] * has_weight))
+    assert planning.steps[0].variant.pack == pack
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 def test_weight_gradients_are_summed_in_other_widths_of_pack(cupy, dtype):
     x, weight, grad = (

@@ -7,7 +7,7 @@ and the use of shared memory are all told to the kernel as it is launched (inclu
 import math
 import struct
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..description import Input
@@ -188,6 +188,7 @@ class _Planner:
                 block.stashes = False
             else:  # a weight's sums are too long
                 block.chunk = min(stride, _power_of_two(block.chunk) // 2)
+        block = self._widened(block)
         if "ADD" in self.modes:
             # As many blocks as run at once: more would only make more partial sums.
             by_registers = self.resident * _MOST_THREADS // block.threads
@@ -196,6 +197,20 @@ class _Planner:
             turns = ceil_div(total, resident * hardware.processors)
             block.turns = min(max(turns, ceil_div(_LEAST_ADDED, block.teams)), _MOST_ADDED)
         return block
+
+    def _widened(self, block: _Block) -> _Block:
+        """Where shared memory leaves a processor few blocks, it takes larger teams to keep memory busy."""
+        packs = min(block.chunk, self.width) // self.pack
+        while self._resident_threads(block) < _MOST_THREADS and 2 * block.team_size <= packs:
+            wider = replace(block, team_size=2 * block.team_size)
+            if self._resident_threads(wider) <= self._resident_threads(block):
+                break
+            block = wider
+        return block
+
+    def _resident_threads(self, block: _Block) -> int:
+        """How many a processor has the shared memory for."""
+        return self.hardware.shared_bytes // max(self._shared(block)[1], 1) * block.threads
 
     def _sums_pitch(self, block: _Block) -> int:
         columns = max(min(block.chunk, self.width), 1)
