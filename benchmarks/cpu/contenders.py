@@ -195,8 +195,9 @@ def check_agreement(calls: Calls, dtype: str) -> None:
     expected = results.pop("opkiln")[: 1 if dtype == "bfloat16" else None]
     for name, samples in results.items():
         for ours, theirs in zip(expected, samples[: len(expected)], strict=True):
-            # Not the largest difference: in bfloat16 the peers round on the way, which can cross a kink.
-            error = np.linalg.norm(theirs - ours) / np.linalg.norm(ours)
+            # Without the worst hundredth: inputs may fall on a kink, where the libraries' slopes differ.
+            differences = np.sort(np.abs(theirs - ours))[: len(ours) - len(ours) // 100]
+            error = np.linalg.norm(differences) / np.linalg.norm(ours)
             if not error <= {"float32": 1e-4, "bfloat16": 5e-2}[dtype]:
                 raise AssertionError(f"{name} differs from opkiln by {error:.1e}")
 

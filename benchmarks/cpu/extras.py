@@ -170,9 +170,12 @@ def cross_entropy_memory() -> Iterator[Row]:
 
 def start_up() -> Iterator[Row]:
     runs = []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as folder:
-            runs.append([_alone("start", "opkiln", OPKILN_CACHE_DIR=folder) for _ in range(3)])
+    with tempfile.TemporaryDirectory() as folder:
+        # With Python's bytecode cached, as pip leaves it.
+        bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        for turn in range(4):
+            cache = f"{folder}/kernels{turn}"
+            runs.append([_alone("start", "opkiln", OPKILN_CACHE_DIR=cache, **bytecode) for _ in range(3)])
     (_, cold), *warm = np.min(runs, axis=0)
     importing, first = np.min(warm, axis=0)
     yield "the first gelu, with an empty cache", f"{cold:.2f} s", "at most 0.5 s", bool(cold <= 0.5)
