@@ -146,6 +146,14 @@ def test_cross_entropy_with_dim_1_is_pytorchs(reduction):
     )
 
 
+def test_a_mean_loss_counts_anew_at_each_call_of_one_layout():
+    x = leaf(3, 5)
+    for target in map(torch.tensor, ([0, 1, 2], [4, -100, -100], [-100, 3, 3])):
+        for logits in (x * 1, torch.complex(x, x).conj().imag):
+            agree(ot.cross_entropy(logits, target), F.cross_entropy(logits, target), logits)
+    assert ot.cross_entropy(x.to("meta"), target.to("meta")).shape == ()
+
+
 def test_dim_keepdim_and_dtype_mean_what_they_do_in_pytorch():
     x = leaf(2, 3, 4)
     agree(ot.softmax(x, 1), x.softmax(1), x)

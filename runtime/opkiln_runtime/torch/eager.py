@@ -59,28 +59,37 @@ class Eager:
         self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def run(self, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings) -> Any:
-        operands = self._with_count(inputs, params, settings) if self._is_loss else inputs
-        results = self._without_statistics[0].run(operands, params, settings)
+        launcher = self._without_statistics[0]
+        if self._is_loss:
+            results = self._run_loss(launcher, inputs, params, settings)[1]
+        else:
+            results = launcher.run(inputs, params, settings)
         return results[0] if self._results == 1 else tuple(results)
 
-    def _with_count(self, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings) -> Any:
+    def _run_loss(
+        self, launcher: Launcher, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings
+    ) -> tuple[Any, list[Any]]:
+        """Its count, if it needs one, and its results."""
         if self._counter is None or settings[3] != "mean":
-            return (*inputs, None)
-        return (*inputs, *self._counter.launcher.run(inputs, params, settings))
+            return None, launcher.run((*inputs, None), params, settings)
+        return launcher.run_counted(self._counter.launcher, inputs, params, settings)
 
     def _record(self, ctx: Any, *arguments: Any) -> Any:
         inputs, (params, settings) = arguments[:-1], arguments[-1]
-        operands = self._with_count(inputs, params, settings) if self._is_loss else inputs
         launcher, backward = self._with_statistics
         if backward is not self._without_statistics[1]:
             first = inputs[0]
             if type(first) not in NOT_TENSORS and first.numel() < FEWEST_FOR_STATISTICS:
                 launcher, backward = self._without_statistics
-        results = launcher.run(operands, params, settings)
+        if self._is_loss:
+            count, results = self._run_loss(launcher, inputs, params, settings)
+            saved = [*inputs, count, *results[self._results :]]
+        else:
+            results = launcher.run(inputs, params, settings)
+            saved = [*inputs, *results[self._results :]]
 
         needs = ctx.needs_input_grad
         wanted, unread = self._savings.get(needs) or self._plan_saving(needs)
-        saved = [*operands, *results[self._results :]]
         others: dict[int, Any] = {}  # what PyTorch need not keep, or cannot
         for slot in unread:
             if type(value := saved[slot]) not in NOT_TENSORS:

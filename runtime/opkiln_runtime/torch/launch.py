@@ -71,6 +71,7 @@ class _Plan(NamedTuple):
     operands: list[tuple[int, Shape, Shape, DType, int]]
     results: list[_Buffer | None]
     options: dict[str, Any]
+    followers: dict["Launcher", "_Plan"]  # a count's: the plans of the losses that read it
 
 
 class Launcher:
@@ -84,7 +85,69 @@ class Launcher:
         self, operands: Sequence[Any], params: tuple[float, ...], settings: Settings, wanted: Wanted = None
     ) -> list[Any]:
         """A tensor or None for each result. An operand is a tensor, a float, a `Like` or None."""
-        device, kind, tensors, buffers, options = self._plan(operands, settings, wanted)
+        plan = self._plan(operands, settings, wanted)
+        arrays = self._views(plan, operands)
+        if arrays is None:
+            return self.run(self._in_memory(operands), params, settings, wanted)
+        return self._into_new(plan, arrays, params)[0]
+
+    def run_counted(
+        self, counter: "Launcher", inputs: Sequence[Any], params: tuple[float, ...], settings: Settings
+    ) -> tuple[Any, list[Any]]:
+        """A loss's count, and its results. The two kernels share one look at the inputs."""
+        first = counter._plan(inputs, settings, None)
+        arrays = counter._views(first, inputs)
+        if arrays is None:
+            return self.run_counted(counter, counter._in_memory(inputs), params, settings)
+        (count,), outs = counter._into_new(first, arrays, params)
+        plan = first.followers.get(self)
+        if plan is None:
+            plan = first.followers[self] = self._plan((*inputs, count), settings, None)
+        return count, self._into_new(plan, arrays + outs, params)[0]
+
+    def update(self, operands: Sequence[Any], params: tuple[float, ...], written: Sequence[int]) -> None:
+        """Runs an elementwise kernel whose results replace the operands in the slots `written`.
+
+        The caller has passed each to `require_memory`, so that it can refuse before its first update.
+        """
+        device, kind, tensors, _, options, _ = self._plan(operands, (None, False, None, "none"), None)
+        if kind != "meta":
+            view = host_view if kind == "cpu" else device_view
+            arrays = [
+                view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype, _ in tensors
+            ]
+            self._launch(device, kind, arrays, params, [arrays[slot] for slot in written], options)
+
+    def _views(self, plan: _Plan, operands: Sequence[Any]) -> list[Any] | None:
+        """The operands with arrays for tensors, or None if the values of one are not in its memory."""
+        arrays = list(operands)
+        if plan.kind != "meta":
+            view = host_view if plan.kind == "cpu" else device_view
+            for slot, shape, byte_strides, dtype, reach in plan.operands:
+                tensor = arrays[slot]
+                if reach and (
+                    tensor.is_neg()
+                    or tensor._is_zerotensor()
+                    or not tensor.data_ptr()
+                    or (tensor.storage_offset() + reach) * dtype.itemsize > tensor.untyped_storage().nbytes()
+                ):
+                    return None
+                arrays[slot] = view(tensor, shape, byte_strides, dtype)
+        return arrays
+
+    def _in_memory(self, operands: Sequence[Any]) -> list[Any]:
+        """The operands with their values in memory. PyTorch keeps some negatives as a flag."""
+        real = list(operands)
+        for slot, value in enumerate(operands):
+            if type(value) not in NOT_TENSORS:
+                tensor = with_zeros_in_memory(value)
+                require_memory(self.kernel.op.name, self.kernel.reads[slot].name, tensor)
+                real[slot] = tensor.resolve_neg()
+        return real
+
+    def _into_new(self, plan: _Plan, arrays: list[Any], params: Any) -> tuple[list[Any], list[Any]]:
+        """Launches into new tensors. Gives them, and their views."""
+        device, kind, _, buffers, options, _ = plan
         view = host_view if kind == "cpu" else device_view
         results: list[Any] = []
         outs: list[Any] = []
@@ -100,40 +163,8 @@ class Launcher:
             results.append(result)
             outs.append(out)
         if kind != "meta":
-            arrays = list(operands)
-            for slot, shape, byte_strides, array_dtype, reach in tensors:
-                tensor = arrays[slot]
-                if reach and (
-                    tensor.is_neg()
-                    or tensor._is_zerotensor()
-                    or not tensor.data_ptr()
-                    or (tensor.storage_offset() + reach) * array_dtype.itemsize
-                    > tensor.untyped_storage().nbytes()
-                ):
-                    real = [*operands[:slot], self._in_memory(slot, tensor), *operands[slot + 1 :]]
-                    return self.run(real, params, settings, wanted)
-                arrays[slot] = view(tensor, shape, byte_strides, array_dtype)
             self._launch(device, kind, arrays, params, outs, options)
-        return results
-
-    def update(self, operands: Sequence[Any], params: tuple[float, ...], written: Sequence[int]) -> None:
-        """Runs an elementwise kernel whose results replace the operands in the slots `written`.
-
-        The caller has passed each to `require_memory`, so that it can refuse before its first update.
-        """
-        device, kind, tensors, _, options = self._plan(operands, (None, False, None, "none"), None)
-        if kind != "meta":
-            view = host_view if kind == "cpu" else device_view
-            arrays = [
-                view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype, _ in tensors
-            ]
-            self._launch(device, kind, arrays, params, [arrays[slot] for slot in written], options)
-
-    def _in_memory(self, slot: int, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor with its values in memory. PyTorch keeps some negatives as a flag."""
-        tensor = with_zeros_in_memory(tensor)
-        require_memory(self.kernel.op.name, self.kernel.reads[slot].name, tensor)
-        return tensor.resolve_neg()
+        return results, outs
 
     def _launch(
         self,
@@ -185,4 +216,4 @@ class Launcher:
                 buffer = _Buffer.of(tuple(value.shape), value.stride(), value.dtype)
                 reach = reach_of(buffer.shape, buffer.strides)
                 tensors.append((slot, buffer.shape, buffer.byte_strides, buffer.array_dtype, reach))
-        return _Plan(device, device.type, tensors, results, options)
+        return _Plan(device, device.type, tensors, results, options, {})
