@@ -38,14 +38,14 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def machine() -> str:
+def machine(*libraries: str) -> str:
     info = Path("/proc/cpuinfo")
     facts = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", info.read_text())) if info.exists() else {}
     name = facts.get("model name", platform.machine())
     if "cpu family" in facts:
         name += f", family {facts['cpu family']} model {facts['model']}"
-    libraries = ", ".join(f"{title} {version(key)}" for title, key in _LIBRARIES.items())
-    return f"{name} ({ok.cpu_info()}); {compiler.version()}; Python {platform.python_version()}, {libraries}."
+    versions = ", ".join(f"{title} {version(_LIBRARIES[title])}" for title in libraries or _LIBRARIES)
+    return f"{name} ({ok.cpu_info()}); {compiler.version()}; Python {platform.python_version()}, {versions}."
 
 
 _LIBRARIES = {"NumPy": "numpy", "PyTorch": "torch", "JAX": "jax"}
@@ -132,13 +132,13 @@ def plot(results: Sequence[Result], path: Path) -> None:
 
 
 def write(results: Sequence[Result], extra_rows: Sequence[Sequence[Any]]) -> None:
-    _fill("README.md", summary=summary(results, brief=True))
-    _fill("docs/performance.md", machine=machine(), summary=summary(results), extras=extras(extra_rows))
-    _fill("docs/timings.md", details=details(results))
+    fill("README.md", summary=summary(results, brief=True))
+    fill("docs/performance.md", machine=machine(), summary=summary(results), extras=extras(extra_rows))
+    fill("docs/timings.md", details=details(results))
     plot(results, ROOT / "docs/images/speed.png")
 
 
-def _fill(name: str, **parts: str) -> None:
+def fill(name: str, **parts: str) -> None:
     text = (ROOT / name).read_text()
     for part, content in parts.items():
         begin, end = f"<!-- {part}:begin -->", f"<!-- {part}:end -->"

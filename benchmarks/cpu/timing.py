@@ -9,7 +9,9 @@ _PAUSE_SECONDS = 0.005  # by then the last library's threads have stopped spinni
 _SHORT_SECONDS = 0.001
 
 
-def race(calls: Mapping[str, Callable[[], object]], pause: float = _PAUSE_SECONDS) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Callable[[], object]], pause: float = _PAUSE_SECONDS, rounds: int = 0
+) -> dict[str, float]:
     """The best time of each call, in seconds. Each has been made once before.
 
     The calls take turns, so that a noisy moment does not fall on one alone.
@@ -18,8 +20,8 @@ def race(calls: Mapping[str, Callable[[], object]], pause: float = _PAUSE_SECOND
     try:
         best = {name: _block(call, 1) for name, call in calls.items()}
         # A short call's first blocks wake its threads and fill the caches.
-        rounds, blocks = (5, 4) if min(best.values()) < _SHORT_SECONDS else (3, 1)
-        for _ in range(rounds):
+        fewest, blocks = (5, 4) if min(best.values()) < _SHORT_SECONDS else (4, 1)
+        for _ in range(max(rounds, fewest)):
             for name, call in calls.items():
                 _busy_wait(pause)
                 for _ in range(blocks):

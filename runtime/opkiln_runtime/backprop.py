@@ -3,6 +3,7 @@
 For a small op this code takes longer than the kernels do, so it prefers plain loops and tuples.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -27,6 +28,10 @@ Record = tuple[
     str | None,  # the user's line, under `detect_anomaly`
 ]
 Path = list[tuple[Record, tuple[bool, ...]]]
+
+
+class Fresh(functools.partial[Any]):
+    """A backward whose gradient nothing else refers to, so that others may be added to it in place."""
 
 
 def seed(target: Any, grad: Any) -> Any:
@@ -92,8 +97,10 @@ def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) ->
         for place, part in enumerate(parts):
             if part is not None and wanted[place]:
                 key = inputs[place]
-                if key in grads:
-                    part = grads[key] + part if cls else plumbing.add(grads[key], part)
+                if key in grads and cls:
+                    part = grads[key] + part
+                elif key in grads:
+                    part = plumbing.add(grads[key], part, overwrite=type(backward) is Fresh)
                 grads[key] = part
     return grads
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from . import dtypes
 from .arrays import HOST, beside, common_device, device_of, full, is_array, to_device
+from .backprop import Fresh
 from .cpu import native
 from .hints import Array, Shape
 from .structure import derived
@@ -24,7 +25,8 @@ def take(x: Any, index: Any) -> Any:
         result = data[parts]
     if not is_array(result):
         result = np.asarray(result)
-    return derived("indexing", [x], result, lambda grad, *_: scatter(grad, shape, parts), _to_guard(parts))
+    backward = Fresh(lambda grad, *_: scatter(grad, shape, parts))
+    return derived("indexing", [x], result, backward, _to_guard(parts))
 
 
 def scatter(x: Any, shape: Shape, parts: Index) -> Any:

@@ -45,6 +45,7 @@ def sum_to(array: Array, shape: Shape) -> Array:
     return _COPY.run((array,), (), None, shape=shape)
 
 
-def add(a: Array, b: Array) -> Array:
+def add(a: Array, b: Array, overwrite: bool = False) -> Array:
     """The sum of two gradients, left in the arithmetic's precision for whatever is added next."""
-    return _ADD.run((a, b), (), None, dtype=dtypes.arithmetic(a.dtype, b.dtype))
+    dtype = dtypes.arithmetic(a.dtype, b.dtype)
+    return _ADD.run((a, b), (), b if overwrite and b.dtype == dtype else None, dtype=dtype)

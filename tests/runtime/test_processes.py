@@ -1,5 +1,6 @@
 """Threads, forks, signals and memory."""
 
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -181,3 +182,18 @@ def test_the_pool_reuses_buffers_keeps_to_its_cap_and_can_be_emptied():
         assert ok.release_memory() == 0
     """
     scripts.run(code, OPKILN_POOL_MB=4)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinities")
+def test_workers_stay_on_the_callers_cores_and_off_its_own():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("there is one core")
+    code = """
+        import os, time
+        allowed = os.sched_getaffinity(0)
+        check(), time.sleep(0.5), check()
+        (worker,) = {int(task) for task in os.listdir("/proc/self/task")} - {os.getpid()}
+        assert os.sched_getaffinity(0) == allowed
+        assert os.sched_getaffinity(worker) < allowed
+    """
+    scripts.run(code, OPKILN_NUM_THREADS=2, OPENBLAS_NUM_THREADS=1)

@@ -98,6 +98,7 @@ def library(source: Source, variant: Variant) -> Path:
         *instruction_set().flags,
         f"-DOK_ENTRY_{source.entry.name}",
         f"-DOK_READS={source.reads}",
+        f"-DOK_PASSES={source.entry.passes}",
         f"-DOK_PARAMS={source.params}",
         *variant.defines(),
     ]

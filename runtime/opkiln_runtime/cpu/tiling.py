@@ -26,13 +26,12 @@ _NANOSECONDS_A_THREAD = 6_000
 class Variant(NamedTuple):
     real: str
     across: bool
-    reductions: int
     operands: tuple[tuple[str, str], ...]  # the type and the mode of each, as in include/cpu/kernel.h
 
     def defines(self) -> list[str]:
         operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
-        values = {"REAL": self.real, "ACROSS": int(self.across), "REDUCTIONS": self.reductions}
-        return [f"-DOK_{name}={value}" for name, value in {**values, "OPERANDS": operands}.items()]
+        values = {"REAL": self.real, "ACROSS": int(self.across), "OPERANDS": operands}
+        return [f"-DOK_{name}={value}" for name, value in values.items()]
 
 
 class Step(NamedTuple):
@@ -83,8 +82,8 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
         view, mode, line, item, _ = operand
         item_size, stage, pitch = view.dtype.itemsize, -1, 0
         if mode == "VECTOR" and item not in (0, item_size):
-            # The extra cache line keeps a transposition's lines out of each other's cache sets.
-            stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) + 64
+            # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
+            stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) | 64
             scratch = stage + pitch * (lines if line else 1)
         streams = mode == "VECTOR" and place >= loop.source.reads and not across
         streamed += [item_size * math.prod(loop.shape) if stage < 0 else 0] * streams
@@ -97,7 +96,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
     scratch = round_up(scratch, 128)
     head = [len(operands), loop.source.reads, len(grid), tiles, threads, scratch, rows, width, *size, across]
     modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
-    variant = Variant(c_name(loop.real), across, _reductions(loop), modes)
+    variant = Variant(c_name(loop.real), across, modes)
     is_long = nanoseconds > _NANOSECONDS_A_THREAD
     return Step(
         loop.source,

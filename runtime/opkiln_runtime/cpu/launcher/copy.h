@@ -5,6 +5,8 @@
 
 namespace copy {
 
+constexpr i64 AHEAD = 16;  // processors do not foresee a stride that leaves the page
+
 struct Layout {
   char* data;
   i64 line, item;  // the steps between lines and along one, in bytes
@@ -60,6 +62,11 @@ void block(Layout to, Layout from, i64 lines, i64 items) {
     if (gathers || scatters) whole_lines = lines / side * side, whole_items = items / side * side;
     // The inner loop follows the strided side's memory, which is the side that is not in the cache.
     for (i64 item = 0; item < whole_items; item += side) {
+      const Layout& strided = gathers ? from : to;
+      for (i64 ahead = item + AHEAD; ahead < item + AHEAD + side; ahead++) {
+        const char* start = strided.data + ahead * strided.item;
+        for (i64 byte = 0; byte < lines * size; byte += 64) __builtin_prefetch(start + byte);
+      }
       for (i64 line = 0; line < whole_lines; line += side) {
         transpose<T>(to.data + line * to.line + item * to.item, gathers ? to.line : to.item,
                      from.data + line * from.line + item * from.item, gathers ? from.item : from.line);

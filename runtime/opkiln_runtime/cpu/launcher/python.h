@@ -80,6 +80,7 @@ void* PyCapsule_GetPointer(Object*, const char*);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
 unsigned long PyThread_start_new_thread(void (*)(void*), void*);
+unsigned long PyThread_get_thread_native_id();
 void* PyThread_allocate_lock();
 int PyThread_acquire_lock(void*, int);
 void PyThread_release_lock(void*);
@@ -89,6 +90,9 @@ struct Timespec {
 };
 int timespec_get(Timespec*, int);
 int sched_yield();
+int sched_getcpu();
+int sched_getaffinity(int, size_t, void*);
+int sched_setaffinity(int, size_t, const void*);
 void* malloc(size_t);
 void* calloc(size_t, size_t);
 int posix_memalign(void**, size_t, size_t);

@@ -22,6 +22,8 @@ struct alignas(128) Share {
 struct alignas(128) Worker {
   void* alarm;  // a lock that the sleeping worker waits for
   int asleep;
+  int id;      // the kernel's, once it has started
+  int avoids;  // one more than the core that it is kept off
   u64 invitation;  // counts the jobs that it was asked to join
 };
 
@@ -94,6 +96,20 @@ inline void work(int thread) {
   }
 }
 
+// Linux often wakes a thread on the waker's own core, where the two then take turns for milliseconds while
+// another core idles. So a worker may run wherever the caller may, except where the caller is.
+inline void keep_apart(Worker& worker) {
+#ifdef __linux__
+  const int core = sched_getcpu(), id = peek(worker.id);
+  u64 cores[16] = {};
+  if (core + 1 == worker.avoids || !id || u64(core) >= 8 * sizeof cores) return;
+  worker.avoids = core + 1;
+  if (sched_getaffinity(0, sizeof cores, cores)) return;
+  cores[core / 64] &= ~(u64(1) << core % 64);
+  sched_setaffinity(id, sizeof cores, cores);  // this fails, and changes nothing, if no core is left
+#endif
+}
+
 inline void await_invitation(Worker& self, u64 last) {
   for (const i64 start = now(); peek(self.invitation) == last; relax()) {
     if (u64(now() - start) < SPIN_NANOSECONDS) continue;
@@ -109,6 +125,9 @@ inline void await_invitation(Worker& self, u64 last) {
 inline void serve(void* argument) {
   const int thread = int(size_t(argument));
   Worker& self = pool.workers[thread];
+#ifdef __linux__
+  __atomic_store_n(&self.id, int(PyThread_get_thread_native_id()), __ATOMIC_SEQ_CST);
+#endif
   for (u64 last = 0;;) {
     await_invitation(self, last);
     last = peek(self.invitation);
@@ -142,6 +161,7 @@ inline void run(Task* task, void* context, i64 tasks, int size) {
   __atomic_add_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
   for (int thread = 1; thread < size; thread++) {
     Worker& worker = pool.workers[thread];
+    keep_apart(worker);
     __atomic_add_fetch(&worker.invitation, 1, __ATOMIC_SEQ_CST);
     if (__atomic_exchange_n(&worker.asleep, 0, __ATOMIC_SEQ_CST)) PyThread_release_lock(worker.alarm);
   }

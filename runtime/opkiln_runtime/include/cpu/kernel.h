@@ -3,7 +3,7 @@
 //
 //   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
 //   OK_PARAMS     the number of scalar params
-//   OK_REDUCTIONS the number of passes that reduce
+//   OK_PASSES     the number of passes over a row
 //   OK_ACROSS     0: vectors run along a row. 1: each lane is a row of its own, which suits short rows.
 #pragma once
 
@@ -248,6 +248,7 @@ class Row {
       At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
       body(a), body(b), body(c), body(d);
       put_all(AllPlaces{}, totals, a, b, c, d);
+      prefetch(index, AllPlaces{});
     }
 #pragma GCC unroll 1
     for (; index < cursor.length; index += STRIDE) {
@@ -294,21 +295,21 @@ class Row {
     if (at.keeping[1]) *cursor.kept(1, at.index) = at.kept[1];
   }
 
-  // The last reduction is where the arithmetic is, so memory is free to fetch what comes after it.
+  // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next row.
   template <int... places>
   OK_METHOD void prefetch(i64 index, detail::Places<places...>) const {
-    if (!detail::ACROSS && passes == OK_REDUCTIONS - 1) (prefetch_operand<places>(index), ...);
+    if (!detail::ACROSS && OK_PASSES > 1) (prefetch_operand<places>(index), ...);
   }
 
   template <int place>
   OK_METHOD void prefetch_operand(i64 index) const {
     using namespace detail;
-    if constexpr (MODE<place> == VECTOR) {
-      if (place >= OK_READS && cursor.stream) return;
-      const char* next = (const char*)cursor.address<place>(index) + (place < OK_READS ? cursor.step[place] : 0);
+    if constexpr (place < OK_READS && MODE<place> == VECTOR && OK_PASSES > 1) {
+      constexpr u64 size = sizeof(Element<place>);
+      const u64 done = (passes * cursor.length + index) * size / OK_PASSES;
 #pragma GCC unroll 8
-      for (unsigned byte = 0; byte < WAYS * LANES * sizeof(Element<place>); byte += 64) {
-        __builtin_prefetch(next + byte, 0, 2);
+      for (unsigned byte = 0; byte < WAYS * LANES * size / OK_PASSES; byte += 64) {
+        __builtin_prefetch(cursor.data[place] + cursor.step[place] + done + byte, 0, 2);
       }
     }
   }

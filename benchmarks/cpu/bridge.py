@@ -1,17 +1,13 @@
 """Times opkiln's PyTorch bridge against PyTorch's own ops on the CPU, and prints a Markdown table.
 
-    python benchmarks/bridge.py [--write]
+    python benchmarks/cpu/bridge.py [--write]
 
 The two sides of each row take turns, so that both meet the same load, and each is given its best time.
 """
 
 import argparse
 import copy
-import platform
-import re
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,24 +15,22 @@ import torch.nn.functional as F
 
 import opkiln as ok
 import opkiln.torch as ot
+import report
 from opkiln_tool import load
+from timing import race
 
-PAGE = Path(__file__).parent.parent / "docs" / "pytorch.md"
-BLOCK = re.compile(r"(?<=<!-- bridge:begin -->\n).*?(?=<!-- bridge:end -->)", re.DOTALL)
 SCHEMA = {
     "schema_version": 1,
     "package": "bridge_benchmark",
     "ops": {"bias_gelu": {"inputs": ["x", "bias"], "formula": "gelu(x + bias)"}},
 }
 MOST_OVERHEAD = 10e-6
-FEWEST_TURNS = 3
 
 
 class Row(NamedTuple):
     name: str
     theirs: Callable[[], object]
     ours: Callable[[], object]
-    seconds: float  # to spend on it
     speed_up: float | None = None  # the target; without one it is MOST_OVERHEAD
 
 
@@ -56,7 +50,7 @@ def per_call_rows() -> Iterator[Row]:
             ),
         }
         for name, (theirs, ours) in calls.items():
-            yield Row(f"one call of `{name}`, 64 elements{', with autograd' * recorded}", theirs, ours, 2)
+            yield Row(f"one call of `{name}`, 64 elements{', with autograd' * recorded}", theirs, ours)
 
 
 def large_rows() -> Iterator[Row]:
@@ -67,14 +61,12 @@ def large_rows() -> Iterator[Row]:
         "`gelu(x + bias)`, 4096 x 4096, forward and backward",
         lambda: torch.autograd.grad(F.gelu(x + bias), (x, bias), grad),
         lambda: torch.autograd.grad(bias_gelu(x, bias), (x, bias), grad),
-        seconds=6,
         speed_up=1.5,
     )
     yield Row(
         "`cross_entropy`, 4096 x 4096, forward and backward",
         lambda: torch.autograd.grad(F.cross_entropy(x, target), x),
         lambda: torch.autograd.grad(ot.cross_entropy(x, target), x),
-        seconds=6,
         speed_up=1.5,
     )
 
@@ -106,27 +98,12 @@ def model_rows() -> Iterator[Row]:
         patched = copy.deepcopy(model)
         ot.patch(patched)
         title = f"training step of a patched {name}: 4 layers, width 256, 8 x 128 tokens"
-        yield Row(title, training_step(model, tokens), training_step(patched, tokens), 18, speed_up=1)
+        yield Row(title, training_step(model, tokens), training_step(patched, tokens), speed_up=1)
 
 
-def best_times(row: Row) -> tuple[float, float]:
-    repeats = 200 if row.speed_up is None else 1
-    sides = (row.theirs, row.ours)
-    for side in sides:  # compiles the kernels
-        side()
-    best, turns, end = [float("inf")] * 2, 0, time.perf_counter() + row.seconds
-    while turns < FEWEST_TURNS or time.perf_counter() < end:
-        for place, side in enumerate(sides):
-            start = time.perf_counter()
-            for _ in range(repeats):
-                side()
-            best[place] = min(best[place], (time.perf_counter() - start) / repeats)
-        turns += 1
-    return best[0], best[1]
-
-
-def measure(row: Row) -> str:
-    theirs, ours = best_times(row)
+def measure(row: Row) -> list[str]:
+    row.theirs(), row.ours()
+    theirs, ours = race({"theirs": row.theirs, "ours": row.ours}, rounds=20).values()
     if row.speed_up is None:
         times = [f"{seconds * 1e6:.1f} µs" for seconds in (theirs, ours)]
         result, target = f"{(ours - theirs) * 1e6:+.1f} µs", f"at most +{MOST_OVERHEAD * 1e6:.0f} µs"
@@ -135,13 +112,7 @@ def measure(row: Row) -> str:
         times = [f"{seconds * 1e3:.0f} ms" for seconds in (theirs, ours)]
         result, target = f"{theirs / ours:.2f}x as fast", f"at least {row.speed_up:g}x"
         is_met = theirs / ours >= row.speed_up
-    return f"| {' | '.join([row.name, *times, result, target, 'yes' if is_met else 'no'])} |"
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
+    return [row.name, *times, result if is_met else f"**{result}**", target]
 
 
 def main() -> None:
@@ -152,20 +123,11 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(ok.get_num_threads())
-    lines = [
-        f"{processor()} ({ok.cpu_info()}), PyTorch {torch.__version__}, Python {platform.python_version()}.",
-        "",
-        "| float32 | PyTorch | opkiln | result | target | met |",
-        "|---|--:|--:|--:|---|---|",
-    ]
-    print("\n".join(lines))
-    for rows in (per_call_rows, large_rows, model_rows):
-        for row in rows():
-            lines.append(measure(row))
-            print(lines[-1], flush=True)
+    rows = [measure(row) for rows in (per_call_rows, large_rows, model_rows) for row in rows()]
+    table = report.table(["float32", "PyTorch", "opkiln", "result", "target"], rows)
+    print(text := f"{report.machine('NumPy', 'PyTorch')}\n\n{table}")
     if options.write:
-        table = "\n".join(["", *lines, "", ""])
-        PAGE.write_text(BLOCK.sub(lambda _: table, PAGE.read_text("utf-8")), "utf-8")
+        report.fill("docs/pytorch.md", bridge=text)
 
 
 if __name__ == "__main__":
