@@ -126,7 +126,7 @@ def as_tensors(cls: Any, found: dict[object, Any], sources: Sequence[Traced], gi
     owners = {id(given if given is None or given.base is None else given.base)}
     tensors = []
     for source in sources:
-        grad = found.get(source._key)
+        grad: Any = found.get(source._key)
         if grad is not None:
             grad = grad if isinstance(grad, Traced) else traced(cls, grad)
             array, dtype = grad.data, source.data.dtype
