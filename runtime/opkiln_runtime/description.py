@@ -29,6 +29,7 @@ class Input(NamedTuple):
     # plain, weight, channel or index, as in the schema. The runtime adds grad, count, statistic and state.
     kind: str = "plain"
     default: float | None = None
+    broadcast: bool = True
 
 
 class Result(NamedTuple):

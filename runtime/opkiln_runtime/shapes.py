@@ -97,9 +97,9 @@ class Space:
             return Placed((), ())
         if role.kind == "channel":
             return self._place_channel(role.name, shape)
-        if role.kind == "plain" and role.name == "grad" and shape != self.shape:
+        if not role.broadcast and shape != self.shape:
             raise self._refuse(
-                f"grad must have shape {self.shape}, and does not broadcast, got shape {shape}"
+                f"{role.name} must have shape {self.shape}, and does not broadcast, got shape {shape}"
             )
         if role.kind in ("plain", "weight"):
             if broadcast(shape, self.shape) != self.shape:

@@ -292,6 +292,13 @@ def test_a_written_backward_replaces_only_its_own_input(device):
     same(derivative(lambda x: ops.f(x, 1.0), 2)(x), np.cos(X))
 
 
+def test_an_input_may_refuse_to_broadcast():
+    ops = package({"f": {"inputs": ["x", {"name": "y", "broadcast": False}], "formula": "x * y"}})
+    same(ops.f(X[0], X), X[0] * X)
+    with pytest.raises(ValueError, match=r"f: y must have shape \(3, 4\), and does not broadcast"):
+        ops.f(X, X[0])
+
+
 def test_a_written_backward_reads_each_results_gradient():
     op = {
         "outputs": ["a", "b"],

@@ -83,7 +83,8 @@ def formula_lines(title: str, formula: Formula) -> list[str]:
 def _describe_input(item: Input) -> str:
     kind = [literal(item.kind)] * (item.kind != "plain")
     default = [f"default={literal(item.default)}"] * (item.default is not None)
-    return f"_rt.Input({', '.join([literal(item.name), *kind, *default])})"
+    broadcast = ["broadcast=False"] * (not item.broadcast)
+    return f"_rt.Input({', '.join([literal(item.name), *kind, *default, *broadcast])})"
 
 
 def _selector(params: Sequence[Param]) -> str:

@@ -35,7 +35,9 @@ def _content(value: object) -> object:
         parts = (getattr(value, name) for name in _SYNTAX_FIELDS.get(type(value), ()))
         return [type(value).__name__, *map(_content, parts)]
     if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value) if field.name not in _PLACES)
+        # A field at its default is left out, so that one added to the model changes no stored hash.
+        fields = (field for field in dataclasses.fields(value) if field.name not in _PLACES)
+        names = (field.name for field in fields if getattr(value, field.name) is not field.default)
         return {name: _content(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {key: _content(item) for key, item in value.items()}

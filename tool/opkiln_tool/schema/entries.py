@@ -78,7 +78,8 @@ def _read_input(node: Node) -> Input:
     kind = cast(InputKind, node.scalar_of("kind") or "plain")
     # Without a name, `validate` has reported the input, and the stand-in lets the checks go on.
     text = name.value if isinstance(name.value, str) else f"input_at_{node.start}"
-    return Input(text, kind, cast(float | None, node.scalar_of("default")), name.location)
+    default = cast(float | None, node.scalar_of("default"))
+    return Input(text, kind, default, name.location, broadcast=node.scalar_of("broadcast") is not False)
 
 
 def _read_names(node: Node, key: str) -> list[Named]:
@@ -129,6 +130,8 @@ def _check_inputs(op: Op, report: Report) -> None:
     for item in op.inputs:
         if item.kind == "index" and item.default is not None:
             report(item.location, f"the index {quoted(item.name)} cannot have a default")
+        if not item.broadcast and (item.kind != "plain" or item.default is not None):
+            report(item.location, "broadcast: false is for a plain input with no default")
     for before, item in itertools.pairwise(op.inputs):
         if before.default is not None and item.default is None:
             report(

@@ -34,6 +34,7 @@ class Input:
     kind: InputKind
     default: float | None  # makes the input optional
     location: Location
+    broadcast: bool = True
 
 
 @dataclass(frozen=True)
