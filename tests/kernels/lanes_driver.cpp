@@ -116,8 +116,22 @@ static i64 run_stores(const char* type) {
 }
 
 template <class T>
+static i64 run_pair_stores(const char* type) {
+  bool streaming = asks("stream_pair ", type);
+  if (!streaming && !asks("store_pair ", type)) return 0;
+  i64 size = 2 * LANES * sizeof(T), done = 0;
+  T* to = (T*)(cliff - size - !streaming);
+  for (const Real* x = (const Real*)input; x < (const Real*)input + request.elements; x += 2 * LANES, done += size) {
+    store_pair(to, load(x), load(x + LANES), streaming);
+    stream_fence();
+    memcpy(output + done, (const void*)to, size);
+  }
+  return done;
+}
+
+template <class T>
 static i64 run_float_type(const char* type) {
-  return run_loads<T>(type) + run_stores<T>(type);
+  return run_loads<T>(type) + run_stores<T>(type) + run_pair_stores<T>(type);
 }
 
 static i64 answer() {

@@ -168,13 +168,17 @@ def test_narrowing_rounds_once_on_and_beside_every_tie(driver, dtype):
     beside = [np.nextafter(ties, driver.real.type(way)) for way in (-np.inf, np.inf)]
     infinity = np.array([np.inf, -np.inf], driver.real).view(f"u{driver.real.itemsize}")
     fraction = 2 ** finfo(driver.real).nmant - 1
-    nans = np.concatenate([infinity + 1, infinity + fraction] * 4).view(driver.real)
+    nans = np.concatenate([infinity + 1, infinity + fraction] * 8).view(driver.real)
     values = np.concatenate([numbers.astype(driver.real), ties, *beside, nans])
-    assert_identical(driver.store("store", values, driver.lanes, dtype).ravel(), rounded(values, dtype))
+    for kind in ("store", "store_pair", "stream_pair"):
+        assert_identical(
+            driver.store(kind, values, driver.lanes, dtype).ravel(), rounded(values, dtype), kind
+        )
 
 
 def test_every_kind_of_store_writes_its_lanes_and_no_more(driver):
     kinds = [("store", driver.lanes), ("stream", driver.lanes), ("store_one", 1)]
+    kinds += [("store_pair", driver.lanes), ("stream_pair", driver.lanes)]
     kinds += [("store_first", count) for count in range(1, driver.lanes + 1)]
     values = np.append(bit_patterns(driver.real, 512), np.linspace(-9, 9, 512, dtype=driver.real))
     for dtype in FLOATS:

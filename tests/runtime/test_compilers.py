@@ -14,7 +14,7 @@ from opkiln_runtime.cpu import processor
 
 HERE = Path(__file__).parent
 
-# Each kind of loop: plain, staged, along and across rows, an index, and both ways of summing a gradient.
+# Each kind of loop: plain, staged, along and across rows, an index, both ways of summing a gradient, tables.
 WORKOUT = """
     import hashlib, ml_dtypes
     rng = np.random.default_rng(0)
@@ -28,6 +28,10 @@ WORKOUT = """
     close(ok.softmax(short.astype(ml_dtypes.bfloat16)), softmax(wide[:, :7], 1), 2e-2)
     close(ok.cross_entropy(wide, target), -np.log(softmax(wide, 1)[np.arange(301), target]).mean(), 1e-13)
     close(ok.mul_backward(x, x[0], x)[1], (wide * wide).sum(0))
+    half = x.astype(ml_dtypes.bfloat16)
+    close(ok.gelu(half), ok.gelu(half.astype(float)), 1e-2)
+    exact = ok.swiglu_backward(half.astype(float), half, half)
+    close(np.array(ok.swiglu_backward(half, half, half)), exact, 1e-2)
     print(ok.cpu_info(), hashlib.sha256(ok.silu(x).tobytes()).hexdigest())
 """
 
@@ -83,7 +87,7 @@ def test_the_layout_tests_under_address_and_undefined_behaviour_sanitizers(tmp_p
     checked = "g++ -fsanitize=address,undefined -fno-sanitize=alignment -fno-sanitize-recover=all"
     environment = os.environ | {"CXX": checked, "LD_PRELOAD": ":".join(libraries), "OPKILN_POOL_MB": "0"}
     environment |= {"ASAN_OPTIONS": "detect_leaks=0", "OPKILN_CACHE_DIR": str(tmp_path)}
-    tests = [str(HERE / "test_layouts.py"), str(HERE / "test_calls.py")]
+    tests = [str(HERE / f"test_{name}.py") for name in ("layouts", "calls", "tables")]
     subprocess.run(
         [sys.executable, "-m", "pytest", "-xqs", "-k", "not cuda", *tests], env=environment, check=True
     )

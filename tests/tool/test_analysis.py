@@ -79,6 +79,29 @@ def test_simplifying_a_formula_leaves_its_shape_alone(formula, per_row):
     assert analyse_schema(schema(f=formula)).ops["f"].per_row == (per_row,)
 
 
+@pytest.mark.parametrize(
+    ("formula", "key", "values"),
+    [
+        ("x * y + a", None, 0),
+        ("exp(x + y)", None, 0),
+        ("x * sigmoid(a * y)", "y", 1),
+        ("where(exp(x) > 2, y, 0)", "x", 1),
+        ("exp(x) * y + log(x)", "x", 2),
+        ("(exp(x) * y + log(x)) * y + sin(x)", None, 0),
+        ("exp(x) + sin(cos(y))", "y", 1),
+        ("exp(a) * x * y", None, 0),
+        ("exp(x - max(x)) * y", None, 0),
+    ],
+)
+def test_a_table_holds_the_costly_values_of_one_input(formula, key, values):
+    table = variant({"inputs": ["x", "y"], "params": {"a": 1}, "formula": formula}).programs["forward"].table
+    assert ((table.key.value, len(table.values)) if table else (None, 0)) == (key, values)
+
+
+def test_a_saved_statistic_keeps_a_value_out_of_a_table():
+    assert variant("logsumexp(x)").programs["backward_saved"].table is None
+
+
 def test_every_mistake_is_reported_in_one_run_with_its_place(tmp_path):
     path = tmp_path / "ops.yaml"
     path.write_text(

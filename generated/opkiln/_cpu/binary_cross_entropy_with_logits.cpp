@@ -13,7 +13,7 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 logits, 1 target, 2 count, 3 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F logits_ = at.load<0>();
     const F target_ = at.load<1>();
     const B t1 = logits_ < num(0.0);
@@ -21,7 +21,8 @@ OK_KERNEL run(Row& row) {
     const B certain_ = (wrong_ == num(0.0)) & (abs(logits_) == num(INF));
     const F t2 = where(t1, logits_, -logits_);
     const F t3 = where(t2 < num(0.0), num(0.0), t2) + log1p_unit(exp_negative(-abs(t2)));
-    at.store<3>(where(certain_, num(0.0), wrong_ * logits_) + where(t2 > num(40.0), t2, t3));
+    const F t4 = at.look_up<0>(where(t2 > num(40.0), t2, t3));
+    at.store<3>(where(certain_, num(0.0), wrong_ * logits_) + t4);
   });
 }
 #endif
@@ -30,7 +31,7 @@ OK_KERNEL run(Row& row) {
 // Operands: 0 logits, 1 target, 2 grad, 3 count, 4 dlogits, 5 dtarget.
 OK_KERNEL run(Row& row) {
   const B t1 = row.given<3>();
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F logits_ = at.load<0>();
     const F target_ = at.load<1>();
     const F grad_ = at.load<2>();
@@ -42,7 +43,7 @@ OK_KERNEL run(Row& row) {
     const F t4 = where(t2, num(1.0), num(-1.0));
     const F t5 = exp_negative(-abs(t3));
     const F t6 = div_normal(num(1.0), num(1.0) + t5);
-    const F t7 = where(t3 > num(40.0), t4, t4 * where(t3 < num(0.0), t5 * t6, t6));
+    const F t7 = at.look_up<0>(where(t3 > num(40.0), t4, t4 * where(t3 < num(0.0), t5 * t6, t6)));
     const F t8 = where(t1, div(grad_, count_), grad_);
     at.store<4>((where(certain_, num(0.0), wrong_) + t7) * t8);
     at.store<5>(where(certain_, num(0.0), -(logits_ * t8)));

@@ -12,9 +12,10 @@ namespace ok {
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
   const F alpha_ = row.param<0>();
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<1>(where(x_ > num(0.0), x_, alpha_ * expm1(div(x_, alpha_))));
+    const F t1 = at.look_up<0>(where(x_ > num(0.0), x_, alpha_ * expm1(div(x_, alpha_))));
+    at.store<1>(t1);
   });
 }
 #endif
@@ -23,10 +24,10 @@ OK_KERNEL run(Row& row) {
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
   const F alpha_ = row.param<0>();
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F t1 = where(x_ > num(0.0), num(1.0), exp(div(x_, alpha_)));
+    const F t1 = at.look_up<0>(where(x_ > num(0.0), num(1.0), exp(div(x_, alpha_))));
     at.store<2>(t1 * grad_);
   });
 }

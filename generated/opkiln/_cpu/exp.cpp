@@ -11,9 +11,10 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<1>(exp(x_));
+    const F t1 = at.look_up<0>(exp(x_));
+    at.store<1>(t1);
   });
 }
 #endif
@@ -21,10 +22,11 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    at.store<2>(exp(x_) * grad_);
+    const F t1 = at.look_up<0>(exp(x_));
+    at.store<2>(t1 * grad_);
   });
 }
 #endif

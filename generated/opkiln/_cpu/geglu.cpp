@@ -11,12 +11,12 @@ namespace ok {
 #ifdef OK_ENTRY_forward_none
 // Operands: 0 gate, 1 up, 2 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F gate_ = at.load<0>();
     const F up_ = at.load<1>();
     const F t1 = normal_tail(abs(gate_));
     const F t2 = where(gate_ < num(0.0), t1, num(1.0) - t1);
-    const F t3 = where(t2 == num(0.0), num(0.0), gate_) * t2;
+    const F t3 = at.look_up<0>(where(t2 == num(0.0), num(0.0), gate_) * t2);
     at.store<2>(t3 * tame(up_, t3));
   });
 }
@@ -25,7 +25,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward_none
 // Operands: 0 gate, 1 up, 2 grad, 3 dgate, 4 dup.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 2>([&](At& at) {
     const F gate_ = at.load<0>();
     const F up_ = at.load<1>();
     const F grad_ = at.load<2>();
@@ -33,9 +33,10 @@ OK_KERNEL run(Row& row) {
     const F t2 = normal_density(t1);
     const F t3 = normal_tail(t1);
     const F t4 = where(gate_ < num(0.0), t3, num(1.0) - t3);
-    const F t5 = fma(t2, where(t2 == num(0.0), num(0.0), gate_), t4);
+    const F t5 = at.look_up<0>(fma(t2, where(t2 == num(0.0), num(0.0), gate_), t4));
+    const F t6 = at.look_up<1>(where(t4 == num(0.0), num(0.0), gate_) * t4);
     at.store<3>(t5 * tame(up_, t5) * grad_);
-    at.store<4>(where(t4 == num(0.0), num(0.0), gate_) * t4 * grad_);
+    at.store<4>(t6 * grad_);
   });
 }
 #endif
@@ -43,7 +44,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_forward_tanh
 // Operands: 0 gate, 1 up, 2 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F gate_ = at.load<0>();
     const F up_ = at.load<1>();
     const F t1 = fma(num(0.07135481627260025), gate_ * gate_, num(1.5957691216057308));
@@ -51,7 +52,7 @@ OK_KERNEL run(Row& row) {
     const F t2 = exp_negative(-abs(u_));
     const F t3 = div_normal(num(1.0), num(1.0) + t2);
     const F t4 = where(u_ < num(0.0), t2 * t3, t3);
-    const F t5 = where(t4 == num(0.0), num(0.0), gate_) * t4;
+    const F t5 = at.look_up<0>(where(t4 == num(0.0), num(0.0), gate_) * t4);
     at.store<2>(t5 * tame(up_, t5));
   });
 }
@@ -60,7 +61,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward_tanh
 // Operands: 0 gate, 1 up, 2 grad, 3 dgate, 4 dup.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 2>([&](At& at) {
     const F gate_ = at.load<0>();
     const F up_ = at.load<1>();
     const F grad_ = at.load<2>();
@@ -73,9 +74,10 @@ OK_KERNEL run(Row& row) {
     const F t6 = t5 * t4;
     const F t7 = tame(t2, t6) * t6;
     const F t8 = where(u_ < num(0.0), t5, t4);
-    const F t9 = fma(t7, where(t7 == num(0.0), num(0.0), gate_), t8);
+    const F t9 = at.look_up<0>(fma(t7, where(t7 == num(0.0), num(0.0), gate_), t8));
+    const F t10 = at.look_up<1>(where(t8 == num(0.0), num(0.0), gate_) * t8);
     at.store<3>(t9 * tame(up_, t9) * grad_);
-    at.store<4>(where(t8 == num(0.0), num(0.0), gate_) * t8 * grad_);
+    at.store<4>(t10 * grad_);
   });
 }
 #endif

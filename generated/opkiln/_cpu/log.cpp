@@ -11,9 +11,10 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<1>(log(x_));
+    const F t1 = at.look_up<0>(log(x_));
+    at.store<1>(t1);
   });
 }
 #endif

@@ -11,10 +11,11 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F t1 = normal_tail(abs(x_));
-    at.store<1>(where(x_ < num(0.0), t1, num(1.0) - t1));
+    const F t2 = at.look_up<0>(where(x_ < num(0.0), t1, num(1.0) - t1));
+    at.store<1>(t2);
   });
 }
 #endif
@@ -22,10 +23,11 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    at.store<2>(normal_density(abs(x_)) * grad_);
+    const F t1 = at.look_up<0>(normal_density(abs(x_)));
+    at.store<2>(t1 * grad_);
   });
 }
 #endif

@@ -11,12 +11,13 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const B t1 = x_ > num(0.0);
     const F t2 = num(1.0507009873554805) * x_;
     const F t3 = num(1.7580993408473768) * expm1(x_);
-    at.store<1>(where(t1, t2, t3));
+    const F t4 = at.look_up<0>(where(t1, t2, t3));
+    at.store<1>(t4);
   });
 }
 #endif
@@ -24,10 +25,10 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F t1 = where(x_ > num(0.0), num(1.0507009873554805), exp(x_) * num(1.7580993408473768));
+    const F t1 = at.look_up<0>(where(x_ > num(0.0), num(1.0507009873554805), exp(x_) * num(1.7580993408473768)));
     at.store<2>(t1 * grad_);
   });
 }

@@ -11,13 +11,13 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 gate, 1 up, 2 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F gate_ = at.load<0>();
     const F up_ = at.load<1>();
     const F t1 = exp_negative(-abs(gate_));
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
     const F t3 = where(gate_ < num(0.0), t1 * t2, t2);
-    const F t4 = where(t3 == num(0.0), num(0.0), gate_) * t3;
+    const F t4 = at.look_up<0>(where(t3 == num(0.0), num(0.0), gate_) * t3);
     at.store<2>(t4 * tame(up_, t4));
   });
 }
@@ -26,7 +26,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 gate, 1 up, 2 grad, 3 dgate, 4 dup.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 2>([&](At& at) {
     const F gate_ = at.load<0>();
     const F up_ = at.load<1>();
     const F grad_ = at.load<2>();
@@ -35,9 +35,10 @@ OK_KERNEL run(Row& row) {
     const F t3 = t1 * t2;
     const F t4 = t3 * t2;
     const F t5 = where(gate_ < num(0.0), t3, t2);
-    const F t6 = fma(t4, where(t4 == num(0.0), num(0.0), gate_), t5);
+    const F t6 = at.look_up<0>(fma(t4, where(t4 == num(0.0), num(0.0), gate_), t5));
+    const F t7 = at.look_up<1>(where(t5 == num(0.0), num(0.0), gate_) * t5);
     at.store<3>(t6 * tame(up_, t6) * grad_);
-    at.store<4>(where(t5 == num(0.0), num(0.0), gate_) * t5 * grad_);
+    at.store<4>(t7 * grad_);
   });
 }
 #endif

@@ -11,9 +11,10 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<1>(erfc(x_));
+    const F t1 = at.look_up<0>(erfc(x_));
+    at.store<1>(t1);
   });
 }
 #endif
@@ -21,10 +22,10 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F t1 = num(1.1283791670955126) * exp_negative(-(x_ * x_));
+    const F t1 = at.look_up<0>(num(1.1283791670955126) * exp_negative(-(x_ * x_)));
     at.store<2>(-(t1 * grad_));
   });
 }

@@ -12,11 +12,12 @@ namespace ok {
 #ifdef OK_ENTRY_forward_none
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F t1 = normal_tail(abs(x_));
     const F t2 = where(x_ < num(0.0), t1, num(1.0) - t1);
-    at.store<1>(where(t2 == num(0.0), num(0.0), x_) * t2);
+    const F t3 = at.look_up<0>(where(t2 == num(0.0), num(0.0), x_) * t2);
+    at.store<1>(t3);
   });
 }
 #endif
@@ -24,7 +25,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward_none
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F t1 = abs(x_);
@@ -32,7 +33,8 @@ OK_KERNEL run(Row& row) {
     const F t3 = normal_tail(t1);
     const F t4 = where(t2 == num(0.0), num(0.0), x_);
     const F t5 = where(x_ < num(0.0), t3, num(1.0) - t3);
-    at.store<2>(fma(t2, t4, t5) * grad_);
+    const F t6 = at.look_up<0>(fma(t2, t4, t5));
+    at.store<2>(t6 * grad_);
   });
 }
 #endif
@@ -40,14 +42,15 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_forward_tanh
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F t1 = fma(num(0.07135481627260025), x_ * x_, num(1.5957691216057308));
     const F u_ = x_ * t1;
     const F t2 = exp_negative(-abs(u_));
     const F t3 = div_normal(num(1.0), num(1.0) + t2);
     const F t4 = where(u_ < num(0.0), t2 * t3, t3);
-    at.store<1>(where(t4 == num(0.0), num(0.0), x_) * t4);
+    const F t5 = at.look_up<0>(where(t4 == num(0.0), num(0.0), x_) * t4);
+    at.store<1>(t5);
   });
 }
 #endif
@@ -55,7 +58,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward_tanh
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F t1 = fma(num(0.07135481627260025), x_ * x_, num(1.5957691216057308));
@@ -66,7 +69,7 @@ OK_KERNEL run(Row& row) {
     const F t5 = t3 * t4;
     const F t6 = t5 * t4;
     const F t7 = tame(t2, t6) * t6;
-    const F t8 = fma(t7, where(t7 == num(0.0), num(0.0), x_), where(u_ < num(0.0), t5, t4));
+    const F t8 = at.look_up<0>(fma(t7, where(t7 == num(0.0), num(0.0), x_), where(u_ < num(0.0), t5, t4)));
     at.store<2>(t8 * grad_);
   });
 }

@@ -14,13 +14,14 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F e_ = exp(x_);
     const F n_ = e_ * (e_ + num(2.0));
     const F r_ = div(num(1.0), n_ + num(2.0));
     const F t1 = where(x_ < num(0.0), n_ * r_, fma(num(-2.0), r_, num(1.0)));
-    at.store<1>(where(x_ > num(21.0), x_, tame(x_, t1) * t1));
+    const F t2 = at.look_up<0>(where(x_ > num(21.0), x_, tame(x_, t1) * t1));
+    at.store<1>(t2);
   });
 }
 #endif
@@ -28,7 +29,7 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const B t1 = x_ < num(0.0);
@@ -39,7 +40,7 @@ OK_KERNEL run(Row& row) {
     const F t3 = t2 * r_;
     const F t4 = where(t1, fma(-t3, n_, t2), t3 * num(2.0));
     const F t5 = where(t1, n_ * r_, fma(num(-2.0), r_, num(1.0)));
-    const F t6 = where(x_ > num(21.0), num(1.0), fma(t4, tame(x_, t4), t5));
+    const F t6 = at.look_up<0>(where(x_ > num(21.0), num(1.0), fma(t4, tame(x_, t4), t5)));
     at.store<2>(t6 * grad_);
   });
 }

@@ -22,16 +22,15 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 y, 2 grad, 3 dx, 4 dy.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F y_ = at.load<1>();
     const F x_ = at.load<0>();
     const F grad_ = at.load<2>();
     const B t1 = (y_ < num(0.5)) & ((x_ > num(0.0)) & (x_ < num(INF)));
     const F t2 = div(y_ * pow(x_, where(t1, y_, y_ - num(1.0))), where(t1, x_, num(1.0)));
-    const B t3 = (x_ != num(0.0)) | (y_ < num(0.0));
-    const F t4 = pow(x_, y_) * log(x_) * grad_;
+    const F t3 = at.look_up<0>(log(x_));
     at.store<3>(where(y_ != num(0.0), t2 * grad_, num(0.0)));
-    at.store<4>(where(t3, t4, num(0.0)));
+    at.store<4>(where((x_ != num(0.0)) | (y_ < num(0.0)), pow(x_, y_) * t3 * grad_, num(0.0)));
   });
 }
 #endif

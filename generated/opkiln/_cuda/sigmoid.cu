@@ -11,11 +11,12 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F t1 = exp_negative(-abs(x_));
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
-    at.store<1>(where(x_ < num(0.0), t1 * t2, t2));
+    const F t3 = at.look_up<0>(where(x_ < num(0.0), t1 * t2, t2));
+    at.store<1>(t3);
   });
 }
 #endif
@@ -23,12 +24,13 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F t1 = exp_negative(-abs(x_));
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
-    at.store<2>(t1 * t2 * t2 * grad_);
+    const F t3 = at.look_up<0>(t1 * t2 * t2);
+    at.store<2>(t3 * grad_);
   });
 }
 #endif

@@ -11,12 +11,13 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F t1 = exp_negative(-abs(x_));
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
     const F t3 = where(x_ < num(0.0), t1 * t2, t2);
-    at.store<1>(where(t3 == num(0.0), num(0.0), x_) * t3);
+    const F t4 = at.look_up<0>(where(t3 == num(0.0), num(0.0), x_) * t3);
+    at.store<1>(t4);
   });
 }
 #endif
@@ -24,14 +25,14 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F t1 = exp_negative(-abs(x_));
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
     const F t3 = t1 * t2;
     const F t4 = t3 * t2;
-    const F t5 = fma(t4, where(t4 == num(0.0), num(0.0), x_), where(x_ < num(0.0), t3, t2));
+    const F t5 = at.look_up<0>(fma(t4, where(t4 == num(0.0), num(0.0), x_), where(x_ < num(0.0), t3, t2)));
     at.store<2>(t5 * grad_);
   });
 }

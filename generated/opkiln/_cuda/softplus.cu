@@ -12,11 +12,12 @@ namespace ok {
 // Operands: 0 x, 1 result.
 OK_KERNEL run(Row& row) {
   const F beta_ = row.param<0>();
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F t1 = beta_ * x_;
     const F t2 = where(t1 < num(0.0), num(0.0), t1) + log1p_unit(exp_negative(-abs(t1)));
-    at.store<1>(where(t1 > num(40.0), x_, div(t2, beta_)));
+    const F t3 = at.look_up<0>(where(t1 > num(40.0), x_, div(t2, beta_)));
+    at.store<1>(t3);
   });
 }
 #endif
@@ -25,13 +26,13 @@ OK_KERNEL run(Row& row) {
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
   const F beta_ = row.param<0>();
-  row.map([&](At& at) {
+  row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F t1 = beta_ * x_;
     const F t2 = exp_negative(-abs(t1));
     const F t3 = div_normal(num(1.0), num(1.0) + t2);
-    const F t4 = where(t1 > num(40.0), num(1.0), where(t1 < num(0.0), t2 * t3, t3));
+    const F t4 = at.look_up<0>(where(t1 > num(40.0), num(1.0), where(t1 < num(0.0), t2 * t3, t3)));
     at.store<2>(t4 * grad_);
   });
 }

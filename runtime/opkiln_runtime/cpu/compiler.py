@@ -18,7 +18,7 @@ _FLAGS = [
     *("-fno-stack-protector", "-g0", "-pipe"),
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)),
 ]
-# These interleave the vectors in flight, which clang does unasked.
+# These interleave the vectors in flight. No flag makes clang do that as well.
 _GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
 
 

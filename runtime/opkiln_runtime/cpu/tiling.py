@@ -13,7 +13,7 @@ from ..job import FOLD, Job, Loop, Source, View
 _TILE = 8192  # elements; a tile of each operand fits the first-level cache
 # Along a short row, each reduction ends in a slow sum over the lanes. So up to this width for each
 # reduction, each lane takes a row of its own.
-_SHORT_ROW = 32
+_SHORT_ROW = 24
 _MOST_ADDED = 64  # rows whose weight gradients are added up one by one
 _STAGE_BYTES = 1 << 21
 _STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache

@@ -37,6 +37,7 @@ class _Loop:
     reducers: list[str]  # empty in the pass that stores
     terms: list[str]
     stores: list[tuple[int, str]]
+    table: tuple[int, int] | None  # the place of its key, and the number of its values
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,13 @@ class _Writer:
         )
         slot = self.program.schedule.kept.index
         wrappers = {node: f"at.recall<{slot(node)}>({{}})" for node in step.recalls}
+        table = None
+        if self.program.table:
+            key, values = self.program.table
+            table = self.program.reads.index(key), len(values)
+            wrappers |= {node: f"at.look_up<{place}>({{}})" for place, node in enumerate(values)}
         lines, texts = self.printer.block(roots, self.known, self.element_loads, step.keeps, wrappers)
         self.row_loads |= {node: f"pass{number}[{place}]" for place, node in enumerate(step.reductions)}
         keeps = [(slot(node), self.printer.name(node)) for node in step.keeps]
         reducers = [node.op.title() for node in step.reductions]
-        return _Loop(before, lines, keeps, reducers, texts, list(zip(places, texts, strict=False)))
+        return _Loop(before, lines, keeps, reducers, texts, list(zip(places, texts, strict=False)), table)

@@ -15,6 +15,7 @@ from .liveness import index_checks
 from .lower import lower
 from .nodes import FALSE, ZERO, Level, Node, leaf, make, remake, rewrite, walk, where
 from .passes import Schedule, depths, schedule, statistics
+from .tables import Table, find_table
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Program:
     writes: tuple[Write, ...]
     checks: Mapping[Node, Node]  # what must hold of each index
     schedule: Schedule
+    table: Table | None
     names: Mapping[Node, str]
 
     @property
@@ -275,7 +277,8 @@ def _program(
     full = [write.node for write in writes if not write.per_row]
     per_row = [write.node for write in writes if write.per_row]
     plan = schedule(full, [*per_row, *checks.values()], known=set(reads))
-    return Program(name, tuple(reads), tuple(params), tuple(writes), checks, plan, names)
+    table = None if plan.terms else find_table(full, reads, params)
+    return Program(name, tuple(reads), tuple(params), tuple(writes), checks, plan, table, names)
 
 
 def _inputs_read(gradient: Node, inputs: Mapping[str, Node]) -> frozenset[str]:

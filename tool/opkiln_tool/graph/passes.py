@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from .nodes import FACTS, REDUCTIONS, Level, Node, walk
-from .primitives import PRIMITIVES
+from .primitives import is_costly
 
 _MOST_KEPT = 2  # each kept value costs a row of scratch memory, or of registers
 _COSTLY_STEPS = 12  # about what an exponential costs, in additions
@@ -88,14 +88,10 @@ def _carry_over(roots: list[list[Node]], outer: set[Node]) -> tuple[list[list[No
                     keeps[computed_in[node]].append(node)
         for node in walk(stage_roots, outer | {*recalls[stage]}):
             if node not in outer and node not in recalls[stage]:
-                cost += _COSTLY_STEPS if _is_costly(node) else 1
-                if not node.is_condition and (_is_costly(node) or any(a in computed_in for a in node.args)):
+                cost += _COSTLY_STEPS if is_costly(node) else 1
+                if not node.is_condition and (is_costly(node) or any(a in computed_in for a in node.args)):
                     computed_in.setdefault(node, stage)
     return keeps, recalls, cost
-
-
-def _is_costly(node: Node) -> bool:
-    return node.op in PRIMITIVES and PRIMITIVES[node.op].costly
 
 
 def statistics(results: Sequence[Node], gradients: Sequence[Node]) -> tuple[Node, ...]:

@@ -29,7 +29,7 @@ class Primitive:
     tail: bool = False  # falls to 0 exponentially
     keeps_zero: bool = False  # 0 in the first argument gives 0
     keeps_growth: bool = False  # unbounded, but no faster than a power of the first argument
-    costly: bool = False  # worth keeping from one pass over a row to the next
+    costly: bool = False  # worth keeping from one pass over a row to the next, or looking up
 
 
 def _same(d: Node, *_: Node) -> Node:
@@ -270,3 +270,7 @@ PRIMITIVES: dict[str, Primitive] = {
         Primitive((None,), public=False, costly=True),
     ),
 }
+
+
+def is_costly(node: Node) -> bool:
+    return node.op in PRIMITIVES and PRIMITIVES[node.op].costly

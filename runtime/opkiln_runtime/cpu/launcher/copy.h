@@ -53,24 +53,38 @@ __attribute__((noinline)) void one_by_one(Layout to, Layout from, i64 line, i64 
   }
 }
 
+// Whole squares. `strided` is the side that is not contiguous along a line, and so is not in the cache.
+template <class T, bool gathers>
+__attribute__((noinline)) void squares(const Layout strided, const Layout dense, i64 lines, i64 items) {
+  constexpr i64 size = sizeof(T), side = 16 / size;
+  const auto square = [&](char* far, char* near) __attribute__((always_inline)) {
+    gathers ? transpose<T>(near, dense.line, far, strided.item) : transpose<T>(far, strided.item, near, dense.line);
+  };
+  if (strided.item == lines * size && lines < items) {  // short rows with no gaps: the longer loop goes inside
+    for (i64 line = 0; line < lines; line += side) {
+      char *far = strided.data + line * size, *near = dense.data + line * dense.line;
+      for (const char* end = near + items * size; near < end; near += 16, far += side * strided.item) square(far, near);
+    }
+    return;
+  }
+  for (i64 item = 0; item < items; item += side) {
+    char *far = strided.data + item * strided.item, *near = dense.data + item * size;
+    for (i64 ahead = AHEAD; strided.item != lines * size && ahead < AHEAD + side; ahead++) {
+      for (i64 byte = 0; byte < lines * size; byte += 64) __builtin_prefetch(far + ahead * strided.item + byte);
+    }
+    for (const char* end = far + lines * size; far < end; far += 16, near += side * dense.line) square(far, near);
+  }
+}
+
 template <class T>
 void block(Layout to, Layout from, i64 lines, i64 items) {
   constexpr i64 size = sizeof(T), side = 16 / size;
   i64 whole_lines = 0, whole_items = 0;
   if constexpr (size > 1) {
     const bool gathers = from.line == size && to.item == size, scatters = to.line == size && from.item == size;
-    if (gathers || scatters) whole_lines = lines / side * side, whole_items = items / side * side;
-    // The inner loop follows the strided side's memory, which is the side that is not in the cache.
-    for (i64 item = 0; item < whole_items; item += side) {
-      const Layout& strided = gathers ? from : to;
-      for (i64 ahead = item + AHEAD; ahead < item + AHEAD + side; ahead++) {
-        const char* start = strided.data + ahead * strided.item;
-        for (i64 byte = 0; byte < lines * size; byte += 64) __builtin_prefetch(start + byte);
-      }
-      for (i64 line = 0; line < whole_lines; line += side) {
-        transpose<T>(to.data + line * to.line + item * to.item, gathers ? to.line : to.item,
-                     from.data + line * from.line + item * from.item, gathers ? from.item : from.line);
-      }
+    if (gathers || scatters) {
+      whole_lines = lines / side * side, whole_items = items / side * side;
+      gathers ? squares<T, true>(from, to, whole_lines, whole_items) : squares<T, false>(to, from, whole_lines, whole_items);
     }
   }
   if (whole_items < items) one_by_one<T>(to, from, 0, whole_lines, whole_items, items);

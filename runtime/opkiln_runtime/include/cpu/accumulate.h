@@ -61,10 +61,10 @@ struct Accumulators<Places<places...>, Reducers...> : Slot<places, Reducers>... 
   OK_FN Values only(B lanes, const Values& a) {
     return {{where(lanes, a.values[places], Reducers::identity())...}};
   }
+  OK_FN Values by_row(const Values& lanes) { return {{whole_row(Reducers{}, lanes.values[places])...}}; }
 
   OK_METHOD void absorb(const Values& block) { (Slot<places, Reducers>::absorb(block.values[places]), ...); }
   OK_METHOD Values by_lane() const { return {{Slot<places, Reducers>::lanes()...}}; }
-  OK_METHOD Values by_row() const { return {{whole_row(Reducers{}, Slot<places, Reducers>::lanes())...}}; }
 };
 
 }  // namespace ok::detail

@@ -64,6 +64,28 @@ OK_FN Halves to_halves(bf16, Floats x) {
 #endif
 }
 
+#if OK_AVX2
+// Within each half of the register.
+OK_FN Words shuffle_bytes(Words words, Words order) {
+  asm("vpshufb %2, %1, %0" : "=x"(words) : "x"(words), "x"(order));
+  return words;
+}
+
+// The same for two registers, in half the steps: their upper halves fill one register, and their lower another.
+OK_FN Vector<u16, 16> to_halves(bf16, Floats first, Floats second) {
+  const Words order = {0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
+  const Words a = shuffle_bytes((Words)first | (Words)(first != first), order);
+  const Words b = shuffle_bytes((Words)second | (Words)(second != second), order);
+  Vector<u16, 16> lower, upper, carry, rounded;
+  asm("vpunpcklqdq %2, %1, %0" : "=x"(lower) : "x"(a), "x"(b));
+  asm("vpunpckhqdq %2, %1, %0" : "=x"(upper) : "x"(a), "x"(b));
+  // The mean has one more bit than its terms: the carry out of lower + 0x7fff + (upper & 1).
+  asm("vpavgw %2, %1, %0" : "=x"(carry) : "x"(lower), "x"((upper & 1) | 0x7ffe));
+  asm("vpaddusw %2, %1, %0\n\tvpermq $0xd8, %0, %0" : "=x"(rounded) : "x"(upper), "x"(carry >> 15));
+  return rounded;
+}
+#endif
+
 OK_FN Floats from_halves(f16, Halves halves) {
   Floats x;
 #if OK_NEON

@@ -8,10 +8,12 @@
 #pragma once
 
 #define OK_METHOD inline __attribute__((always_inline))
+#define OK_LOOP OK_METHOD __attribute__((flatten))  // clang's flatten reaches only the calls in this very function
 #define OK_KERNEL static inline __attribute__((always_inline, flatten)) void
 
 #include "cpu/accumulate.h"
 #include "cpu/storage.h"
+#include "cpu/tables.h"
 #include "cpu/tile.h"
 #include "maths.h"
 
@@ -52,6 +54,23 @@ constexpr int STRIDE = ACROSS ? 1 : LANES;  // positions in a row that one vecto
 constexpr int WAYS = 4;                     // vectors in flight: one polynomial is a chain of dependent steps
 constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
 constexpr int MOST_KEPT = 2;
+// A small call would find its table out of the cache, and would not repay filling it.
+constexpr int LEAST_TILE_FOR_TABLE = 4096;
+
+template <int slots>
+static Tables<slots, OK_PARAMS> tables;
+
+// The sums of the results that have the mode TOTAL. In an array, g++ would clear the others too for each row.
+template <int place, bool = MODE<place> == TOTAL>
+struct Total : Accumulator<Sum> {};
+template <int place>
+struct Total<place, false> {};
+
+template <class>
+struct EveryTotal;
+template <int... places>
+struct EveryTotal<Places<places...>> : Total<places>... {};
+using RowTotals = EveryTotal<AllPlaces>;
 
 // With AVX-512 a mask costs nothing. Elsewhere a branch around it is cheaper.
 template <class T>
@@ -92,11 +111,13 @@ struct Cursor {
 // One vector's worth of a row. Its stores wait until all the vectors in flight have been loaded.
 class At {
  public:
-  OK_METHOD At(const detail::Cursor& row, i64 index, int count) : row(row), index(index), count(count) {}
+  OK_METHOD At(const detail::Cursor& row, i64 group, int way, int count)
+      : row(row), group(group), index(group + way * detail::STRIDE), count(count) {}
 
   template <int place>
   OK_METHOD F load() const {
     using namespace detail;
+    if (filled) return key;  // what goes into a table reads no other operand
     if constexpr (MODE<place> == VECTOR) {
       return load_some(row.address<place>(index), count);
     } else if constexpr (MODE<place> == SPLAT) {
@@ -113,7 +134,8 @@ class At {
     if constexpr (detail::ACROSS) {
       return row.splat[place] == num(index);  // rows this short are counted exactly
     } else {
-      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - index);
+      // Counted from the group's start, so that its vectors share the steps on the index.
+      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - group, int(index - group));
     }
   }
 
@@ -134,13 +156,27 @@ class At {
     return *row.kept(slot, index);
   }
 
+  // Where there is a table, the argument is dead code.
+  template <int slot>
+  OK_METHOD F look_up(F value) {
+    if (filled) found[slot] = value;
+    return slots ? detail::fetch<slot>(table, slots, patterns, detail::Counted<LANES>::Type{}) : value;
+  }
+
  private:
   friend class Row;
   const detail::Cursor& row;
-  i64 index;
+  i64 group, index;
   int count;
   F results[detail::OPERANDS], kept[detail::MOST_KEPT];
   bool stored[detail::OPERANDS] = {}, keeping[detail::MOST_KEPT] = {};
+  // For looking values up.
+  int slots = 0;
+  const Real* table;
+  const detail::Pattern* patterns;
+  // For filling a table.
+  bool filled = false;
+  F key, found[2];
 };
 
 class Row {
@@ -152,6 +188,7 @@ class Row {
     cursor.length = tile.width;
     cursor.kept_pitch = (tile.width + STRIDE - 1) / STRIDE;
     cursor.stream = tile.stream;
+    is_large = tile.rows * tile.width >= LEAST_TILE_FOR_TABLE;
   }
 
   // Moves to a row of the tile or, across, to the LANES rows that start there.
@@ -207,13 +244,13 @@ class Row {
 
   // A pass that reduces the terms which `body` gives for each element.
   template <class... Reducers, class Body>
-  OK_METHOD __attribute__((flatten)) Terms<sizeof...(Reducers)> reduce(Body body) {
+  OK_LOOP Terms<sizeof...(Reducers)> reduce(Body body) {
     using namespace detail;
     using Totals = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
     Totals totals;
+    auto block = Totals::identity();
     i64 index = 0;
-    while (index + WAYS * STRIDE <= cursor.length) {
-      auto block = Totals::identity();
+    for (;; totals.absorb(block), block = Totals::identity()) {
       for (const i64 end = block_end(index); index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
         At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
         const auto ta = body(a), tb = body(b), tc = body(c), td = body(d);
@@ -221,28 +258,50 @@ class Row {
         put_aside(a), put_aside(b), put_aside(c), put_aside(d);
         prefetch(index, AllPlaces{});
       }
-      totals.absorb(block);
+      if (index + WAYS * STRIDE > cursor.length) break;
     }
-    if (index < cursor.length) {
-      auto block = Totals::identity();
 #pragma GCC unroll 1
-      for (; index < cursor.length; index += STRIDE) {
-        At at = rest(index);
-        const auto term = body(at);
-        block = Totals::join(block, ACROSS ? term : Totals::only(first_lanes(at.count), term));
-        put_aside(at);
-      }
-      totals.absorb(block);
+    for (; index < cursor.length; index += STRIDE) {
+      At at = rest(index);
+      const auto term = body(at);
+      block = Totals::join(block, ACROSS ? term : Totals::only(first_lanes(at.count), term));
+      put_aside(at);
     }
+    if (cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
     passes++;
-    return ACROSS ? totals.by_lane() : totals.by_row();
+    return ACROSS ? block : Totals::by_row(block);
   }
 
   // The last pass, in which `body` stores the results that are as wide as the row.
   template <class Body>
-  OK_METHOD __attribute__((flatten)) void map(Body body) {
+  OK_METHOD void map(Body body) {
+    detail::RowTotals totals;
+    map_rest(body, totals, map_groups(body, totals));
+  }
+
+  // A map in which `slots` values depend only on the params and on the operand at `place`.
+  template <int place, int slots, class Body>
+  OK_LOOP void map_with_table(Body body) {
     using namespace detail;
-    Accumulator<Sum> totals[OPERANDS];
+    RowTotals totals;
+    const Real* table = nullptr;
+    if constexpr (!ACROSS && !OK_DOUBLE && MODE<place> == VECTOR && sizeof(Element<place>) == 2) {
+      if (is_large) table = tables<slots>.find(params, [&](Real* entries) { fill<place, slots>(body, entries); });
+    }
+    const auto looking_up = [&](At& at) __attribute__((flatten)) {
+      at.slots = slots, at.table = table, at.patterns = (const Pattern*)cursor.address<place>(at.index);
+      body(at);
+    };
+    map_rest(body, totals, table ? map_groups(looking_up, totals) : map_groups(body, totals));
+  }
+
+  int bad = -1;
+
+ private:
+  // Gives the position at which the whole groups of vectors end.
+  template <class Body>
+  OK_LOOP i64 map_groups(Body& body, detail::RowTotals& totals) {
+    using namespace detail;
     i64 index = 0;
     for (; index + WAYS * STRIDE <= cursor.length; index += WAYS * STRIDE) {
       At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
@@ -250,6 +309,12 @@ class Row {
       put_all(AllPlaces{}, totals, a, b, c, d);
       prefetch(index, AllPlaces{});
     }
+    return index;
+  }
+
+  template <class Body>
+  OK_LOOP void map_rest(Body& body, detail::RowTotals& totals, i64 index) {
+    using namespace detail;
 #pragma GCC unroll 1
     for (; index < cursor.length; index += STRIDE) {
       At at = rest(index);
@@ -259,9 +324,21 @@ class Row {
     put_totals(AllPlaces{}, totals);
   }
 
-  int bad = -1;
+  template <int place, int slots, class Body>
+  OK_LOOP void fill(Body& body, Real* entries) const {
+    using namespace detail;
+#pragma GCC unroll 1
+    for (int first = 0; first < PATTERNS; first += LANES) {
+      const auto patterns = counting<Vector<u16>>() + u16(first);
+      At at = full(0, 0);
+      at.filled = true, at.key = ok::load((const Element<place>*)&patterns);
+      body(at);
+      for (int slot = 0; slot < slots; slot++) {
+        for (int lane = 0; lane < LANES; lane++) entries[(first + lane) * slots + slot] = at.found[slot][lane];
+      }
+    }
+  }
 
- private:
   template <int place>
   OK_METHOD void seek_operand(const Tile& tile, i64 row) {
     using namespace detail;
@@ -282,12 +359,12 @@ class Row {
   }
 
   OK_METHOD At full(i64 index, int way) const {
-    return At(cursor, index + way * detail::STRIDE, detail::ACROSS ? cursor.rows : LANES);
+    return At(cursor, index, way, detail::ACROSS ? cursor.rows : LANES);
   }
 
   OK_METHOD At rest(i64 index) const {
     const i64 left = cursor.length - index;
-    return At(cursor, index, detail::ACROSS ? cursor.rows : left < LANES ? int(left) : LANES);
+    return At(cursor, index, 0, detail::ACROSS ? cursor.rows : left < LANES ? int(left) : LANES);
   }
 
   OK_METHOD void put_aside(const At& at) const {
@@ -315,24 +392,30 @@ class Row {
   }
 
   template <int... places, class... Ats>
-  OK_METHOD void put_all(detail::Places<places...>, detail::Accumulator<Sum>* totals, const Ats&... ats) const {
-    (put<places>(totals[places], ats...), ...);
+  OK_METHOD void put_all(detail::Places<places...>, detail::RowTotals& totals, const Ats&... ats) const {
+    (put<places>(totals, ats...), ...);
   }
 
   template <int place, class... Ats>
-  OK_METHOD void put(detail::Accumulator<Sum>& total, const Ats&... ats) const {
+  OK_METHOD void put(detail::Total<place>& total, const Ats&... ats) const {
     using namespace detail;
     constexpr Mode mode = place < OK_READS ? ABSENT : MODE<place>;
     if (!(ats.stored[place] && ...)) return;  // it is a per-row result
     if constexpr (mode == VECTOR) {
-      if (!ACROSS && sizeof...(ats) == WAYS && cursor.stream) {
-        (stream(cursor.address<place>(ats.index), ats.results[place]), ...);
+      if constexpr (!ACROSS && sizeof...(ats) == WAYS) {
+        put_group<place>(ats...);
       } else {
         (store_some(cursor.address<place>(ats.index), ats.results[place], ats.count), ...);
       }
     }
     if constexpr (mode == ADD) (add_to<place>(ats), ...);
     if constexpr (mode == TOTAL) total.absorb((where(first_lanes(ats.count), ats.results[place], num(0)) + ...));
+  }
+
+  template <int place>
+  OK_METHOD void put_group(const At& a, const At& b, const At& c, const At& d) const {
+    store_pair(cursor.address<place>(a.index), a.results[place], b.results[place], cursor.stream);
+    store_pair(cursor.address<place>(c.index), c.results[place], d.results[place], cursor.stream);
   }
 
   template <int place>
@@ -345,18 +428,19 @@ class Row {
   }
 
   template <int... places>
-  OK_METHOD void put_totals(detail::Places<places...>, const detail::Accumulator<Sum>* totals) const {
-    (put_total<places>(totals[places]), ...);
+  OK_METHOD void put_totals(detail::Places<places...>, const detail::RowTotals& totals) const {
+    (put_total<places>(totals), ...);
   }
 
   template <int place>
-  OK_METHOD void put_total(const detail::Accumulator<Sum>& total) const {
+  OK_METHOD void put_total(const detail::Total<place>& total) const {
     if constexpr (detail::MODE<place> == TOTAL) store_one(cursor.address<place>(0), sum_lanes(total.lanes()));
   }
 
   detail::Cursor cursor;
   Real params[OK_PARAMS + 1];
   int passes;
+  bool is_large;
 };
 
 OK_KERNEL run(Row& row);

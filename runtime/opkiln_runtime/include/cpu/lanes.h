@@ -111,9 +111,22 @@ OK_FN F at_most(F x, F high) {
 #endif
 }
 
+namespace detail {
+
+// Without masks, setting every bit is quicker than choosing.
+OK_FN F or_nan_of(F x, F other) {
+#if OK_AVX512
+  return where(other == other, x, other);
+#else
+  return from_bits(to_bits(x) | (Bits)(other != other));
+#endif
+}
+
+}  // namespace detail
+
 // NaN from either side comes out.
-OK_FN F maximum(F a, F b) { return where(b == b, at_least(a, b), b); }
-OK_FN F minimum(F a, F b) { return where(b == b, at_most(a, b), b); }
+OK_FN F maximum(F a, F b) { return detail::or_nan_of(at_least(a, b), b); }
+OK_FN F minimum(F a, F b) { return detail::or_nan_of(at_most(a, b), b); }
 
 OK_FN F div(F a, F b) { return a / b; }
 
@@ -231,7 +244,11 @@ static __attribute__((noinline, cold)) F library_sine(B chosen, F x, F others) {
 
 OK_FN F lane_numbers() { return detail::counting<F>(); }
 OK_FN B first_lanes(int count) { return detail::counting<B>() < count; }
-OK_FN B lane_is(long long lane) { return detail::counting<B>() == (u64(lane) < LANES ? int(lane) : -1); }
+
+// With the lanes numbered from `first` on.
+OK_FN B lane_is(long long lane, int first = 0) {
+  return detail::counting<B>() + first == (u64(lane) < 1 << 30 ? int(lane) : -1);
+}
 
 // Each gives its result in every lane, and combines the lanes in a fixed order.
 OK_FN F sum_lanes(F x) { return detail::across_lanes<detail::add>(x); }

@@ -112,6 +112,7 @@ OK_FN void write_streaming(void* to, Values values) {
     write(to, values);
   } else {
     auto* span = (Span<sizeof(Values)>*)to;
+    static_assert(sizeof *span == sizeof values);  // clang refuses an operand whose type it has not yet needed
 #if OK_NEON
     write(span, values);
 #elif OK_SSE2

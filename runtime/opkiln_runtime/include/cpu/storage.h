@@ -183,6 +183,27 @@ OK_FN void stream(T* to, F x) {
   }
 }
 
+// Two neighbouring vectors, stored or streamed.
+template <class T>
+OK_FN void store_pair(T* to, F first, F second, bool streaming) {
+  streaming ? (stream(to, first), stream(to + LANES, second)) : (store(to, first), store(to + LANES, second));
+}
+
+#if OK_AVX2 && !OK_DOUBLE
+OK_FN void store_pair(bf16* to, F first, F second, bool streaming) {
+  const auto halves = detail::to_halves(bf16{}, first, second);
+  streaming ? detail::write_streaming(to, halves) : detail::write(to, halves);
+}
+
+// Two steps fewer than widening what has been loaded.
+OK_FN F load(const bf16* from) {
+  using namespace detail;
+  Words words;
+  asm("vbroadcasti128 %1, %0" : "=x"(words) : "m"(*(const Span<16>*)from));
+  return (F)shuffle_bytes(words, counting<Words>() * 0x02020000 + 0x0100ffff);
+}
+#endif
+
 OK_FN void stream_fence() {
 #if !OK_NEON
   asm volatile("sfence" ::: "memory");

@@ -43,6 +43,11 @@ class At {
     return value;
   }
 
+  template <int slot>
+  OK_METHOD F look_up(F value) const {
+    return value;
+  }
+
  private:
   friend class Row;
   F values[detail::OPERANDS];
@@ -138,6 +143,12 @@ class Row {
         if (leads() && cursor.columns) *cursor.start<place.value>() = total;
       }
     });
+  }
+
+  // Here computing keeps up with memory, so there are no tables.
+  template <int place, int slots, class Body>
+  OK_METHOD void map_with_table(Body body) {
+    map(body);
   }
 
   // Whether this launch has made its pass over a split row.
