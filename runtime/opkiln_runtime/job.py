@@ -17,6 +17,8 @@ from .dtypes import FLOAT64, DType
 from .hints import Shape
 from .shapes import Placed, Space
 
+_MOST_PLANS = 512  # for each kernel; a plan is a few hundred bytes
+
 
 class Source(NamedTuple):
     """A kernel's code: `folder/_cpu/stem.cpp`, or `folder/_cuda/stem.cu`."""
@@ -88,6 +90,12 @@ class Loop(NamedTuple):
         """Whether there is nothing to launch."""
         writes = [view for view in self.views[self.source.reads :] if view]
         return not writes or 0 in self.shape[:-1] or not (self.shape[-1] or any(v.per_row for v in writes))
+
+
+def keep_plan(plans: dict[Any, Any], key: object, plan: object) -> None:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
 
 
 def dense_strides(shape: Sequence[int], item_size: int, order: Sequence[int] | None = None) -> Shape:

@@ -57,11 +57,12 @@ def test_results_lie_in_memory_as_pytorchs_do():
 
 
 def test_a_call_allocates_its_result_from_pytorch_and_nothing_else():
-    x = leaf(64, 64).detach().T
-    ot.gelu(x)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        y = ot.gelu(x)
-    assert [(e.name, e.cpu_memory_usage) for e in run.events()] == [("aten::empty_strided", y.nbytes)]
+    x = torch.randn(37, 53).T
+    for _ in ("planned", "repeated"):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            y = ot.gelu(x)
+        sizes = [event.self_cpu_memory_usage for event in profile.events()]
+        assert [size for size in sizes if size] == [y.nbytes]
 
 
 def test_storage_can_still_be_resized_as_fsdp_needs():

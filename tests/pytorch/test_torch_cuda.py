@@ -134,7 +134,7 @@ def test_a_loss_counts_its_targets_without_waiting_for_the_device(stand_in, gpu)
     )
     call = (-100.0, 0.0), (-1, False, None, "mean")
     with stand_in.record() as record:
-        _, (loss, *_) = operator.forward.launcher.run_counted(operator.counter.launcher, inputs, *call)
+        loss, *_ = operator.forward.launcher.run(inputs + operator.counter.launcher.run(inputs, *call), *call)
     assert record.syncs == []
     close(loss.cpu(), F.cross_entropy(logits, target))
 

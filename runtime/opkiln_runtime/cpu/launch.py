@@ -12,15 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..dtypes import DType
-from ..job import Job, Source
+from ..job import Job, Source, keep_plan
 from . import compiler, native
 from .processor import instruction_set
 from .tiling import Variant, round_up, tile
 
 if TYPE_CHECKING:
     from ..kernel import Kernel
-
-_MOST_PLANS = 512  # for each kernel; a plan is a few hundred bytes
 
 
 def launch(
@@ -39,14 +37,20 @@ def launch(
     key = launcher.key(operands, out, **options)
     plan = plan or kernel.plans.get(key) or make_plan(kernel.job(operands, outs, options), options)
     if key is not None and key not in kernel.plans:
-        if len(kernel.plans) >= _MOST_PLANS:
-            kernel.plans.clear()
-        kernel.plans[key] = plan
+        keep_plan(kernel.plans, key, plan)
         kernel.run = launcher.bind((kernel.plans, kernel.general))
     results = launcher.execute(plan, operands, params, out)
     if type(results) is int:
         raise kernel.bad_index(results, operands, params, options)
     return results if kernel.writes > 1 else (results,)
+
+
+def kept_plan(
+    kernel: Kernel, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]
+) -> bytes | None:
+    """The plan of a call that has just been made, for another way in than `kernel.run`."""
+    entry = native.loaded and kernel.plans.get(native.loaded.key(operands, out, **options))
+    return entry[0] if entry else None
 
 
 def _plan_while_loading(job: Job, options: Mapping[str, Any]) -> tuple[Any, ...]:

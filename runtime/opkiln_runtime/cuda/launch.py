@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import anomaly, guards
 from ..arrays import Like, extent, is_cupy
 from ..cpu import native
+from ..job import keep_plan
 from . import devices
 from .alignment import aligned, assign, is_unaligned
 from .plans import Plan
@@ -15,7 +16,6 @@ from .plans import Plan
 if TYPE_CHECKING:
     from ..kernel import Kernel
 
-_MOST_PLANS = 512  # for each kernel
 _NUMBERS = frozenset((float, int))
 
 # Two places among a call's operands and `out` arrays, the open range of the distance between their
@@ -45,9 +45,8 @@ def launch(
         job = kernel.job(operands, outs, options)
         plan = Plan(job, kernel.reads, device, misaligned)
         presets = [(slot, plan.presets[slot]) for slot, value in enumerate(operands) if value is None]
-        if len(kernel.plans) >= _MOST_PLANS:
-            kernel.plans.clear()
-        entry = kernel.plans[key] = plan, presets, _hazards(arrays, len(operands), job.allows_in_place)
+        entry = plan, presets, _hazards(arrays, len(operands), job.allows_in_place)
+        keep_plan(kernel.plans, key, entry)
         _open_short_cut(kernel, ndarray)
     plan, presets, _ = entry
     for slot, number in presets:

@@ -3,6 +3,8 @@
     a call (operators) -> eager: a plain autograd.Function      -> launch -> the kernel, on views (memory)
                        -> traced or transformed: (registered) --^
 
+A small call on CPU tensors whose layout `launch` has met before goes by way of `shortcut`.
+
 The names below are for generated code, and stay as they are for as long as the generator's version is served.
 """
 

@@ -4,7 +4,6 @@ A registered op costs tens of microseconds a call. These go straight to the laun
 `autograd.Function` if they need a gradient.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -46,9 +45,11 @@ class Eager:
         plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
         self._may_be_numbers = plain if len(op.inputs) > 1 else []
         # A forward with its backward.
-        self._with_statistics = self._without_statistics = forward.launcher, backward
+        self._without_statistics = forward.launcher, backward
+        self._with_statistics: tuple[Launcher, RegisteredBackward] | None = None
         if kernels.saving is not kernels.forward:
             recomputing = RegisteredBackward(kernels.backward, kernels, backward.reads, version)
+            self._with_statistics = self._without_statistics
             self._without_statistics = Launcher(kernels.forward), recomputing
 
         def differentiate(ctx: Any, *grads: Any) -> Any:  # compiled autograd traces functions, not methods
@@ -58,45 +59,36 @@ class Eager:
         # `Function.apply` only prepares for transforms, and would double the cost.
         self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def run(self, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings) -> Any:
-        launcher = self._without_statistics[0]
+    def run(self, inputs: tuple[Any, ...], params: tuple[float, ...], settings: Settings) -> Any:
         if self._is_loss:
-            results = self._run_loss(launcher, inputs, params, settings)[1]
-        else:
-            results = launcher.run(inputs, params, settings)
+            inputs += self._count(inputs, params, settings)
+        results = self._without_statistics[0].run(inputs, params, settings)
         return results[0] if self._results == 1 else tuple(results)
 
-    def _run_loss(
-        self, launcher: Launcher, inputs: Sequence[Any], params: tuple[float, ...], settings: Settings
-    ) -> tuple[Any, list[Any]]:
-        """Its count, if it needs one, and its results."""
+    def _count(self, inputs: tuple[Any, ...], params: tuple[float, ...], settings: Settings) -> tuple[Any]:
+        """A loss's last operand."""
         if self._counter is None or settings[3] != "mean":
-            return None, launcher.run((*inputs, None), params, settings)
-        return launcher.run_counted(self._counter.launcher, inputs, params, settings)
+            return (None,)
+        return (self._counter.launcher.run(inputs, params, settings)[0],)
 
     def _record(self, ctx: Any, *arguments: Any) -> Any:
         inputs, (params, settings) = arguments[:-1], arguments[-1]
-        launcher, backward = self._with_statistics
-        if backward is not self._without_statistics[1]:
-            first = inputs[0]
-            if type(first) not in NOT_TENSORS and first.numel() < FEWEST_FOR_STATISTICS:
-                launcher, backward = self._without_statistics
+        launcher, backward = self._without_statistics
+        first = inputs[0]
+        if self._with_statistics and (type(first) in NOT_TENSORS or first.numel() >= FEWEST_FOR_STATISTICS):
+            launcher, backward = self._with_statistics
         if self._is_loss:
-            count, results = self._run_loss(launcher, inputs, params, settings)
-            saved = [*inputs, count, *results[self._results :]]
-        else:
-            results = launcher.run(inputs, params, settings)
-            saved = [*inputs, *results[self._results :]]
+            inputs += self._count(inputs, params, settings)
+        results = launcher.run(inputs, params, settings)
+        saved = [*inputs, *results[self._results :]]
 
         needs = ctx.needs_input_grad
         wanted, unread = self._savings.get(needs) or self._plan_saving(needs)
         others: dict[int, Any] = {}  # what PyTorch need not keep, or cannot
         for slot in unread:
             if type(value := saved[slot]) not in NOT_TENSORS:
-                others[slot], saved[slot] = (
-                    _new_tuple(Outline, (value.shape, value.dtype, value.device)),
-                    None,
-                )
+                others[slot] = _new_tuple(Outline, (value.shape, value.dtype, value.device))
+                saved[slot] = None
         for slot in self._may_be_numbers:
             if type(value := saved[slot]) is float:
                 others[slot], saved[slot] = value, None
@@ -129,9 +121,9 @@ class Eager:
                 value = Like(tuple(value.shape), to_numpy(value.dtype)) if is_direct else value.stand_in()
             operands[slot] = value
         if not is_direct:
-            tensors, call = describe(operands[:count], params, settings, wanted)
+            tensors, call = describe(operands[:count], [*map(float, params)], settings, wanted)
             return (*backward.input_gradients([*tensors, *operands[count:]], call), None)
-        results = backward.launcher.run(operands, params, settings, wanted)
+        results = backward.launcher.run(tuple(operands), params, settings, wanted)
         for slot, grad in zip(self._kernels.backward.floats, results, strict=True):
             found[slot] = grad
         return tuple(found)

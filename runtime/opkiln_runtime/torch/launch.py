@@ -1,15 +1,16 @@
 """Runs a kernel on tensors, without a copy, into results from PyTorch's allocator."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..arrays import Like
+from ..cpu import kept_plan
 from ..dtypes import DType
 from ..hints import Array, Shape
-from ..job import Output, dense_strides
+from ..job import Output, dense_strides, keep_plan
 from ..kernel import Kernel, Options
 from ..shapes import Space
 from .layout import NOT_TENSORS, Settings, Wanted, common_device, kernel_options, result_layouts, to_numpy
@@ -23,8 +24,7 @@ from .memory import (
     require_memory,
     with_zeros_in_memory,
 )
-
-_MOST_PLANS = 512
+from .shortcut import Shortcut
 
 
 class _Direct(Kernel):
@@ -71,7 +71,11 @@ class _Plan(NamedTuple):
     operands: list[tuple[int, Shape, Shape, DType, int]]
     results: list[_Buffer | None]
     options: dict[str, Any]
-    followers: dict["Launcher", "_Plan"]  # a count's: the plans of the losses that read it
+    takes_short_cut: bool  # a large result gains nothing from it, and needs its huge pages
+
+
+def _as_out(views: Sequence[Any]) -> Any:
+    return tuple(views) if len(views) > 1 else views[0]
 
 
 class Launcher:
@@ -80,45 +84,39 @@ class Launcher:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = _Direct(kernel)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._shortcut: Shortcut | None = None
+        self.run: Callable[..., list[Any]] = self._plan_and_run
 
-    def run(
+    def _plan_and_run(
         self, operands: Sequence[Any], params: tuple[float, ...], settings: Settings, wanted: Wanted = None
     ) -> list[Any]:
         """A tensor or None for each result. An operand is a tensor, a float, a `Like` or None."""
         plan = self._plan(operands, settings, wanted)
         arrays = self._views(plan, operands)
         if arrays is None:
-            return self.run(self._in_memory(operands), params, settings, wanted)
-        return self._into_new(plan, arrays, params)[0]
-
-    def run_counted(
-        self, counter: "Launcher", inputs: Sequence[Any], params: tuple[float, ...], settings: Settings
-    ) -> tuple[Any, list[Any]]:
-        """A loss's count, and its results. The two kernels share one look at the inputs."""
-        first = counter._plan(inputs, settings, None)
-        arrays = counter._views(first, inputs)
-        if arrays is None:
-            return self.run_counted(counter, counter._in_memory(inputs), params, settings)
-        (count,), outs = counter._into_new(first, arrays, params)
-        plan = first.followers.get(self)
-        if plan is None:
-            plan = first.followers[self] = self._plan((*inputs, count), settings, None)
-        return count, self._into_new(plan, arrays + outs, params)[0]
+            return self._plan_and_run(self._in_memory(operands), params, settings, wanted)
+        results, out = self._allocate(plan)
+        self._launch(plan, arrays, params, out)
+        if plan.takes_short_cut and (steps := kept_plan(self.kernel, arrays, out, plan.options)):
+            self._shortcut = self._shortcut or Shortcut(self._plan_and_run)
+            self._shortcut.learn(operands, settings, wanted, steps, results)
+            self.run = self._shortcut.run
+        return results
 
     def update(self, operands: Sequence[Any], params: tuple[float, ...], written: Sequence[int]) -> None:
         """Runs an elementwise kernel whose results replace the operands in the slots `written`.
 
         The caller has passed each to `require_memory`, so that it can refuse before its first update.
         """
-        device, kind, tensors, _, options, _ = self._plan(operands, (None, False, None, "none"), None)
-        if kind != "meta":
-            view = host_view if kind == "cpu" else device_view
+        plan = self._plan(operands, (None, False, None, "none"), None)
+        if plan.kind != "meta":
+            view = host_view if plan.kind == "cpu" else device_view
             arrays = [
-                view(operands[slot], shape, strides, dtype) for slot, shape, strides, dtype, _ in tensors
+                view(operands[slot], shape, steps, dtype) for slot, shape, steps, dtype, _ in plan.operands
             ]
-            self._launch(device, kind, arrays, params, [arrays[slot] for slot in written], options)
+            self._launch(plan, tuple(arrays), params, _as_out([arrays[slot] for slot in written]))
 
-    def _views(self, plan: _Plan, operands: Sequence[Any]) -> list[Any] | None:
+    def _views(self, plan: _Plan, operands: Sequence[Any]) -> tuple[Any, ...] | None:
         """The operands with arrays for tensors, or None if the values of one are not in its memory."""
         arrays = list(operands)
         if plan.kind != "meta":
@@ -133,7 +131,7 @@ class Launcher:
                 ):
                     return None
                 arrays[slot] = view(tensor, shape, byte_strides, dtype)
-        return arrays
+        return tuple(arrays)
 
     def _in_memory(self, operands: Sequence[Any]) -> list[Any]:
         """The operands with their values in memory. PyTorch keeps some negatives as a flag."""
@@ -145,13 +143,13 @@ class Launcher:
                 real[slot] = tensor.resolve_neg()
         return real
 
-    def _into_new(self, plan: _Plan, arrays: list[Any], params: Any) -> tuple[list[Any], list[Any]]:
-        """Launches into new tensors. Gives them, and their views."""
-        device, kind, _, buffers, options, _ = plan
+    def _allocate(self, plan: _Plan) -> tuple[list[Any], Any]:
+        """New tensors for the results, and their views as a kernel's `out`."""
+        device, kind = plan.device, plan.kind
         view = host_view if kind == "cpu" else device_view
         results: list[Any] = []
         outs: list[Any] = []
-        for buffer in buffers:
+        for buffer in plan.results:
             result = out = None
             if buffer is not None:
                 shape, strides, dtype, byte_strides, array_dtype, is_large = buffer
@@ -162,27 +160,16 @@ class Launcher:
                     ask_for_huge_pages(result)
             results.append(result)
             outs.append(out)
-        if kind != "meta":
-            self._launch(device, kind, arrays, params, outs, options)
-        return results, outs
+        return results, _as_out(outs)
 
-    def _launch(
-        self,
-        device: torch.device,
-        kind: str,
-        arrays: list[Any],
-        params: Any,
-        outs: list[Any],
-        options: Options,
-    ) -> None:
-        out = tuple(outs) if len(outs) > 1 else outs[0]
-        if out is None:
+    def _launch(self, plan: _Plan, arrays: tuple[Any, ...], params: tuple[float, ...], out: Any) -> None:
+        if out is None or plan.kind == "meta":
             return
-        if kind == "cpu":
-            self.kernel.run(tuple(arrays), params, out, **options)
+        if plan.kind == "cpu":
+            self.kernel.run(arrays, params, out, **plan.options)
         else:
-            with on_current_stream(self.kernel.op.name, device):
-                self.kernel.run(tuple(arrays), params, out, **options)
+            with on_current_stream(self.kernel.op.name, plan.device):
+                self.kernel.run(arrays, params, out, **plan.options)
 
     def _plan(self, operands: Sequence[Any], settings: Settings, wanted: Wanted) -> _Plan:
         parts: list[Any] = [settings, wanted]
@@ -199,9 +186,8 @@ class Launcher:
         key = tuple(parts)
         plan = self._plans.get(key)
         if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._make_plan(operands, kernel_options(self.kernel, settings, wanted))
+            plan = self._make_plan(operands, kernel_options(self.kernel, settings, wanted))
+            keep_plan(self._plans, key, plan)
         return plan
 
     def _make_plan(self, operands: Sequence[Any], options: dict[str, Any]) -> _Plan:
@@ -216,4 +202,5 @@ class Launcher:
                 buffer = _Buffer.of(tuple(value.shape), value.stride(), value.dtype)
                 reach = reach_of(buffer.shape, buffer.strides)
                 tensors.append((slot, buffer.shape, buffer.byte_strides, buffer.array_dtype, reach))
-        return _Plan(device, device.type, tensors, results, options, {})
+        is_small = not any(result and result.is_large for result in results)
+        return _Plan(device, device.type, tensors, results, options, is_small and device.type == "cpu")

@@ -50,16 +50,17 @@ class Operator:
         # Above rank 2, PyTorch's function of the same name may default to another dim, as softmax does.
         has_classes = any(role.kind == "index" for role in op.inputs)
         has_namesake = hasattr(torch.nn.functional, op.name)
-        self._needs_dim = has_namesake if op.axis == "one" else op.axis == "last" and has_classes
+        needs_dim = has_namesake if op.axis == "one" else op.axis == "last" and has_classes
+        plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
+        self._need_dim = plain if needs_dim else []
         self._is_pinned = op.axis == "last" and not has_classes
         # PyTorch's norms run over all the dims of their weights.
         weights = [slot for slot, role in enumerate(op.inputs) if role.kind == "weight"]
         self._row_weights = weights if op.axis == "last" else []
         # A loss that broadcasts its target is nearly always a mistake, at which PyTorch raises or warns.
-        plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
         self._same_shaped = plain if op.loss and len(plain) > 1 else []
 
-    def __call__(
+    def call(
         self,
         inputs: tuple[Any, ...],
         params: tuple[Any, ...],
@@ -70,15 +71,16 @@ class Operator:
     ) -> Any:
         needs_gradient, is_plain, is_checked = False, True, True
         for slot, value in enumerate(inputs):
-            if isinstance(value, Tensor):
+            if type(value) in PLAIN_TENSORS:
                 needs_gradient = needs_gradient or value.requires_grad
-                is_plain = is_plain and type(value) in PLAIN_TENSORS
+            elif isinstance(value, Tensor):
+                is_plain = False
             elif value is not None or not self._is_optional[slot]:
                 is_checked = False
         if not is_checked:
             inputs = self._checked_inputs(inputs)
         for value in params:
-            if type(value) is not float:
+            if type(value) is not float and type(value) is not int:
                 params = self._checked_params(params)
                 break
         settings: Settings = (None, False, None, "none")
@@ -86,7 +88,7 @@ class Operator:
             settings = self._checked_settings(inputs, dim, keepdim, dtype, reduction)
 
         if not (is_plain and is_eager()):
-            return self._call_registered(inputs, params, settings)
+            return self._call_registered(inputs, self._checked_params(params), settings)
         if needs_gradient and torch.is_grad_enabled():
             return self._eager.apply(*inputs, (params, settings))
         return self._eager.run(inputs, params, settings)
@@ -151,13 +153,12 @@ class Operator:
                 return tuple([self._integer(one) for one in dim])
         if dim is not None:
             return self._integer(dim)
-        if self._needs_dim:
-            for role, value in zip(self._op.inputs, inputs, strict=True):
-                if role.kind == "plain" and isinstance(value, Tensor) and value.ndim > 2:
-                    raise ValueError(
-                        f"{self._name}: dim must be given when {role.name} has more than 2 dims, got shape "
-                        f"{tuple(value.shape)}; PyTorch's default there is not the last dim"
-                    )
+        for slot in self._need_dim:
+            if isinstance(value := inputs[slot], Tensor) and value.ndim > 2:
+                raise ValueError(
+                    f"{self._name}: dim must be given when {self._op.inputs[slot].name} has more than 2 "
+                    f"dims, got shape {tuple(value.shape)}; PyTorch's default there is not the last dim"
+                )
         for slot in self._row_weights:
             if (weight := inputs[slot]) is not None and weight.ndim > 1:
                 raise ValueError(

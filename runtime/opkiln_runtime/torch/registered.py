@@ -92,9 +92,8 @@ class Registered:
     def _run(self, *arguments: Any) -> Any:
         tensors, call = self._split(arguments)
         op = self.kernel.op
-        results = self.launcher.run(
-            self.operands(tensors, call), call.params(op), call.settings(op), tuple(call.wanted) or None
-        )
+        operands = tuple(self.operands(tensors, call))
+        results = self.launcher.run(operands, call.params(op), call.settings(op), tuple(call.wanted) or None)
         return self._returned(results, tensors)
 
     def _fake(self, *arguments: Any) -> Any:

@@ -12,7 +12,7 @@ def abs(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``abs(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="bb154030db13d206", reads=[(0,)])

@@ -12,7 +12,7 @@ def add(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Tensor:
 
     Formula: ``x + y``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="f4081d4a0d9d5f6e", reads=[(), ()])

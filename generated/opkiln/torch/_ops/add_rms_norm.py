@@ -22,7 +22,7 @@ def add_rms_norm(
         total = x + residual
         y = rms_norm(total, weight, eps)
     """
-    return _OPERATOR((x, residual, weight), (eps,), dim=dim)
+    return _OPERATOR.call((x, residual, weight), (eps,), dim=dim)
 
 
 _OPERATOR = _bridge.operator(

@@ -21,7 +21,7 @@ def binary_cross_entropy_with_logits(
         certain = wrong == 0 and abs(logits) == inf
         where(certain, 0, wrong * logits) + softplus(where(logits < 0, logits, -logits))
     """
-    return _OPERATOR((logits, target), (), reduction=reduction)
+    return _OPERATOR.call((logits, target), (), reduction=reduction)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="4e3ed4da4b1e6a3c", reads=[(0, 1), (0, 1)])

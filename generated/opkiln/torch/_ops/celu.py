@@ -13,7 +13,7 @@ def celu(x: _bridge.Tensor, alpha: float = 1.0) -> _bridge.Tensor:
     Formula: ``where(x > 0, x, alpha * expm1(x / alpha))``
     """
     _native._check_alpha(alpha)
-    return _OPERATOR((x,), (alpha,))
+    return _OPERATOR.call((x,), (alpha,))
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="e576994560fea1c9", reads=[(0,)])

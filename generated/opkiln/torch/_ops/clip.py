@@ -16,7 +16,7 @@ def clip(
 
     Formula: ``clip(x, low, high)``
     """
-    return _OPERATOR((x, low, high), ())
+    return _OPERATOR.call((x, low, high), ())
 
 
 _OPERATOR = _bridge.operator(

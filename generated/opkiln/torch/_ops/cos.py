@@ -12,7 +12,7 @@ def cos(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``cos(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="693c47184df8683f", reads=[(0,)])

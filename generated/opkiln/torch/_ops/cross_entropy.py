@@ -26,7 +26,7 @@ def cross_entropy(
         log_total - (1 - label_smoothing) * pick(z, target) - label_smoothing * mean(z)
     """
     _native._check_label_smoothing(label_smoothing)
-    return _OPERATOR((logits, target), (ignore_index, label_smoothing), dim=dim, reduction=reduction)
+    return _OPERATOR.call((logits, target), (ignore_index, label_smoothing), dim=dim, reduction=reduction)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="659dec1214a973eb", reads=[(0, 1)])

@@ -12,7 +12,7 @@ def div(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Tensor:
 
     Formula: ``x / y``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="8bc786c5b0a406ff", reads=[(1,), (0, 1)])

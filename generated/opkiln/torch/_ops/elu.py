@@ -12,7 +12,7 @@ def elu(x: _bridge.Tensor, alpha: float = 1.0) -> _bridge.Tensor:
 
     Formula: ``where(x > 0, x, alpha * expm1(x))``
     """
-    return _OPERATOR((x,), (alpha,))
+    return _OPERATOR.call((x,), (alpha,))
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="c4b5e8b402321377", reads=[(0,)])

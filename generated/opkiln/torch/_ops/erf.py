@@ -12,7 +12,7 @@ def erf(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``erf(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="387d6d8da5af481f", reads=[(0,)])

@@ -12,7 +12,7 @@ def erfc(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``erfc(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="a90f4b2506cae774", reads=[(0,)])

@@ -12,7 +12,7 @@ def exp(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``exp(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="fd40674ecbf113b5", reads=[(0,)])

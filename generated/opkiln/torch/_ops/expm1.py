@@ -12,7 +12,7 @@ def expm1(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``expm1(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="1dd3549ac16e0b77", reads=[(0,)])

@@ -12,7 +12,7 @@ def floor(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``floor(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="ab3d8611a1674b1f", reads=[()])

@@ -17,7 +17,7 @@ def geglu(
 
     Formula: ``gelu(gate, approximate) * up``
     """
-    return _OPERATOR[approximate]((gate, up), ())
+    return _OPERATOR[approximate].call((gate, up), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="573f6973131ebaf5", reads=[(0, 1), (0,)])

@@ -15,7 +15,7 @@ def gelu(x: _bridge.Tensor, approximate: str = "none") -> _bridge.Tensor:
         u = x * (sqrt(8 / pi) + sqrt(8 / pi) * 0.044715 * (x * x))
         x * (sigmoid(u) if approximate == 'tanh' else ndtr(x))
     """
-    return _OPERATOR[approximate]((x,), ())
+    return _OPERATOR[approximate].call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="c3cc43d910b377b6", reads=[(0,)])

@@ -12,7 +12,7 @@ def hardsigmoid(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``where(x <= -3, 0, where(x >= 3, 1, (x + 3) / 6))``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="61ab44538233dc14", reads=[(0,)])

@@ -12,7 +12,7 @@ def hardswish(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``where(x <= -3, 0, where(x >= 3, x, x * (x + 3) / 6))``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="49a6716412ac135f", reads=[(0,)])

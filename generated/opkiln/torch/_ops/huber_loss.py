@@ -22,7 +22,7 @@ def huber_loss(
         where(abs(error) <= delta, 0.5 * error ** 2, delta * (abs(error) - 0.5 * delta))
     """
     _native._check_delta(delta)
-    return _OPERATOR((x, target), (delta,), reduction=reduction)
+    return _OPERATOR.call((x, target), (delta,), reduction=reduction)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="ef4a4fe59fe143b8", reads=[(0, 1), (0, 1)])

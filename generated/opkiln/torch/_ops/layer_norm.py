@@ -25,7 +25,7 @@ def layer_norm(
         scale = rsqrt(where(variance < 0, 0, variance) + eps)
         (d - residue) * scale * weight + bias
     """
-    return _OPERATOR((x, weight, bias), (eps,), dim=dim)
+    return _OPERATOR.call((x, weight, bias), (eps,), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="6eaed53f3c81a2fd", reads=[(0, 1), (0,), ()])

@@ -12,7 +12,7 @@ def leaky_relu(x: _bridge.Tensor, negative_slope: float = 0.01) -> _bridge.Tenso
 
     Formula: ``where(x >= 0, x, negative_slope * x)``
     """
-    return _OPERATOR((x,), (negative_slope,))
+    return _OPERATOR.call((x,), (negative_slope,))
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="7090c9465a755868", reads=[(0,)])

@@ -12,7 +12,7 @@ def log(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``log(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="2b5c749c3b7eedbd", reads=[(0,)])

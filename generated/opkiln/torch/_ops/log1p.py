@@ -12,7 +12,7 @@ def log1p(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``log1p(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="93bdb4d7e87e63e0", reads=[(0,)])

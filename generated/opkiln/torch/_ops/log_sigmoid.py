@@ -12,7 +12,7 @@ def log_sigmoid(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``-softplus(-x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="71dcc7607c002633", reads=[(0,)])

@@ -22,7 +22,7 @@ def log_softmax(
         log_total = log1p(sum(exp(z) - top) + (sum(top) - 1))
         z - log_total
     """
-    return _OPERATOR((x,), (), dim=dim, dtype=dtype)
+    return _OPERATOR.call((x,), (), dim=dim, dtype=dtype)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="c32c2f30a5255c65", reads=[(0,)])

@@ -17,7 +17,7 @@ def log_softmax_backward_from_output(
 
     Formula: ``grad - exp(y) * sum(grad)``
     """
-    return _OPERATOR((y, grad), (), dim=dim)
+    return _OPERATOR.call((y, grad), (), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="58360894e381d7e7", reads=[(0, 1), (0,)])

@@ -19,7 +19,7 @@ def logsumexp(x: _bridge.Tensor, dim: int | None = None) -> _bridge.Tensor:
         log_total = log1p(sum(exp(z) - top) + (sum(top) - 1))
         shift + log_total
     """
-    return _OPERATOR((x,), (), dim=dim)
+    return _OPERATOR.call((x,), (), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="423924dcf1548b31", reads=[(0,)])

@@ -20,7 +20,7 @@ def max(
     Formula: ``max(x)``
     """
     _bridge.require_values_only("max", dim, indices)
-    return _OPERATOR((x,), (), dim=dim, keepdim=keepdim)
+    return _OPERATOR.call((x,), (), dim=dim, keepdim=keepdim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="d5360d1a337d90f8", reads=[(0,)])

@@ -12,7 +12,7 @@ def maximum(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Ten
 
     Formula: ``maximum(x, y)``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="e24b9d44bcb5094e", reads=[(0, 1), (0, 1)])

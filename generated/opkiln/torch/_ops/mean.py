@@ -13,7 +13,7 @@ def mean(x: _bridge.Tensor, dim: _rt.Axes = None, keepdim: bool = False) -> _bri
 
     Formula: ``mean(x)``
     """
-    return _OPERATOR((x,), (), dim=dim, keepdim=keepdim)
+    return _OPERATOR.call((x,), (), dim=dim, keepdim=keepdim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="c8e06db2af4a61e1", reads=[()])

@@ -20,7 +20,7 @@ def min(
     Formula: ``min(x)``
     """
     _bridge.require_values_only("min", dim, indices)
-    return _OPERATOR((x,), (), dim=dim, keepdim=keepdim)
+    return _OPERATOR.call((x,), (), dim=dim, keepdim=keepdim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="79dc097fbcefd5df", reads=[(0,)])

@@ -12,7 +12,7 @@ def minimum(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Ten
 
     Formula: ``minimum(x, y)``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="28ff360073fc0076", reads=[(0, 1), (0, 1)])

@@ -17,7 +17,7 @@ def mish(x: _bridge.Tensor) -> _bridge.Tensor:
         r = 1 / (n + 2)
         where(x > 21, x, x * where(x < 0, n * r, 1 - 2 * r))
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="c9c8da445ca82fb9", reads=[(0,)])

@@ -17,7 +17,7 @@ def mse_loss(
 
     Formula: ``(x - target) ** 2``
     """
-    return _OPERATOR((x, target), (), reduction=reduction)
+    return _OPERATOR.call((x, target), (), reduction=reduction)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="718e98f049c4adbd", reads=[(0, 1), (0, 1)])

@@ -12,7 +12,7 @@ def mul(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Tensor:
 
     Formula: ``x * y``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="b2e96861308ef002", reads=[(1,), (0,)])

@@ -12,7 +12,7 @@ def ndtr(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``ndtr(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="5ae7874d920d11f7", reads=[(0,)])

@@ -12,7 +12,7 @@ def neg(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``-x``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="f0369184e230df90", reads=[()])

@@ -12,7 +12,7 @@ def pow(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Tensor:
 
     Formula: ``x ** y``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="d99a1260220944ae", reads=[(0, 1), (0, 1)])

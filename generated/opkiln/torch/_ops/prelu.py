@@ -12,7 +12,7 @@ def prelu(x: _bridge.Tensor, weight: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``where(x >= 0, x, weight * x)``
     """
-    return _OPERATOR((x, weight), ())
+    return _OPERATOR.call((x, weight), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="62d29b48025a0e94", reads=[(0, 1), (0,)])

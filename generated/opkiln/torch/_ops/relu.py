@@ -12,7 +12,7 @@ def relu(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``where(x <= 0, 0, x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="5c4ce65f9878978f", reads=[(0,)])

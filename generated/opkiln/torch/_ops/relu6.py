@@ -12,7 +12,7 @@ def relu6(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``where(x <= 0, 0, where(x >= 6, 6, x))``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="24fd2b3574c9ab83", reads=[(0,)])

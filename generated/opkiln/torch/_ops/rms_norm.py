@@ -21,7 +21,7 @@ def rms_norm(
         scale = rsqrt(mean(x * x) + eps)
         x * scale * weight
     """
-    return _OPERATOR((x, weight), (eps,), dim=dim)
+    return _OPERATOR.call((x, weight), (eps,), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="eba223857d4eccd6", reads=[(0, 1), (0,)])

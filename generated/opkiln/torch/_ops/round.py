@@ -12,7 +12,7 @@ def round(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``round(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="5221873135c999db", reads=[()])

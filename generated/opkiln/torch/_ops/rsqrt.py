@@ -12,7 +12,7 @@ def rsqrt(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``rsqrt(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="3f7b28fd5d809897", reads=[(0,)])

@@ -12,7 +12,7 @@ def selu(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``where(x > 0, 1.0507009873554805 * x, 1.7580993408473768 * expm1(x))``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="17aedf6d84223d56", reads=[(0,)])

@@ -12,7 +12,7 @@ def sigmoid(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``sigmoid(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="f0e2491a5487ff83", reads=[(0,)])

@@ -12,7 +12,7 @@ def sign(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``sign(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="2f48848dccbe86b3", reads=[()])

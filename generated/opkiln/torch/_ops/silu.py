@@ -12,7 +12,7 @@ def silu(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``x * sigmoid(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="18f0a38b1c8ff0eb", reads=[(0,)])

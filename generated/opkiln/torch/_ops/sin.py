@@ -12,7 +12,7 @@ def sin(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``sin(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="9238b6f7ec8492b8", reads=[(0,)])

@@ -15,7 +15,7 @@ def softmax(x: _bridge.Tensor, dim: int | None = None, dtype: _bridge.dtype | No
         e = exp(x - stop_gradient(max(x)))
         e * (1 / sum(e))
     """
-    return _OPERATOR((x,), (), dim=dim, dtype=dtype)
+    return _OPERATOR.call((x,), (), dim=dim, dtype=dtype)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="a5554aa94eaff281", reads=[(0,)])

@@ -17,7 +17,7 @@ def softmax_backward_from_output(
 
     Formula: ``y * (grad - sum(grad * y))``
     """
-    return _OPERATOR((y, grad), (), dim=dim)
+    return _OPERATOR.call((y, grad), (), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="a53440b0c3ade414", reads=[(0, 1), (0,)])

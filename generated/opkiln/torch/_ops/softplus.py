@@ -13,7 +13,7 @@ def softplus(x: _bridge.Tensor, beta: float = 1.0) -> _bridge.Tensor:
     Formula: ``where(beta * x > 40, x, softplus(beta * x) / beta)``
     """
     _native._check_beta(beta)
-    return _OPERATOR((x,), (beta,))
+    return _OPERATOR.call((x,), (beta,))
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="f7c82e7211f49f9e", reads=[(0,)])

@@ -15,7 +15,7 @@ def softsign(x: _bridge.Tensor) -> _bridge.Tensor:
         r = 1 / (1 + abs(x))
         where(abs(x) < 1, x * r, sign(x) * (1 - r))
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="00d23694986c76b6", reads=[(0,)])

@@ -12,7 +12,7 @@ def sqrt(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``sqrt(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="e63d1b97bb34f3a2", reads=[(0,)])

@@ -12,7 +12,7 @@ def stop_gradient(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``stop_gradient(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="44596b849ae04ddc", reads=[()])

@@ -12,7 +12,7 @@ def sub(x: _bridge.Tensor | float, y: _bridge.Tensor | float) -> _bridge.Tensor:
 
     Formula: ``x - y``
     """
-    return _OPERATOR((x, y), ())
+    return _OPERATOR.call((x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="7db2c8f009daa761", reads=[(), ()])

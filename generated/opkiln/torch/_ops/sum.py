@@ -13,7 +13,7 @@ def sum(x: _bridge.Tensor, dim: _rt.Axes = None, keepdim: bool = False) -> _brid
 
     Formula: ``sum(x)``
     """
-    return _OPERATOR((x,), (), dim=dim, keepdim=keepdim)
+    return _OPERATOR.call((x,), (), dim=dim, keepdim=keepdim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="a92f85cb65e7a35d", reads=[()])

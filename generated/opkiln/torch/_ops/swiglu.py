@@ -12,7 +12,7 @@ def swiglu(gate: _bridge.Tensor | float, up: _bridge.Tensor | float) -> _bridge.
 
     Formula: ``silu(gate) * up``
     """
-    return _OPERATOR((gate, up), ())
+    return _OPERATOR.call((gate, up), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="3f85ed814b6c8a8d", reads=[(0, 1), (0,)])

@@ -12,7 +12,7 @@ def tanh(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``tanh(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="d60bc4d1c8bbe073", reads=[(0,)])

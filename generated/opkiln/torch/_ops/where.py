@@ -16,7 +16,7 @@ def where(
 
     Formula: ``where(condition, x, y)``
     """
-    return _OPERATOR((condition, x, y), ())
+    return _OPERATOR.call((condition, x, y), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="3f46071aaf14e67d", reads=[(), (0,), (0,)])

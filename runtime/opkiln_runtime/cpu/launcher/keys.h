@@ -16,27 +16,27 @@ class Key {
     for (i64 place = names ? PyTuple_Size(names) : 0; plain && place--;) {
       plain = key.add(PyTuple_GetItem(names, place), false) && key.add(options[place], false);
     }
-    Object* bytes = plain ? PyBytes_FromStringAndSize((const char*)key.words, key.size * sizeof(i64)) : nullptr;
-    if (!bytes) PyErr_Clear();
-    return bytes;
+    return key.bytes(plain);
   }
 
- private:
-  static constexpr i64 MOST_WORDS = 1024;
-  enum Tag { NUMBER = 1, INTEGER, TEXT, TUPLE, LIKE, DTYPE, ARRAY };
-  i64 words[MOST_WORDS], size = 0;
+  Object* bytes(bool plain) const {
+    Object* made = plain ? PyBytes_FromStringAndSize((const char*)words, size * sizeof(i64)) : nullptr;
+    if (!made) PyErr_Clear();
+    return made;
+  }
 
-  bool put(i64 word) { return size < MOST_WORDS && (words[size++] = word, true); }
-
-  bool add_dtype(const Descr* descr) { return descr->byte_order != '>' && put(i64(descr->scalar_type)); }
+  __attribute__((noinline)) bool add_layout(i64 dtype, int rank, const i64* shape, const i64* strides) {
+    bool fits = put(ARRAY + 8 * rank) && put(dtype);
+    for (int axis = 0; axis < rank; axis++) fits = fits && put(shape[axis]) && put(strides[axis]);
+    return fits;
+  }
 
   __attribute__((noinline)) bool add(Object* value, bool is_operand, int depth = 0) {
     Object* type = value->type;
     if (type == numpy::array_type()) {
       const Array* array = (Array*)value;
-      bool fits = is_operand && put(ARRAY + 8 * array->rank) && add_dtype(array->descr);
-      for (int axis = 0; axis < array->rank; axis++) fits = fits && put(array->shape[axis]) && put(array->strides[axis]);
-      return fits;
+      const bool fits = is_operand && array->descr->byte_order != '>';
+      return fits && add_layout(i64(array->descr->scalar_type), array->rank, array->shape, array->strides);
     }
     if (value == None) return put(i64(value));
     if ((type == &PyTuple_Type && (!is_operand || !depth)) || type == like_type) {
@@ -54,6 +54,15 @@ class Key {
     if (value == &_Py_TrueStruct || value == &_Py_FalseStruct || type == &PyType_Type) return put(i64(value));
     return PyType_IsSubtype(type, numpy::descr_type()) && put(DTYPE) && add_dtype((Descr*)value);
   }
+
+ private:
+  static constexpr i64 MOST_WORDS = 1024;
+  enum Tag { NUMBER = 1, INTEGER, TEXT, TUPLE, LIKE, DTYPE, ARRAY };
+  i64 words[MOST_WORDS], size = 0;
+
+  bool put(i64 word) { return size < MOST_WORDS && (words[size++] = word, true); }
+
+  bool add_dtype(const Descr* descr) { return descr->byte_order != '>' && put(i64(descr->scalar_type)); }
 
   bool add_text(Object* value) {
     i64 length, text[2] = {};

@@ -11,8 +11,9 @@ namespace memory {
 constexpr size_t SMALLEST = 64 << 10;  // malloc reuses smaller blocks by itself
 constexpr size_t SLACK = 32 << 20;
 constexpr size_t PAGE = 4096, HUGE_PAGE = 2 << 20;
-// Half a page in, so that a result's stores do not look to the processor like an input's next loads.
-constexpr size_t OFFSET = PAGE / 2;
+// A first result starts half a page in, so that its stores do not look to the processor like an input's next
+// loads. Further ones start elsewhere: streaming to two arrays at the same place in a page can take twice as long.
+constexpr size_t OFFSETS[] = {2048, 3072, 1024, 2560};
 constexpr int MADVISE_HUGE_PAGES = 14;
 
 struct Block {
@@ -22,8 +23,9 @@ struct Block {
 
 static Block spare = {0, &spare, &spare};  // a ring, whose `size` is the bytes that it holds
 static size_t cap, in_use, most_in_use;
+static int result_place;  // of the array that is being made
 
-inline Block* block_of(void* data) { return (Block*)((char*)data - OFFSET); }
+inline Block* block_of(void* data) { return (Block*)(size_t(data) & ~(PAGE - 1)); }
 
 inline Block* take_out(Block* block) {
   block->newer->older = block->older;
@@ -39,7 +41,7 @@ inline void shrink_to(size_t bytes) {
 inline void* lend(Block* block) {
   in_use += block->size;
   most_in_use = in_use > most_in_use ? in_use : most_in_use;
-  return (char*)block + OFFSET;
+  return (char*)block + OFFSETS[result_place % 4];
 }
 
 // Eight sizes to each doubling, so that batches of slightly different lengths share their buffers.
@@ -57,12 +59,12 @@ inline void* allocate(void*, size_t bytes) {
   shrink_to(SLACK + (most_in_use > in_use + size ? most_in_use - in_use - size : 0));
   void* start;
   const bool huge = size >= 2 * HUGE_PAGE;
-  if (posix_memalign(&start, huge ? HUGE_PAGE : PAGE, OFFSET + size)) {
+  if (posix_memalign(&start, huge ? HUGE_PAGE : PAGE, PAGE + size)) {
     shrink_to(0);
-    if (posix_memalign(&start, PAGE, OFFSET + size)) return nullptr;
+    if (posix_memalign(&start, PAGE, PAGE + size)) return nullptr;
   }
 #ifdef __linux__
-  if (huge) madvise(start, OFFSET + size, MADVISE_HUGE_PAGES);
+  if (huge) madvise(start, PAGE + size, MADVISE_HUGE_PAGES);
 #endif
   ((Block*)start)->size = size;
   return lend((Block*)start);
@@ -114,9 +116,12 @@ inline Object* with_pool(Make make) {
   return made;
 }
 
-inline Object* new_array(Object* descr, size_t bytes, int rank, const i64* shape, const i64* strides) {
+inline Object* new_array(Object* descr, size_t bytes, int rank, const i64* shape, const i64* strides, int place) {
   auto make = [&] { return numpy::new_array(descr, rank, shape, strides); };
-  return bytes < SMALLEST ? make() : with_pool(make);
+  if (bytes < SMALLEST) return make();
+  result_place = place;
+  Object* made = with_pool(make);
+  return result_place = 0, made;
 }
 
 }  // namespace memory

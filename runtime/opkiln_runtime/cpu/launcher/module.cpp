@@ -3,6 +3,7 @@
 
 #include "keys.h"
 #include "plans.h"
+#include "tensors.h"
 
 namespace {
 
@@ -31,6 +32,30 @@ Object* bind(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_
 Object* key(Object*, Object* const* args, i64, Object* names) {
   Object* bytes = keys::Key::of(args[0], args[1], args + 2, names);
   return bytes ? bytes : shared(None);
+}
+
+// run(operands, params, settings, wanted=None). `self` is the entries, the general route and the library.
+Object* run_tensors(Object* self, Object* const* args, i64 count) {
+  const tensors::Library library(PyTuple_GetItem(self, 2));
+  const bool is_plain = !detours && count >= 3 && args[0]->type == &PyTuple_Type;
+  char** data = ON_STACK(char*, is_plain ? PyTuple_Size(args[0]) : 0);
+  Object* key = is_plain ? tensors::key_of(library, args[0], args[2], count > 3 ? args[3] : None, data) : nullptr;
+  Object* entry = shared(key ? PyDict_GetItem(PyTuple_GetItem(self, 0), key) : nullptr);
+  Object* results = entry ? tensors::run(library, entry, args[0], args[1], data) : nullptr;
+  Py_DecRef(key), Py_DecRef(entry);
+  if (results || PyErr_Occurred()) return results;
+  return PyObject_Vectorcall(PyTuple_GetItem(self, 1), args, count, nullptr);
+}
+
+Method run_tensors_method = {"run", (void*)run_tensors, FASTCALL, nullptr};
+
+Object* bind_tensors(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_tensors_method, args[0], nullptr); }
+
+// tensor_key(library, operands, settings, wanted)
+Object* tensor_key(Object*, Object* const* args, i64) {
+  char** data = ON_STACK(char*, PyTuple_Size(args[1]));
+  Object* key = tensors::key_of(tensors::Library(args[0]), args[1], args[2], args[3], data);
+  return key || PyErr_Occurred() ? key : shared(None);
 }
 
 // execute(plan, operands, params, out), all checked, gives the results, or the place of a bad index operand.
@@ -70,6 +95,8 @@ Object* release_memory(Object*, Object* const*, i64) {
 Method methods[] = {
     {"bind", (void*)bind, FASTCALL, nullptr},
     {"key", (void*)key, FASTCALL | KEYWORDS, nullptr},
+    {"bind_tensors", (void*)bind_tensors, FASTCALL, nullptr},
+    {"tensor_key", (void*)tensor_key, FASTCALL, nullptr},
     {"execute", (void*)execute, FASTCALL, nullptr},
     {"hold", (void*)hold, FASTCALL, nullptr},
     {"saved_near", (void*)saved_near, FASTCALL, nullptr},

@@ -7,6 +7,13 @@
 
 namespace plans {
 
+inline bool as_double(Object* value, double& number) {
+  if (value->type != &PyLong_Type && !PyType_IsSubtype(value->type, &PyFloat_Type)) return false;
+  number = PyFloat_AsDouble(value);
+  if (number != -1 || !PyErr_Occurred()) return true;
+  return PyErr_Clear(), false;
+}
+
 // Followed by its shape and its strides. A result that is not wanted has a negative size.
 struct Buffer {
   i64 bytes, rank;
@@ -21,16 +28,48 @@ struct Plan {
   i64 operands, results, temporaries, steps;
   i64 temporary_bytes, scratch_bytes, threads, is_long, allows_in_place;
 
-  const double* numbers() const { return (const double*)(this + 1); }
-  const Buffer* buffers() const { return (const Buffer*)(numbers() + operands); }
-};
+  static const Plan& of(Object* entry) { return *(const Plan*)PyBytes_AsString(PyTuple_GetItem(entry, 0)); }
 
-inline bool as_double(Object* value, double& number) {
-  if (value->type != &PyLong_Type && !PyType_IsSubtype(value->type, &PyFloat_Type)) return false;
-  number = PyFloat_AsDouble(value);
-  if (number != -1 || !PyErr_Occurred()) return true;
-  return PyErr_Clear(), false;
-}
+  i64 slots() const { return operands + results + temporaries; }
+  const double* presets() const { return (const double*)(this + 1); }
+  const Buffer* buffers() const { return (const Buffer*)(presets() + operands); }
+
+  // Fills `numbers` with one for each operand and then the params, and points the operands' slots at them.
+  bool read_numbers(Object* given, Object* params, double* numbers, char** slots) const {
+    for (i64 place = PyTuple_Size(params); place--;) {
+      if (!as_double(PyTuple_GetItem(params, place), numbers[operands + place])) return false;
+    }
+    for (i64 place = 0; place < operands; place++) {
+      Object* operand = PyTuple_GetItem(given, place);
+      numbers[place] = presets()[place], slots[place] = (char*)&numbers[place];
+      const bool is_number = operand->type == &PyFloat_Type || operand->type == &PyLong_Type;
+      if (is_number && !as_double(operand, numbers[place])) return false;
+    }
+    return true;
+  }
+
+  // False with an exception set, or with `bad` set to the operand in which an index was out of range.
+  bool run_steps(char** slots, const double* params, bool in_place, int& bad) const {
+    const Buffer* buffer = buffers();
+    for (i64 place = 0; place < results; place++) buffer = buffer->next();
+    const i64* offsets = (const i64*)buffer;
+    const int team = threads::available(threads);
+    const i64 bytes = temporary_bytes + team * scratch_bytes;
+    char* workspace = bytes ? (char*)memory::allocate(nullptr, bytes) : nullptr;
+    if (bytes && !workspace) return PyErr_NoMemory();
+    for (i64 place = 0; place < temporaries; place++) slots[operands + results + place] = workspace + offsets[place];
+    void* thread_state = is_long ? PyEval_SaveThread() : nullptr;
+    const steps::Step* step = (const steps::Step*)(offsets + temporaries);
+    for (i64 number = 0; number < steps && bad < 0; number++, step = step->next()) {
+      steps::Run run = {step, slots, params, workspace + temporary_bytes, step->stream && !in_place, -1};
+      threads::run(steps::run_tile, &run, step->tiles, int(lesser<i64>(team, step->threads)));
+      bad = run.bad;
+    }
+    if (thread_state) PyEval_RestoreThread(thread_state);
+    memory::release(nullptr, workspace, 0);
+    return bad < 0;
+  }
+};
 
 inline bool extents_meet(const Array* a, const Array* b) {
   const char *low[2], *high[2];
@@ -56,7 +95,7 @@ inline bool coincide(const Array* a, const Array* b) {
 class Call {
  public:
   Call(Object* entry, Object* operands, Object* out)
-      : plan(*(const Plan*)PyBytes_AsString(PyTuple_GetItem(entry, 0))), entry(entry), operands(operands), out(out) {}
+      : plan(Plan::of(entry)), entry(entry), operands(operands), out(out) {}
 
   // Whether each `out` can be written without a closer look: it is its own memory, or exactly an operand's.
   bool is_plainly_safe() {
@@ -79,18 +118,12 @@ class Call {
 
   // The results. Or null: with an exception set, with `bad` set, or for a number that needs a closer look.
   Object* run(Object* params) {
-    const i64 param_count = PyTuple_Size(params);
-    double* numbers = ON_STACK(double, plan.operands + param_count);
-    char** slots = ON_STACK(char*, plan.operands + plan.results + plan.temporaries);
-    for (i64 place = 0; place < param_count; place++) {
-      if (!as_double(PyTuple_GetItem(params, place), numbers[plan.operands + place])) return nullptr;
-    }
+    double* numbers = ON_STACK(double, plan.operands + PyTuple_Size(params));
+    char** slots = ON_STACK(char*, plan.slots());
+    if (!plan.read_numbers(operands, params, numbers, slots)) return nullptr;
     for (i64 place = 0; place < plan.operands; place++) {
       Object* operand = PyTuple_GetItem(operands, place);
-      numbers[place] = plan.numbers()[place];
-      slots[place] = operand->type == numpy::array_type() ? ((Array*)operand)->data : (char*)&numbers[place];
-      const bool is_number = operand->type == &PyFloat_Type || operand->type == &PyLong_Type;
-      if (is_number && !as_double(operand, numbers[place])) return nullptr;
+      if (operand->type == numpy::array_type()) slots[place] = ((Array*)operand)->data;
     }
     Object* results = plan.results > 1 ? PyTuple_New(plan.results) : None;
     const Buffer* buffer = plan.buffers();
@@ -103,11 +136,11 @@ class Call {
         return Py_DecRef(results), nullptr;
       }
     }
-    if (results && run_steps((const i64*)buffer, slots, numbers + plan.operands)) return results;
+    if (results && plan.run_steps(slots, numbers + plan.operands, in_place, bad)) return results;
     return Py_DecRef(results), nullptr;
   }
 
-  int bad = -1;  // the operand in which an index was out of range
+  int bad = -1;
 
  private:
   const Plan& plan;
@@ -122,27 +155,8 @@ class Call {
     if (buffer.bytes < 0) return shared(None);
     if (out != None && given(place)) return shared(given(place));
     Object* descr = PyTuple_GetItem(PyTuple_GetItem(entry, 1), place);
-    return memory::new_array(descr, buffer.bytes, int(buffer.rank), buffer.shape(), buffer.shape() + buffer.rank);
-  }
-
-  bool run_steps(const i64* offsets, char** slots, const double* params) {
-    const int threads = threads::available(plan.threads);
-    const i64 bytes = plan.temporary_bytes + threads * plan.scratch_bytes;
-    char* workspace = bytes ? (char*)memory::allocate(nullptr, bytes) : nullptr;
-    if (bytes && !workspace) return PyErr_NoMemory();
-    for (i64 place = 0; place < plan.temporaries; place++) {
-      slots[plan.operands + plan.results + place] = workspace + offsets[place];
-    }
-    void* thread_state = plan.is_long ? PyEval_SaveThread() : nullptr;
-    const steps::Step* step = (const steps::Step*)(offsets + plan.temporaries);
-    for (i64 number = 0; number < plan.steps && bad < 0; number++, step = step->next()) {
-      steps::Run run = {step, slots, params, workspace + plan.temporary_bytes, step->stream && !in_place, -1};
-      threads::run(steps::run_tile, &run, step->tiles, int(lesser<i64>(threads, step->threads)));
-      bad = run.bad;
-    }
-    if (thread_state) PyEval_RestoreThread(thread_state);
-    memory::release(nullptr, workspace, 0);
-    return bad < 0;
+    const i64* strides = buffer.shape() + buffer.rank;
+    return memory::new_array(descr, buffer.bytes, int(buffer.rank), buffer.shape(), strides, int(place));
   }
 };
 

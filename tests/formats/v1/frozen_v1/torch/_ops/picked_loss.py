@@ -18,7 +18,7 @@ def picked_loss(
 
     Formula: ``pick(x, target) ** 2 + sum(position * x) / width``
     """
-    return _OPERATOR((x, target), (), dim=dim, reduction=reduction)
+    return _OPERATOR.call((x, target), (), dim=dim, reduction=reduction)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="558d37386103f06a", reads=[(0, 1)])

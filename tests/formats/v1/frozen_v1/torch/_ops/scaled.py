@@ -19,7 +19,7 @@ def scaled(
     Formula: ``scale * weight * (through(x) if rounded else x) ** 2``
     """
     _native._check_scale(scale)
-    return _OPERATOR[rounded]((x, weight), (scale,))
+    return _OPERATOR[rounded].call((x, weight), (scale,))
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="7452e663ec9d6fe6", reads=[(0, 1), (0,)])

@@ -15,7 +15,7 @@ def shares(x: _bridge.Tensor, dim: int | None = None) -> tuple[_bridge.Tensor, _
         total = sum(x)
         share = x / total
     """
-    return _OPERATOR((x,), (), dim=dim)
+    return _OPERATOR.call((x,), (), dim=dim)
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="52fc24f785595c4f", reads=[(0,)])

@@ -12,7 +12,7 @@ def through(x: _bridge.Tensor) -> _bridge.Tensor:
 
     Formula: ``round(x)``
     """
-    return _OPERATOR((x,), ())
+    return _OPERATOR.call((x,), ())
 
 
 _OPERATOR = _bridge.operator(_native._KERNELS, version="0175c9e079261403", reads=[(0,)])
