@@ -103,15 +103,21 @@ class _Differentiated:
 def backward(case: Case, arrays: Sequence[np.ndarray], dtype: str, with_compile: bool) -> Calls:
     """The backward alone, from whatever each library's forward has saved."""
     it = _Differentiated(case, arrays, dtype)
-    with ok.GradientTape(persistent=True) as tape:
-        result = it.first(case.ours(*it.ours))
-    calls: Calls = {"opkiln": partial(tape.gradient, result, it.sources, it.grad)}
+    calls: Calls = {"opkiln": _our_backward(case, it)}
     calls["eager"] = _torch_backward(it.first(case.torch(*it.torch)), it)
     if with_compile:
         calls["compile"] = _torch_backward(compiled(lambda *a: it.first(case.torch(*a)))(*it.torch), it)
     calls["jax"] = _finished(jax.jit(lambda pull, g: pull(g)), jax.jit(it.vjp)(*it.jax)[1], it.jax_grad)
     calls["jax recomputing"] = _finished(jax.jit(lambda g, *a: it.vjp(*a)[1](g)), it.jax_grad, *it.jax)
     return calls
+
+
+def _our_backward(case: Case, it: _Differentiated) -> Callable[[], Any]:
+    """The tape's one record is called directly, as PyTorch's node is. `round_trip` times the engines."""
+    with ok.GradientTape() as tape:
+        case.ours(*it.ours)
+    ((_, inputs, _, backward, saved, *_),) = tape._records
+    return partial(backward, (it.grad, None) if it.several else it.grad, (True,) * len(inputs), *saved)
 
 
 def _torch_backward(result: torch.Tensor, it: _Differentiated) -> Callable[[], Any]:

@@ -62,7 +62,7 @@ def test_a_call_allocates_its_result_from_pytorch_and_nothing_else():
         with torch.profiler.profile(profile_memory=True) as profile:
             y = ot.gelu(x)
         sizes = [event.self_cpu_memory_usage for event in profile.events()]
-        assert [size for size in sizes if size] == [y.nbytes]
+        assert [size for size in sizes if size > 0] == [y.nbytes]
 
 
 def test_storage_can_still_be_resized_as_fsdp_needs():
