@@ -37,6 +37,13 @@ def test_version_1_ops_run_and_have_two_derivatives(frozen, device):
     assert_allclose(host(twice(lambda x: frozen.picked_loss(x, target))(x)), [[0, 2], [0, 0]])
 
 
+def test_version_1_kernels_keep_and_look_up_their_costly_values(frozen, device):
+    assert_allclose(host(frozen.softened(device.put(X))), np.exp(X) / np.exp(X).sum(1, keepdims=True))
+    x = np.linspace(-4, 4, 4096).astype(np.float16)
+    wide, half = x.astype(float), device.put(x)
+    assert_allclose(host(frozen.gated(half, half)), wide * wide / (1 + np.exp(-wide)), 1e-3, 1e-7)
+
+
 def test_version_1_optimisers_step(frozen, device):
     p = device.put(X)
     optimizer = frozen.optim.Decay([p], lr=0.5)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .. import cache as kernel_cache
 from ..cache import CompileError
+from .processor import instruction_set
 
 # No headers and no libraries: that keeps compiling short, and a bare compiler is enough.
 _FLAGS = [
@@ -75,6 +76,8 @@ def version() -> str:
 
 def library(name: str, source: Path, flags: Sequence[str], includes: Sequence[Path] = ()) -> Path:
     """The cached library made from `source`, which may include the kernel headers and `includes`."""
+    if instruction_set().machine == "aarch64":
+        flags = [*flags, "-mno-outline-atomics"]  # they are in libgcc, which is not linked
     compiler = find()
     texts = [path.read_bytes() for path in (source, *includes)]
     key = [*texts, kernel_cache.headers_fingerprint("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]

@@ -11,7 +11,6 @@ from .. import anomaly
 from ..arrays import Like
 from ..environment import whole_number
 from . import compiler
-from .processor import instruction_set
 
 _SOURCES = Path(__file__).with_name("launcher")
 _DEFAULT_POOL_MEGABYTES = 512
@@ -24,8 +23,6 @@ threads: int | None = None  # as the user set them
 
 def library() -> Path:
     flags = ["-O1", f"-DOK_OBJECT_BYTES={object.__basicsize__}"]
-    if instruction_set().machine == "aarch64":
-        flags.append("-mno-outline-atomics")  # they are in libgcc, which is not linked
     return compiler.library("launcher", _SOURCES / "module.cpp", flags, sorted(_SOURCES.glob("*.h")))
 
 

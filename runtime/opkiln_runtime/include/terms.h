@@ -31,6 +31,16 @@ OK_FN Terms<sizeof...(Values)> terms(Values... values) {
   return {{values...}};
 }
 
+template <int... places>
+struct Places {};
+
+template <int count, int... places>
+struct Counted : Counted<count - 1, count - 1, places...> {};
+template <int... places>
+struct Counted<0, places...> {
+  using Type = Places<places...>;
+};
+
 // The type at a place in a list of types; `Missing` past its end.
 template <int place, class Missing, class... Types>
 struct TypeAt {

@@ -17,6 +17,11 @@ ops:
     formula:
       - total = sum(x)
       - share = x / total
+  gated:
+    inputs: [gate, {name: up, broadcast: false}]
+    formula: silu(gate) * up
+  softened:
+    formula: softmax(x)
   picked_loss:
     inputs: [x, {name: target, kind: index}]
     loss: {ignore: target < 0}

@@ -84,7 +84,8 @@ void block(Layout to, Layout from, i64 lines, i64 items) {
     const bool gathers = from.line == size && to.item == size, scatters = to.line == size && from.item == size;
     if (gathers || scatters) {
       whole_lines = lines / side * side, whole_items = items / side * side;
-      gathers ? squares<T, true>(from, to, whole_lines, whole_items) : squares<T, false>(to, from, whole_lines, whole_items);
+      gathers ? squares<T, true>(from, to, whole_lines, whole_items)
+              : squares<T, false>(to, from, whole_lines, whole_items);
     }
   }
   if (whole_items < items) one_by_one<T>(to, from, 0, whole_lines, whole_items, items);

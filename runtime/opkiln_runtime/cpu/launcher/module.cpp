@@ -49,7 +49,9 @@ Object* run_tensors(Object* self, Object* const* args, i64 count) {
 
 Method run_tensors_method = {"run", (void*)run_tensors, FASTCALL, nullptr};
 
-Object* bind_tensors(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_tensors_method, args[0], nullptr); }
+Object* bind_tensors(Object*, Object* const* args, i64) {
+  return PyCFunction_NewEx(&run_tensors_method, args[0], nullptr);
+}
 
 // tensor_key(library, operands, settings, wanted)
 Object* tensor_key(Object*, Object* const* args, i64) {

@@ -36,16 +36,6 @@ OK_FN F whole_row(Min, F lanes) { return min_lanes(lanes); }
 template <int place, class Reducer>
 struct Slot : Accumulator<Reducer> {};
 
-template <int... places>
-struct Places {};
-
-template <int count, int... places>
-struct Counted : Counted<count - 1, count - 1, places...> {};
-template <int... places>
-struct Counted<0, places...> {
-  using Type = Places<places...>;
-};
-
 // The accumulators of one pass.
 template <class Numbers, class... Reducers>
 struct Accumulators;

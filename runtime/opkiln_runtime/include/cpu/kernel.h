@@ -1,59 +1,22 @@
-// The loops of every CPU kernel. A generated `run(Row&)` says what happens to one row; the macros below,
-// which the runtime sets, say for which operands it is being compiled.
-//
-//   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
-//   OK_PARAMS     the number of scalar params
-//   OK_PASSES     the number of passes over a row
-//   OK_ACROSS     0: vectors run along a row. 1: each lane is a row of its own, which suits short rows.
+// The loops of every CPU kernel. A generated `run(Row&)` says what happens to one row, and the macros of
+// operands.h say for which operands.
 #pragma once
 
 #define OK_METHOD inline __attribute__((always_inline))
 #define OK_LOOP OK_METHOD __attribute__((flatten))  // clang's flatten reaches only the calls in this very function
 #define OK_KERNEL static inline __attribute__((always_inline, flatten)) void
 
-#include "cpu/accumulate.h"
 #include "cpu/storage.h"
-#include "cpu/tables.h"
 #include "cpu/tile.h"
 #include "maths.h"
 
 #ifdef OK_OPERANDS
 
+#include "cpu/at.h"
+
 namespace ok {
-
-enum Mode {
-  ABSENT,  // reads as 0, and is not written
-  VECTOR,  // contiguous in the vectors' direction
-  SPLAT,   // constant in that direction
-  ADD,     // a result that is summed over the tile's rows (or, across, over its groups of LANES rows)
-  TOTAL,   // a result that is summed along each row
-};
-
-template <class T, Mode how>
-struct Operand {
-  using Element = T;
-  static constexpr Mode mode = how;
-};
-
 namespace detail {
 
-template <class... Types>
-constexpr int COUNT = sizeof...(Types);
-constexpr int OPERANDS = COUNT<OK_OPERANDS>;
-using AllPlaces = Counted<OPERANDS>::Type;
-
-template <int place>
-using OperandAt = typename TypeAt<place, Operand<float, ABSENT>, OK_OPERANDS>::Type;
-template <int place>
-using Element = typename OperandAt<place>::Element;
-template <int place>
-constexpr Mode MODE = OperandAt<place>::mode;
-
-constexpr bool ACROSS = OK_ACROSS;
-constexpr int STRIDE = ACROSS ? 1 : LANES;  // positions in a row that one vector covers
-constexpr int WAYS = 4;                     // vectors in flight: one polynomial is a chain of dependent steps
-constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
-constexpr int MOST_KEPT = 2;
 // A small call would find its table out of the cache, and would not repay filling it.
 constexpr int LEAST_TILE_FOR_TABLE = 4096;
 
@@ -72,112 +35,7 @@ template <int... places>
 struct EveryTotal<Places<places...>> : Total<places>... {};
 using RowTotals = EveryTotal<AllPlaces>;
 
-// With AVX-512 a mask costs nothing. Elsewhere a branch around it is cheaper.
-template <class T>
-OK_FN F load_some(const T* from, int count) {
-#if OK_AVX512
-  if (!__builtin_constant_p(count)) return load(from, count);
-#endif
-  return count == LANES ? load(from) : load(from, count);
-}
-
-template <class T>
-OK_FN void store_some(T* to, F value, int count) {
-#if OK_AVX512
-  if (!__builtin_constant_p(count)) return store(to, value, count);
-#endif
-  count == LANES ? store(to, value) : store(to, value, count);
-}
-
-// Where the current row's operands are.
-struct Cursor {
-  char* data[OPERANDS];
-  i64 step[OPERANDS];
-  F splat[OPERANDS];
-  F* scratch;
-  i64 length, kept_pitch;
-  int rows;  // across: the lanes in use
-  bool first, stream;
-
-  template <int place>
-  OK_METHOD Element<place>* address(i64 position) const {
-    return (Element<place>*)(data[place] + position * (ACROSS ? step[place] : i64(sizeof(Element<place>))));
-  }
-  OK_METHOD F* kept(int slot, i64 position) const { return scratch + slot * kept_pitch + u64(position) / STRIDE; }
-};
-
 }  // namespace detail
-
-// One vector's worth of a row. Its stores wait until all the vectors in flight have been loaded.
-class At {
- public:
-  OK_METHOD At(const detail::Cursor& row, i64 group, int way, int count)
-      : row(row), group(group), index(group + way * detail::STRIDE), count(count) {}
-
-  template <int place>
-  OK_METHOD F load() const {
-    using namespace detail;
-    if (filled) return key;  // what goes into a table reads no other operand
-    if constexpr (MODE<place> == VECTOR) {
-      return load_some(row.address<place>(index), count);
-    } else if constexpr (MODE<place> == SPLAT) {
-      return ACROSS ? load_one(row.address<place>(index)) : row.splat[place];
-    } else {
-      return num(0);
-    }
-  }
-
-  OK_METHOD F position() const { return detail::ACROSS ? num(index) : num(index) + lane_numbers(); }
-
-  template <int place>
-  OK_METHOD B picked() const {
-    if constexpr (detail::ACROSS) {
-      return row.splat[place] == num(index);  // rows this short are counted exactly
-    } else {
-      // Counted from the group's start, so that its vectors share the steps on the index.
-      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - group, int(index - group));
-    }
-  }
-
-  template <int place>
-  OK_METHOD void store(F value) {
-    if constexpr (place < detail::OPERANDS) results[place] = value, stored[place] = true;
-  }
-
-  template <int slot>
-  OK_METHOD void keep(F value) {
-    kept[slot] = value;
-    keeping[slot] = true;
-  }
-
-  // The argument is how a target with no room for kept values gets it again. Here it is dead code.
-  template <int slot>
-  OK_METHOD F recall(F) const {
-    return *row.kept(slot, index);
-  }
-
-  // Where there is a table, the argument is dead code.
-  template <int slot>
-  OK_METHOD F look_up(F value) {
-    if (filled) found[slot] = value;
-    return slots ? detail::fetch<slot>(table, slots, patterns, detail::Counted<LANES>::Type{}) : value;
-  }
-
- private:
-  friend class Row;
-  const detail::Cursor& row;
-  i64 group, index;
-  int count;
-  F results[detail::OPERANDS], kept[detail::MOST_KEPT];
-  bool stored[detail::OPERANDS] = {}, keeping[detail::MOST_KEPT] = {};
-  // For looking values up.
-  int slots = 0;
-  const Real* table;
-  const detail::Pattern* patterns;
-  // For filling a table.
-  bool filled = false;
-  F key, found[2];
-};
 
 class Row {
  public:
@@ -193,7 +51,7 @@ class Row {
 
   // Moves to a row of the tile or, across, to the LANES rows that start there.
   template <int... places>
-  OK_METHOD void seek(const Tile& tile, i64 row, detail::Places<places...>) {
+  OK_METHOD void seek(const Tile& tile, i64 row, Places<places...>) {
     cursor.first = row == 0;
     cursor.rows = tile.rows - row < LANES ? int(tile.rows - row) : LANES;
     passes = 0;
@@ -374,7 +232,7 @@ class Row {
 
   // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next row.
   template <int... places>
-  OK_METHOD void prefetch(i64 index, detail::Places<places...>) const {
+  OK_METHOD void prefetch(i64 index, Places<places...>) const {
     if (!detail::ACROSS && OK_PASSES > 1) (prefetch_operand<places>(index), ...);
   }
 
@@ -392,7 +250,7 @@ class Row {
   }
 
   template <int... places, class... Ats>
-  OK_METHOD void put_all(detail::Places<places...>, detail::RowTotals& totals, const Ats&... ats) const {
+  OK_METHOD void put_all(Places<places...>, detail::RowTotals& totals, const Ats&... ats) const {
     (put<places>(totals, ats...), ...);
   }
 
@@ -428,7 +286,7 @@ class Row {
   }
 
   template <int... places>
-  OK_METHOD void put_totals(detail::Places<places...>, const detail::RowTotals& totals) const {
+  OK_METHOD void put_totals(Places<places...>, const detail::RowTotals& totals) const {
     (put_total<places>(totals), ...);
   }
 

@@ -2,8 +2,8 @@
 // time of an exponential. A kernel fills its tables with its own steps, so they change no bit of any result.
 #pragma once
 
-#include "cpu/accumulate.h"
 #include "cpu/storage.h"
+#include "terms.h"
 
 namespace ok::detail {
 
@@ -19,7 +19,7 @@ class Tables {
     for (int table = 0; table < MOST; table++) {
       int state = __atomic_load_n(&states[table], __ATOMIC_ACQUIRE);
       if (state == FREE) {
-        if (!__atomic_compare_exchange_n(&states[table], &state, FILLING, false, __ATOMIC_ACQUIRE, __ATOMIC_ACQUIRE)) break;
+        if (!__sync_bool_compare_and_swap(&states[table], FREE, FILLING)) break;
         for (int place = 0; place < params; place++) keys[table][place] = resize<Word>(wanted[place]);
         fill(entries[table]);
         __atomic_store_n(&states[table], state = READY, __ATOMIC_RELEASE);

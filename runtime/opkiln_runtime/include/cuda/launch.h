@@ -44,15 +44,6 @@ struct Operand {
 
 namespace detail {
 
-template <int... places>
-struct Places {};
-template <int count, int... places>
-struct Counted : Counted<count - 1, count - 1, places...> {};
-template <int... places>
-struct Counted<0, places...> {
-  using Type = Places<places...>;
-};
-
 template <class... Types>
 constexpr int COUNT = sizeof...(Types);
 constexpr int OPERANDS = COUNT<OK_OPERANDS>, PACK = OK_PACK;

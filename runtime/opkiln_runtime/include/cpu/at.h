@@ -1,0 +1,80 @@
+// What the body of a pass sees: one vector's worth of a row.
+#pragma once
+
+#include "cpu/operands.h"
+#include "cpu/tables.h"
+
+namespace ok {
+
+// Its stores wait until all the vectors in flight have been loaded.
+class At {
+ public:
+  OK_METHOD At(const detail::Cursor& row, i64 group, int way, int count)
+      : row(row), group(group), index(group + way * detail::STRIDE), count(count) {}
+
+  template <int place>
+  OK_METHOD F load() const {
+    using namespace detail;
+    if (filled) return key;  // what goes into a table reads no other operand
+    if constexpr (MODE<place> == VECTOR) {
+      return load_some(row.address<place>(index), count);
+    } else if constexpr (MODE<place> == SPLAT) {
+      return ACROSS ? load_one(row.address<place>(index)) : row.splat[place];
+    } else {
+      return num(0);
+    }
+  }
+
+  OK_METHOD F position() const { return detail::ACROSS ? num(index) : num(index) + lane_numbers(); }
+
+  template <int place>
+  OK_METHOD B picked() const {
+    if constexpr (detail::ACROSS) {
+      return row.splat[place] == num(index);  // rows this short are counted exactly
+    } else {
+      // Counted from the group's start, so that its vectors share the steps on the index.
+      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - group, int(index - group));
+    }
+  }
+
+  template <int place>
+  OK_METHOD void store(F value) {
+    if constexpr (place < detail::OPERANDS) results[place] = value, stored[place] = true;
+  }
+
+  template <int slot>
+  OK_METHOD void keep(F value) {
+    kept[slot] = value;
+    keeping[slot] = true;
+  }
+
+  // The argument is how a target with no room for kept values gets it again. Here it is dead code.
+  template <int slot>
+  OK_METHOD F recall(F) const {
+    return *row.kept(slot, index);
+  }
+
+  // Where there is a table, the argument is dead code.
+  template <int slot>
+  OK_METHOD F look_up(F value) {
+    if (filled) found[slot] = value;
+    return slots ? detail::fetch<slot>(table, slots, patterns, Counted<LANES>::Type{}) : value;
+  }
+
+ private:
+  friend class Row;
+  const detail::Cursor& row;
+  i64 group, index;
+  int count;
+  F results[detail::OPERANDS], kept[detail::MOST_KEPT];
+  bool stored[detail::OPERANDS] = {}, keeping[detail::MOST_KEPT] = {};
+  // For looking values up.
+  int slots = 0;
+  const Real* table;
+  const detail::Pattern* patterns;
+  // For filling a table.
+  bool filled = false;
+  F key, found[2];
+};
+
+}  // namespace ok

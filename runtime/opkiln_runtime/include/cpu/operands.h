@@ -1,0 +1,84 @@
+// The operands for which a CPU kernel is being compiled, and where they are. The runtime sets these macros:
+//
+//   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
+//   OK_PARAMS     the number of scalar params
+//   OK_PASSES     the number of passes over a row
+//   OK_ACROSS     0: vectors run along a row. 1: each lane is a row of its own, which suits short rows.
+#pragma once
+
+#include "cpu/accumulate.h"
+#include "cpu/storage.h"
+
+namespace ok {
+
+enum Mode {
+  ABSENT,  // reads as 0, and is not written
+  VECTOR,  // contiguous in the vectors' direction
+  SPLAT,   // constant in that direction
+  ADD,     // a result that is summed over the tile's rows (or, across, over its groups of LANES rows)
+  TOTAL,   // a result that is summed along each row
+};
+
+template <class T, Mode how>
+struct Operand {
+  using Element = T;
+  static constexpr Mode mode = how;
+};
+
+namespace detail {
+
+template <class... Types>
+constexpr int COUNT = sizeof...(Types);
+constexpr int OPERANDS = COUNT<OK_OPERANDS>;
+using AllPlaces = Counted<OPERANDS>::Type;
+
+template <int place>
+using OperandAt = typename TypeAt<place, Operand<float, ABSENT>, OK_OPERANDS>::Type;
+template <int place>
+using Element = typename OperandAt<place>::Element;
+template <int place>
+constexpr Mode MODE = OperandAt<place>::mode;
+
+constexpr bool ACROSS = OK_ACROSS;
+constexpr int STRIDE = ACROSS ? 1 : LANES;  // positions in a row that one vector covers
+constexpr int WAYS = 4;                     // vectors in flight: one polynomial is a chain of dependent steps
+constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
+constexpr int MOST_KEPT = 2;
+
+// With AVX-512 a mask costs nothing. Elsewhere a branch around it is cheaper.
+template <class T>
+OK_FN F load_some(const T* from, int count) {
+#if OK_AVX512
+  if (!__builtin_constant_p(count)) return load(from, count);
+#endif
+  return count == LANES ? load(from) : load(from, count);
+}
+
+template <class T>
+OK_FN void store_some(T* to, F value, int count) {
+#if OK_AVX512
+  if (!__builtin_constant_p(count)) return store(to, value, count);
+#endif
+  count == LANES ? store(to, value) : store(to, value, count);
+}
+
+// Where the current row's operands are.
+struct Cursor {
+  char* data[OPERANDS];
+  i64 step[OPERANDS];
+  F splat[OPERANDS];
+  F* scratch;
+  i64 length, kept_pitch;
+  int rows;  // across: the lanes in use
+  bool first, stream;
+
+  template <int place>
+  OK_METHOD Element<place>* address(i64 position) const {
+    return (Element<place>*)(data[place] + position * (ACROSS ? step[place] : i64(sizeof(Element<place>))));
+  }
+  OK_METHOD F* kept(int slot, i64 position) const { return scratch + slot * kept_pitch + u64(position) / STRIDE; }
+};
+
+}  // namespace detail
+
+}  // namespace ok
