@@ -41,6 +41,13 @@ def test_tensors_of_one_shape_are_told_apart():
         close(ot.mul(x, base[:4, :4]).double(), x.double() * base[:4, :4], rtol=1e-6, atol=0)
 
 
+def test_a_slice_of_a_gradient_that_has_no_memory_is_not_read():
+    x = torch.randn(4, requires_grad=True)
+    torch.autograd.grad(ot.silu(x), x, torch.ones(4))
+    for parts in ([x, ot.silu(x)], [ot.silu(x), x]):
+        close(torch.autograd.grad(torch.cat(parts).sgn().sum(), x)[0], torch.zeros(4))
+
+
 def test_settings_numbers_and_params_are_read_at_each_call():
     x = torch.randn(5, 5)
     for _ in range(2):
@@ -58,8 +65,9 @@ def test_what_a_first_call_refuses_a_later_one_refuses():
         ot.cross_entropy(x, torch.tensor([0, 7]))
     with pytest.raises(ValueError, match="alpha is too large"):
         ot.elu(x, 10**400)
-    with pytest.raises(TypeError, match="must be a dense tensor"):
-        ot.elu(x.to_sparse())
+    for other in [x.to_sparse(), *([x.to_mkldnn()] if torch.backends.mkldnn.is_available() else [])]:
+        with pytest.raises(TypeError, match="must be a dense tensor"):
+            ot.elu(other)
     with ok.detect_anomaly(), pytest.raises(FloatingPointError, match="log"):
         ot.log(x)
 

@@ -133,6 +133,7 @@ def read_only():
         (lambda: ok.softmax(X, dtype=int), TypeError, "softmax: dtype must be float16"),
         (lambda: ok.sum(X, (0, -2)), ValueError, "sum: axis must name each axis once"),
         (lambda: ok.relu_backward(X, X[0]), ValueError, "relu: grad must have shape (3, 8)"),
+        (lambda: ok.softmax_backward_from_output(X[0], X), ValueError, "y must have shape (3, 8)"),
         (lambda: ok.softmax_backward_from_output(X, X[0]), ValueError, "grad must have shape (3, 8)"),
         (lambda: ok.relu_backward(X, 1.0), ValueError, "relu: grad must have shape (3, 8)"),
         (

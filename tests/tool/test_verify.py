@@ -76,6 +76,11 @@ def test_passes_every_kind_of_entry(verify, device, dtype):
     assert text.splitlines()[-1].startswith("6 passed")
 
 
+def test_an_input_that_does_not_broadcast_gets_the_full_shape(verify):
+    status, text = verify("  f: {inputs: [x, {name: y, broadcast: false}], formula: x * y}\n")
+    assert status == 0, text
+
+
 def test_checks_every_dtype_and_choice_unless_told(verify):
     ops = "  f:\n    params: {twice: false}\n    formula: 2 * x if twice else x\n  g: {formula: x}\n"
     status, text = verify(ops, "--op", "f", dtype=None)

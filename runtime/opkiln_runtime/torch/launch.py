@@ -179,7 +179,7 @@ class Launcher:
                 if cls in NOT_TENSORS:
                     parts.append(value if cls is Like else cls)
                 else:
-                    parts.append((value.shape, value.stride(), value.dtype, value.device))
+                    parts.append((value.shape, value.stride(), value.dtype, value.device, value.layout))
         except RuntimeError:  # a tensor that has no strides
             common_device(self.kernel, operands)
             raise

@@ -78,8 +78,8 @@ class Signature:
             return Argument(item.name, "_rt.Operand | None", "None")
         if item.kind != "plain":
             return Argument(item.name, "_rt.Operand")
-        several = sum(other.kind == "plain" for other in self.op.inputs) > 1
-        return Argument(item.name, f"{self.array} | {self.words['float']}" if several else self.array)
+        may_be_number = item.broadcast and sum(other.kind == "plain" for other in self.op.inputs) > 1
+        return Argument(item.name, f"{self.array} | {self.words['float']}" if may_be_number else self.array)
 
     def _options(self, axis: str | None) -> list[Argument]:
         words, options = self.words, []

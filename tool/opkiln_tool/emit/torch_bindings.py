@@ -93,7 +93,8 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
 def _input(item: Input, analysis: Analysis, words: Words) -> Argument:
     if item.default is not None:
         return Argument(item.name, f"{_TENSOR} | None", "None")
-    may_be_number = item.kind == "plain" and sum(other.kind == "plain" for other in analysis.op.inputs) > 1
+    several = sum(other.kind == "plain" for other in analysis.op.inputs) > 1
+    may_be_number = item.kind == "plain" and item.broadcast and several
     return Argument(item.name, f"{_TENSOR} | {words['float']}" if may_be_number else _TENSOR)
 
 

@@ -100,7 +100,7 @@ def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:
             elif item.default is not None and how.get("absent"):
                 inputs[item.name] = None
             else:
-                shared = item.kind != "plain" or (subject.is_elementwise and not first)
+                shared = item.kind != "plain" or (subject.is_elementwise and item.broadcast and not first)
                 values = random.normal(mean if first else 0, spread if first else 1, shape[shared:])
                 if subject.is_elementwise:  # no poles, where one term would make up the whole sum
                     values = np.clip(abs(values), 0.5, 3) * (np.sign(values) if first else 1)

@@ -37,12 +37,14 @@ class Library {
     return known && view.device_kind == ON_CPU && view.data && (view.strides || !view.rank);
   }
 
-  // PyTorch keeps some negatives as a flag, and a storage can be freed or shrunk under its tensors.
+  // PyTorch keeps some negatives as a flag, and gives some zeros a storage at address 0. A storage can also be
+  // freed or shrunk under its tensors.
   bool is_in_memory(Object* tensor, const View& view) const {
     i64 reach = 1;
     for (int axis = 0; axis < view.rank; axis++) reach += (view.shape[axis] - 1) * view.strides[axis];
     const i64 is_negative = number(tensor, IS_NEG), first = is_negative ? -1 : number(tensor, STORAGE_OFFSET);
-    Object* storage = first < 0 ? nullptr : call(tensor, UNTYPED_STORAGE);
+    const bool has_address = first >= 0 && size_t(view.data + view.offset) != size_t(first) * (view.bits / 8);
+    Object* storage = has_address ? call(tensor, UNTYPED_STORAGE) : nullptr;
     const bool fits = storage && (first + reach) * (view.bits / 8) <= number(storage, NBYTES);
     return Py_DecRef(storage), fits;
   }

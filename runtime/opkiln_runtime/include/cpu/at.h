@@ -15,7 +15,7 @@ class At {
   template <int place>
   OK_METHOD F load() const {
     using namespace detail;
-    if (filled) return key;  // what goes into a table reads no other operand
+    if (filling) return key;  // what goes into a table reads no other operand
     if constexpr (MODE<place> == VECTOR) {
       return load_some(row.address<place>(index), count);
     } else if constexpr (MODE<place> == SPLAT) {
@@ -57,7 +57,8 @@ class At {
   // Where there is a table, the argument is dead code.
   template <int slot>
   OK_METHOD F look_up(F value) {
-    if (filled) found[slot] = value;
+    static_assert(slot < 2, "`fetch` knows entries of one value or two");
+    if (filling) found[slot] = value;
     return slots ? detail::fetch<slot>(table, slots, patterns, Counted<LANES>::Type{}) : value;
   }
 
@@ -73,7 +74,7 @@ class At {
   const Real* table;
   const detail::Pattern* patterns;
   // For filling a table.
-  bool filled = false;
+  bool filling = false;
   F key, found[2];
 };
 

@@ -189,7 +189,7 @@ class Row {
     for (int first = 0; first < PATTERNS; first += LANES) {
       const auto patterns = counting<Vector<u16>>() + u16(first);
       At at = full(0, 0);
-      at.filled = true, at.key = ok::load((const Element<place>*)&patterns);
+      at.filling = true, at.key = ok::load((const Element<place>*)&patterns);
       body(at);
       for (int slot = 0; slot < slots; slot++) {
         for (int lane = 0; lane < LANES; lane++) entries[(first + lane) * slots + slot] = at.found[slot][lane];
@@ -240,10 +240,10 @@ class Row {
   OK_METHOD void prefetch_operand(i64 index) const {
     using namespace detail;
     if constexpr (place < OK_READS && MODE<place> == VECTOR && OK_PASSES > 1) {
-      constexpr u64 size = sizeof(Element<place>);
-      const u64 done = (passes * cursor.length + index) * size / OK_PASSES;
+      constexpr u64 size = sizeof(Element<place>), parts = OK_PASSES + !OK_PASSES;
+      const u64 done = (passes * cursor.length + index) * size / parts;
 #pragma GCC unroll 8
-      for (unsigned byte = 0; byte < WAYS * LANES * size / OK_PASSES; byte += 64) {
+      for (unsigned byte = 0; byte < WAYS * LANES * size / parts; byte += 64) {
         __builtin_prefetch(cursor.data[place] + cursor.step[place] + done + byte, 0, 2);
       }
     }

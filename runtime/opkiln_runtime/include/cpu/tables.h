@@ -1,5 +1,5 @@
 // A costly value that depends on one 16-bit input has only 65,536 cases, and fetching one takes about half the
-// time of an exponential. A kernel fills its tables with its own steps, so they change no bit of any result.
+// time of an exponential. A kernel fills its tables with its own steps, so they change no value.
 #pragma once
 
 #include "cpu/storage.h"

@@ -8,7 +8,7 @@ from opkiln import Tensor
 from opkiln_runtime import ArrayT
 
 
-def gated(gate: ArrayT | float, up: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def gated(gate: ArrayT | float, up: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     """The op ``gated``.
 
     Formula: ``silu(gate) * up``
@@ -20,7 +20,7 @@ def gated(gate: ArrayT | float, up: ArrayT | float, *, out: ArrayT | None = None
 
 def gated_backward(
     gate: ArrayT | float,
-    up: ArrayT | float,
+    up: ArrayT,
     grad: _rt.Operand,
     *,
     wanted: _rt.Wanted | None = None,

@@ -7,7 +7,7 @@ import opkiln_runtime.torch as _bridge
 from ..._ops import gated as _native
 
 
-def gated(gate: _bridge.Tensor | float, up: _bridge.Tensor | float) -> _bridge.Tensor:
+def gated(gate: _bridge.Tensor | float, up: _bridge.Tensor) -> _bridge.Tensor:
     """The op ``gated``.
 
     Formula: ``silu(gate) * up``
