@@ -198,3 +198,9 @@ def test_the_mean_of_only_ignored_targets_is_nan(device):
     assert np.isnan(host(ok.cross_entropy(logits, target)))
     assert host(ok.cross_entropy(logits, target, reduction="sum")) == 0
     assert not host(ok.cross_entropy_backward(logits, target, f32(device, 1))).any()
+
+
+def test_the_slope_in_an_exponent_is_finite_where_only_the_power_overflows(device):
+    x, y, one = (f32(device, [value]) for value in (1.25, 402, 1))
+    assert host(ok.pow(x, y)) == inf
+    assert_allclose(host(ok.pow_backward(x, y, one)[1]), 1.25**402 * math.log(1.25), 1e-4)

@@ -26,11 +26,15 @@ OK_KERNEL run(Row& row) {
     const F y_ = at.load<1>();
     const F x_ = at.load<0>();
     const F grad_ = at.load<2>();
-    const B t1 = (y_ < num(0.5)) & ((x_ > num(0.0)) & (x_ < num(INF)));
-    const F t2 = div(y_ * pow(x_, where(t1, y_, y_ - num(1.0))), where(t1, x_, num(1.0)));
-    const F t3 = at.look_up<0>(log(x_));
-    at.store<3>(where(y_ != num(0.0), t2 * grad_, num(0.0)));
-    at.store<4>(where((x_ != num(0.0)) | (y_ < num(0.0)), pow(x_, y_) * t3 * grad_, num(0.0)));
+    const B t1 = x_ > num(0.0);
+    const B t2 = (y_ < num(0.5)) & (t1 & (x_ < num(INF)));
+    const F t3 = div(y_ * pow(x_, where(t2, y_, y_ - num(1.0))), where(t2, x_, num(1.0)));
+    const F t4 = pow(x_, where(t1, num(0.5) * y_, y_));
+    const F t5 = at.look_up<0>(log(x_));
+    const B t6 = (x_ != num(0.0)) | (y_ < num(0.0));
+    const F t7 = t4 * t5 * where(t1, t4, num(1.0)) * grad_;
+    at.store<3>(where(y_ != num(0.0), t3 * grad_, num(0.0)));
+    at.store<4>(where(t6, t7, num(0.0)));
   });
 }
 #endif

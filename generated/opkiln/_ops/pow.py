@@ -74,9 +74,13 @@ def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(2)
     _1 = (x != 0.0) | (y < 0.0)
     _2 = _ok.where(_1, x, _call.detached(x))
-    _3 = _ok.pow(_2, _ok.where(_1, y, _call.detached(y)))
-    _4 = _3 * _ok.log(_2) * _ok.where(_1, grad, _call.detached(grad))
-    return _ok.where(_1, _4, 0.0)
+    _3 = x > 0.0
+    _4 = _call.detached(y)
+    _5 = _ok.where(_3, 0.5 * _ok.where(_1 & _3, y, _4), _ok.where(_1, y, _4))
+    _6 = _ok.pow(_2, _5)
+    _7 = _ok.where(_3, _ok.where(_1, _6, _call.detached(_6)), 1.0)
+    _8 = _6 * _ok.log(_2) * _7 * _ok.where(_1, grad, _call.detached(grad))
+    return _ok.where(_1, _8, 0.0)
 
 
 _OP = _rt.Op(
@@ -88,6 +92,6 @@ _OP = _rt.Op(
 _KERNELS = _rt.Kernels(
     _OP,
     forward=_rt.Entry("forward", passes=1, keeps=0, cost=14, terms=0, unread=()),
-    backward=_rt.Entry("backward", passes=1, keeps=0, cost=58, terms=0, unread=()),
+    backward=_rt.Entry("backward", passes=1, keeps=0, cost=62, terms=0, unread=()),
     gradients=(_gradient_of_x, _gradient_of_y),
 )

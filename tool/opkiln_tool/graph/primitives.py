@@ -72,6 +72,12 @@ def _power_slope(d: Node, _: Node, a: Node, b: Node) -> Node:
     return d * (b * make("pow", a, where(divides, b, b - 1)) / where(divides, a, 1))
 
 
+def _exponent_slope(d: Node, _: Node, a: Node, b: Node) -> Node:
+    """a ** b * log(a), by way of the power's root: the power may overflow where this does not."""
+    factor = make("pow", a, where(a > 0, 0.5 * b, b))
+    return d * (factor * make("log", a) * where(a > 0, factor, 1))
+
+
 def _tail(x: Node) -> Node:
     """exp(-|x|), on which sigmoid, softplus and their slopes all meet."""
     return make("exp", -make("abs", x))
@@ -144,7 +150,7 @@ PRIMITIVES: dict[str, Primitive] = {
         keeps_growth=True,
     ),
     "pow": Primitive(
-        (_power_slope, lambda d, y, a, b: d * (y * make("log", a))),
+        (_power_slope, _exponent_slope),
         _power,
         reaches=(lambda a, b: make("ne", b, 0), lambda a, b: make("ne", a, 0) | (b < 0)),
         public=False,
