@@ -18,7 +18,7 @@ from opkiln_runtime import cache_folder, dtypes, plumbing
 from opkiln_runtime.arrays import like
 from opkiln_runtime.cpu import compiler as host_compiler
 from opkiln_runtime.cpu import native
-from opkiln_runtime.cpu.launch import library
+from opkiln_runtime.cpu.launch import copier_library, library
 from opkiln_runtime.cpu.processor import instruction_set
 from opkiln_runtime.cpu.tiling import tile
 from opkiln_runtime.cuda import compiler, geometry, scatter
@@ -53,7 +53,7 @@ def builds(package: str, names: Sequence[str] | None, arch: str) -> list[Callabl
     calls = [call for dtype in FLOATS for call in ordinary_calls(package, names, dtype)]
     if arch == "cpu":
         host_compiler.require()
-        return [native.library, *(partial(library, *pair) for pair in cpu_variants(calls))]
+        return [native.library, copier_library, *(partial(library, *pair) for pair in cpu_variants(calls))]
     number = int(arch.removeprefix("sm_"))
     compiler.check_arch(number)
     kernels = [partial(compiler.kernel, *pair, number) for pair in cuda_variants(calls)]

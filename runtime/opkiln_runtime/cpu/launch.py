@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,7 +77,7 @@ def make_plan(job: Job, options: Mapping[str, Any]) -> tuple[bytes, tuple[DType 
         words.append(temporary_bytes)
         temporary_bytes += round_up(buffer.bytes, 64)
     for step in steps:
-        words += [entry_point(step.source, step.variant), *step.words]
+        words += [entry_point(step.source, step.variant), _copier() if step.stages else 0, *step.words]
     head = [len(job.presets), len(job.results), len(job.temporaries), len(steps), temporary_bytes]
     head.append(max((step.scratch_bytes for step in steps), default=0))
     head.append(max((step.threads for step in steps), default=1))
@@ -91,8 +91,20 @@ def make_plan(job: Job, options: Mapping[str, Any]) -> tuple[bytes, tuple[DType 
 
 @cache
 def entry_point(source: Source, variant: Variant) -> int:
-    opened = compiler.open_library(ctypes.CDLL, lambda: library(source, variant))
-    return ctypes.cast(opened.opkiln_kernel, ctypes.c_void_p).value or 0
+    return _address(lambda: library(source, variant), "opkiln_kernel")
+
+
+@cache
+def _copier() -> int:
+    return _address(copier_library, "opkiln_copy")
+
+
+def _address(find_library: Callable[[], Path], name: str) -> int:
+    return ctypes.cast(compiler.open_library(ctypes.CDLL, find_library)[name], ctypes.c_void_p).value or 0
+
+
+def copier_library() -> Path:
+    return compiler.library("copy", Path(__file__).with_name("copy.cpp"), ["-O1", *instruction_set().flags])
 
 
 def library(source: Source, variant: Variant) -> Path:

@@ -22,7 +22,8 @@ threads: int | None = None  # as the user set them
 
 
 def library() -> Path:
-    flags = ["-O1", f"-DOK_OBJECT_BYTES={object.__basicsize__}"]
+    # -O1 would take twice as long, which the very first call waits for, and save 50 ns a call.
+    flags = ["-Og", f"-DOK_OBJECT_BYTES={object.__basicsize__}"]
     return compiler.library("launcher", _SOURCES / "module.cpp", flags, sorted(_SOURCES.glob("*.h")))
 
 

@@ -37,7 +37,8 @@ class Variant(NamedTuple):
 class Step(NamedTuple):
     source: Source
     variant: Variant
-    words: list[int]  # `steps::Step` in launcher/steps.h, without its first field
+    words: list[int]  # `steps::Step` in launcher/steps.h, without its two functions
+    stages: bool  # some operand is copied through scratch memory
     scratch_bytes: int
     threads: int
     is_long: bool  # worth releasing the GIL for
@@ -75,6 +76,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
     scratch = loop.source.entry.keeps * vector_bytes * (lines if across else -(-length // lanes))
     words: list[int] = []
     streamed: list[int] = []
+    stages = False
     for place, operand in enumerate(operands):
         if operand is None:
             words += [-1, 0, 0, 0, -1, 0, 0]
@@ -85,6 +87,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
             # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
             stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) | 64
             scratch = stage + pitch * (lines if line else 1)
+            stages = True
         streams = mode == "VECTOR" and place >= loop.source.reads and not across
         streamed += [item_size * math.prod(loop.shape) if stage < 0 else 0] * streams
         words += [view.slot, item_size, line, item, stage, pitch if line else 0, streams]
@@ -102,6 +105,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
         loop.source,
         variant,
         [*head, min(streamed, default=0) >= _STREAM_BYTES, *words],
+        stages,
         scratch,
         threads,
         is_long,

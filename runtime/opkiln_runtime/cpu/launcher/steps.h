@@ -1,7 +1,6 @@
 // Runs one step of a plan: a kernel over a grid of tiles. tiling.py writes these structures.
 #pragma once
 
-#include "copy.h"
 #include "cpu/tile.h"
 #include "threads.h"
 
@@ -19,6 +18,7 @@ struct Operand {
 // axes count blocks of rows and of columns.
 struct Step {
   ok::TileKernel* kernel;
+  ok::BlockCopy* copy;  // null if no operand is staged
   i64 operand_count, read_count, rank, tiles, threads, scratch_bytes;
   i64 rows, width, tile_rows, tile_width, across, stream;
 
@@ -56,11 +56,11 @@ inline void run_tile(void* context, i64 number, int thread) {
 
   auto transfer = [&](i64 place) {
     const Operand& operand = operands[place];
-    const copy::Layout home = {homes[place], operand.line, operand.item};
-    const copy::Layout stage = {data[place], operand.pitch, operand.item_size};
+    const ok::Layout home = {homes[place], operand.line, operand.item};
+    const ok::Layout stage = {data[place], operand.pitch, operand.item_size};
     const bool reads = place < step.read_count;
     const i64 count = !operand.pitch ? 1 : step.across ? width : rows;
-    copy::block(operand.item_size, reads ? stage : home, reads ? home : stage, count, step.across ? rows : width);
+    step.copy(operand.item_size, reads ? stage : home, reads ? home : stage, count, step.across ? rows : width);
   };
   for (i64 place = 0; place < step.operand_count; place++) {
     const Operand& operand = operands[place];

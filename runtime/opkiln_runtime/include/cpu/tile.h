@@ -16,4 +16,12 @@ struct Tile {
 // Returns the place of an index operand that was out of range, or -1.
 using TileKernel = int(const Tile*);
 
+struct Layout {
+  char* data;
+  long long line, item;  // the steps between lines and along one, in bytes
+};
+
+// How the launcher makes an operand contiguous.
+using BlockCopy = void(long long item_size, const Layout& to, const Layout& from, long long lines, long long items);
+
 }  // namespace ok

@@ -1,16 +1,14 @@
 // Copies a block of elements between any two layouts. It is how strided operands reach a kernel.
-#pragma once
+// This is a library of its own because it would double the time that the launcher takes to compile.
 
-#include "python.h"
+#include "cpu/tile.h"
 
-namespace copy {
+namespace {
+
+using i64 = long long;
+using ok::Layout;
 
 constexpr i64 AHEAD = 16;  // processors do not foresee a stride that leaves the page
-
-struct Layout {
-  char* data;
-  i64 line, item;  // the steps between lines and along one, in bytes
-};
 
 // A square of 16-byte lines, transposed by interleaving its two halves again and again.
 template <class T>
@@ -92,11 +90,13 @@ void block(Layout to, Layout from, i64 lines, i64 items) {
   if (whole_lines < lines) one_by_one<T>(to, from, whole_lines, lines, 0, items);
 }
 
-inline void block(i64 size, Layout to, Layout from, i64 lines, i64 items) {
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) ok::BlockCopy opkiln_copy;
+
+void opkiln_copy(i64 size, const Layout& to, const Layout& from, i64 lines, i64 items) {
   if (size == 1) block<unsigned char>(to, from, lines, items);
   if (size == 2) block<unsigned short>(to, from, lines, items);
   if (size == 4) block<unsigned>(to, from, lines, items);
-  if (size == 8) block<u64>(to, from, lines, items);
+  if (size == 8) block<unsigned long long>(to, from, lines, items);
 }
-
-}  // namespace copy
