@@ -101,14 +101,17 @@ def open_library(loader: type[ctypes.CDLL], find_library: Callable[[], Path]) ->
 def _build(source: Path, flags: Sequence[str]) -> bytes:
     import tempfile
 
-    tuning = [] if "clang" in version() else _GCC_FLAGS
+    if "clang" in version():  # to which -Og means -O1, and under zig a sanitizer as well
+        flags = ["-O1" if flag == "-Og" else flag for flag in flags]
+    else:
+        flags = [*_GCC_FLAGS, *flags]
     try:
         scratch = tempfile.TemporaryDirectory(prefix="opkiln-")
     except OSError as error:
         raise CompileError(f"opkiln needs a temporary folder to compile in; set TMPDIR ({error})") from None
     with scratch as folder:
         output = Path(folder, "library.so")
-        arguments = [*_FLAGS, *tuning, *flags, f"-I{kernel_cache.INCLUDE}", str(source), "-o", str(output)]
+        arguments = [*_FLAGS, *flags, f"-I{kernel_cache.INCLUDE}", str(source), "-o", str(output)]
         _call([*require().command, *arguments], f"compile {source}")
         return output.read_bytes()
 
