@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -182,6 +183,21 @@ def test_the_pool_reuses_buffers_keeps_to_its_cap_and_can_be_emptied():
         assert ok.release_memory() == 0
     """
     scripts.run(code, OPKILN_POOL_MB=4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, and sets glibc's malloc")
+def test_released_buffers_go_back_to_the_system_where_malloc_would_keep_them():
+    code = """
+        import mmap, pathlib
+        resident = lambda: int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        x = np.ones(1 << 19, np.float32)
+        results = [ok.relu(x) for _ in range(20)]
+        del results
+        before = resident()
+        released = ok.release_memory()
+        assert before - resident() > 0.9 * released >= 0.9 * 20 * x.nbytes
+    """
+    scripts.run(code, MALLOC_MMAP_MAX_=0, MALLOC_TRIM_THRESHOLD_=1 << 40)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinities")

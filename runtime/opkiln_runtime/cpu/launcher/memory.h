@@ -10,11 +10,11 @@ namespace memory {
 
 constexpr size_t SMALLEST = 64 << 10;  // malloc reuses smaller blocks by itself
 constexpr size_t SLACK = 32 << 20;
-constexpr size_t PAGE = 4096, HUGE_PAGE = 2 << 20;
+constexpr size_t PAGE = 4096, LARGEST_PAGE = 64 << 10, HUGE_PAGE = 2 << 20;
 // A first result starts half a page in, so that its stores do not look to the processor like an input's next
 // loads. Further ones start elsewhere: streaming to two arrays at the same place in a page can take twice as long.
 constexpr size_t OFFSETS[] = {2048, 3072, 1024, 2560};
-constexpr int MADVISE_HUGE_PAGES = 14;
+constexpr int MADVISE_DROP = 4, MADVISE_HUGE_PAGES = 14;
 
 struct Block {
   size_t size;
@@ -35,7 +35,12 @@ inline Block* take_out(Block* block) {
 }
 
 inline void shrink_to(size_t bytes) {
-  while (spare.size > bytes) free(take_out(spare.newer));
+  while (spare.size > bytes) {
+    Block* block = take_out(spare.newer);
+    // malloc would keep the pages of all but the largest. The system rounds a length up to its own pages.
+    madvise(block, block->size / LARGEST_PAGE * LARGEST_PAGE, MADVISE_DROP);
+    free(block);
+  }
 }
 
 inline void* lend(Block* block) {
