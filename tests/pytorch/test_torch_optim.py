@@ -124,6 +124,13 @@ def test_a_group_may_ask_only_for_the_weight_decay_that_the_optimiser_has(name, 
         run(optim, not decoupled)
 
 
+def test_an_optimiser_with_no_namesake_in_pytorch_implies_no_setting():
+    lion = user_package().torch.optim.Lion
+    lion([{"params": params(), "decoupled_weight_decay": False}])
+    with pytest.raises(ValueError, match="Lion: a param group has decoupled_weight_decay=True"):
+        lion([{"params": params(), "decoupled_weight_decay": True}])
+
+
 def test_the_state_of_pytorchs_optimiser_is_refused():
     theirs = torch.optim.AdamW(params())
     with pytest.raises(ValueError, match="AdamW: a param's state must hold step, m, v, got step, exp_avg"):

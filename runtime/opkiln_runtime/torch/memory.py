@@ -64,10 +64,8 @@ def host_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
 def device_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
     import cupy
 
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + dtype.itemsize
-    memory = cupy.cuda.UnownedMemory(
-        tensor.data_ptr(), 0 if 0 in shape else reach, tensor, tensor.device.index
-    )
+    size = reach_of(shape, tensor.stride()) * dtype.itemsize
+    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), size, tensor, tensor.device.index)
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
 

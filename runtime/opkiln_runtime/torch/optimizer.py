@@ -19,8 +19,6 @@ Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable
 _BETAS = ("beta1", "beta2")
 # Settings that change the maths of PyTorch's optimisers. In a param group they would be ignored unsaid.
 _FOREIGN = ("amsgrad", "betas", "dampening", "decoupled_weight_decay", "maximize", "nesterov")
-# Those that are on in PyTorch's optimiser of the same name. All others are off.
-_IMPLIED: Mapping[str, tuple[str, ...]] = {"AdamW": ("decoupled_weight_decay",)}
 
 _launcher = cache(Launcher)
 
@@ -113,9 +111,8 @@ class Optimizer(torch.optim.Optimizer):
                 )
             settings |= zip(_BETAS, group["betas"], strict=True)
             known.add("betas")
-        implied = _IMPLIED.get(rule.name, ())
         for name in _FOREIGN:
-            if name in group and name not in known and bool(group[name]) != (name in implied):
+            if name in group and name not in known and bool(group[name]) != _is_implied(rule.name, name):
                 raise ValueError(
                     f"{rule.name}: a param group has {name}={group[name]!r}, which it does not take"
                 )
@@ -144,6 +141,15 @@ class Optimizer(torch.optim.Optimizer):
                 )
             require_memory(name, f"the state {key}", value)
         return param
+
+
+@cache
+def _is_implied(optimizer: str, setting: str) -> bool:
+    """Whether the setting is on in PyTorch's optimiser of the same name, if there is one."""
+    cls = getattr(torch.optim, optimizer, None)
+    if not isinstance(cls, type) or cls is torch.optim.Optimizer:
+        return False
+    return cls([torch.zeros(1, 1)]).defaults.get(setting) is True
 
 
 def _state_dtype(param: torch.Tensor) -> torch.dtype:

@@ -97,7 +97,6 @@ int sched_getcpu();
 int sched_getaffinity(int, size_t, void*);
 int sched_setaffinity(int, size_t, const void*);
 void* malloc(size_t);
-void* calloc(size_t, size_t);
 int posix_memalign(void**, size_t, size_t);
 void free(void*);
 int madvise(void*, size_t, int);
