@@ -48,25 +48,33 @@ def test_a_step_of_an_optimiser_allocates_no_array(tracing):
     assert peak_of(lambda: optimizer.step([grad]))[1] < 0.01 * w.nbytes
 
 
-def test_memory_is_flat_over_a_thousand_steps(tracing):
-    params = {"table": normal(10, 8), "scale": normal(8), "head": normal(8, 10)}
-    optimizer, rng = ok.optim.AdamW(params), np.random.default_rng(0)
+def test_memory_is_flat_over_a_thousand_steps():
+    """In a process of its own, because the collector also counts what other tests leave behind."""
+    code = """
+        import gc, tracemalloc
+        gc.disable(), tracemalloc.start()
+        rng = np.random.default_rng(0)
+        shapes = {"table": (10, 8), "scale": 8, "head": (8, 10)}
+        params = {name: rng.normal(size=shape) for name, shape in shapes.items()}
+        optimizer = ok.optim.AdamW(params)
 
-    def loss(params, tokens):
-        hidden = ok.rms_norm(params["table"][tokens], params["scale"]).gelu()
-        return ok.cross_entropy(hidden @ params["head"], tokens)
+        def loss(params, tokens):
+            hidden = ok.rms_norm(params["table"][tokens], params["scale"]).gelu()
+            return ok.cross_entropy(hidden @ params["head"], tokens)
 
-    def train(steps):
-        for _ in range(steps):
-            optimizer.lr *= 0.999
-            optimizer.step(ok.grad(loss)(params, rng.integers(10, size=(2, 5))))
-        cycles = gc.collect()  # which also empties Python's own free lists
-        return tracemalloc.get_traced_memory()[0], cycles
+        def train(steps):
+            for _ in range(steps):
+                optimizer.lr *= 0.999
+                optimizer.step(ok.grad(loss)(params, rng.integers(10, size=(2, 5))))
+            cycles = gc.collect()  # which also empties Python's own free lists
+            return tracemalloc.get_traced_memory()[0], cycles
 
-    settled, _ = train(10)
-    after, cycles = train(1000)
-    assert cycles == 0
-    assert after - settled < 16_000  # less than one smallest Python object a step
+        settled, _ = train(10)
+        after, cycles = train(1000)
+        assert cycles == 0
+        assert after - settled < 16_000  # less than one smallest Python object a step
+    """
+    scripts.run(code)
 
 
 PEAK = """
