@@ -12,13 +12,14 @@ from .anomaly import detect_anomaly
 from .arrays import like
 from .cpu import cpu_info, get_num_threads, release_memory, set_num_threads
 from .custom import custom_gradient
-from .description import Choices, Entry, Input, Op, Result, limit, require_generator
+from .description import Choices, Entry, Input, Op, Result, limit
 from .higher import Recomputation, record_backward
 from .hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tree, Wanted
 from .joining import concatenate, stack
 from .kernel import Kernels
 from .optimizer import Optimizer
 from .products import matmul
+from .sources import require_generator
 from .tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
 from .tensor import TensorBase
 from .traced import any_tensor, wrap

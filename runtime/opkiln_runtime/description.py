@@ -9,19 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-GENERATOR_VERSIONS = (1,)  # those whose packages this runtime can serve
+from .sources import schema_hash
 
 T = TypeVar("T")
-
-
-def require_generator(package: str, version: int) -> None:
-    if version not in GENERATOR_VERSIONS:
-        newer = version > max(GENERATOR_VERSIONS)
-        raise ImportError(
-            f"{package} was made by version {version} of opkiln's generator, which this opkiln cannot run; "
-            + ("upgrade opkiln, or " if newer else "")
-            + "run `opkiln generate` on its schema again"
-        )
 
 
 class Input(NamedTuple):
@@ -48,14 +38,20 @@ class Entry(NamedTuple):
     unread: tuple[int, ...]  # the places of the operands that it ignores
 
 
-class Op(NamedTuple):
-    name: str
-    file: str  # its module, beside whose folder its sources are
-    inputs: Sequence[Input]
-    results: Sequence[Result]
-    params: Sequence[str] = ()
-    axis: str | None = None  # None if it is elementwise; otherwise "one", "last" or "any"
-    loss: bool = False
+class Op:
+    def __init__(
+        self,
+        name: str,
+        file: str,
+        inputs: Sequence[Input],
+        results: Sequence[Result],
+        params: Sequence[str] = (),
+        axis: str | None = None,
+        loss: bool = False,
+    ) -> None:
+        """`file` is the op's module. `axis` is None if it is elementwise, or else "one", "last" or "any"."""
+        self.name, self.file, self.schema_hash = name, file, schema_hash(file)
+        self.inputs, self.results, self.params, self.axis, self.loss = inputs, results, params, axis, loss
 
     def check_grads(self, grads: Any) -> Sequence[Any]:
         if not isinstance(grads, tuple | list):

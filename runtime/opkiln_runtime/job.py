@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import sources
 from .arrays import Like
 from .description import Entry
 from .dtypes import FLOAT64, DType
@@ -28,6 +29,11 @@ class Source(NamedTuple):
     entry: Entry
     reads: int  # how many of its operands it reads; the rest it writes
     params: int
+    schema_hash: bytes = b""
+
+    def read(self, target: str) -> tuple[Path, bytes]:
+        path = self.folder / f"_{target}" / f"{self.stem}.{'cu' if target == 'cuda' else 'cpp'}"
+        return path, sources.read(path, self.schema_hash)
 
 
 def own_kernel(entry: Entry, reads: int) -> Source:

@@ -36,8 +36,8 @@ class Kernel:
         raise NotImplementedError
 
     def source(self) -> Source:
-        folder = Path(self.op.file).parent.parent
-        return Source(folder, self.op.name, self.entry, len(self.reads), len(self.op.params))
+        op, folder = self.op, Path(self.op.file).parent.parent
+        return Source(folder, op.name, self.entry, len(self.reads), len(op.params), op.schema_hash)
 
     def check_and_run(self, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any) -> Any:
         """Runs the kernel on anything that a user may pass. Gives one result, or a tuple of several."""

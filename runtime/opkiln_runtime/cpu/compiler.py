@@ -4,7 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -74,15 +74,22 @@ def version() -> str:
     return _call([*require().command, "--version"], "ask the compiler for its version").partition("\n")[0]
 
 
-def library(name: str, source: Path, flags: Sequence[str], includes: Sequence[Path] = ()) -> Path:
-    """The cached library made from `source`, which may include the kernel headers and `includes`."""
+def library(
+    name: str, source: Path, flags: Sequence[str], includes: Sequence[Path] = (), text: bytes | None = None
+) -> Path:
+    """The cached library made from `source`, or from its `text` if that has been read.
+
+    It may include the kernel headers and `includes`.
+    """
     if instruction_set().machine == "aarch64":
         flags = [*flags, "-mno-outline-atomics"]  # they are in libgcc, which is not linked
     compiler = find()
-    texts = [path.read_bytes() for path in (source, *includes)]
-    key = [*texts, kernel_cache.headers_fingerprint("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]
+    texts = [path.read_bytes() for path in includes]
+    code = source.read_bytes() if text is None else text
+    key = [code, *texts, kernel_cache.headers_fingerprint("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]
     key.append(os.uname().machine)
-    return kernel_cache.fetch(name, key, compiler and compiler.identity, ".so", lambda: _build(source, flags))
+    build = partial(_build, source, code, flags)
+    return kernel_cache.fetch(name, key, compiler and compiler.identity, ".so", build)
 
 
 def open_library(loader: type[ctypes.CDLL], find_library: Callable[[], Path]) -> ctypes.CDLL:
@@ -98,7 +105,7 @@ def open_library(loader: type[ctypes.CDLL], find_library: Callable[[], Path]) ->
                 ) from None
 
 
-def _build(source: Path, flags: Sequence[str]) -> bytes:
+def _build(source: Path, text: bytes, flags: Sequence[str]) -> bytes:
     import tempfile
 
     if "clang" in version():  # to which -Og means -O1, and under zig a sanitizer as well
@@ -110,8 +117,10 @@ def _build(source: Path, flags: Sequence[str]) -> bytes:
     except OSError as error:
         raise CompileError(f"opkiln needs a temporary folder to compile in; set TMPDIR ({error})") from None
     with scratch as folder:
-        output = Path(folder, "library.so")
-        arguments = [*_FLAGS, *flags, f"-I{kernel_cache.INCLUDE}", str(source), "-o", str(output)]
+        copy, output = Path(folder, "source.cpp"), Path(folder, "library.so")
+        copy.write_bytes(text)  # the file may have changed since the cache key was taken
+        paths = [f"-I{source.parent}", f"-I{kernel_cache.INCLUDE}", str(copy), "-o", str(output)]
+        arguments = [*_FLAGS, *flags, *paths]
         _call([*require().command, *arguments], f"compile {source}")
         return output.read_bytes()
 

@@ -118,5 +118,5 @@ def library(source: Source, variant: Variant) -> Path:
         f"-DOK_PARAMS={source.params}",
         *variant.defines(),
     ]
-    path = source.folder / "_cpu" / f"{source.stem}.cpp"
-    return compiler.library(f"{source.stem}-{source.entry.name}", path, flags)
+    path, text = source.read("cpu")
+    return compiler.library(f"{source.stem}-{source.entry.name}", path, flags, text=text)

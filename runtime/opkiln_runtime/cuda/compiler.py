@@ -78,12 +78,12 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
         "OK_PASSES": source.entry.passes,
         **variant.defines(),
     }
-    path = source.folder / "_cuda" / f"{source.stem}.cu"
-    return cubin(f"{source.stem}-{source.entry.name}", path, defines, arch)
+    path, text = source.read("cuda")
+    return cubin(f"{source.stem}-{source.entry.name}", path, defines, arch, text)
 
 
-def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int) -> Path:
-    text = source.read_bytes()
+def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int, text: bytes = b"") -> Path:
+    text = text or source.read_bytes()
     flags = _flags(defines, arch)
     key: list[str | bytes] = [text, kernel_cache.headers_fingerprint("cuda"), *flags]
     compiler = version() and f"NVRTC {version()}"
