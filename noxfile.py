@@ -7,7 +7,7 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 CHECKERS = ["ruff==0.17.8", "mypy==2.5.0", "types-jsonschema", "types-PyYAML", "types-tqdm"]
-PEERS = ["torch==2.13.0", "transformers"]
+PEERS = ["torch==2.13.0", "transformers", "onnx"]
 OLDEST = ["numpy==2.0.0", "ml_dtypes==0.5.0", "jinja2==3.1.0", "jsonschema==4.18.0", "mpmath==1.3.0"]
 
 
@@ -88,7 +88,8 @@ def installs(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """The CPU tests on the oldest libraries that pyproject.toml allows."""
     session.install("-q", "-e", ".", *OLDEST, "hypothesis", "pytest", "pytest-xdist", "scipy")
-    pytest(session, "-k", "not cuda", "tests/runtime", "tests/tape", "tests/tool", "tests/formulas")
+    folders = ["runtime", "tape", "tool", "formulas", "formats"]
+    pytest(session, "-k", "not cuda", *(f"tests/{folder}" for folder in folders))
 
 
 @nox.session

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 
 import opkiln as ok
 from devices import host
-from opkiln_tool.generate import generate
 
 V1 = Path(__file__).parents[1] / "formats" / "v1"
 X = np.array([[1.25, 2.75], [3.0, 5.0]])
@@ -52,8 +51,23 @@ def test_version_1_optimisers_step(frozen, device):
     assert_allclose(host(p), X * (1 - 0.5 - 1 / np.sqrt(2)))
 
 
-def test_version_1_schemas_still_generate():
-    assert "_ops/Decay.py" in generate(V1 / "ops.yaml").files
+def test_version_1_runs_through_pytorch(frozen):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(X, requires_grad=True)
+    (slope,) = torch.autograd.grad(frozen.torch.scaled(x, rounded=True).sum(), x, create_graph=True)
+    slope.sum().backward()
+    assert_allclose(x.grad, 4 * (X * X + X.round()))
+    frozen.torch.optim.Decay([x], lr=0.5).step()
+    assert_allclose(x.detach(), X - 2 * (X * X + X.round()))
+
+
+@pytest.mark.parametrize(("schema", "op"), [("ops.yaml", "through"), ("every_name.yaml", "functions")])
+def test_version_1_schemas_still_generate(tmp_path, schema, op):
+    pytest.importorskip("jsonschema")
+    from opkiln_tool.cli import main
+
+    assert main(["generate", str(V1 / schema), "--out", str(tmp_path)]) == 0
+    assert list(tmp_path.glob(f"*/_ops/{op}.py"))
 
 
 @pytest.mark.parametrize(("version", "advice"), [(0, "; run `opkiln generate`"), (999, "upgrade opkiln")])

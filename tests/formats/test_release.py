@@ -1,0 +1,153 @@
+"""Programs written against release 0.1 keep working, and what they stored still opens."""
+
+import inspect
+import pickle
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import opkiln as ok
+
+RELEASE = Path(__file__).with_name("release_0_1")
+FLAGS = {
+    "cache": [],
+    "doctor": [],
+    "explain": ["--schema"],
+    "generate": ["--check", "--out"],
+    "precompile": ["--arch", "--op", "--package"],
+    "verify": ["--device", "--dtype", "--op", "--plot"],
+}
+
+
+def signature(text):
+    """From text such as ``(x, *, out=None)``."""
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None"))
+
+
+def accepts_every_call(old, new):
+    """Whether each call that fits `old` fits `new`, with the same meaning."""
+    old, new = list(old.parameters.values()), dict(new.parameters)
+    order = list(new)
+    for place, was in enumerate(old):
+        now = new.pop(was.name, None)
+        if now is None or (was.default is not was.empty and now.default != was.default):
+            return False
+        if was.kind is was.KEYWORD_ONLY:
+            is_kept = now.kind in (now.KEYWORD_ONLY, now.POSITIONAL_OR_KEYWORD)
+        else:
+            is_kept = now.kind is was.kind and order.index(was.name) == place
+        if not is_kept:
+            return False
+    return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in new.values())
+
+
+@pytest.mark.parametrize(
+    ("new", "accepted"),
+    [
+        ("(x, a=1, c=3, *, d=4, b=2)", True),
+        ("(x, c=3, a=1, *, b=2)", False),
+        ("(y, a=1, *, b=2)", False),
+        ("(x, a=2, *, b=2)", False),
+        ("(x, *, a=1, b=2)", False),
+        ("(x, a=1, *, b=2, c)", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_arguments(new, accepted):
+    assert accepts_every_call(signature("(x, a=1, *, b=2)"), signature(new)) is accepted
+
+
+@pytest.mark.parametrize(
+    ("prefix", "needs"), [("opkiln.", "numpy"), ("opkiln.torch.", "torch"), ("opkiln_tool.", "jsonschema")]
+)
+def test_public_signatures_take_every_released_call(prefix, needs):
+    pytest.importorskip(needs)
+    lines = [
+        line for line in (RELEASE / "signatures.txt").read_text().splitlines() if line.startswith(prefix)
+    ]
+    lines = [line for line in lines if not line.startswith(f"{prefix}torch.")]
+    assert lines
+    for line in lines:
+        name, bracket, arguments = line.partition("(")
+        found = pkgutil.resolve_name(name)
+        if bracket:
+            assert accepts_every_call(signature(bracket + arguments), inspect.signature(found)), line
+
+
+def test_the_command_keeps_its_flags(capsys):
+    pytest.importorskip("jsonschema")
+    from opkiln_tool.cli import main
+
+    for command, flags in FLAGS.items():
+        assert main([command, "--help"]) == 0
+        assert set(flags) <= set(capsys.readouterr().out.split())
+
+
+def after_second_step(first, grads):
+    """AdamW with lr=0.125 and betas (0.5, 0.75), from `first`, on the gradients `grads` and then 0."""
+    sign = np.sign(grads)
+    return first - 0.125 * sign * (1 + (0.25 / (1 - 0.5**2)) / np.sqrt(0.1875 / (1 - 0.75**2)))
+
+
+def test_a_pickled_tensor_and_its_optimiser_train_on():
+    stored = pickle.loads((RELEASE / "arrays.pickle").read_bytes())
+    tensor, array, optimizer = stored["tensor"], stored["array"], stored["optimizer"]
+    assert stored["functions"] == [ok.gelu, ok.gelu_backward]
+    assert type(tensor) is ok.Tensor and tensor.requires_grad
+    with ok.GradientTape() as tape:
+        loss = tensor.sum()
+    assert tape.gradient(loss, tensor).tolist() == [1, 1]
+
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step({"w": np.zeros(2), "layers": [np.zeros(1), None]})
+    assert_allclose(tensor.data, after_second_step([1, 2], [4, -8]))
+    assert_allclose(array, after_second_step([3], [2]))
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("source", ["optimizer", "state_dict"])
+def test_a_stored_pytorch_optimiser_trains_on(torch, source):
+    stored = torch.load(RELEASE / "pytorch.pt", weights_only=False)
+    param, optimizer = stored["param"], stored["optimizer"]
+    if source == "state_dict":
+        optimizer = ok.torch.optim.AdamW([param])
+        optimizer.load_state_dict(stored["state_dict"])
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    assert_allclose(param.detach(), after_second_step([1, 2], [4, -8]))
+
+
+def test_a_pickled_patched_model_stays_patched(torch):
+    model = torch.load(RELEASE / "pytorch.pt", weights_only=False)["model"]
+    peer = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.GELU())
+    peer.load_state_dict(model.state_dict())
+    x = torch.tensor(np.linspace(-1, 2, 6, dtype=np.float32).reshape(2, 3))
+    assert "Opkiln" in model(x).grad_fn.name()
+    torch.testing.assert_close(model(x), peer(x))
+
+
+def test_every_released_overload_is_registered(torch):
+    assert ok.torch
+    for line in (RELEASE / "overloads.txt").read_text().splitlines():
+        op, overload = line.removeprefix("opkiln::").partition("(")[0].split(".")
+        assert str(getattr(getattr(torch.ops.opkiln, op), overload)._schema) == line
+
+
+def test_an_exported_program_loads_and_has_gradients(torch):
+    assert ok.torch
+    program = torch.export.load(RELEASE / "program.pt2").module()
+    x = torch.linspace(-2, 3, 12).sin().reshape(3, 4).requires_grad_()
+    weight, target = torch.tensor([0.5, -1, 2, 1], requires_grad=True), torch.tensor([0, 2, 3])
+    F = torch.nn.functional
+    hidden = F.gelu(F.layer_norm(x, [4], weight, eps=0.25), approximate="tanh")
+    losses = (
+        program(x, weight, target),
+        F.cross_entropy(hidden, target, ignore_index=2, label_smoothing=0.125),
+    )
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, [x, weight])) for loss in losses])
