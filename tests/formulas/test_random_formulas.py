@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from formula_reference import check, package
 
-ANYWHERE = "abs sin cos tanh sigmoid softplus erf erfc ndtr relu silu gelu mish cube".split()  # noqa: SIM905
+ANYWHERE = "abs sin cos tanh sigmoid softplus erf erfc ndtr relu silu gelu mish cube ramp".split()  # noqa: SIM905
 # Ops for the formulas to call. Their written gradients are the true ones, so differences check them too.
 HELPERS = {
     "cube": {"formula": "x ** 3 / 8", "backward": {"x": "3 * grad * x * x / 8"}},
@@ -18,6 +18,13 @@ HELPERS = {
     },
     "centre": {"formula": "x - mean(x)", "backward": {"x": "grad - mean(grad)"}},
     "power": {"formula": "mean(x * x)", "backward": {"x": "2 * grad * x / width"}},
+    "ramp": {"formula": "where(x > 0, x, 0)", "backward": {"x": "grad * (x > 0)"}},
+    "root": {"formula": "sqrt(x)", "backward": {"x": "0.5 * grad / sqrt(x)"}},
+    "lift": {"formula": "sqrt(x) + mean(x)", "backward": {"x": "0.5 * grad / sqrt(x) + mean(grad)"}},
+    "shares": {
+        "formula": ["e = exp(x - max(x))", "y = e / sum(e)", "y"],
+        "backward": {"x": "y * (grad - sum(grad * y))"},
+    },
 }
 FUNCTIONS = {name: (op.get("inputs", ["x"]), op["formula"]) for name, op in HELPERS.items()}
 # Each is finite for any argument, though the branch that it does not take need not be.
@@ -30,10 +37,13 @@ SHAPES = [
     *["where({} > 0.13, {}, {})", "({} if {} < 0.17 and not {} > 0.61 else {})", "(({} >= 0.23) * {})"],
     *["where({0} > 0.03, sqrt({0}), {1})", "where({0} <= 0.07 or {1} > 0.9, {1}, {1} * log({0}))"],
     *["(sqrt(relu({0} - 0.019)) * {1})", "where(sqrt({0} + 0.029) > 0.2, sqrt({0} + 0.029) * {1}, 0)"],
+    *["where({0} > 0.05, root({0}), {1})", "(sqrt(ramp({0} - 0.023)) * {1})", "(ramp({}) ** 2)"],
 ]
 ROW_SHAPES = [
     *["(sum({}) / 3)", "mean({})", "max({})", "min({})", "softmax({})", "logsumexp({})", "pick({}, k)"],
     *["centre({})", "power({})", "({} * (position + 0.3) / width)", "({0} * rsqrt(mean({0} ** 2) + 0.1))"],
+    *["shares({})", "relu(centre({}))", "where({} > 0.11, shares({}), {})", "centre(max({}))"],
+    *["blend(position, mean({}))", "blend(max({}), position)", "where({0} > 0.09, lift({0}), {1})"],
 ]
 
 

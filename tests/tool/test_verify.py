@@ -271,3 +271,9 @@ def test_verify_needs_no_scipy_and_generate_no_mpmath(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_passes_an_op_that_calls_one_with_a_written_backward(verify):
+    lift = "  lift: {formula: exp(x) + mean(x), backward: {x: grad * exp(x) + mean(grad)}}\n"
+    status, text = verify(lift + one_op("where(x > 0, lift(sin(x)), 0)"), "--op", "f")
+    assert status == 0, text

@@ -131,16 +131,13 @@ def _variant(
     if op.loss:
         flows = [Flow(~ignored, where(make("given", *counts), grads[0] / counts[0], grads[0]))]
 
-    incoming = tuple(flow.masked() for flow in flows) if op.outputs else grads[0]
-    written = scope.written_backward(op, arguments, incoming)
+    written = scope.written_backward(op, arguments, tuple(grads) if op.outputs else grads[0])
     if builder.problems:
         raise SchemaError(builder.problems)
     if per_row[0] and ignored.level is Level.ELEMENT:
         _refuse(builder, op, "the result is one value per row, so loss.ignore must be one too")
-    if op.loss:
-        written = {
-            name: apply_written(node, grads[0], flows[0], {}).masked() for name, node in written.items()
-        }
+    incoming = dict(zip(grads, flows, strict=True))
+    written = {name: apply_written(node, incoming, {}).masked() for name, node in written.items()}
     floats = [item.name for item in op.inputs if item.kind != "index"]
     derived = gradients(values, flows, [inputs[name] for name in floats])
     slopes = [written.get(name, gradient) for name, gradient in zip(floats, derived, strict=True)]

@@ -321,7 +321,7 @@ class Scope:
             for name, node in given.items()
             if isinstance(node, Node) and (node.args or node.op in ("input", "slope", "grad", "argument"))
         }
-        widest = max([Level.ROW, *(node.level for node in nodes.values())])
+        widest = max([Level.ROW, *(node.level for node in given.values() if isinstance(node, Node))])
         for level in dict.fromkeys([widest, Level.ELEMENT]):  # a row op sees every argument at full width
             leaves = {name: leaf("argument", name, node.level and level) for name, node in nodes.items()}
             self.values = {**given, **leaves}
@@ -337,7 +337,10 @@ class Scope:
         for node in (node for node in actual if node in builder.names and actual[node].args):
             builder.names.setdefault(actual[node], builder.names[node])
         written = {leaves[name]: formula for name, formula in formulas.items() if name in leaves}
-        return written_step(result, actual[result], grad, values, written, level), actual[ignored]
+        step = written_step(result, actual[result], grad, values, written, level)
+        if step.level > max(widest, actual[result].level):
+            step = make("max", step)  # one value per row again; the equal elements share its gradient
+        return step, actual[ignored]
 
     def bind(self, tree: ast.Call, op: Op) -> dict[str, Value] | None:
         """The value of each of the op's inputs and params in this call; None if the call is wrong."""

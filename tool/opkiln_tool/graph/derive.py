@@ -8,7 +8,7 @@ enters it, so a very large formula with many such values is cut at every step, w
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -22,8 +22,9 @@ from .nodes import (
     Level,
     Node,
     intern,
+    leaf,
     make,
-    substitute,
+    remake,
     walk,
     where,
 )
@@ -49,6 +50,7 @@ class Flow(NamedTuple):
 
 
 NOTHING = Flow(FALSE, ZERO)
+LIVE = leaf("argument", "_live", Level.ELEMENT)  # 1 where a gradient reaches an inlined op, else 0
 
 
 class Written(NamedTuple):
@@ -62,6 +64,10 @@ class Written(NamedTuple):
     arguments: tuple[Node, ...]
     formulas: tuple[Node | None, ...]  # the gradient of each argument, if it has one
     level: Level  # at which those gradients have one value
+
+    @property
+    def mixes(self) -> bool:
+        return _mixes(filter(None, self.formulas), [self.grad])
 
 
 def written_step(
@@ -103,11 +109,8 @@ def gradients(results: Sequence[Node], flows: Sequence[Flow], inputs: Sequence[N
         if flow.live is FALSE:
             continue
         if cut.op == "written":
-            written, args = cut.value, cut.args[1:]
-            values = dict(zip(written.arguments, args, strict=True))
-            for arg, formula in zip(args, written.formulas, strict=True):
-                if formula and formula is not ZERO:
-                    spread(arg, apply_written(formula, written.grad, flow, values), written.level)
+            for place in range(1, len(cut.args)):
+                spread(cut.args[place], written_flow(cut, place, flow), cut.value.level)
         elif cut.op in REDUCTIONS:
             spread(cut.args[0], flow if cut.op == "sum" else _shared_by_ties(cut, flow), Level.ELEMENT)
         else:
@@ -115,11 +118,47 @@ def gradients(results: Sequence[Node], flows: Sequence[Flow], inputs: Sequence[N
     return [_add(arriving[item]).masked() for item in inputs]
 
 
-def apply_written(formula: Node, grad: Node, flow: Flow, values: dict[Node, Node]) -> Flow:
-    """A written gradient, given what flows into the leaf `grad` and the values of its other leaves."""
-    if flow.live.level is Level.ELEMENT and _mixes(formula, grad):
-        return Flow(TRUE, substitute(formula, {**values, grad: flow.masked()}))
-    return Flow(flow.live, substitute(formula, {**values, grad: flow.value}))
+def written_flow(node: Node, place: int, flow: Flow) -> Flow:
+    """The gradient of a `written` node's argument at a place, given the node's own."""
+    written = node.value
+    formula = written.formulas[place - 1] if place else None
+    values = dict(zip(written.arguments, node.args[1:], strict=True))
+    return apply_written(formula, {written.grad: flow}, values) if formula else NOTHING
+
+
+def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[Node, Node]) -> Flow:
+    """A written gradient, given what flows into its `grad` leaves and the values of its other leaves.
+
+    Liveness is carried through the steps that are linear in `grad`, and a factor that is 0 in one branch
+    counts as that branch. So the result is live where a derived gradient would be, and leaks no NaN.
+    """
+    flows = dict(incoming)
+    plain = {node: flow.masked() for node, flow in incoming.items()}
+    reads_grad = set(incoming)
+    for node in walk([formula]):
+        if node in incoming:
+            continue
+        if not reads_grad.isdisjoint(node.args):
+            reads_grad.add(node)
+        value = values.get(node) or remake(node, [plain[arg] for arg in node.args])
+        parts = [flows[arg] for arg in node.args]
+        if node.op in ("mul", "neg"):
+            live = parts[0].live & parts[-1].live
+            flow = Flow(live, remake(node, [part.value for part in parts]))
+        elif node.op == "div":
+            flow = Flow(parts[0].live, parts[0].value / plain[node.args[1]])
+        elif node.op == "where" and node.args[0] not in reads_grad:
+            flow = _choose(plain[node.args[0]], parts[1], parts[2])
+        elif node.op in ("add", "sub") and node in reads_grad:
+            live, term = parts[1]
+            flow = _add([parts[0], Flow(live, term if node.op == "add" else -term)])
+        elif node.op == "sum" and node in reads_grad:
+            flow = Flow(anywhere(parts[0].live), value)
+        else:
+            flow = NOTHING if node is ZERO else Flow(TRUE, value)
+        flows[node], plain[node] = flow, flow.masked() if node in reads_grad else value
+    reached = reduce(Node.__or__, (flow.live for flow in incoming.values()))
+    return flows[formula].only(anywhere(reached) if _mixes([formula], incoming) else reached)
 
 
 def _cuts(order: Sequence[Node]) -> set[Node]:
@@ -130,9 +169,9 @@ def _cuts(order: Sequence[Node]) -> set[Node]:
     return {node for node in cuts if not node.is_condition}
 
 
-def _mixes(formula: Node, grad: Node) -> bool:
+def _mixes(formulas: Iterable[Node], grads: Iterable[Node]) -> bool:
     """Whether one element's value can depend on another's incoming gradient."""
-    return grad in walk(node for node in walk([formula]) if node.op in REDUCTIONS)
+    return not set(grads).isdisjoint(walk(node for node in walk(formulas) if node.op in REDUCTIONS))
 
 
 def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow:

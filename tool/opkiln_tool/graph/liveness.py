@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from .derive import anywhere
-from .nodes import FALSE, REDUCTIONS, TRUE, Level, Node, make, remake, rewrite, walk, where
+from .derive import LIVE, Flow, anywhere, apply_written, written_flow
+from .nodes import FALSE, TRUE, Level, Node, intern, make, remake, rewrite, walk, where
 from .primitives import PRIMITIVES
 
 _FIXED = ("index", "position", "count")  # leaves that have no gradient
 
-Edge = Callable[[Node, int], Node]  # the condition under which a node uses its argument at a place
+# The condition under which a node uses its argument at a place, given that under which it is used itself.
+Edge = Callable[[Node, int, Node], Node]
 
 
 def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
@@ -20,34 +21,33 @@ def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
         condition = reduce(Node.__or__, uses[node])
         live[node] = condition if node.level is Level.ELEMENT else anywhere(condition)
         for place, arg in enumerate(node.args):
-            uses[arg][live[node] & edge(node, place)] = None
+            uses[arg][edge(node, place, live[node])] = None
     return live
 
 
-def _branch(node: Node, place: int) -> Node:
+def _value_edge(node: Node, place: int, live: Node) -> Node:
+    if node.op == "written" and place:
+        return FALSE
     if node.op != "where" or place == 0:
-        return TRUE
-    return node.args[0] if place == 1 else ~node.args[0]
+        return live
+    return live & (node.args[0] if place == 1 else ~node.args[0])
 
 
-def _gradient_edge(node: Node, place: int) -> Node:
+def _gradient_edge(node: Node, place: int, live: Node) -> Node:
     """The condition under which a gradient passes from the node to that argument."""
     primitive, arg = PRIMITIVES.get(node.op), node.args[place]
     if node.is_condition or arg.is_condition or not arg.level or (primitive and not primitive.rules[place]):
         return FALSE
-    if node.op == "written" and place == 0:
-        return FALSE
-    is_choice = node.op in ("minimum", "maximum", "clip")
-    return (
-        primitive.reaches[place](*node.args)
-        if is_choice and primitive and primitive.reaches
-        else _branch(node, place)
-    )
+    if node.op == "written":
+        return written_flow(node, place, Flow(live, node.value.grad)).live
+    if node.op in ("minimum", "maximum", "clip") and primitive and primitive.reaches:
+        return live & primitive.reaches[place](*node.args)
+    return _value_edge(node, place, live)
 
 
 def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
     """For each index that `pick` reads, what must hold of it: it is in range, or the pick is not used."""
-    lives = _liveness(roots, _branch).items()
+    lives = _liveness(roots, _value_edge).items()
     return {node.args[0]: node | ~live for node, live in lives if node.op == "in_row"}
 
 
@@ -62,20 +62,21 @@ def differentiable(root: Node) -> Node:
     live, varies = _liveness([root], _gradient_edge), _variation(root)
 
     def gated(node: Node, place: int, new: Node) -> Node:
-        old, edge = node.args[place], _gradient_edge(node, place)
-        use = live[node] & edge
+        old, use = node.args[place], _gradient_edge(node, place, live[node])
         if use is FALSE or varies[old] is FALSE:
             return _cut_off(old)
         is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
-        condition = TRUE if is_sealed else live[node]
-        if old.op != "where" and varies[old] is not (edge if node.op == "where" else varies[node]):
+        condition = TRUE if is_sealed else use if node.op == "written" else live[node]
+        outside = _gradient_edge(node, place, TRUE) if node.op == "where" else varies[node]
+        if old.op != "where" and varies[old] is not outside:
             condition &= varies[old]
         return _gate(condition, new)
 
     def rule(node: Node, args: list[Node]) -> Node:
         if live[node] is FALSE or node.is_condition:
             return node
-        return remake(node, [gated(node, place, new) for place, new in enumerate(args)])
+        args = [gated(node, place, new) for place, new in enumerate(args)]
+        return _masked_written(node, args, live[node]) if node.op == "written" else remake(node, args)
 
     if varies[root] is FALSE:
         return _cut_off(root)
@@ -83,17 +84,26 @@ def differentiable(root: Node) -> Node:
     return result if root.op == "where" else _gate(varies[root], result)
 
 
+def _masked_written(node: Node, args: list[Node], live: Node) -> Node:
+    """A `written` node whose formulas drop the branches not taken, as they do in the first derivative."""
+    written, flow = node.value, Flow(TRUE, node.value.grad)
+    if written.mixes and live.level is Level.ELEMENT:  # a gate outside would come after the row's sum
+        written = written._replace(arguments=(*written.arguments, LIVE), formulas=(*written.formulas, None))
+        args, flow = [*args, where(live, 1, 0)], flow.only(LIVE > 0)
+    formulas = [f and apply_written(f, {written.grad: flow}, {}).masked() for f in written.formulas]
+    return intern("written", tuple(args), written._replace(formulas=tuple(formulas)), node.level)
+
+
 def _variation(root: Node) -> dict[Node, Node]:
     """The condition under which each node changes with an operand."""
     varies: dict[Node, Node] = {}
     for node in walk([root]):
-        parts = [_gradient_edge(node, place) & varies[arg] for place, arg in enumerate(node.args)]
+        parts = [_gradient_edge(node, place, TRUE) & varies[arg] for place, arg in enumerate(node.args)]
         condition = reduce(Node.__or__, parts) if parts else TRUE
         if node.op in _FIXED or not node.level:
             condition = FALSE
-        elif node.op == "written":
-            condition = TRUE
-        varies[node] = anywhere(condition) if node.op in REDUCTIONS else condition
+        mixes = node.level is Level.ROW or (node.op == "written" and node.value.mixes)
+        varies[node] = anywhere(condition) if mixes else condition
     return varies
 
 

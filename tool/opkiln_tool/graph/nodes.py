@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -235,10 +235,6 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node, list[Node]], Node]) -> 
     for node in walk(roots):
         done[node] = rule(node, [done[arg] for arg in node.args])
     return done
-
-
-def substitute(root: Node, values: Mapping[Node, Node]) -> Node:
-    return rewrite([root], lambda node, args: values.get(node) or remake(node, args))[root]
 
 
 def count_uses(roots: Sequence[Node], stop: Container[Node] = ()) -> Counter[Node]:

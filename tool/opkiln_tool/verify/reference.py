@@ -5,7 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from ..graph.nodes import COMPARISONS, REDUCTIONS, Node, walk
+from ..graph.derive import LIVE, Flow, apply_written
+from ..graph.nodes import COMPARISONS, REDUCTIONS, Level, Node, walk
 from ..graph.primitives import PRIMITIVES
 from .arithmetic import Arithmetic, Array
 
@@ -36,14 +37,19 @@ class Evaluation:
                 self._values[node] = self._step(node, args) if args else self._leaf(node)
         return self._values[root]
 
-    def _written(self, node: Node, gradient: Array) -> Iterator[tuple[Node, Array, bool]]:
-        """Each argument of an inlined op with its written gradient, and whether that mixes elements."""
-        inside, args = Evaluation(self.m, self._leaves, self._shape), node.args[1:]
-        inside._values.update(zip(node.value.arguments, map(self.value, args), strict=True))
-        inside._values[node.value.grad] = gradient
-        for arg, formula in zip(args, node.value.formulas, strict=True):
+    def _written(self, node: Node, gradient: Array, live: Array) -> Iterator[tuple[Node, Array, Array]]:
+        """Each argument of an inlined op with its written gradient, and where that is live."""
+        written, args = node.value, node.args[1:]
+        inside = Evaluation(self.m, self._leaves, self._shape)
+        inside._values.update(zip(written.arguments, map(self.value, args), strict=True))
+        inside._values |= {written.grad: gradient, LIVE: self.m.where(live, 1, 0)}
+        for arg, formula in zip(args, written.formulas, strict=True):
             if formula:
-                yield arg, inside.value(formula), any(step.op in REDUCTIONS for step in walk([formula]))
+                flow = apply_written(formula, {written.grad: Flow(LIVE > 0, written.grad)}, {})
+                yield arg, self._widened(inside.value(flow.value), written.level), inside.value(flow.live)
+
+    def _widened(self, values: Array, level: Level) -> Array:
+        return np.broadcast_to(values, self._shape if level is Level.ELEMENT else (*self._shape[:-1], 1))
 
     def _leaf(self, node: Node) -> Array:
         ones = (1,) * len(self._shape)
@@ -67,8 +73,7 @@ class Evaluation:
         if op == "where":
             return np.where(*args)
         if op == "written":
-            self._slopes[node] = (1, *[None] * (len(args) - 1))
-            return first
+            return self._widened(first, node.level)
         if op == "picked":
             return first == np.arange(self._shape[-1])
         if op == "in_row":
@@ -124,11 +129,12 @@ class Evaluation:
                 send(node.args[1], gradient, live & condition)
                 send(node.args[2], gradient, live & ~condition)
                 continue
+            if node.op == "written":  # an inlined op, whose backward is checked where it is defined
+                for part in self._written(node, gradient, live):
+                    send(*part)
+                continue
             for arg, slope in zip(node.args, self._slopes[node], strict=True):
                 if slope is not None and arg in active:
                     send(arg, m.rounded(gradient * slope), live)
-            if node.op == "written":  # an inlined op, whose backward is checked where it is defined
-                for arg, written, mixes in self._written(node, gradient):
-                    send(arg, written, live | mixes)
         zeros = m.cast(np.zeros(self._shape))
         return [total(node)[0] if arriving[node] else zeros for node in inputs]
