@@ -1,4 +1,4 @@
-"""A stand-in GPU for tests: two sm_90 devices under unmodified CuPy, with every access checked.
+"""A stand-in GPU for tests: two devices (models) under unmodified CuPy, with every access checked.
 
     cubin -> its PTX (ptx) -> steps (program) -> C for each form of step (instructions, arithmetic)
           -> cached host code (toolchain) -> a grid, run warp by warp (kernel, c/)

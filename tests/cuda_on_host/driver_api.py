@@ -5,6 +5,7 @@ from pathlib import Path
 from .errors import Fault
 from .kernel import Kernel, Module
 from .machine import Machine
+from .models import MODEL
 
 # CUfunction_attribute
 _MAX_THREADS, _STATIC_SHARED, _CONST, _LOCAL, _REGISTERS, _PTX_VERSION, _BINARY_VERSION = range(7)
@@ -59,8 +60,8 @@ class DriverApi:
             _STATIC_SHARED: kernel.static_shared_bytes,
             _LOCAL: kernel.local_bytes,
             _REGISTERS: 32,  # PTX does not say; sass.resources does
-            _PTX_VERSION: 90,
-            _BINARY_VERSION: 90,
+            _PTX_VERSION: MODEL.arch,
+            _BINARY_VERSION: MODEL.arch,
             _MAX_DYNAMIC_SHARED: kernel.max_dynamic_bytes,
         }.get(attribute, 0)
 
@@ -73,8 +74,9 @@ class DriverApi:
     def occupancyMaxActiveBlocksPerMultiprocessor(
         self, function: int, threads: int, dynamic_bytes: int
     ) -> int:
-        shared_bytes = self._kernels[function].static_shared_bytes + dynamic_bytes + 1024
-        return min(32, 64 // -(-threads // 32), 228 * 1024 // shared_bytes)
+        shared_bytes = self._kernels[function].static_shared_bytes + dynamic_bytes + MODEL.reserved_bytes
+        warps = -(-threads // 32)
+        return min(MODEL.blocks, MODEL.threads // 32 // warps, MODEL.shared_bytes // max(shared_bytes, 1))
 
     def launchKernel(self, function: int, *rest: int) -> None:
         grid, block = (rest[0], rest[1], rest[2]), (rest[3], rest[4], rest[5])

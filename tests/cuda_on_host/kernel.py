@@ -10,6 +10,7 @@ import numpy as np
 from . import ptx
 from .errors import Fault, UnknownPTX
 from .memory import Memory
+from .models import MODEL
 from .program import MAX_SLOTS, SPACE_CODES, Program, Target
 from .registers import assign_slots
 from .toolchain import Toolchain
@@ -20,7 +21,7 @@ MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 DEFAULT_SHARED_BYTES = 48 * 1024
-MAX_SHARED_BYTES = 227 * 1024
+MAX_SHARED_BYTES = MODEL.block_shared_bytes
 
 STEP = np.dtype([("run", "u8"), ("immediate", "i8"), ("slot", "u4", MAX_SLOTS)])
 
@@ -51,6 +52,7 @@ class Module:
         self.strict = image.startswith(ptx.ELF_MAGIC)
         try:
             self.source = ptx.parse(ptx.ptx_of(image))
+            self._check_target()
             variables = [
                 variable for variable in self.source.variables.values() if variable.space != "shared"
             ]
@@ -59,6 +61,12 @@ class Module:
                 memory.write(self.addresses[variable.name], self._initial_bytes(variable))
         except UnknownPTX as error:
             raise Fault(f"the module has an unknown {error}") from None
+
+    def _check_target(self) -> None:
+        """PTX runs on any later GPU, and machine code only on those of its own major version."""
+        target = self.source.target
+        if target > MODEL.arch or (self.strict and target // 10 != MODEL.arch // 10):
+            raise Fault(f"a module for sm_{target} does not run on sm_{MODEL.arch}")
 
     def _initial_bytes(self, variable: ptx.Variable) -> bytes:
         width = int(variable.type.lstrip("bsuf")) // 8

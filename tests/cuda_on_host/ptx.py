@@ -77,6 +77,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Source:
+    target: int  # 90 for sm_90
     functions: dict[str, Function]
     variables: dict[str, Variable]
 
@@ -144,6 +145,9 @@ def _closing_brace(text: str, start: int) -> int:
 
 def parse(ptx: str) -> Source:
     text = _NOISE.sub("", ptx)
+    target = re.search(r"\.target\s+sm_(\d+)", text)
+    if target is None:
+        raise UnknownPTX("target")
     functions, outside, position = {}, [], 0
     while found := _FUNCTION.search(text, position):
         kind, results, name, params, directives, opener = found.groups()
@@ -156,4 +160,5 @@ def parse(ptx: str) -> Source:
             )
             position = end + 1
     declarations = _MODULE_VARIABLE.findall(";".join([*outside, text[position:]]))
-    return Source(functions, {variable.name: variable for variable in map(parse_variable, declarations)})
+    variables = {variable.name: variable for variable in map(parse_variable, declarations)}
+    return Source(int(target[1]), functions, variables)

@@ -1,6 +1,7 @@
 """Run a script on the stand-in GPU: python tests/cuda_on_host/run.py SCRIPT [ARGS...]
 
 Compiled code is kept in $CUDA_ON_HOST_CACHE, or else in the user's cache folder.
+$CUDA_ON_HOST_ARCH is sm_75, sm_90 (the default) or sm_120.
 """
 
 import os
@@ -8,7 +9,11 @@ import runpy
 import sys
 from pathlib import Path
 
-import platformdirs
+
+def default_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("opkiln-stand-in")
 
 
 def main() -> None:
@@ -21,7 +26,7 @@ def main() -> None:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     import cuda_on_host
 
-    folder = os.environ.get("CUDA_ON_HOST_CACHE") or platformdirs.user_cache_path("opkiln-stand-in")
+    folder = os.environ.get("CUDA_ON_HOST_CACHE") or default_folder()
     cuda_on_host.install(Path(folder))
 
     # The script gets the path and arguments that it would have had from `python SCRIPT`.

@@ -10,10 +10,12 @@ from .errors import Fault
 from .kernel import DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS
 from .machine import Graph, Machine, Stream
 from .memory import DEVICE_BYTES, DEVICE_COUNT, on_device
+from .models import MODEL
 
 CUDA_VERSION = 12090
 
-# cudaDeviceAttr, the name in cudaDeviceProp, and an H100's value. Every other attribute is 0.
+# cudaDeviceAttr, the name in cudaDeviceProp, and the value: the model's, or else an H100's. Every
+# other attribute is 0.
 ATTRIBUTES = (
     (1, "maxThreadsPerBlock", MAX_THREADS),
     (8, "sharedMemPerBlock", DEFAULT_SHARED_BYTES),
@@ -21,20 +23,20 @@ ATTRIBUTES = (
     (10, "warpSize", 32),
     (12, "regsPerBlock", 65536),
     (13, "clockRate", 1_755_000),
-    (16, "multiProcessorCount", 132),
+    (16, "multiProcessorCount", MODEL.processors),
     (31, "concurrentKernels", 1),
     (36, "memoryClockRate", 2_619_000),
     (37, "memoryBusWidth", 5120),
     (38, "l2CacheSize", 50 * 2**20),
-    (39, "maxThreadsPerMultiProcessor", 2048),
+    (39, "maxThreadsPerMultiProcessor", MODEL.threads),
     (41, "unifiedAddressing", 1),
-    (75, "major", 9),
-    (76, "minor", 0),
-    (81, "sharedMemPerMultiprocessor", 228 * 1024),
+    (75, "major", MODEL.arch // 10),
+    (76, "minor", MODEL.arch % 10),
+    (81, "sharedMemPerMultiprocessor", MODEL.shared_bytes),
     (82, "regsPerMultiprocessor", 65536),
     (97, "sharedMemPerBlockOptin", MAX_SHARED_BYTES),
-    (106, "maxBlocksPerMultiProcessor", 32),
-    (111, "reservedSharedMemPerBlock", 1024),
+    (106, "maxBlocksPerMultiProcessor", MODEL.blocks),
+    (111, "reservedSharedMemPerBlock", MODEL.reserved_bytes),
 )
 _BY_NUMBER = {number: value for number, _, value in ATTRIBUTES} | dict(enumerate((*MAX_BLOCK, *MAX_GRID), 2))
 
