@@ -1,20 +1,22 @@
-"""Times each op on a GPU beside a device copy, PyTorch, torch.compile and plain CuPy, and prints Markdown.
+"""Checks and times each op on a GPU, beside a device copy, PyTorch, torch.compile and plain CuPy.
 
     python benchmarks/gpu.py [--op NAME] [--dtype float32|bfloat16] [--no-compile]
+    python benchmarks/gpu.py --quick
 
-A rate is the bytes that the op must read and write, over its time between two CUDA events. Every contender
-allocates its own results and is credited with the same bytes. A backward is timed alone, from saved values.
+It prints Markdown. A rate is the bytes that the op must read and write, over its time between two CUDA
+events. Every contender allocates its own results and is credited with the same bytes. The exit status is 1
+if a value is wrong or opkiln fails, and 3 if all is right but the PyTorch bridge or bfloat16 could not run.
 """
 
 import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module, util
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,75 +24,48 @@ if util.find_spec("opkiln") is None:  # a bare checkout
     sys.path[:0] = [str(Path(__file__).resolve().parent.parent / name) for name in ("generated", "runtime")]
 
 import cupy as cp
-from gpu_cases import CASES
+from gpu_contenders import OURS, PEERS, normal, pose, prepare
+from gpu_tasks import OPS, Task, quick_tasks
+from gpu_values import worst_error
 
 import opkiln as ok
-from opkiln_runtime import cuda, dtypes
 
-Work = Callable[[], Any]
 SHARE_OF_COPY = 0.9  # the target
 NOISE = 0.02  # by which a peer must be faster to count as ahead
-PEERS = ("PyTorch", "torch.compile", "CuPy")
+WRONG, INCOMPLETE = 1, 3
+HAS_BFLOAT16 = util.find_spec("ml_dtypes") is not None
 
 
-def first(result: Any) -> Any:
-    return result[0] if isinstance(result, tuple) else result
+class Timer:
+    """Each timed call follows a large copy, which empties the L2 cache and lets the host run ahead."""
 
+    def __init__(self, calls: int, buffer_bytes: int) -> None:
+        self._calls = calls
+        self._source = normal([buffer_bytes // 4], "float32", seed=0)
+        self._target = cp.empty_like(self._source)
 
-def with_opkiln(name: str, *arguments: Any) -> tuple[Work, Work]:
-    """The forward and the backward, from the inputs and then `grad`."""
-    *inputs, grad = arguments
-    op = CASES[name].ours or getattr(ok, name)
-    tensors = [ok.Tensor(array, requires_grad=dtypes.is_float(array.dtype)) for array in inputs]
-    with ok.GradientTape(persistent=True) as tape:
-        result = first(op(*tensors))
-    sources = [tensor for tensor in tensors if tensor.requires_grad]
-    return lambda: op(*inputs), lambda: tape.gradient(result, sources, grad=grad)
+    def _copy(self, size: int) -> None:
+        # cudaMemcpyAsync. `array.copy()` is one of CuPy's kernels, and slower.
+        self._target.data.copy_from_device_async(self._source.data, size)
 
-
-def with_cupy(name: str, *arguments: Any) -> tuple[Work, Work]:
-    return lambda: CASES[name].value(*arguments[:-1]), lambda: CASES[name].gradients(*arguments)
-
-
-def to_torch(array: Any, device: str = "cuda") -> Any:
-    import torch
-
-    host = array.get()
-    if host.dtype.name == "bfloat16":
-        return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(device)
-    return torch.from_numpy(host).to(device)
-
-
-def with_torch(name: str, *arguments: Any, compiled: bool = False) -> tuple[Work, Work]:
-    import torch
-
-    *inputs, grad = arguments
-
-    def op(*tensors: Any) -> Any:
-        return CASES[name].torch(torch.nn.functional, *tensors)
-
-    run = torch.compile(op, dynamic=False) if compiled else op
-    tensors = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
-    result, sources = first(run(*tensors)), [tensor for tensor in tensors if tensor.requires_grad]
-    return lambda: run(*inputs), lambda: torch.autograd.grad(result, sources, grad, retain_graph=True)
-
-
-def seconds(work: Work, calls: int) -> float:
-    """The median of five rounds. A round's calls are queued back to back, which hides the host's time."""
-    rounds = []
-    for _ in range(5):
-        start, end = cp.cuda.Event(), cp.cuda.Event()
+    def seconds(self, work: Callable[[], object]) -> float:
+        events = [(cp.cuda.Event(), cp.cuda.Event()) for _ in range(self._calls)]
         work()
-        start.record()
-        for _ in range(calls):
+        for start, end in events:
+            self._copy(self._source.nbytes)
+            start.record()
             work()
-        end.record()
-        end.synchronize()
-        rounds.append(cp.cuda.get_elapsed_time(start, end) / 1000 / calls)
-    return float(statistics.median(rounds))
+            end.record()
+        events[-1][1].synchronize()
+        return float(statistics.median(cp.cuda.get_elapsed_time(*pair) for pair in events)) / 1000
+
+    def copy_rate(self, moved: int) -> float:
+        """Of a copy that reads and writes so many bytes in all, or as many as the buffers hold."""
+        size = min(moved // 2, self._source.nbytes)
+        return 2 * size / self.seconds(partial(self._copy, size))
 
 
-def host_seconds(work: Work, calls: int) -> float:
+def host_seconds(work: Callable[[], object], calls: int) -> float:
     rounds = []
     for _ in range(6):
         start = time.perf_counter()
@@ -101,136 +76,111 @@ def host_seconds(work: Work, calls: int) -> float:
     return min(rounds)
 
 
-def make_inputs(rows: int, width: int, dtype: str) -> dict[str, list[Any]]:
-    """Arrays for each letter of `Case.inputs`. The last matrix is `grad`."""
-    random = np.random.default_rng(0)
-
-    def normal(*shape: int) -> Any:
-        return cp.asarray(random.standard_normal(shape, np.float32).astype(dtypes.parse(dtype)))
-
-    return {
-        "x": [normal(rows, width) for _ in range(3)],
-        "w": [normal(width) for _ in range(2)],
-        "t": [cp.asarray(random.integers(width, size=rows))],
-    }
+def table_row(
+    label: str, rates: Mapping[str, float], copy: float, wrong: Sequence[str], names: Sequence[str]
+) -> str:
+    cells = [f"{rates[who] / 1e9:.0f}" if who in rates else "-" for who in names]
+    slowest = min((rates[who] for who in OURS if who in rates), default=0.0)
+    misses = [f"behind {who}" for who in PEERS if rates.get(who, 0.0) > slowest * (1 + NOISE)]
+    if slowest < SHARE_OF_COPY * copy:
+        misses.append(f"under {SHARE_OF_COPY:.0%}")
+    verdict = ", ".join([f"WRONG: {who}" for who in wrong] or misses) or "met"
+    return f"| {label} | {' | '.join(cells)} | {copy / 1e9:.0f} | {slowest / copy:.0%} | {verdict} |"
 
 
-def arguments_of(name: str, arrays: dict[str, list[Any]]) -> tuple[list[Any], Any, tuple[int, int]]:
-    """A case's inputs, its `grad`, and the bytes that its forward and its backward must move."""
-    case, unused = CASES[name], {letter: iter(each) for letter, each in arrays.items()}
-    inputs = [next(unused[letter]) for letter in case.inputs]
-    results = (case.ours or getattr(ok, name))(*inputs)
-    grad = arrays["x"][-1].ravel()[: first(results).size].reshape(first(results).shape)
-    read = sum(array.nbytes for array in inputs)
-    forward = read + sum(array.nbytes for array in (results if isinstance(results, tuple) else [results]))
-    backward = case.backward_moves * inputs[0].nbytes if case.backward_moves else 2 * read + grad.nbytes
-    return inputs, grad, (forward, backward)
-
-
-def adamw_with_opkiln(param: Any, grad: Any) -> list[Work]:
-    optimizer = ok.optim.AdamW([param.copy()])
-    return [lambda: optimizer.step([grad])]
-
-
-def adamw_with_torch(param: Any, grad: Any, compiled: bool = False) -> list[Work]:
-    import torch
-
-    tensor = param.clone().requires_grad_()
-    tensor.grad = grad
-    optimizer = torch.optim.AdamW([tensor], fused=None if compiled else True)
-    return [torch.compile(optimizer.step) if compiled else optimizer.step]
-
-
-def adamw_with_cupy(param: Any, grad: Any) -> list[Work]:
-    p, m, v = param.copy(), cp.zeros(param.shape, np.float32), cp.zeros(param.shape, np.float32)
-
-    def step() -> None:  # late in a run, when the corrections have become 1
-        m[...] = 0.9 * m + 0.1 * grad
-        v[...] = 0.999 * v + 0.001 * grad * grad
-        p[...] = p * (1 - 1e-5) - 1e-3 * m / (cp.sqrt(v) + 1e-8)
-
-    return [step]
-
-
-def measure(
-    name: str, arrays: dict[str, list[Any]], peers: Sequence[str], calls: int
-) -> dict[str, dict[str, float]]:
-    """For each of an op's rows in the table, its contenders' bytes a second."""
-    makers: list[Callable[..., Sequence[Work]]]
-    if name == "AdamW":
-        param, _, grad = arrays["x"]
-        moves = {"AdamW step": 3 * param.nbytes + 4 * 4 * param.size}  # with the state in float32
-        arguments, makers = [param, grad], [adamw_with_opkiln, adamw_with_torch, adamw_with_cupy]
-    else:
-        inputs, grad, (forward, backward) = arguments_of(name, arrays)
-        moves = {f"{name} forward": forward, f"{name} backward": backward}
-        arguments = [*inputs, grad]
-        makers = [partial(make, name) for make in (with_opkiln, with_torch, with_cupy)]
-    ours, eager, plain = makers
-    contenders = {"opkiln": partial(ours, *arguments), "CuPy": partial(plain, *arguments)}
-    if "PyTorch" in peers:
-        import_module("torch").compiler.reset()
-        contenders["PyTorch"] = partial(eager, *map(to_torch, arguments))
-        contenders["torch.compile"] = partial(contenders["PyTorch"], compiled=True)
-
-    rates: dict[str, dict[str, float]] = {label: {} for label in moves}
-    for who in ("opkiln", *peers):
+def measure(task: Task, names: Sequence[str], timer: Timer) -> bool:
+    """Prints a row for each phase of the task. Gives whether opkiln's results were right."""
+    problem, wrong = pose(task), []
+    rates: dict[str, dict[str, float]] = {phase: {} for phase in problem.moves}
+    for who in names:
         try:
-            for (label, moved), work in zip(moves.items(), contenders[who](), strict=True):
-                rates[label][who] = moved / seconds(work, calls)
-        except Exception as error:  # a peer that cannot run a case leaves a gap
-            if who == "opkiln":
-                raise
-            print(f"{who} cannot run {name}: {str(error)[:200]}", file=sys.stderr)
-    return rates
+            works = prepare(who, problem)
+            if who in OURS and (error := worst_error(problem, works)) > 1:
+                raise ArithmeticError(f"an error is {error:.3g} times its limit")
+            for (phase, moved), work in zip(problem.moves.items(), works, strict=True):
+                rates[phase][who] = moved / timer.seconds(work)
+        except Exception:  # a peer that cannot run a case only leaves a gap
+            print(f"{who} failed on {task.op}, {task}:\n{traceback.format_exc()}", file=sys.stderr)
+            if who in OURS:
+                wrong.append(who)
+    for phase, moved in problem.moves.items():
+        label = f"{task.op} {phase} | {task}"
+        print(table_row(label, rates[phase], timer.copy_rate(moved), wrong, names), flush=True)
+    return not wrong
 
 
-def table_row(label: str, rates: dict[str, float], copy: float) -> str:
-    ours = rates["opkiln"]
-    misses = [f"behind {peer}" for peer, rate in rates.items() if rate > ours * (1 + NOISE)]
-    misses += [f"under {SHARE_OF_COPY:.0%}"] * (ours < SHARE_OF_COPY * copy)
-    cells = [f"{rates[who] / 1e9:.0f}" if who in rates else "-" for who in ("opkiln", *PEERS)]
-    return f"| {label} | {' | '.join(cells)} | {ours / copy:.0%} | {', '.join(misses) or 'met'} |"
+def release_memory() -> None:
+    """Neither library can use what the other's pool holds."""
+    cp.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
-def find_peers(compiled: bool) -> list[str]:
-    if util.find_spec("torch") is None or not import_module("torch").cuda.is_available():
-        print("PyTorch with CUDA is not installed, so its columns are empty", file=sys.stderr)
-        return ["CuPy"]
-    import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
-    return [peer for peer in PEERS if compiled or peer != "torch.compile"]
+def print_host_times(has_torch: bool, calls: int) -> None:
+    small = cp.asarray(np.ones((4, 64), np.float32))
+    cases = {"ok.tanh": (ok.tanh, small), "ok.softmax": (ok.softmax, small), "cupy.tanh": (cp.tanh, small)}
+    if has_torch:
+        torch = import_module("torch")
+        tensor = torch.ones(4, 64, device="cuda")
+        cases |= {"ok.torch.tanh": (ok.torch.tanh, tensor), "torch.tanh": (torch.tanh, tensor)}
+    print("\n| call on 256 elements | host time in microseconds |\n|---|---|")
+    for label, (function, array) in cases.items():
+        print(f"| {label} | {1e6 * host_seconds(partial(function, array), calls):.1f} |")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--op", action="append", choices=[*CASES, "AdamW"], metavar="NAME")
+    parser.add_argument("--op", action="append", choices=OPS, metavar="NAME")
     parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16"])
     parser.add_argument("--rows", type=int, default=16384)
     parser.add_argument("--width", type=int, default=4096)
-    parser.add_argument("--calls", type=int, default=20, help="in each timed round")
-    parser.add_argument(
-        "--no-compile", action="store_true", help="leave out torch.compile, which takes minutes"
-    )
+    parser.add_argument("--calls", type=int, default=20, help="that are timed, of which the median counts")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow")
+    parser.add_argument("--quick", action="store_true", help="a training step's shapes, beside PyTorch alone")
+    parser.add_argument("--small", action="store_true", help="shrink every array, for the stand-in")
     options = parser.parse_args(argv)
+    if min(options.rows, options.width, options.calls) < 1:
+        parser.error("--rows, --width and --calls must be at least 1")
+    return options
 
-    facts, peers = cuda.describe(), find_peers(not options.no_compile)
-    print(f"{facts['devices'][0]['name']}, CuPy {facts['cupy']}, NVRTC {facts['nvrtc']}")
-    for dtype in options.dtype or ["float32", *["bfloat16"] * bool(util.find_spec("ml_dtypes"))]:
-        arrays = make_inputs(options.rows, options.width, dtype)
-        x = arrays["x"][0]
-        copy = 2 * x.nbytes / seconds(x.copy, options.calls)
-        print(f"\n{dtype}, {options.rows} x {options.width}, in GB/s. A device copy: {copy / 1e9:.0f}.\n")
-        print(f"| op | opkiln | {' | '.join(PEERS)} | of a copy | target |\n|{'---|' * 7}")
-        for name in options.op or [*CASES, "AdamW"]:
-            for label, rates in measure(name, arrays, peers, options.calls).items():
-                print(table_row(label, rates, copy), flush=True)
 
-    small = cp.asarray(np.ones((4, 64), np.float32))
-    calls = {"ok.tanh": ok.tanh, "ok.softmax": ok.softmax, "cupy.tanh": cp.tanh}
-    print("\n| call on 256 elements | host time in microseconds |\n|---|---|")
-    for label, function in calls.items():
-        print(f"| {label} | {1e6 * host_seconds(partial(function, small), 10 * options.calls):.1f} |")
+def choose_tasks(options: argparse.Namespace) -> list[Task]:
+    ops = options.op or OPS
+    if options.quick:
+        tasks = [task for task in quick_tasks("bfloat16" if HAS_BFLOAT16 else "float16") if task.op in ops]
+    else:
+        dtypes = options.dtype or (["float32", "bfloat16"] if HAS_BFLOAT16 else ["float32"])
+        tasks = [Task(op, options.rows, options.width, dtype) for dtype in dtypes for op in ops]
+    return [task.shrunk() for task in tasks] if options.small else tasks
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse(argv)
+    has_torch = util.find_spec("torch") is not None and import_module("torch").cuda.is_available()
+    names = ["opkiln", "opkiln.torch", "PyTorch"] if has_torch else ["opkiln"]
+    if not options.quick:
+        names += ["torch.compile", "CuPy"] if has_torch and not options.no_compile else ["CuPy"]
+
+    gpu = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)
+    timer = Timer(options.calls, 1 << 16 if options.small else min(1 << 30, gpu["totalGlobalMem"] // 32))
+    print(f"GB/s on {gpu['name'].decode()}, with CuPy {cp.__version__}.\n")
+    print(
+        f"| op | arrays | {' | '.join(names)} | copy | of the copy | target |\n|{'---|' * (len(names) + 5)}"
+    )
+    right = True
+    for task in choose_tasks(options):
+        right &= measure(task, names, timer)
+        release_memory()
+    print_host_times(has_torch, 10 * options.calls)
+
+    if not has_torch:
+        print("\nNot run: the PyTorch bridge, since there is no PyTorch that sees a GPU.")
+    if lacks_bfloat16 := not (HAS_BFLOAT16 or options.dtype):
+        print("\nNot run: bfloat16, which needs ml_dtypes.")
+    if not right:
+        return WRONG
+    return INCOMPLETE if lacks_bfloat16 or not has_torch else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import cupy as cp
 
-import opkiln as ok
-
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
@@ -19,7 +17,7 @@ class Case(NamedTuple):
     torch: Callable[..., Any]  # of torch.nn.functional and the inputs
     value: Callable[..., Any]
     gradients: Callable[..., Sequence[Any]]
-    ours: Callable[..., Any] | None = None  # if it is not simply the op of the case's name
+    ours: Callable[..., Any] | None = None  # of the package and the inputs, if not the case's namesake
     backward_moves: int | None = None  # matrices, if not each one's input, its gradient and `grad`
 
 
@@ -119,7 +117,7 @@ CASES = {
     "gelu": activation("gelu", lambda x: x * ndtr(x), gelu_slope),
     "gelu_tanh": activation(
         "gelu", lambda x: x * sigmoid(gelu_argument(x)), gelu_tanh_slope, approximate="tanh"
-    )._replace(ours=lambda x: ok.gelu(x, approximate="tanh")),
+    )._replace(ours=lambda library, x: library.gelu(x, approximate="tanh")),
     "leaky_relu": activation(
         "leaky_relu", lambda x: cp.maximum(x, 0.01 * x), lambda x: cp.maximum((x > 0).astype(x.dtype), 0.01)
     ),

@@ -1,63 +1,128 @@
-"""The benchmark's own logic: that its contenders compute the same things, and that it reports a miss."""
+"""The benchmark's check of its values, at full size on a real GPU, and how it reports a miss."""
 
+import fcntl
 import importlib
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from devices import host
+import cuda_on_host
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+sys.path.append(str(BENCHMARKS))
+from gpu_tasks import OPS, Task, quick_tasks  # noqa: E402, which needs no CuPy
 
 
 @pytest.fixture(scope="module")
-def benchmark_script(cupy):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-        return importlib.import_module("gpu")
+def script(cupy):
+    modules = ("gpu", "gpu_cases", "gpu_contenders", "gpu_values")
+    return SimpleNamespace(**{name.removeprefix("gpu_"): importlib.import_module(name) for name in modules})
 
 
-def check_contenders_agree(script, name):
-    torch = pytest.importorskip("torch")
-    inputs, grad, _ = script.arguments_of(name, script.make_inputs(6, 16, "float32"))
-    tensors = [script.to_torch(array, "cpu") for array in [*inputs, grad]]
-
-    def results(forward, backward):
-        values = [script.first(forward()), *backward()]
-        return [value.numpy() if isinstance(value, torch.Tensor) else host(value) for value in values]
-
-    expected = results(*script.with_torch(name, *tensors))
-    for contender in (script.with_opkiln, script.with_cupy):
-        for got, wanted in zip(results(*contender(name, *inputs, grad)), expected, strict=True):
-            np.testing.assert_allclose(got, wanted, atol=1e-5, err_msg=name)
+def error(script, task, who="opkiln", spoil=lambda works: works, torch_device="cpu"):
+    problem = script.contenders.pose(task)
+    return script.values.worst_error(problem, spoil(script.contenders.prepare(who, problem, torch_device)))
 
 
-def test_the_contenders_agree_on_an_op(benchmark_script):
-    check_contenders_agree(benchmark_script, "relu")
+FULL_SIZE = [
+    *quick_tasks("bfloat16"),
+    *(Task(op, 4099, 4096, "float32") for op in OPS),
+    *(Task(op, 2048, 5001, "float16") for op in ("gelu", "softmax", "layer_norm")),
+    *(Task(op, 2**31 // 8192 + 3, 8192, "float16") for op in ("relu", "softmax")),  # past 32-bit indices
+]
 
 
-@pytest.mark.slow
-def test_the_contenders_agree_on_every_op(benchmark_script):
-    for name in benchmark_script.CASES:
-        check_contenders_agree(benchmark_script, name)
+@pytest.mark.parametrize("who", ["opkiln", "opkiln.torch"])
+@pytest.mark.parametrize("task", FULL_SIZE, ids=lambda task: f"{task.op} {task}")
+@pytest.mark.skipif(not cuda_on_host.has_real_gpu(), reason="full sizes need a real GPU")
+def test_every_element_is_right_at_full_size(script, cupy, task, who):
+    if who == "opkiln.torch" and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("PyTorch sees no GPU")
+    if 12 * task.rows * task.width > cupy.cuda.Device().mem_info[1] / 2:  # six 16-bit matrices
+        pytest.skip("the GPU has too little memory")
+    # The largest run one at a time among the workers, which share the GPU's memory.
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if task.rows * task.width > 1 << 28 else fcntl.LOCK_UN)
+        try:
+            assert error(script, task, who, torch_device="cuda") <= 1
+        finally:
+            script.gpu.release_memory()
 
 
-def test_bytes_are_those_that_must_move(benchmark_script):
-    arrays, matrix = benchmark_script.make_inputs(6, 16, "float32"), 6 * 16 * 4
-    assert benchmark_script.arguments_of("relu", arrays)[2] == (2 * matrix, 3 * matrix)
-    assert benchmark_script.arguments_of("softmax", arrays)[2] == (2 * matrix, 3 * matrix)
+@pytest.mark.parametrize(
+    "op", [op if op in ("cross_entropy", "AdamW") else pytest.param(op, marks=pytest.mark.slow) for op in OPS]
+)
+def test_the_contenders_agree_with_float64_taken_in_chunks(script, monkeypatch, op):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(script.values, "CHUNK", 4 * 16)
+    for who in ("opkiln", "opkiln.torch", "PyTorch"):
+        assert error(script, Task(op, 6, 16, "float32", tensors=2), who) <= 1, who
 
 
-def test_a_row_names_each_target_that_it_misses(benchmark_script):
-    rates = {"opkiln": 2400e9, "PyTorch": 2410e9, "torch.compile": 2600e9}
-    row = "| relu | 2400 | 2410 | 2600 | - | 80% | behind torch.compile, under 90% |"
-    assert benchmark_script.table_row("relu", rates, 3000e9) == row
-    assert benchmark_script.table_row("relu", {"opkiln": 2800e9}, 3000e9).endswith("| 93% | met |")
+def test_every_op_that_can_be_chosen_has_a_case(script):
+    assert [*script.cases.CASES, "AdamW"] == list(OPS)
 
 
-def test_the_command_prints_its_tables(benchmark_script, capsys):
-    small = ["--rows", "6", "--width", "16", "--calls", "1", "--no-compile"]
-    benchmark_script.main(["--op", "relu", "--op", "AdamW", "--dtype", "float32", *small])
+@pytest.mark.parametrize("phase", [0, 1], ids=["forward", "backward"])
+@pytest.mark.parametrize("wrong", [np.nan, 9.0])
+def test_one_wrong_element_is_found(script, monkeypatch, phase, wrong):
+    def spoil(works):
+        results = works[phase]()
+        results[0].data[-1, -1:].set(np.float32([wrong]))
+        works[phase] = lambda: results
+        return works
+
+    monkeypatch.setattr(script.values, "CHUNK", 4 * 16)
+    assert error(script, Task("relu", 6, 16, "float32"), spoil=spoil) > 1
+
+
+def test_bytes_are_those_that_must_move(script):
+    matrix = 6 * 16 * 4
+    for op in ("relu", "softmax"):
+        moves = script.contenders.pose(Task(op, 6, 16, "float32")).moves
+        assert moves == {"forward": 2 * matrix, "backward": 3 * matrix}
+
+
+def test_the_yardstick_is_a_copy_and_no_kernel(stand_in, script):
+    timer = script.gpu.Timer(2, 1024)
+    with stand_in.record() as record:
+        assert timer.copy_rate(512) > 0
+    assert record.launches == []
+
+
+@pytest.mark.parametrize(
+    ("rates", "wrong", "ending"),
+    [
+        ([2800, 2750, 2790], [], "| 2800 | 2750 | 2790 | 3000 | 92% | met |"),
+        ([2400, 2400, 2600], [], "| 80% | behind PyTorch, under 90% |"),
+        ([2900, 2400, 2000], [], "| 80% | under 90% |"),
+        ([2900], ["opkiln.torch"], "| 2900 | - | - | 3000 | 97% | WRONG: opkiln.torch |"),
+    ],
+)
+def test_a_row_names_each_target_that_it_misses(script, rates, wrong, ending):
+    names = ["opkiln", "opkiln.torch", "PyTorch"]
+    rates = {who: rate * 1e9 for who, rate in zip(names, rates, strict=False)}
+    assert script.gpu.table_row("relu", rates, 3000e9, wrong, names).endswith(ending)
+
+
+SMALL = ["--dtype", "float32", "--small", "--calls", "1", "--no-compile"]
+
+
+def test_the_command_prints_its_tables(script, capsys):
+    status = script.gpu.main(["--op", "relu", "--op", "AdamW", *SMALL])
     output = capsys.readouterr()
     labels = [line.split("|")[1].strip() for line in output.out.splitlines() if line.startswith("| ")]
     assert {"relu forward", "relu backward", "AdamW step", "ok.tanh", "cupy.tanh"} <= set(labels)
-    assert "cannot run" not in output.err
+    assert "failed" not in output.err
+    assert status == (0 if "opkiln.torch" in output.out else 3)
+
+
+def test_a_wrong_result_gets_no_rate_and_fails_the_command(script, capsys, monkeypatch):
+    doubled = script.cases.CASES["relu"]._replace(ours=lambda library, x: library.relu(x) * 2)
+    monkeypatch.setitem(script.cases.CASES, "relu", doubled)
+    assert script.gpu.main(["--op", "relu", *SMALL]) == 1
+    row = next(line for line in capsys.readouterr().out.splitlines() if "relu forward" in line)
+    assert row.split(" | ")[2] == "-" and "WRONG: opkiln" in row

@@ -1,0 +1,51 @@
+"""The ops and shapes that gpu.py can be asked for."""
+
+from typing import NamedTuple
+
+OPS = (
+    *(
+        "relu",
+        "sigmoid",
+        "tanh",
+        "silu",
+        "mish",
+        "softplus",
+        "gelu",
+        "gelu_tanh",
+        "leaky_relu",
+        "elu",
+        "celu",
+    ),
+    *("selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6", "prelu", "swiglu", "geglu"),
+    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "add_rms_norm", "cross_entropy"),
+    "AdamW",
+)
+
+
+class Task(NamedTuple):
+    """For AdamW, the matrix is shared out among `tensors` params."""
+
+    op: str
+    rows: int
+    width: int
+    dtype: str
+    tensors: int = 1
+
+    def __str__(self) -> str:
+        parts = f" in {self.tensors} tensors" if self.tensors > 1 else ""
+        return f"{self.dtype} {self.rows} x {self.width}{parts}"
+
+    def shrunk(self) -> "Task":
+        return self._replace(rows=6, width=self.width // 32 + 8, tensors=min(self.tensors, 3))
+
+
+def quick_tasks(half: str) -> list[Task]:
+    """The shapes of a language model's training step, in a 16-bit dtype."""
+    norms, losses = ("layer_norm", "rms_norm", "add_rms_norm"), ((4096, 50257), (4096, 128256), (8, 128256))
+    return [
+        *(Task(op, 16384, 4096, half) for op in ("gelu", "swiglu")),
+        *(Task(op, 16384, width, half) for op in norms for width in (768, 4096, 8192)),
+        *(Task("softmax", 4096, width, half) for width in (128, 4096, 131072)),
+        *(Task("cross_entropy", rows, width, half) for rows, width in losses),
+        Task("AdamW", 300 * 512, 768, "float32", tensors=300),
+    ]
