@@ -1,5 +1,7 @@
 """Where a test's arrays live."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple
 
@@ -7,12 +9,18 @@ import numpy as np
 
 import opkiln as ok
 
-try:
-    from ml_dtypes import bfloat16
-except ImportError:  # tests/cuda/ also runs where there is only CuPy
-    FLOATS = [np.dtype(kind) for kind in (np.float16, np.float32, np.float64)]
-else:
-    FLOATS = [np.dtype(kind) for kind in (np.float16, bfloat16, np.float32, np.float64)]
+FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+
+
+def float_type(dtype):
+    """Call it inside the test: the CUDA tests are also collected where there is no ml_dtypes."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return np.dtype(import_module("ml_dtypes").bfloat16)
+    return np.dtype(dtype)
+
+
+# Those that this machine has.
+FLOATS = [float_type(name) for name in FLOAT_NAMES if name != "bfloat16" or find_spec("ml_dtypes")]
 
 
 class Device(NamedTuple):

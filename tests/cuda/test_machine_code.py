@@ -1,7 +1,8 @@
 """What NVRTC makes of the kernels. Nothing here runs one."""
 
+import re
 import shutil
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import opkiln as ok
 from cuda_on_host import sass
-from opkiln_runtime import dtypes
+from devices import float_type
 from opkiln_runtime.cuda import compiler, scatter
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="NVRTC is not installed")
@@ -29,18 +30,17 @@ BYTES = {"float": 4, "bf16": 2, "f16": 2}
 
 
 def sampled(everything, sample):
-    """The sample by default, and the rest under `slow`."""
+    """The sample by default and with a GPU machine's own NVRTC, and the rest under `slow`."""
+    marks = {True: pytest.mark.cuda, False: pytest.mark.slow}
     assert set(sample) <= set(everything)
-    return [pytest.param(*case, marks=() if case in sample else pytest.mark.slow) for case in everything]
+    return [pytest.param(*case, marks=marks[case in sample]) for case in everything]
 
 
 def precompiled(op, dtype):
     """The variants that `opkiln precompile` makes of an op, or of the runtime's own kernels."""
-    if util.find_spec("ml_dtypes") is None:
-        pytest.skip("the tool needs ml_dtypes")
     from opkiln_tool import precompile
 
-    calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], dtypes.parse(dtype))
+    calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], float_type(dtype))
     if op == "plumbing":
         calls = (call for call in calls if call.kernel.source().stem == op)
     return [pair for pair in precompile.cuda_variants(calls) if pair[0].stem == op]
@@ -106,13 +106,19 @@ def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dt
     ),
 )
 def test_activations_issue_fewer_instructions_than_an_h100_has_time_for(cuobjdump, op, dtype):
-    for source, variant in precompiled(op, dtype):
-        if variant.pack == 1 or any(mode in ("NUMBER", "ADD") for _, mode in variant.operands):
-            continue
+    counted = [
+        (source, variant)
+        for source, variant in precompiled(op, dtype)
+        if variant.pack > 1 and not any(mode in ("NUMBER", "ADD") for _, mode in variant.operands)
+    ]
+    directions = {re.search("forward|backward", source.entry.name)[0] for source, _ in counted}
+    assert directions == {"forward", "backward"}
+    for source, variant in counted:
         cubin, name = compiler.kernel(source, variant, 90), compiler.kernel_name(source)
         loads, stores = varying(source, variant)
         loop = sass.vector_loop(cubin, name)
         packs = sass.count(loop, "STG", "128") // len(stores)
+        assert packs > 0, (name, variant)
         moved = packs * variant.pack * sum(BYTES[element] for element in loads + stores)
         # A thread takes at least four packs, among which its setting up is shared.
         looped = {each.address for other in sass.loops(cubin, name) for each in other}

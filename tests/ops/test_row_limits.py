@@ -64,9 +64,9 @@ def run(device, name, x, grad):
 @pytest.mark.parametrize("width", [1, 3, 1025, 50_257, 1_000_000])
 @pytest.mark.parametrize("define", [softmax, log_softmax, logsumexp, rms_norm, layer_norm, cross_entropy])
 def test_error_does_not_grow_with_the_width(request, device, define, width):
-    if (define, width) == (layer_norm, 1):
+    if (define, width) == (layer_norm, 1) and (device.name == "cuda" or "sse2" not in ok.cpu_info()):
         reason = "a fused multiply-add leaves the rounding error of grad / sqrt(eps), where the gradient is 0"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     random = np.random.default_rng(width)
     rows = 1 if width > 100_000 else max(16, 20_000 // width)  # one row's error in NumPy is a matter of luck
     x = random.normal(1, 3, (rows, width)).astype(np.float32)
