@@ -1,10 +1,13 @@
 """What a Tensor does through CuPy's own kernels: on another device than the current one, with no waiting."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
+import cuda_on_host
 import opkiln as ok
-from opkiln_runtime import dtypes
+from devices import float_type
 
 # Of a Tensor, an array and an index.
 USES = {
@@ -28,9 +31,9 @@ DTYPES = [
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_structural_op_and_its_gradient_match_the_cpus(stand_in, cupy, use, dtype):
+def test_a_structural_op_and_its_gradient_match_the_cpus(request, cupy, use, dtype):
     # Small integers, which every dtype holds and adds exactly.
-    x = (np.arange(16).reshape(4, 4) % 5 - 2).astype(dtypes.parse(dtype))
+    x = (np.arange(16).reshape(4, 4) % 5 - 2).astype(float_type(dtype))
     index = np.array([0, 2, 2])
 
     def value_and_gradient(x, index):
@@ -38,11 +41,13 @@ def test_a_structural_op_and_its_gradient_match_the_cpus(stand_in, cupy, use, dt
             y = use(source := ok.Tensor(x, requires_grad=True), x, index)
         return y, tape.gradient(y, source, grad=y.data)
 
-    with cupy.cuda.Device(1):
+    last = cupy.cuda.runtime.getDeviceCount() - 1
+    with cupy.cuda.Device(last):
         arrays = cupy.asarray(x), cupy.asarray(index)
-    with stand_in.record() as record:
+    watch = nullcontext if cuda_on_host.has_real_gpu() else request.getfixturevalue("stand_in").record
+    with watch() as record:
         results = value_and_gradient(*arrays)
-    assert record.syncs == []
+    assert record is None or record.syncs == []
     for got, expected in zip(results, value_and_gradient(x, index), strict=True):
-        assert (got.device, got.dtype) == ("cuda:1", expected.dtype)
+        assert (got.device, got.dtype) == (f"cuda:{last}", expected.dtype)
         np.testing.assert_array_equal(got.numpy(), expected.data)

@@ -6,6 +6,8 @@ from cuda_checks import assert_close, normal
 
 from opkiln_runtime.cuda import scatter_add
 
+pytestmark = pytest.mark.launch_strategy
+
 RANDOM = np.random.default_rng(0)
 
 

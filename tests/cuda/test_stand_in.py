@@ -11,6 +11,7 @@ from cuda.bindings import nvrtc
 
 import cuda_on_host
 from cuda_on_host import Fault, Launch, sass
+from cuda_on_host.models import MODEL
 
 HERE = Path(cuda_on_host.__file__).parent
 f16, f32, f64 = np.float16, np.float32, np.float64
@@ -24,9 +25,9 @@ def cupy(stand_in):
     return cupy
 
 
-def compile_cubin(source, *options):
+def compile_cubin(source, *options, arch=MODEL.arch):
     _, program = nvrtc.nvrtcCreateProgram(source, b"probes.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, 1 + len(options), [b"-arch=sm_90", *options])
+    (status,) = nvrtc.nvrtcCompileProgram(program, 1 + len(options), [b"-arch=sm_%d" % arch, *options])
     log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == 0, log.decode()
@@ -169,6 +170,13 @@ def test_a_cubin_without_its_ptx_is_refused(cupy):
         cupy.cuda.function.Module().load(compile_cubin(b"__global__ void nothing() {}"))
 
 
+def test_a_cubin_for_another_architecture_is_refused(cupy):
+    with pytest.raises(Fault, match="a module for sm_80 does not run on"):
+        cupy.cuda.function.Module().load(
+            compile_cubin(b"__global__ void nothing() {}", b"-lineinfo", arch=80)
+        )
+
+
 @pytest.mark.parametrize(
     ("grid", "block", "shared", "message"),
     [
@@ -188,7 +196,7 @@ def test_launch_limits_hold(cupy, cubin, grid, block, shared, message):
 
 
 def test_large_dynamic_shared_memory_needs_asking_for(cupy, cubin):
-    kernel, n = cupy.RawModule(path=str(cubin)).get_function("reverse_in_shared"), 20_000
+    kernel, n = cupy.RawModule(path=str(cubin)).get_function("reverse_in_shared"), 15_000
     args = (on_device(cupy, n, s32), cupy.empty(n, s32), s32(n))
     with pytest.raises(Fault, match="invalid launch"):
         kernel((1,), (128,), args, shared_mem=4 * n)
@@ -297,7 +305,10 @@ def test_the_devices_describe_themselves(cupy):
     assert cupy.cuda.runtime.getDeviceCount() == 2
     assert cupy.cuda.runtime.getDeviceProperties(1)["name"] == b"stand-in"
     device = cupy.cuda.Device(1)
-    assert (device.compute_capability, device.attributes["MultiProcessorCount"]) == ("90", 132)
+    assert (device.compute_capability, device.attributes["MultiProcessorCount"]) == (
+        str(MODEL.arch),
+        MODEL.processors,
+    )
     with device:
         before = cupy.cuda.runtime.memGetInfo()[0]
         x = cupy.empty(2**20, s8)

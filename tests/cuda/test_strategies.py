@@ -7,6 +7,8 @@ from cuda_checks import assert_close, layer_norm_backward, normal, softmax, stra
 import opkiln as ok
 from opkiln_runtime.cuda import geometry
 
+pytestmark = pytest.mark.launch_strategy
+
 # Thresholds that scale with the GPU are reached sooner on a small one.
 SMALL_GPU = {"processors": 2, "shared_bytes": 40 << 10}
 

@@ -6,6 +6,8 @@ from cuda_checks import normal
 
 import opkiln as ok
 
+pytestmark = pytest.mark.launch_strategy
+
 # The offset and the strides, in bytes, of a float32 array of shape (3, 4).
 LAYOUTS = {
     "address": (1, (16, 4)),

@@ -1,30 +1,26 @@
-"""Single instructions on the stand-in GPU compute what the PTX ISA says."""
+"""Single instructions compute what the PTX ISA says. A pass on a real GPU calibrates the stand-in."""
 
 import operator
+import re
 from fractions import Fraction
 from pathlib import Path
 from string import Template
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
 import cuda_on_host
+from devices import float_type
 
 HERE = Path(cuda_on_host.__file__).parent
-f16, f32, f64 = np.float16, np.float32, np.float64
+f16, bfloat16, f32, f64 = np.float16, "bfloat16", np.float32, np.float64
 s8, s16, s32, s64, u16, u32, u64 = np.int8, np.int16, np.int32, np.int64, np.uint16, np.uint32, np.uint64
 
 
 @pytest.fixture(scope="module")
-def cupy(stand_in):
-    import cupy
-
-    return cupy
-
-
-@pytest.fixture(scope="module")
-def apply(cupy):
+def apply(cuda):
+    cupy = cuda.xp
+    arch = min(int(cupy.cuda.Device().compute_capability), 90)  # later GPUs run sm_90's PTX
     template = Template((HERE / "one_instruction.ptx").read_text())
 
     def register(dtype, index):
@@ -32,6 +28,8 @@ def apply(cupy):
 
     def apply(instruction, dtype, *sources):
         """`instruction` is an opcode, or statements in which {0} is the result and {1} the first source."""
+        if arch < 90 and re.search(r"bf16|NaN|createpolicy|cvt.rn.f16x2", instruction):
+            pytest.skip("the instruction is newer than this GPU")
         count = len(sources[0])
         rows = np.zeros((-(-count // 32) * 32, 5), u64)
         names, loads = [register(dtype, 0)], ""
@@ -43,7 +41,9 @@ def apply(cupy):
         size = np.dtype(dtype).itemsize
         module = cupy.cuda.function.Module()
         module.load(
-            template.substitute(loads=loads, instruction=text, result=names[0], bits=8 * size).encode()
+            template.substitute(
+                arch=arch, loads=loads, instruction=text, result=names[0], bits=8 * size
+            ).encode()
         )
         rows = cupy.asarray(rows)
         module.get_function("apply")((len(rows) // 32,), (32,), (rows,))
@@ -54,7 +54,7 @@ def apply(cupy):
 
 def samples(dtype, seed):
     """Every pair of special values, when two seeds are used together, then random bit patterns."""
-    dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
+    dtype, rng = float_type(dtype), np.random.default_rng(seed)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         special = np.array([0, 1, 7, 31, 32, 33, 64, limits.max, limits.min, ~dtype.type(0)], dtype)
@@ -74,7 +74,7 @@ def assert_same(actual, expected):
 
 
 def truncated(a, b):
-    return int(Fraction(a, b)) if b else -1
+    return int(Fraction(a, b))
 
 
 def bit_string(value, width=32):
@@ -104,7 +104,7 @@ INTEGER_CASES = [
     ("mad.wide.s32", s64, [s32, s32, s64], lambda a, b, c: a * b + c),
     ("div.s32", s32, [s32, s32], truncated),
     ("div.u64", u64, [u64, u64], truncated),
-    ("rem.s64", s64, [s64, s64], lambda a, b: a - b * truncated(a, b) if b else -1),
+    ("rem.s64", s64, [s64, s64], lambda a, b: a - b * truncated(a, b)),
     ("min.s16", s16, [s16, s16], min),
     ("shl.b32", u32, [u32, u32], lambda a, b: a << min(b, 32)),
     ("shr.s64", s64, [s64, u32], operator.rshift),
@@ -132,6 +132,8 @@ INTEGER_CASES = [
 )
 def test_integer_instruction(apply, text, dtype, kinds, reference):
     sources = [samples(kind, seed) for seed, kind in enumerate(kinds)]
+    if text.startswith(("div", "rem")):  # PTX leaves a division by 0 to the machine
+        sources = [source[sources[1] != 0] for source in sources]
     expected = [reference(*row) % 2**64 for row in zip(*(source.tolist() for source in sources), strict=True)]
     np.testing.assert_array_equal(apply(text, dtype, *sources), u64(expected).astype(dtype))
 
@@ -180,7 +182,7 @@ FLOAT_CASES = [
     ("text", "dtype", "kinds", "reference"), FLOAT_CASES, ids=lambda x: x if isinstance(x, str) else ""
 )
 def test_float_instruction(apply, text, dtype, kinds, reference):
-    sources = [samples(kind, seed) for seed, kind in enumerate(kinds)]
+    dtype, sources = float_type(dtype), [samples(kind, seed) for seed, kind in enumerate(kinds)]
     with np.errstate(all="ignore"):
         assert_same(apply(text, dtype, *sources), reference(*sources).astype(dtype))
 
@@ -200,7 +202,7 @@ def test_float_instruction(apply, text, dtype, kinds, reference):
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_rounding_picks_the_right_neighbour(apply, mode, text, dtype, kinds, exact):
-    rng = np.random.default_rng(0)
+    dtype, rng = float_type(dtype), np.random.default_rng(0)
     scale = 2.0**60 if kinds[0] is s64 else 2.0 ** rng.integers(-26, 12, 128)
     sources = [(rng.standard_normal(128) * scale).astype(kind) for kind in kinds]
     result = apply(text.format(mode), dtype, *sources)
@@ -218,6 +220,7 @@ def test_rounding_picks_the_right_neighbour(apply, mode, text, dtype, kinds, exa
 
 @pytest.mark.parametrize(("name", "dtype"), [("f16", f16), ("bf16", bfloat16)])
 def test_packed_halves_keep_their_order(apply, name, dtype):
+    dtype = float_type(dtype)
     high, low = f32([1.5, -3, 0.1]), f32([2, 7, 9.9])
     pairs = np.stack([low, high], 1).astype(dtype)
     packed = apply(f"cvt.rn.{name}x2.f32", u32, high, low)
@@ -269,14 +272,18 @@ def absolute(bound):
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_approximations_err_both_ways_up_to_their_bound(apply, opcode, reference, low, high, allowed):
+def test_approximations_keep_to_their_bound(apply, record_property, opcode, reference, low, high, allowed):
     sources = f32(np.random.default_rng(0).uniform(low, high, (1 + opcode.startswith("div"), 2048)))
     result = apply(f"{opcode}.f32", f32, *sources)
     bound, centre = allowed(reference(*f64(sources)))
     error = (result - centre) / bound
     assert np.abs(error).max() <= 1 + 1e-6
-    assert np.quantile(error, 0.1) < -0.6
-    assert np.quantile(error, 0.9) > 0.6
+    if cuda_on_host.has_real_gpu():
+        share = f"{error.min():+.2f} to {error.max():+.2f} of the stand-in's bound"
+        record_property(f"error of {opcode} from {low:g} to {high:g}", share)
+    else:  # the stand-in errs both ways, by nearly all that it may
+        assert np.quantile(error, 0.1) < -0.6
+        assert np.quantile(error, 0.9) > 0.6
     np.testing.assert_array_equal(apply(f"{opcode}.f32", f32, *sources[:, ::-1].copy()), result[::-1])
 
 

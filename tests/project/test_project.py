@@ -78,7 +78,10 @@ def on_cuda(request, *arguments):
     return done.stdout
 
 
+@pytest.mark.cuda
 def test_the_demo_takes_the_same_steps_on_cuda(request):
+    for package in ("sklearn", "threadpoolctl", "tqdm"):
+        pytest.importorskip(package)
     demo = (ROOT / "examples/digits.py", "--steps", 20)
     output = on_cuda(request, *demo, "--device", "cuda")
     assert output.startswith("kernels: cuda:0")
@@ -86,6 +89,7 @@ def test_the_demo_takes_the_same_steps_on_cuda(request):
     assert accuracy(output) > 70
 
 
+@pytest.mark.cuda
 def test_the_doctor_runs_a_kernel_on_the_cpu_and_on_cuda(request, tmp_path):
     (tmp_path / "doctor.py").write_text(
         "from opkiln_tool.cli import main; raise SystemExit(main(['doctor']))"

@@ -11,6 +11,8 @@ import opkiln as ok
 from opkiln_runtime.torch.launch import Launcher
 from opkiln_runtime.torch.layout import to_numpy, to_torch
 
+pytestmark = pytest.mark.cuda
+
 F, ot = torch.nn.functional, ok.torch
 LAST_DIM = (-1, False, None, "none")
 
@@ -170,7 +172,8 @@ def test_a_gpu_gives_the_cpus_values_and_gradients(case, compiled):
     found = []
     for device in ("cpu", f"cuda:{torch.cuda.device_count() - 1}"):
         inputs = case.inputs(shape=(37, 130), device=device)
-        total = (torch.compile(case.total, fullgraph=True) if compiled else case.total)(*inputs)
+        run = torch.compile(case.total, fullgraph=True) if compiled and device != "cpu" else case.total
+        total = run(*inputs)
         found.append((*as_tuple(case.function(*inputs)), *torch.autograd.grad(total, floats(inputs))))
     close(*found, check_device=False)
 

@@ -1,0 +1,159 @@
+"""tool/check_gpu passes only what has run and was right."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from check_gpu import stages
+from check_gpu.runs import Finished, Runner
+from check_gpu.stages import Settings, Verdict
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Makes a runner for a folder with one module of tests."""
+
+    def make(tests, seconds=120, **environment):
+        header = "import os, time, pytest\npytestmark = [pytest.mark.cuda, pytest.mark.launch_strategy]\n"
+        (tmp_path / "test_some.py").write_text(header + textwrap.dedent(tests))
+        variables = {"PYTHONPATH": str(ROOT / "tool"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **environment}
+        return Runner(tmp_path, variables, tmp_path / "log", seconds)
+
+    return make
+
+
+def test_workers_run_each_test_once(project):
+    runner = project("""
+        @pytest.mark.parametrize("n", range(20))
+        def test_one(n, record_property):
+            open(f"ran-{n}", "x").close()
+            record_property("square", n * n)
+
+        def test_two():
+            pytest.importorskip("no_such_package")
+    """)
+    (outcome,) = stages.tests(runner, Settings(jobs=2))
+    assert (outcome.verdict, outcome.summary) == (Verdict.PASSED, "20 passed, 1 skipped")
+    assert "| 1 tests | needs no_such_package |" in outcome.details and "| square | 361 |" in outcome.details
+
+
+LOSES_ITS_CONTEXT = """
+    import sys, types
+
+    def synchronise():
+        raise OSError
+
+    def test_a():
+        runtime = types.SimpleNamespace(deviceSynchronize=synchronise, CUDARuntimeError=OSError)
+        sys.modules["cupy"] = types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
+        assert False
+
+    def test_b():
+        assert "cupy" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize(
+    ("tests", "verdict", "summary"),
+    [
+        ("def test_a(): pytest.skip('no')", Verdict.INCOMPLETE, "1 skipped"),
+        ("", Verdict.INCOMPLETE, "no test ran"),
+        ("import no_such_package", Verdict.FAILED, "1 failed"),
+        (LOSES_ITS_CONTEXT, Verdict.FAILED, "1 passed, 1 failed"),
+        (
+            "def test_a(): os._exit(9)\ndef test_b(): pass\ndef test_c(): pass",
+            Verdict.FAILED,
+            "1 passed, 1 failed, 1 unfinished",
+        ),
+        (
+            "def test_a(): __import__('atexit').register(os._exit, 9)",
+            Verdict.FAILED,
+            "1 passed; a process ended with status 9",
+        ),
+    ],
+    ids=["all skipped", "none", "not collected", "a lost context", "a crash", "a crash at exit"],
+)
+def test_what_did_not_run_has_not_passed(project, tests, verdict, summary):
+    (outcome,) = stages.tests(project(tests), Settings(jobs=1))
+    assert (outcome.verdict, outcome.summary) == (verdict, summary)
+
+
+def test_a_stage_that_runs_out_of_time_is_ended_and_has_not_passed(project):
+    (outcome,) = stages.tests(project("def test_a(): time.sleep(600)", seconds=1), Settings(jobs=1))
+    assert outcome.verdict is Verdict.INCOMPLETE and outcome.summary.endswith("out of time")
+
+
+def test_a_missing_sanitizer_has_not_passed(project, tmp_path):
+    (outcome,) = stages.sanitizer(project("", PATH="", CUDA_HOME=str(tmp_path)), Settings(jobs=1))
+    assert outcome.verdict is Verdict.INCOMPLETE and outcome.summary.startswith("not run")
+
+
+def test_each_sanitizer_passes_only_on_its_own_clean_report(project, tmp_path):
+    program = tmp_path / "compute-sanitizer"
+    program.write_text(
+        textwrap.dedent("""\
+            #!/bin/sh
+            tool=$2; shift 2
+            while [ "${1#--}" != "$1" ]; do shift; done
+            "$@"
+            case $tool in
+              memcheck) echo "========= ERROR SUMMARY: 0 errors";;
+              racecheck) echo "========= RACECHECK SUMMARY: 2 hazards displayed (0 errors, 2 warnings)";;
+              synccheck) printf "=== Error: Device not supported\\n=== ERROR SUMMARY: 1 error";;
+            esac
+        """)
+    )
+    program.chmod(0o755)
+    tests = "import conftest\ndef test_the_pool_is_off(): assert conftest.allocators == [None]"
+    (tmp_path / "conftest.py").write_text(
+        textwrap.dedent("""
+            from types import SimpleNamespace as Some
+            import pytest
+
+            allocators = []
+
+            @pytest.fixture(scope="session")
+            def cuda():
+                return Some(xp=Some(cuda=Some(set_allocator=allocators.append)))
+        """)
+    )
+    outcomes = stages.sanitizer(project(tests, PATH=str(tmp_path)), Settings(jobs=1))
+    assert {outcome.check: outcome.verdict for outcome in outcomes} == {
+        "memcheck": Verdict.PASSED,
+        "racecheck": Verdict.FAILED,
+        "synccheck": Verdict.INCOMPLETE,
+        "initcheck": Verdict.INCOMPLETE,
+    }
+
+
+@pytest.mark.parametrize(
+    ("status", "target", "verdict"),
+    [
+        (0, "under 90%", Verdict.PASSED),
+        (0, None, Verdict.INCOMPLETE),
+        (3, "met", Verdict.INCOMPLETE),
+        (None, "met", Verdict.INCOMPLETE),
+        (None, "WRONG: opkiln", Verdict.FAILED),
+        (-11, "met", Verdict.FAILED),
+    ],
+)
+def test_the_benchmark_passes_on_right_values_at_any_speed(project, monkeypatch, status, target, verdict):
+    runner, row = project(""), f"| relu forward | 5 | 6 | 83% | {target} |" if target else ""
+    monkeypatch.setattr(runner, "run", lambda _: Finished(status, row, ""))
+    assert [outcome.verdict for outcome in stages.benchmark(runner, Settings(jobs=1))] == [verdict]
+
+
+def test_with_no_gpu_nothing_runs_and_nothing_passes(tmp_path):
+    command = [sys.executable, ROOT / "tool/check_gpu", tmp_path]
+    done = subprocess.run(
+        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+    assert done.returncode == 3, done.stderr
+    assert done.stdout.count("| not run |") == 3 and "**INCOMPLETE** on no GPU" in done.stdout
+    assert (tmp_path / "verdict.md").read_text() == done.stdout
