@@ -1,5 +1,7 @@
 """Users' names and text stay names and text, and generated files depend on nothing but what they say."""
 
+import ast
+import builtins
 import inspect
 import json
 import os
@@ -16,7 +18,7 @@ import opkiln as ok
 import opkiln_tool
 from opkiln_runtime import Optimizer, TensorBase
 from opkiln_tool.cli import main
-from opkiln_tool.generate import generate
+from opkiln_tool.generate import analyse_schema, generate
 from opkiln_tool.output import write
 from opkiln_tool.schema.load import builtin
 
@@ -87,6 +89,27 @@ def test_awkward_names_just_work():
     optimizer = ops.optim.bool([x], double=2)
     optimizer.step([np.zeros(2)])
     assert x.tolist() == [len(NAMES), len(NAMES) + 1]
+
+
+def test_an_op_may_have_the_name_of_any_builtin_that_generated_code_uses():
+    texts = [text for path, text in generate(awkward()).files.items() if path.endswith(".py")]
+    words = {getattr(node, "id", "_") for text in texts for node in ast.walk(ast.parse(text))}
+    names = sorted(word for word in words & set(dir(builtins)) if word[0] != "_")
+    assert {"AttributeError", "isinstance"} <= set(names)
+    ops = opkiln_tool.load(schema({name: {"formula": "x * 2"} for name in names}))
+    assert not hasattr(ops, "absent")
+    assert ops.AttributeError(np.array([3.0])) == 6
+
+
+@pytest.mark.parametrize(
+    "rate", ["2 * lr if grad > 0 else 2 * lr", "lr * grad ** 0", "where(grad > 0, step > 1, step > 1)"]
+)
+def test_a_part_of_an_update_that_only_seems_to_read_an_array_is_computed_on_the_host(rate):
+    rule = {"params": {"lr": 0.1}, "update": [f"rate = {rate}", "p = p - rate * lr * grad"]}
+    source = schema(optimizers={"Mine": rule})
+    (scalar,) = analyse_schema(source).optimizers["Mine"].variants[0].scalars
+    assert scalar.op == "mul"
+    assert opkiln_tool.load(source).optim.Mine([np.zeros(2)]).lr == 0.1
 
 
 @pytest.fixture(scope="module")

@@ -77,6 +77,29 @@ def test_suffixes_and_tabs_mean_the_same(tmp_path, name, text):
     assert digest(schema) == digest(load(DATA))
 
 
+def test_a_tab_between_words_is_a_space():
+    assert digest(load(YAML.replace("squares = sum(x * x)", "squares\t=\tsum(x *\tx)\t# c"))) == digest(
+        load(DATA)
+    )
+
+
+def test_an_empty_field_is_an_absent_one():
+    empty = (
+        "  f:\n    doc:\n    inputs:\n    outputs:\n    params:\n    backward:\n    formula: x\n"
+        "  g: {loss: {ignore: }, params: {k: {default: 1, limit: , choices: }}, formula: x}\n"
+        "doc:\noptimizers:\n  O: {doc: , params: , state: , update: p = grad}\n"
+    )
+    absent = "  f: {formula: x}\n  g: {loss: true, params: {k: 1}, formula: x}\n"
+    assert digest(load(HEAD + empty)) == digest(load(HEAD + absent + "optimizers: {O: {update: p = grad}}"))
+    assert not load(HEAD + absent + "optimizers:\n").optimizers
+    assert 'no "ops" and no "optimizers"' in refusal(HEAD)
+
+
+@pytest.mark.parametrize("field", ["loss: ", "axis: null", "inputs: [x, {name: w, default: null}]"])
+def test_an_empty_field_that_could_mean_something_is_refused(field):
+    assert "got nothing" in refusal(f"{HEAD}  f: {{formula: x, {field}}}")
+
+
 def test_a_dict_may_hold_other_mappings_tuples_and_numpy_numbers():
     op = MappingProxyType({"inputs": ("a", "b"), "params": {"k": np.float32(0.5)}, "formula": "a * b * k"})
     loaded = load({**DATA, "ops": {"f": op}}).ops["f"]

@@ -12,6 +12,7 @@ from .schema import load
 from .schema.digest import digest
 from .schema.model import Op, Optimizer, Schema
 from .schema.problems import Problem, SchemaError
+from .schema.unused import unused_locals
 
 Source = Path | str | Mapping[str, Any]
 BUILTIN_PACKAGE = "opkiln"
@@ -28,6 +29,7 @@ class Analysed:
 class Package:
     name: str
     files: dict[str, str]  # by path inside the package's folder
+    warnings: list[Problem]
 
 
 def analyse_schema(source: Source) -> Analysed:
@@ -77,10 +79,10 @@ def emit(analysed: Analysed) -> Package:
         files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
             name, lines, rule.optimizer.update, programs
         )
-    return Package(schema.package, dict(sorted(files.items())))
+    return Package(schema.package, dict(sorted(files.items())), unused_locals(schema))
 
 
 def _not_caused_by(broken: Iterable[str], problems: Iterable[Problem]) -> list[Problem]:
     """An op that failed to parse has been reported. That others call it is no news."""
-    echoes = tuple(f'unknown function "{name}"' for name in broken)
+    echoes = tuple(f'{kind} function "{name}"' for name in broken for kind in ("unknown", "unsupported"))
     return [problem for problem in problems if not problem.message.startswith(echoes)]

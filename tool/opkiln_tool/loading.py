@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import warnings
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -23,7 +24,10 @@ def load(schema: Source) -> ModuleType:
 
     Loading a changed schema gives a new module and leaves the old one working.
     """
-    return import_package(generate(schema))
+    package = generate(schema)
+    for problem in package.warnings:
+        warnings.warn(str(problem), stacklevel=2)
+    return import_package(package)
 
 
 def import_package(package: Package) -> ModuleType:

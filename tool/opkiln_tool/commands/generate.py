@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 from pathlib import Path
 
 from ..output import compare, write
@@ -39,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.schema == DEFAULT_SCHEMA and not DEFAULT_SCHEMA.exists():
         raise CommandError(f"there is no {DEFAULT_SCHEMA} here; name a schema: `opkiln generate ops.yaml`")
     package = generate(arguments.schema)
+    for problem in package.warnings:
+        print(problem, file=sys.stderr)
     folder = arguments.out / package.name
     differences = compare(package.files, folder) if arguments.check else write(package.files, folder)
     if not differences:

@@ -13,7 +13,7 @@ _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "**": "pow", "
 def emit(schema: Schema, analyses: Sequence[Analysis], header: list[str], builtin: bool) -> dict[str, str]:
     values = {"header": header, "schema": schema, "builtin": builtin}
     files = {
-        "__init__.py": render("package.py", **values),
+        "__init__.py": render("package.py", w=Words(schema.ops), **values),
         "_ops/__init__.py": render("header.py", **values),
         "py.typed": render("header.py", **values),
     }

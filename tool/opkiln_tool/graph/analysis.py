@@ -131,7 +131,7 @@ def _variant(
     if op.loss:
         flows = [Flow(~ignored, where(make("given", *counts), grads[0] / counts[0], grads[0]))]
 
-    written = scope.written_backward(op, arguments, tuple(grads) if op.outputs else grads[0])
+    written = scope.written_backward(op, tuple(grads) if op.outputs else grads[0])
     if builder.problems:
         raise SchemaError(builder.problems)
     if per_row[0] and ignored.level is Level.ELEMENT:
@@ -197,8 +197,7 @@ def _update_variant(
     scope = builder.scope(None, {**arguments, **updated, "grad": grad, "step": step})
     scope.run(optimizer.update)
     results = [scope.result(name) for name in updated]
-    # Nothing differentiates an update, so the written gradients of the ops that it calls can go.
-    plain = rewrite(results, lambda node, args: args[0] if node.op == "written" else remake(node, args))
+    plain = rewrite(results, _value_only)
     results = [plain[node] for node in results]
     builder.names = {plain[node]: name for node, name in builder.names.items() if node in plain}
     if builder.along_rows:
@@ -226,6 +225,13 @@ def _update_variant(
     p, *state = updated.values()
     program = _program(f"update{suffix}", [*scalars.values()], names, [p, grad, *state], writes, {})
     return UpdateVariant(choices, suffix, tuple(scalars), dict(builder.names), {"update": program})
+
+
+def _value_only(node: Node, args: list[Node]) -> Node:
+    """An update has no gradient and no shape to keep: this drops written backwards and narrows levels."""
+    if node.op == "written":
+        return args[0]
+    return make(node.op, *args) if args else node
 
 
 def _input_leaf(item: Input) -> Node:

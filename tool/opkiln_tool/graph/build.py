@@ -13,6 +13,7 @@ from ..schema import limits
 from ..schema.model import Choice, Formula, Input, Line, Op, Param, Schema
 from ..schema.problems import Location, Problem, SchemaError, suggestion
 from .derive import written_step
+from .hints import missing_function
 from .nodes import (
     FALSE,
     POSITION,
@@ -38,25 +39,6 @@ ARITIES |= {"where": 3, "pick": 2, "mean": 1} | dict.fromkeys(REDUCTIONS, 1)
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
-# What other libraries call a function, where spelling alone would not find it.
-# Their nearest names mean something else.
-_SPELLED_OUT = {
-    "log2": "log(x) / log(2)",
-    "log10": "log(x) / log(10)",
-    "exp2": "2 ** x",
-    "tan": "sin(x) / cos(x)",
-    "sinh": "(expm1(x) - expm1(-x)) / 2",
-    "cosh": "(exp(x) + exp(-x)) / 2",
-}
-_OTHER_NAMES = {
-    "ln": "log",
-    "clamp": "clip",
-    "amax": "max",
-    "amin": "min",
-    "expit": "sigmoid",
-    "rint": "round",
-}
-_OTHER_NAMES |= {"detach": "stop_gradient", "gather": "pick", "swish": "silu", "select": "where"}
 _UNKNOWN = leaf("param", "?", Level.UNIFORM)  # stands in after an error, so that later ones are found too
 
 
@@ -102,10 +84,12 @@ class Scope:
     values: dict[str, Value]
     line: Line | None = None
     assigned: frozenset[str | None] = frozenset()  # by any line of the formula
+    arguments: dict[str, Value] = field(default_factory=dict)  # the values before its first line
 
     def run(self, formula: Formula) -> Node:
         """Assigns the formula's locals and gives the value of its last line."""
         self.assigned = frozenset(line.target for line in formula)
+        self.arguments = dict(self.values)
         for line in formula:
             self.line = line
             value = self.value(line.tree)
@@ -123,16 +107,14 @@ class Scope:
         """The condition under which a loss leaves a result out."""
         if not (op.loss and op.loss.ignore):
             return FALSE
-        self.line = op.loss.ignore
-        return self.condition(self.line.tree)
+        return self.afterwards({}, op.loss.ignore).condition(op.loss.ignore.tree)
 
-    def written_backward(self, op: Op, arguments: Mapping[str, Value], grad: Value) -> dict[str, Node]:
-        """Each written gradient. It sees the formula's locals, and the inputs as they came."""
-        values = {**self.values, **arguments, op.grad_name: grad}
-        return {
-            name: Scope(self.builder, self.schema, self.callers, dict(values)).run(formula)
-            for name, formula in op.backward.items()
-        }
+    def written_backward(self, op: Op, grad: Value) -> dict[str, Node]:
+        return {name: self.afterwards({op.grad_name: grad}).run(lines) for name, lines in op.backward.items()}
+
+    def afterwards(self, more: Mapping[str, Value], line: Line | None = None) -> Scope:
+        """What `ignore` and a written backward see: the formula's locals, and the arguments as they came."""
+        return Scope(self.builder, self.schema, self.callers, {**self.values, **self.arguments, **more}, line)
 
     def locate(self, tree: ast.expr) -> Location:
         assert self.line
@@ -265,9 +247,7 @@ class Scope:
         elif own:
             message = f'"{name}" calls itself'
         else:
-            near = suggestion(_OTHER_NAMES.get(name, name), self.functions())
-            hint = f"; write {_SPELLED_OUT[name]}" if name in _SPELLED_OUT else near
-            message = f'unknown function "{name}"{hint}'
+            message = missing_function(name, self.functions())
         return self.bad_call(tree, message)
 
     def bad_call(self, tree: ast.Call, message: str) -> Node:
@@ -329,7 +309,7 @@ class Scope:
             grad = leaf(
                 "argument", op.grad_name, max(result.level, Level.ROW) if builder.along_rows else level
             )
-            formulas = self.written_backward(op, {**given, **leaves}, grad)
+            formulas = self.written_backward(op, grad)
             if not builder.along_rows:
                 break
         values = {leaves[name]: node for name, node in nodes.items()}

@@ -77,6 +77,10 @@ class Node:
     def items(self) -> list["Node"]:
         return self.value if isinstance(self.value, list) else []
 
+    def has(self, key: str) -> bool:
+        """Whether the field is there and not empty."""
+        return key in self.fields and self.fields[key].value is not None
+
     def fields_of(self, key: str) -> dict[str, "Node"]:
         return self.fields[key].fields if key in self.fields else {}
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, cast
 
 from .document import Node, quoted
-from .formulas import Report, parse_formula
+from .formulas import parse_formula
 from .model import Formula, Input, InputKind, Loss, Op, Optimizer, Param
 from .names import BUILTIN_PACKAGE, OPTIMIZER_NAMES, name_fault, reserved_arguments
 from .params import read_param
-from .problems import Location, suggestion
+from .problems import Location, Report, suggestion
 
 Named = tuple[str, Location]
 
@@ -93,7 +93,7 @@ def _read_params(node: Node, report: Report, whole: bool) -> tuple[Param, ...]:
 
 
 def _read_formula(node: Node, key: str, report: Report) -> Formula:
-    return (parse_formula(node.fields[key], report) or ()) if key in node.fields else ()
+    return (parse_formula(node.fields[key], report) or ()) if node.has(key) else ()
 
 
 def _read_loss(node: Node, report: Report) -> Loss | None:

@@ -4,20 +4,16 @@ import ast
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator
 
 from . import limits
 from .document import Node, quoted
+from .lines import STRING, Piece, split_lines
 from .model import Formula, Line
 from .names import name_fault
-from .problems import Location
+from .problems import Location, Report
 from .syntax import depth, normalize_numbers, syntax_faults
 
-Report = Callable[[Location, str], None]
-
-_STRING = r""""[^"\n]*"|'[^'\n]*'"""
-_LAYOUT = re.compile(rf"{_STRING}|#[^\n]*|\\\n|[][(){{}}\n]")
-_FOREIGN = re.compile(rf"{_STRING}|([^\t -~])")
+_FOREIGN = re.compile(rf"{STRING}|([^\t -~])")
 _LOOKALIKES = {"\u2212": "-", "\u2013": "-", "\u00d7": "*", "\u00b7": "*", "\u00f7": "/", "\u00b2": "** 2"}
 _LOOKALIKES |= {"\u2264": "<=", "\u2265": ">=", "\u2260": "!=", "\u03c0": "pi", "\u00a0": " "}
 _HINTS = {
@@ -32,11 +28,7 @@ _HINTS = {
 
 def parse_formula(node: Node, report: Report, *, in_backward: bool = False) -> Formula | None:
     """The lines of a string, a number or a list of them; None if one was reported as wrong."""
-    pieces = [
-        (item, start, text)
-        for item in (node.items if isinstance(node.value, list) else [node])
-        for start, text in _logical_lines(str(item.value))
-    ]
+    pieces = split_lines(node.items if isinstance(node.value, list) else [node], report)
     if not pieces:
         if node.value != []:  # `validate` reported whatever emptied a list
             report(node.location, "the formula is empty")
@@ -44,33 +36,13 @@ def parse_formula(node: Node, report: Report, *, in_backward: bool = False) -> F
     if len(pieces) > limits.FORMULA_LINES:
         report(node.location, f"the formula has more than {limits.FORMULA_LINES} lines; split it into ops")
         return None
-    lines = [_LineParser(*piece, report).parse(in_backward) for piece in pieces]
+    lines = [_LineParser(piece, report).parse(in_backward) for piece in pieces]
     return None if None in lines else tuple(line for line in lines if line)
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line and its offset. As in Python, a line goes on inside brackets and after a backslash.
-
-    Comments and inner line breaks become spaces, so that every character keeps its offset.
-    """
-    open_brackets = 0
-
-    def flatten(match: re.Match[str]) -> str:
-        nonlocal open_brackets
-        token = match[0]
-        open_brackets += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
-        is_blank = token[0] in "#\\" or (token == "\n" and open_brackets > 0)
-        return " " * len(token) if is_blank else token
-
-    for line in re.finditer(r"\S[^\n]*", _LAYOUT.sub(flatten, text.replace("\r", " "))):
-        yield line.start(), line[0].rstrip()
-
-
 class _LineParser:
-    def __init__(self, node: Node, start: int, text: str, report: Report) -> None:
-        self._node = node
-        self._start = start
-        self._text = text
+    def __init__(self, piece: Piece, report: Report) -> None:
+        self._node, self._start, self._text = piece.node, piece.start, piece.text
         self._report = report
         self._failed = False
 

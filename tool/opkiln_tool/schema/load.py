@@ -7,10 +7,9 @@ from pathlib import Path
 
 from .document import Node, subject_of
 from .entries import read_doc, read_op, read_optimizer
-from .formulas import Report
 from .model import Op, Schema
 from .names import clashes, package_fault
-from .problems import Problem, SchemaError
+from .problems import Problem, Report, SchemaError
 from .read import SchemaSource, read
 from .validate import data_file, validate
 
@@ -41,7 +40,7 @@ def load_partly(source: SchemaSource) -> tuple[Schema, list[Problem], frozenset[
     _check_version(root)
     # Taken before validation prunes the entries that are not even mappings.
     sections = {section: root.fields_of(section) for section in ("ops", "optimizers")}
-    has_entries = any(section in root.fields for section in sections)
+    has_entries = any(map(root.has, sections))
     problems += validate(root)
     if not isinstance(root.value, dict):
         raise SchemaError(problems)

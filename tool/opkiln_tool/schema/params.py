@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable
 
 from .document import Node, quoted
-from .formulas import Report, parse_formula
+from .formulas import parse_formula
 from .model import Choice, Line, Param
-from .problems import suggestion
+from .problems import Report, suggestion
 
 _COMPARE: dict[type[ast.cmpop], Callable[[float, float], bool]] = {
     ast.Eq: operator.eq,
@@ -46,9 +46,9 @@ def read_param(name: str, node: Node, report: Report, *, whole: bool) -> Param:
         )
 
     limit = None
-    if "limit" in node.fields and choices:
+    if node.has("limit") and choices:
         report(node.fields["limit"].key_location, f'{label} has choices, so it takes no "limit"')
-    elif "limit" in node.fields:
+    elif node.has("limit"):
         limit = _read_limit(name, node.fields["limit"], report)
     if limit and isinstance(default, float) and not _holds(limit.tree, default):
         report(default_location, f'the default {default:g} of {label} breaks its limit "{limit}"')

@@ -1,7 +1,7 @@
 """What is wrong with a schema, and where."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 
@@ -15,6 +15,9 @@ class Location:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
+
+
+Report = Callable[[Location, str], None]
 
 
 @dataclass(frozen=True, order=True)

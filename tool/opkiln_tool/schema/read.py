@@ -1,6 +1,5 @@
 """From a path, text or dict to located data: encodings, line ends and the choice of format."""
 
-import codecs
 import json
 import numbers
 import os
@@ -17,13 +16,6 @@ from .read_yaml import YamlReader
 
 SchemaSource = Path | str | Mapping[str, Any]
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*["/]|/[/*])')
 _TOO_LARGE = f"the schema is larger than {limits.FILE_BYTES // 2**20} MiB; split it into several packages"
 
@@ -70,12 +62,12 @@ def _read_file(path: Path) -> str:
         _refuse(str(path), f"cannot read the schema: {getattr(error, 'strerror', None) or error}")
     if len(data) > limits.FILE_BYTES:
         _refuse(str(path), _TOO_LARGE)
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(encoding, "replace")
-        message = f"the byte 0x{data[error.start]:02X} is not {encoding.upper()} text; save the file as UTF-8"
+        before, byte = error.object[: error.start].decode(encoding, "replace"), error.object[error.start]
+        message = f"the byte 0x{byte:02X} is not {error.encoding.upper()} text; save the file as UTF-8"
         raise SchemaError([Problem(Source(str(path), before).locate(len(before)), "", message)]) from None
 
 
@@ -84,18 +76,6 @@ def _neighbours(path: Path) -> list[str]:
         return [other.name for other in path.parent.iterdir()]
     except OSError:
         return []
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # A schema starts with an ASCII character, so without a mark the zero bytes tell.
-    if data[:1] == b"\0":
-        return "utf-32-be" if data[1:2] == b"\0" else "utf-16-be"
-    if data[1:2] == b"\0":
-        return "utf-32-le" if data[2:3] == b"\0" else "utf-16-le"
-    return "utf-8"
 
 
 def _dump(data: Mapping[str, Any]) -> str:

@@ -47,7 +47,7 @@ def _open_brackets(text: str) -> int:
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes a tab between tokens as a space, as YAML does and PyYAML does not."""
+    """Takes a tab between tokens or words as a space, as YAML does and PyYAML does not."""
 
     def scan_to_next_token(self) -> None:
         scanner: Any = super()
@@ -56,6 +56,15 @@ class _Loader(yaml.SafeLoader):
             while scanner.peek() in " \t":
                 scanner.forward()
             scanner.scan_to_next_token()
+
+    def scan_plain_spaces(self, indent: int, start_mark: yaml.Mark) -> list[str] | None:
+        scanner: Any = super()
+        blanks = []
+        while scanner.peek() in " \t":
+            blanks.append(scanner.peek())
+            scanner.forward()
+        breaks = scanner.scan_plain_spaces(indent, start_mark)
+        return blanks if breaks == [] else breaks
 
     def _in_indentation(self) -> bool:
         if self.flow_level:

@@ -104,7 +104,7 @@ def _missing_fields(node: Node, keys: Keys, rule: Any) -> Iterator[tuple[Locatio
 def _complaint(node: Node, keys: Keys, error: jsonschema.ValidationError) -> str:
     rule: Any = error.validator_value
     if error.validator == "type":
-        types = [rule] if isinstance(rule, str) else rule
+        types = [rule] if isinstance(rule, str) else [name for name in rule if name != "null"]
         expected = _either(_TYPES[name] for name in types)
         return f"must be {expected}, got {_describe(node)}{_type_hint(node, keys, types)}"
     if error.validator == "enum":

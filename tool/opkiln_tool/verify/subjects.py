@@ -121,7 +121,7 @@ def _op(builder: Builder, op: Op, arguments: dict[str, Value], bare: Subject) ->
     names = [f"{op.grad_name}[{place}]" for place in range(len(op.outputs))] or [op.grad_name]
     levels = [Level.ROW if flag else Level.ELEMENT for flag in bare.per_row]
     grads = tuple(leaf("grad", name, level) for name, level in zip(names, levels, strict=True))
-    written = scope.written_backward(op, arguments, grads if op.outputs else grads[0])
+    written = scope.written_backward(op, grads if op.outputs else grads[0])
     subject = replace(
         bare,
         inputs=op.inputs,

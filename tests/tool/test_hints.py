@@ -1,0 +1,58 @@
+"""The hint for a function that formulas lack mends a slip, and never offers other mathematics."""
+
+import numpy as np
+import pytest
+
+from opkiln_tool.generate import analyse_schema
+from opkiln_tool.graph.build import ARITIES
+from opkiln_tool.graph.hints import _SPELLED_OUT, missing_function
+from opkiln_tool.schema.load import builtin
+from opkiln_tool.schema.problems import SchemaError
+
+KNOWN = {*ARITIES, *builtin().ops}
+SAME = {"absolute", "fabs", "amax", "amin", "rint", "clamp", "detach", "gather", "sgn"}
+SAME |= {"expit", "log_expit", "logsigmoid"}
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *[("sine", "sin"), ("sqtr", "sqrt"), ("sigmod", "sigmoid"), ("logp1", "log1p"), ("ReLU", "relu")],
+        *[("LayerNorm", "layer_norm"), ("logsigmoid", "log_sigmoid"), ("clamp", "clip"), ("ln", "log")],
+    ],
+)
+def test_a_slip_or_another_name_gets_the_function(typed, meant):
+    assert missing_function(typed, KNOWN).endswith(f'did you mean "{meant}"?')
+
+
+@pytest.mark.parametrize(
+    "name", ["cumsum", "ceil", "sort", "prod", "erfinv", "lgamma", "asinh", "glu", "i0e"]
+)
+def test_a_known_function_is_called_unsupported(name):
+    with pytest.raises(SchemaError, match=f'op "f": unsupported function "{name}"'):
+        analyse_schema({"schema_version": 1, "package": "mine", "ops": {"f": {"formula": f"{name}(x)"}}})
+
+
+@pytest.mark.parametrize("name", ["relu2", "qgelu", "log3", "softsum", "quick_gelu"])
+def test_a_variation_on_a_name_is_no_slip(name):
+    assert missing_function(name, KNOWN) == f'unknown function "{name}"'
+
+
+@pytest.mark.parametrize(
+    "library", ["numpy", "scipy.special", "torch", "torch.special", "torch.nn.functional"]
+)
+def test_no_function_of_a_library_is_taken_for_another(library):
+    names = vars(pytest.importorskip(library)).items()
+    lacking = {name for name, value in names if callable(value) and name.islower() and name[0] != "_"} - KNOWN
+    offered = {name for name in lacking if "did you mean" in missing_function(name, KNOWN)}
+    assert {name.rstrip("_") for name in offered} <= SAME | KNOWN  # exp_ is exp in place
+
+
+@pytest.mark.parametrize("name", [name for name in _SPELLED_OUT if hasattr(np, name)])
+def test_what_a_hint_spells_out_is_numpys_function(name):
+    x = np.array([-1.5, 0.25, 2.0])
+    values = {"x": x, "a": abs(x), "b": x[::-1]}
+    function = getattr(np, name)
+    with np.errstate(invalid="ignore"):
+        expected = function(x) if function.nin == 1 else function(values["a"], values["b"])
+        np.testing.assert_allclose(eval(_SPELLED_OUT[name], {**vars(np), **values}), expected)

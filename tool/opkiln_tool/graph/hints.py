@@ -1,0 +1,93 @@
+"""What to say about a function that formulas lack. A hint is never a function with another meaning."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from ..schema.problems import suggestion
+
+_OTHER_NAMES = {
+    "absolute": "abs",
+    "fabs": "abs",
+    "ln": "log",
+    "clamp": "clip",
+    "expit": "sigmoid",
+    "rint": "round",
+    "amax": "max",
+    "amin": "min",
+    "sgn": "sign",
+    "swish": "silu",
+    "log_expit": "log_sigmoid",
+    "detach": "stop_gradient",
+    "gather": "pick",
+}
+_SPELLED_OUT = {
+    "ceil": "-floor(-x)",
+    "cosh": "(exp(x) + exp(-x)) / 2",
+    "divide": "a / b",
+    "exp2": "2 ** x",
+    "exp10": "10 ** x",
+    "hardtanh": "clip(x, -1, 1)",
+    "isnan": "x != x",
+    "log2": "log(x) / log(2)",
+    "log10": "log(x) / log(10)",
+    "logit": "log(x) - log1p(-x)",
+    "multiply": "a * b",
+    "negative": "-x",
+    "power": "a ** b",
+    "reciprocal": "1 / x",
+    "sinh": "(expm1(x) - expm1(-x)) / 2",
+    "softmin": "softmax(-x)",
+    "sqr": "x * x",
+    "square": "x * x",
+    "subtract": "a - b",
+    "tan": "sin(x) / cos(x)",
+    "trunc": "sign(x) * floor(abs(x))",
+}
+# Functions of scipy.special, PyTorch and textbooks. NumPy is asked for its own.
+_ELSEWHERE = re.compile(
+    r"""
+    a?(cos|sin|tan|cot|sec|csc)h? | (cos|sin|tan|cot)(dg|pi|m1) | atan2 | agm | airye? | (log)?beta\w*
+    | [ijky][01nv]e? | (spherical_|scaled_)?(modified_)?bessel\w* | eval_\w+ | \w+_polynomial_\w+ | ellip\w+
+    | (l|r|di|tri|log|poly|mvl|multi|i)?gamma(c|ln|sgn|inc\w*)? | psi | zetac? | binom | comb | factorial\w?
+    | erf(i|cx|c?inv) | exp(1|i|n|rel) | \w+dtr\w* | dawsn | entr | rel_entr | kl_div | (pseudo_)?huber
+    | xlog(y|1py) | (inv_)?boxcox\w* | lambertw | powm1 | sh?ich?i | spence | softmax2d | wofz | hyp\w+
+    | cum(max|min) | logcumsumexp | topk | kthvalue | mode | (std|var)_mean | aminmax | (nan)?median
+    | norm | normalize | renorm | (batch|group|instance|local_response)_norm | cosine_similarity | c?dist
+    | glu | reglu | \wrelu | (hard|soft|tanh)shrink | threshold | gumbel_softmax | (alpha_)?dropout\w*
+    | (l1|smooth_l1|nll|poisson_nll|gaussian_nll|ctc|\w*margin\w*|\w+_embedding)_loss | binary_cross_entropy
+    | frac | lerp | addc(div|mul) | clamp_(min|max) | rsub | masked_fill | scatter\w* | index_select | one_hot
+    | (add)?([bs]?mm|mv) | addr | linear | conv\w+ | embedding | \w+_pool[123]d | randn?(_like)?
+    | bernoulli | cat | eq | ne | [lg][te]
+    """,
+    re.VERBOSE,
+)
+
+
+def missing_function(name: str, known: Collection[str]) -> str:
+    """The message for a call of `name`, which is none of the `known` functions."""
+    word = name.lower().rstrip("_")
+    same = [other for other in known if _letters(other) == _letters(_OTHER_NAMES.get(word, word))]
+    if same:
+        return f'unknown function "{name}"; did you mean "{min(same)}"?'
+    if word in _SPELLED_OUT:
+        return f'unsupported function "{name}"; write {_SPELLED_OUT[word]}'
+    if _ELSEWHERE.fullmatch(word) or callable(vars(np).get(word)):
+        return f'unsupported function "{name}"; compute it outside the op, or from the functions of formulas'
+    near = [other for other in known if _is_slip(_letters(name), _letters(other))]
+    return f'unknown function "{name}"{suggestion(word, near)}'
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "")
+
+
+def _is_slip(typed: str, meant: str) -> bool:
+    """Whether one letter is wrong or misplaced. Another initial or digit, as in `relu2`, is no slip."""
+
+    def shortened(word: str) -> set[str]:
+        return {word[:place] + word[place + 1 :] for place in range(1, len(word) + 1)}
+
+    has_same_digits = re.findall(r"\d", typed) == re.findall(r"\d", meant)
+    return has_same_digits and not shortened(typed).isdisjoint(shortened(meant))

@@ -1,0 +1,103 @@
+"""Splits a formula's text into its lines, so that none is lost to a comment or read apart from its start."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from . import limits
+from .document import Node
+from .problems import Report
+
+STRING = r""""[^"\n]*"|'[^'\n]*'"""
+_LAYOUT = re.compile(rf"{STRING}|#[^\n]*|\\ *\n|[][(){{}}\n]")
+_KEYWORD = r"(?:if|else|and|or|not)\b"
+_ENDS_UNFINISHED = re.compile(rf"(?:[-+*/<>=]|\b{_KEYWORD})$")
+_STARTS_MIDWAY = re.compile(r"[*/<>=]|!=|(?:if|else|and|or)\b")
+_TARGET = re.compile(r"(\w+)\s*=(?!=)")
+_TWO_WORDS = re.compile(rf"\b(?!{_KEYWORD})[A-Za-z]\w*[.:]? +(?!{_KEYWORD})[A-Za-z]")
+
+
+class Piece(NamedTuple):
+    """One line. Comments and inner line breaks are spaces, so that every character keeps its offset."""
+
+    node: Node
+    start: int  # in the node's text
+    text: str
+    indent: int
+
+
+def split_lines(items: Sequence[Node], report: Report) -> list[Piece]:
+    lines: list[Piece] = []
+    for piece in itertools.chain.from_iterable(_pieces(item, report) for item in items):
+        if lines and _continues(lines, piece, report):
+            last = lines.pop()
+            piece = last._replace(text=last.text.ljust(piece.start - last.start) + piece.text)
+        lines.append(piece)
+        if len(lines) > limits.FORMULA_LINES or len(piece.text) > limits.LINE_CHARACTERS:
+            break  # the parser refuses these
+    return lines
+
+
+def _pieces(node: Node, report: Report) -> Iterator[Piece]:
+    """As in Python, a line goes on inside brackets and after a backslash."""
+    text = str(node.value).replace("\r\n", " \n").replace("\r", "\n")
+    open_brackets = 0
+
+    def flatten(match: re.Match[str]) -> str:
+        nonlocal open_brackets
+        token = match[0]
+        open_brackets += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
+        if token[0] == "#":
+            _check_comment(node, match, report)
+        is_blank = token[0] in "#\\" or (token == "\n" and open_brackets > 0)
+        return " " * len(token) if is_blank else token
+
+    for line in re.finditer(r"^([^\S\n]*)(\S.*)", _LAYOUT.sub(flatten, text), re.MULTILINE):
+        yield Piece(node, line.start(2), line[2].rstrip(), len(line[1].expandtabs()))
+
+
+def _check_comment(node: Node, comment: re.Match[str], report: Report) -> None:
+    """YAML joins the lines under `>` and inside quotes. Only prose may so become part of a comment."""
+    text = comment.string
+    words = re.compile(r"\S+").finditer(text, *comment.span())
+    for _, group in itertools.groupby(words, key=lambda word: node.locate(word.start()).line):
+        line = list(group)
+        joined = text[line[0].start() : line[-1].end()].partition("#")[0].strip()
+        lone_word = re.fullmatch(r"([A-Za-z]\w*)\W?", joined)
+        is_prose = (
+            not re.search(rf"\b{lone_word[1]}\b", text[: comment.start()])
+            if lone_word
+            else _TWO_WORDS.search(joined)
+        )
+        if joined and not is_prose:
+            message = 'YAML joins this line to the comment above it; write the formula under "|"'
+            report(node.locate(line[0].start()), message)
+            return
+
+
+def _continues(lines: Sequence[Piece], piece: Piece, report: Report) -> bool:
+    """Whether the piece belongs to the last of the lines."""
+    last, text = lines[-1], piece.text
+    can_join = piece.node is last.node
+    if _ENDS_UNFINISHED.search(last.text) or _STARTS_MIDWAY.match(text):
+        return can_join
+    if text[0] not in "+-":
+        return False
+    assignment = _TARGET.match(last.text)
+    if not assignment:
+        return can_join
+    # After an assignment, a sign may also begin the formula's result.
+    target = re.compile(rf"\b{assignment[1]}\b")
+    is_indented = can_join and piece.indent > last.indent
+    is_unary = re.match(r"-\S", text) is not None
+    is_new = sum(len(target.findall(line.text)) for line in lines) == 1
+    if text[0] == "-" and target.search(text) and (is_unary or is_new or not is_indented):
+        return False
+    if not (is_indented or is_unary):
+        message = (
+            f'this line starts with "{text[0]}" and may continue the one above; put that whole expression'
+            " in brackets, or write a negation with no space after its sign"
+        )
+        report(piece.node.locate(piece.start), message)
+    return is_indented
