@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import anomaly, optimizer_state
+from .arrays import is_cupy, namespace
 from .hints import Tree
-from .optimizer_slots import checked, make_slots, match, plainly_fit
-from .update_rule import Rule
+from .optimizer_slots import Work, checked, make_slots, match, plainly_fit
+from .update_rule import Rule, Update
 
 
 class Optimizer:
@@ -26,7 +27,10 @@ class Optimizer:
         name = self._rule.name
         kernel, scalars = self._rule.prepare(self._settings())
         matched = match(name, self._slots, self._absent, grads)
-        work = plainly_fit(self._slots, matched) or checked(self._slots, matched)
+        work = plainly_fit(self._slots, matched)
+        if work is None:
+            work = checked(self._slots, matched)
+            _refuse_capture(kernel, work)
         if anomaly.is_watching():
             for slot, _, grad in work:
                 anomaly.check(name, f"gradient of param {slot.label}", [grad])
@@ -61,3 +65,14 @@ class Optimizer:
                     f"{rule.name}: there is no setting {name!r}; it has {', '.join(rule.settings) or 'none'}"
                 )
             object.__setattr__(self, name, value)
+
+
+def _refuse_capture(kernel: Update, work: Work) -> None:
+    """A CUDA graph holds scalars by value, so each replay would repeat this step's number."""
+    for param in {param.device.id: param for _, param, _ in work if is_cupy(param)}.values():
+        with param.device:
+            if kernel.reads_step and namespace(param).cuda.get_current_stream().is_capturing():
+                raise RuntimeError(
+                    f"{kernel.op.name}: a step cannot be captured in a CUDA graph, because every replay "
+                    "would repeat its step number; call step() after launching the graph"
+                )

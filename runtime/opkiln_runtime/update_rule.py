@@ -1,5 +1,6 @@
 """An optimiser's maths as its generated module describes it: settings in, a kernel and its scalars out."""
 
+import dis
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,10 +19,20 @@ Scalars = Callable[..., Sequence[Any]]
 class Update(Kernel):
     """Reads a param, its gradient and its state, and writes the param and the state."""
 
-    def __init__(self, name: str, file: str, state: Sequence[str], entry: Entry, scalars: int) -> None:
+    def __init__(
+        self, name: str, file: str, state: Sequence[str], entry: Entry, scalars: int, compute: Scalars
+    ) -> None:
+        self._compute = compute
         reads = [Input("the param"), *(Input(item, "state") for item in ("the gradient", *state))]
         op = Op(name, file, reads, [Result("p")], [f"scalar {place}" for place in range(scalars)])
         super().__init__(op, entry, reads, 1 + len(state))
+
+    @functools.cached_property
+    def reads_step(self) -> bool:
+        """Whether the scalars depend on the step's number. Released packages say so only in their code."""
+        step = self._compute.__code__.co_varnames[0]
+        loads = (item.argval for item in dis.get_instructions(self._compute) if "LOAD_FAST" in item.opname)
+        return any(step in (names if isinstance(names, tuple) else [names]) for names in loads)
 
     def outputs(self, space: Space, operands: Sequence[Any], options: Options) -> list[Output | None]:
         return [Output(space.whole, array.dtype) for array in (operands[0], *operands[2:])]
@@ -51,7 +62,7 @@ class Rule:
         self.switches = switches
         self.settings = (*numbers, *switches)
         kernels = {
-            choice: (Update(name, file, state, entry, count), scalars)
+            choice: (Update(name, file, state, entry, count, scalars), scalars)
             for choice, (entry, count, scalars) in variants.items()
         }
         self.variants = Choices(name, switches, kernels)
