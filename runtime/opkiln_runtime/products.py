@@ -64,8 +64,7 @@ def _product(a: Array, b: Array) -> Array:
     if _are_blas_matrices(a, b):
         return _blas(a, b)
     dtype = dtypes.promote([a.dtype, b.dtype])
-    # cuBLAS multiplies half types in float32 by itself. NumPy has no BLAS for them.
-    working = dtypes.arithmetic(dtype) if isinstance(a, np.ndarray) else dtype
+    working = dtype if _multiplies_directly(a, b, dtype) else dtypes.arithmetic(dtype)
     a, b = (value if value.dtype == working else plumbing.convert(value, working) for value in (a, b))
     with beside(a):
         if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a batch of small ones
@@ -74,6 +73,16 @@ def _product(a: Array, b: Array) -> Array:
         else:
             result = _blas(a, b)
     return result if working == dtype else plumbing.convert(result, dtype)
+
+
+def _multiplies_directly(a: Array, b: Array, dtype: dtypes.DType) -> bool:
+    """cuBLAS multiplies half types in float32 by itself. NumPy has no BLAS for them."""
+    if isinstance(a, np.ndarray):
+        return False
+    is_batched = b.ndim > 2 or (a.ndim > 2 and b.ndim == 1)
+    if is_batched and dtype.type.__name__ == "bfloat16":  # which older versions of CuPy refuse
+        return tuple(map(int, namespace(a).__version__.split(".")[:2])) >= (14, 3)
+    return True
 
 
 # Like every other op, a product reports an overflow or a NaN in its result and not with a warning.
