@@ -3,14 +3,15 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar, copy_context
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from .arrays import is_array, to_host
+from .blocks import Block
 from .traced import data_of
 
 _watching: ContextVar[bool] = ContextVar("opkiln_anomaly", default=False)
@@ -19,37 +20,52 @@ is_watching = _watching.get
 open_blocks = 0  # in any thread. While there are some, launchers leave their short cuts.
 
 
-@contextlib.contextmanager
-def detect_anomaly() -> Iterator[None]:
+class _Watch(Block, contextlib.ContextDecorator):
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def _recreate_cm(self) -> "_Watch":
+        return _Watch()  # a decorated function may run in several threads, or call itself
+
+    def __enter__(self) -> None:
+        self._before = is_watching()
+        self._is_open = True
+        _blocks.add(self)
+        _count()
+        _watching.set(True)
+
+    def _close(self, failed: bool) -> None:
+        _watching.set(self._before)
+        _blocks.discard(self)
+        _count()
+        self._is_open = False
+
+
+_blocks: set[_Watch] = set()
+
+
+def detect_anomaly() -> _Watch:
     """Inside this block, the first op whose result or gradient is not finite raises FloatingPointError.
 
     The error names the op and the line that called it. Every result is read back, so this is slow.
     """
-    _count(1)
-    try:
-        with watching(True):
-            yield
-    finally:
-        _count(-1)
+    return _Watch()
 
 
-def _count(change: int) -> None:
+def _count() -> None:
     from .cpu import native
 
     global open_blocks
     with _lock:
-        open_blocks += change
+        open_blocks = len(_blocks)
         if native.loaded:
             native.loaded.detour(open_blocks)
 
 
-@contextlib.contextmanager
-def watching(on: bool) -> Iterator[None]:
-    token = _watching.set(on)
-    try:
-        yield
-    finally:
-        _watching.reset(token)
+def unwatched(function: Callable[..., Any], *args: Any) -> Any:
+    context = copy_context()
+    context.run(_watching.set, False)
+    return context.run(function, *args)
 
 
 def call_site() -> str:

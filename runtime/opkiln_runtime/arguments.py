@@ -84,6 +84,8 @@ def plain_options(op: str, options: Mapping[str, Any]) -> dict[str, Any]:
         if name == "axis" and value is not None:
             plain[name] = _plain_axes(op, value)
         elif name == "keepdims":
+            if isinstance(value, type | np.dtype | str):  # what NumPy's methods take in that position
+                raise TypeError(f"{op}: keepdims must be a bool, got {value!r}; convert with astype instead")
             plain[name] = bool(value)
         elif name == "wanted" and value is not None:
             if not isinstance(value, tuple | list):

@@ -3,9 +3,8 @@
 For a small op this code takes longer than the kernels do, so it prefers plain loops and tuples.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +29,19 @@ Record = tuple[
 Path = list[tuple[Record, tuple[bool, ...]]]
 
 
-class Fresh(functools.partial[Any]):
-    """A backward whose gradient nothing else refers to, so that others may be added to it in place."""
+class Piece(NamedTuple):
+    """A gradient that is zero outside an index. Many are scattered at once, so a loop over rows is linear."""
+
+    values: Any
+    parts: tuple[Any, ...]  # the index
+    whole_size: int
+    scatter: Callable[[Sequence["Piece"]], Any]  # the sum of such pieces, in new memory
+
+
+class _Pending(list[Piece]):
+    """The pieces of one value's gradient that are not yet added to it."""
+
+    size = 0
 
 
 def seed(target: Any, grad: Any) -> Any:
@@ -72,9 +82,14 @@ def path(records: Iterable[Record], sources: set[object]) -> Path:
 
 def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) -> dict[object, Any]:
     """Consumes the path, and leaves in `grads` those of the sources. `cls` is Tensor if this is recorded."""
+    pending: dict[object, _Pending] = {}
     while path:
         (name, inputs, outputs, backward, saved, _, site), wanted = path.pop()
         del _
+        if pending:
+            for key in outputs:
+                if key in pending:
+                    _add_pieces(grads, key, pending.pop(key))
         if len(outputs) == 1:
             key = outputs[0]
             grad = grads.get(key) if key in sources else grads.pop(key, None)
@@ -97,12 +112,27 @@ def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) ->
         for place, part in enumerate(parts):
             if part is not None and wanted[place]:
                 key = inputs[place]
-                if key in grads and cls:
-                    part = grads[key] + part
+                if type(part) is Piece:
+                    pieces = pending.setdefault(key, _Pending())
+                    pieces.append(part)
+                    pieces.size += part.values.size
+                    if pieces.size >= part.whole_size:  # so they never hold much more than the gradient
+                        _add_pieces(grads, key, pending.pop(key))
                 elif key in grads:
-                    part = plumbing.add(grads[key], part, overwrite=type(backward) is Fresh)
-                grads[key] = part
+                    grads[key] = grads[key] + part if cls else plumbing.add(grads[key], part)
+                else:
+                    grads[key] = part
+    while pending:
+        _add_pieces(grads, *pending.popitem())
     return grads
+
+
+def _add_pieces(grads: dict[object, Any], key: object, pieces: Sequence[Piece]) -> None:
+    total = pieces[0].scatter(pieces)
+    if key in grads:
+        is_recorded = isinstance(total, Traced)
+        total = grads[key] + total if is_recorded else plumbing.add(grads[key], total, overwrite=True)
+    grads[key] = total
 
 
 def _with_history(cls: Any, saved: Sequence[Any], inputs: Keys) -> list[Any]:
@@ -113,11 +143,12 @@ def _with_history(cls: Any, saved: Sequence[Any], inputs: Keys) -> list[Any]:
 def _checked(
     name: str, site: str | None, backward: Any, grad: Any, wanted: Sequence[bool], saved: Any
 ) -> Any:
-    with anomaly.watching(False):  # the kernel's own check would name the line that asked for the gradient
-        parts = backward(grad, wanted, *saved)
+    # The kernel's own check would name the line that asked for the gradient.
+    parts = anomaly.unwatched(backward, grad, wanted, *saved)
     if site or anomaly.is_watching():
         pairs = zip(parts if isinstance(parts, tuple | list) else [parts], wanted, strict=True)
-        anomaly.check(name, "gradient", [part for part, is_wanted in pairs if is_wanted], site)
+        values = [part.values if type(part) is Piece else part for part, is_wanted in pairs if is_wanted]
+        anomaly.check(name, "gradient", values, site)
     return parts
 
 

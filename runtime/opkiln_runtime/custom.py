@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from . import dtypes, plumbing, structure, trees
+from . import aliases, dtypes, plumbing, structure, trees
 from .arguments import plain_operand
 from .arrays import common_device, full, is_array, is_cupy
 from .description import Input, kind_of
@@ -28,15 +28,27 @@ def custom_gradient(cls: Any, f: Function) -> Function:
         arrays = [value.data if isinstance(value, Traced) else _constant(name, value) for value in args]
         result, backward = _forward(name, f, arrays, _constant(name, options))
         if keys is None:
-            return wrap(cls, result) if any_tensor(*args) else result
+            return _note_views(wrap(cls, result), args) if any_tensor(*args) else result
         # The backward may have closed over any argument or result, so all are guarded.
         saved = [*arrays, *_parts(result)]
         tensors = record(cls, name, keys, result, saved, _Backward(name, backward, len(args)))
         for tensor in _parts(tensors):
             tensor.requires_grad = dtypes.is_float(tensor.dtype)
-        return tensors
+        return _note_views(tensors, args)
 
     return differentiable
+
+
+def _note_views(results: Any, args: Sequence[Any]) -> Any:
+    """A function may return its argument, or a view of it."""
+    for result in _parts(results):
+        for value in args:
+            if isinstance(value, Traced) and aliases.allocation(value.data) is aliases.allocation(
+                result.data
+            ):
+                aliases.join(aliases.views_of(value), result)
+                break
+    return results
 
 
 def _constant(name: str, value: Tree) -> Tree:

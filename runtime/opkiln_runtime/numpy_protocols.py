@@ -23,6 +23,20 @@ _OPS = {
     "amax": "max",
     "amin": "min",
 }
+# What to write for functions of NumPy and SciPy that take no Tensor.
+_SPELLINGS = {
+    "expit": "opkiln.sigmoid(t)",
+    "log_expit": "opkiln.log_sigmoid(t)",
+    "logit": "np.log(t) - np.log1p(-t)",
+    "logaddexp": "opkiln.logsumexp(opkiln.stack([a, b]), axis=0)",
+    "add.reduce": "t.sum(axis)",
+    "maximum.reduce": "t.max(axis)",
+    "minimum.reduce": "t.min(axis)",
+    "copy": "+t",
+    "outer": "a[:, None] * b",
+    **dict.fromkeys(("hstack", "vstack", "column_stack", "append"), "opkiln.concatenate or opkiln.stack"),
+    **dict.fromkeys(("inner", "vdot", "tensordot", "einsum"), "the product with @"),
+}
 # These ask about values or shapes. Their answers have no gradient, so the bare arrays can give them.
 _COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "isfinite", "isinf"}
 _COMPARISONS |= {"isnan", "signbit", "logical_and", "logical_or", "logical_xor", "logical_not"}
@@ -85,7 +99,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "astype": lambda x, dtype: x.astype(dtype),
     "clip": _clip,
     "round": _round,
-    "positive": lambda x: x,
+    "positive": lambda x: +x,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     **{name: _reduction(name) for name in ("sum", "mean", "max", "min")},
@@ -126,10 +140,9 @@ def _counterpart(cls: Any, name: str) -> Callable[..., Any]:
     is_op = op in cls._ops.__all__ and f"{op}_backward" in cls._ops.__all__
     function = _REWRITES.get(op) or (getattr(cls._ops, op) if is_op else None)
     if function is None:
-        raise TypeError(
-            f"np.{name} does not take a Tensor, because opkiln has no such op and would lose the gradient. "
-            "Give it the Tensor's .data, or a backward with opkiln.custom_gradient"
-        )
+        label = f"np.{name}" if hasattr(np, name.partition(".")[0]) else name
+        advice = _SPELLINGS.get(name, "it with opkiln's ops, or wrap it with opkiln.custom_gradient")
+        raise TypeError(f"{label} does not take a Tensor, because it would lose the gradient; write {advice}")
     return function
 
 

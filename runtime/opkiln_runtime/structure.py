@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from . import anomaly, dtypes, plumbing
-from .arrays import beside, device_of, namespace, to_device
+from . import aliases, anomaly, dtypes, plumbing
+from .arrays import HOST, beside, device_of, namespace, to_device
 from .dtypes import DType
 from .hints import Array, Shape
 from .tape import record, unwrap
-from .traced import Traced, data_of, traced
+from .traced import Traced, data_of, is_recording, traced
 
 
 def derived(
@@ -22,6 +22,18 @@ def derived(
             cls, keys = type(value), unwrap(name, inputs)[1]
             return traced(cls, result) if keys is None else record(cls, name, keys, result, saved, backward)
     return result
+
+
+def viewed(name: str, x: Any, result: Array, backward: Callable[..., Any]) -> Any:
+    """Like `derived`, for a result that may be a view of `x`."""
+    if not isinstance(x, Traced):
+        return result
+    if x._key is not None and is_recording():
+        tensor = record(type(x), name, (x._key,), result, (), backward)
+    else:
+        tensor = traced(type(x), result)
+    is_view = result.base is x.data or aliases.allocation(result) is aliases.allocation(x.data)
+    return aliases.join(aliases.views_of(x), tensor) if is_view else tensor
 
 
 def check_anomaly(name: str, result: Array) -> None:
@@ -37,13 +49,16 @@ def reshape(x: Any, shape: Sequence[int]) -> Any:
     data = data_of(x)
     before = data.shape
     try:
-        with beside(data):
+        if type(data) is np.ndarray:  # the context would cost more than the call
             result = data.reshape(shape)
+        else:
+            with beside(data):
+                result = data.reshape(shape)
     except ValueError:
         raise ValueError(
             f"reshape: shape must hold the {data.size} elements of {before}, got {shape}"
         ) from None
-    return derived("reshape", [x], result, lambda grad, _: reshape(grad, before))
+    return viewed("reshape", x, result, lambda grad, _: reshape(grad, before))
 
 
 def transpose(x: Any, axes: Sequence[int]) -> Any:
@@ -51,15 +66,21 @@ def transpose(x: Any, axes: Sequence[int]) -> Any:
     order = [axis % rank for axis in axes if -rank <= axis < rank]
     if sorted(order) != list(range(rank)) or len(axes) != rank:
         raise ValueError(f"transpose: axes must name each of the {rank} axes once, got {tuple(axes)}")
-    back = sorted(range(rank), key=order.__getitem__)
-    return derived("transpose", [x], data_of(x).transpose(order), lambda grad, _: transpose(grad, back))
+    return _transposed(x, order)
+
+
+def _transposed(x: Any, order: Sequence[int]) -> Any:
+    def backward(grad: Any, _: object) -> Any:
+        return _transposed(grad, sorted(range(len(order)), key=order.__getitem__))
+
+    return viewed("transpose", x, data_of(x).transpose(order), backward)
 
 
 def swapaxes(x: Any, first: int, second: int) -> Any:
     order = list(range(x.ndim))
     first, second = (check_axis("swapaxes", axis, x.ndim) for axis in (first, second))
     order[first], order[second] = second, first
-    return transpose(x, order)
+    return _transposed(x, order)
 
 
 def check_axis(op: str, axis: int, rank: int) -> int:
@@ -81,7 +102,7 @@ def broadcast_to(x: Any, shape: Shape) -> Any:
         raise ValueError(
             f"broadcast_to: shape must be one that {before} broadcasts to, got {shape}"
         ) from None
-    return derived("broadcast_to", [x], result, lambda grad, _: sum_to(grad, before))
+    return viewed("broadcast_to", x, result, lambda grad, _: sum_to(grad, before))
 
 
 def sum_to(x: Any, shape: Shape) -> Any:
@@ -109,4 +130,10 @@ def astype(x: Any, dtype: DType) -> Any:
 
 def move(x: Any, device: int) -> Any:
     before = device_of(data_of(x))
+    if (
+        device != HOST
+        and x.dtype.type.__name__ == "bfloat16"
+        and np.lib.NumpyVersion(np.__version__) < "2.1.2"
+    ):
+        raise RuntimeError(f"to: CuPy needs NumPy 2.1.2 or later for bfloat16, got NumPy {np.__version__}")
     return derived("to", [x], to_device(data_of(x), device), lambda grad, _: move(grad, before))

@@ -8,12 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from . import anomaly, backprop, guards, trees
+from . import anomaly, backprop, guards, matrices, trees
 from .backprop import Keys, Record
+from .blocks import Block, clear_runtime_frames
 from .description import kind_of
 from .traced import Traced, is_recording, open_tapes, traced
 
 _PLAIN = (np.ndarray, float, int, type(None))
+_new = object.__new__
 
 
 def snapshot(value: Any) -> Any:
@@ -32,19 +34,26 @@ def frozen(setting: Any) -> Any:
 
 def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any], Keys | None]:
     """The operands' arrays, and their keys if the call is to be recorded."""
-    arrays, keys, recorded = [], [], False
+    arrays, keys = [], []
+    recorded = has_matrix = False
     for value in operands:
         if isinstance(value, Traced):
             arrays.append(value.data)
             keys.append(value._key)
             recorded = recorded or value._key is not None
         else:
-            arrays.append(value if type(value) in _PLAIN else snapshot(value))
+            if type(value) not in _PLAIN:
+                value, has_matrix = snapshot(value), has_matrix or isinstance(value, np.matrix)
+            arrays.append(value)
             keys.append(None)
     if not (recorded and is_recording()):
         return arrays, None
     if out is not None:
         raise ValueError(f"{op}: out cannot be used while a tape records the call; its result has a history")
+    if has_matrix:
+        for tape in open_tapes.get():
+            if tape._for_numpy:
+                tape._matrices.add(matrices.OPERAND)
     return arrays, tuple(keys)
 
 
@@ -57,13 +66,17 @@ def record(
         tensors: Any = tuple([traced(cls, *pair) for pair in zip(result, outputs, strict=True)])
         result = result[0]
     else:
-        outputs = (object(),)
-        tensors = traced(cls, result, outputs[0])
+        tensors = _new(cls)  # as `traced` does, without the cost of its call
+        tensors.data = result
+        tensors._key = key = object()
+        outputs = (key,)
     site = anomaly.call_site() if anomaly.open_blocks and anomaly.is_watching() else None
     guard = guards.hold(result, saved) if saved else None
     entry = (name, keys, outputs, backward, saved, guard, site)
     for tape in open_tapes.get():
-        if tape._recording:
+        if tape._is_open:
+            if tape._matrices:
+                matrices.follow(tape._matrices, name, keys, outputs, result, saved)
             tape._records.append(entry)
     return tensors
 
@@ -86,35 +99,37 @@ def forwarding(backward: Callable[..., Any], places: Sequence[int]) -> Callable[
     return forwarded
 
 
-class GradientTape:
+class GradientTape(Block):
     """Records the ops on Tensors inside its ``with`` block, so that ``gradient`` can run them backwards.
 
     A tape gives one gradient and is then spent, unless it is ``persistent``.
     """
 
-    __slots__ = ("__weakref__", "_recording", "_records", "_spent", "persistent")
+    __slots__ = ("__weakref__", "_for_numpy", "_matrices", "_records", "_spent", "persistent")
 
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
         self._records: list[Record] = []
-        self._recording = False
+        self._is_open = False
+        self._for_numpy = False  # see `stands_for_numpy`
+        self._matrices: set[object] = set()
         self._spent: str | None = None  # why it can give no gradient
 
     def __enter__(self) -> Self:
-        if self._recording or self._spent:
+        if self._is_open or self._spent:
             raise RuntimeError(f"GradientTape: {self._spent or 'this tape is already open'}")
-        self._recording = True
+        self._is_open = True
         open_tapes.set(open_tapes.get() + (self,))  # noqa: RUF005 - twice as fast
         return self
 
-    def __exit__(self, error: type[BaseException] | None, value: object, traceback: object) -> None:
-        self._recording = False
+    def _close(self, failed: bool) -> None:
         tapes = open_tapes.get()
         open_tapes.set(
             tapes[:-1] if tapes and tapes[-1] is self else tuple(t for t in tapes if t is not self)
         )
-        if error is not None:
+        if failed:
             self._spend("an exception left this tape's block, so it has let go of what it recorded")
+        self._is_open = False
 
     def gradient(self, target: Any, sources: Any, grad: Any = None) -> Any:
         """The gradient of ``target`` in a Tensor, or in each Tensor of a list, tuple or dict.
@@ -133,8 +148,8 @@ class GradientTape:
 
     def _spend(self, why: str) -> None:
         self._spent = why
-        self._records = []
-        self._recording = False
+        self._records.clear()
+        self._is_open = False
 
     def _gradients(self, target: Any, sources: Sequence[Traced], grad: Any) -> list[Any]:
         keys = set()
@@ -147,16 +162,18 @@ class GradientTape:
                 "gradient: a source must have requires_grad=True, or be computed from one in a tape"
             )
         seed = backprop.seed(target, grad)
-        path = backprop.path(self._records, keys)
-        if not self.persistent:
-            self._spend("this tape has given its gradient; use GradientTape(persistent=True) for several")
-        cls = type(target)
+        cls, path = type(target), []
         try:
+            path = backprop.path(self._records, keys)
+            if not self.persistent:
+                self._spend("this tape has given its gradient; use GradientTape(persistent=True) for several")
             if not (open_tapes.get() and is_recording()):
                 found = backprop.run(path, {target._key: seed}, keys, None)
                 return backprop.as_tensors(cls, found, sources, None if grad is None else seed)
             seed = grad if isinstance(grad, Traced) else traced(cls, seed)
             found = backprop.run(path, {target._key: seed}, keys, cls)
-        finally:
-            path.clear()  # a traceback would keep it, and with it the guards
+        except BaseException as error:
+            path.clear()  # the traceback would keep it, and with it the guards
+            clear_runtime_frames(error.__traceback__)
+            raise
         return backprop.as_tensors(cls, found, sources, None if grad is None else seed.data)

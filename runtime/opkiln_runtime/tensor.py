@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from . import dtypes, guards, indexing, numpy_protocols, products, structure
+from . import aliases, dtypes, guards, in_place, indexing, numpy_protocols, products, structure
 from .arguments import plain_operand
 from .arrays import HOST, beside, common_device, device_name, device_of, is_array, to_host
 from .description import Input
@@ -34,10 +33,15 @@ def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any,
 
 
 def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
-    """`w -= step` changes w's memory, as in NumPy. While a tape records it, w gets new memory instead."""
+    """`w -= step` changes w's memory, as in NumPy."""
 
     def method(self: TensorBase, other: Operand) -> Any:
-        result = function(self, other)
+        operand = self
+        if is_recorded(self) or is_recorded(other):
+            in_place.check(symbol, self)
+            if symbol == "**=" or (symbol in ("*=", "/=") and is_recorded(other)):
+                operand = +self  # the backward reads the old values
+        result = function(operand, operand if other is self else other)
         if result.shape != self.shape:
             raise ValueError(
                 f"{symbol}: the result must keep the Tensor's shape {self.shape}, got {result.shape}"
@@ -45,9 +49,8 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
         if not dtypes.is_float(self.dtype):
             raise TypeError(f"{symbol}: the Tensor must be {dtypes.FLOAT_NAMES}, got dtype {self.dtype}")
         if result.requires_grad:
-            self._become(symbol, result if result.dtype == self.dtype else result.astype(self.dtype))
-        else:
-            self._overwrite(symbol, (...,), result.data)
+            return in_place.update(self, result if result.dtype == self.dtype else result.astype(self.dtype))
+        self._overwrite(symbol, (...,), result.data)
         return self
 
     return method
@@ -59,7 +62,8 @@ class TensorBase(Traced):
 
     def __init__(self, data: Operand, requires_grad: bool = False) -> None:
         if isinstance(data, TensorBase):
-            data._refuse_if_recorded("Tensor(t)")
+            data._refuse_if_recorded("Tensor(t)", "use t itself, or t.detach() for a constant")
+            aliases.detached(data, self)
         data = plain_operand("Tensor", Input("data"), data)
         self.data = data if is_array(data) else np.asarray(data)
         self._key = None
@@ -110,7 +114,7 @@ class TensorBase(Traced):
 
     def detach(self) -> Self:
         """The same memory, with no gradient."""
-        return traced(type(self), self.data)
+        return aliases.detached(self, traced(type(self), self.data))
 
     def to(self, device: str) -> Self:
         """The Tensor on ``"cpu"``, on ``"cuda"`` (CuPy's current device) or on ``"cuda:1"`` and so on."""
@@ -139,7 +143,8 @@ class TensorBase(Traced):
         return structure.reshape(self, _integers("reshape", "shape", shape))
 
     def ravel(self) -> Self:
-        return self.reshape(self.size)
+        dense = self if self.data.flags.c_contiguous else +self  # NumPy's is a view only then
+        return dense.reshape(self.size)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> Self:
         """The axes in the given order, as in NumPy; reversed if none is given."""
@@ -182,8 +187,10 @@ class TensorBase(Traced):
     def __setitem__(self, index: Any, value: Operand) -> None:
         for tensor in (self, value):
             if isinstance(tensor, TensorBase):
-                tensor._refuse_if_recorded("item assignment")
-        self._overwrite("item assignment", indexing.plain_index(self.data, index), data_of(value))
+                tensor._refuse_if_recorded(
+                    "item assignment", "build the result with opkiln.where, concatenate or stack"
+                )
+        self._overwrite("item assignment", indexing.plain_index(self.data, index)[0], data_of(value))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -192,7 +199,7 @@ class TensorBase(Traced):
         return map(self.__getitem__, range(len(self)))
 
     def __pos__(self) -> Self:
-        return self
+        return self.astype(self.dtype)
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
@@ -249,13 +256,17 @@ class TensorBase(Traced):
         return f"Tensor({', '.join(notes)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._refuse_if_recorded("a copy")
+        self._refuse_if_recorded("a copy", "write +t for a copy that keeps it")
         # Pickle would carry a tape's read-only flag over to the copy, where nothing would ever clear it.
         is_locked = isinstance(self.data, np.ndarray) and not self.data.flags.writeable
         return type(self), (self.data.copy() if is_locked else self.data, self.requires_grad)
 
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        self._refuse_if_recorded("np.asarray")
+        self._refuse_if_recorded(
+            "np.asarray",
+            "write array @ t for array.dot(t), opkiln.stack([t0, t1]) for np.array([t0, t1]), and an op "
+            "such as opkiln.softmax for SciPy's. Wrap any other function with opkiln.custom_gradient",
+        )
         if not isinstance(self.data, np.ndarray):
             raise TypeError(f"np.asarray would move a Tensor from {self.device} unasked; call its numpy()")
         return np.array(self.data, dtype=dtype, copy=copy)
@@ -280,20 +291,9 @@ class TensorBase(Traced):
             self.data[index] = values
         note_overwritten(self)
 
-    def _become(self, op: str, result: Traced) -> None:
-        # A base that nothing else refers to, as that of a batched product, is this Tensor's own memory.
-        is_view = self.data.base is not None and sys.getrefcount(self.data.base) > 2
-        if is_view or type(self._key) is Leaf:
-            what = "a view, whose base it would have to change" if is_view else "a source of gradients"
-            raise TypeError(f"{op}: a tape cannot record this on {what}; write t = t {op[:-1]} ... instead")
-        self.data, self._key = result.data, result._key
-
-    def _refuse_if_recorded(self, what: str) -> None:
+    def _refuse_if_recorded(self, what: str, advice: str) -> None:
         if is_recorded(self):
-            raise TypeError(
-                f"{what} would drop the gradient of a Tensor that a tape is recording; "
-                "use its detach() if that is what you mean"
-            )
+            raise TypeError(f"{what} would drop the gradient of a Tensor that a tape is recording; {advice}")
 
 
 def _integers(op: str, name: str, arguments: Sequence[Any]) -> tuple[int, ...]:

@@ -20,20 +20,26 @@ class Leaf:
 
 
 class Traced:
-    __slots__ = ("__weakref__", "_key", "data")
+    __slots__ = ("__weakref__", "_key", "_views", "data")
 
     data: Array
     # What tapes know this value by; None if it has no gradient. They do not hold the Tensor itself,
     # so that its array is freed unless a backward reads it.
     _key: object | None
+    _views: Any  # see aliases.py; unset until the memory is shared
 
 
 def is_recording() -> bool:
     # A task that was started inside a tape's block still lists that tape after the block.
     for tape in open_tapes.get():  # noqa: SIM110 - a generator would cost more than the op
-        if tape._recording:
+        if tape._is_open:
             return True
     return False
+
+
+def stands_for_numpy() -> bool:
+    """Whether `grad` is running a function on Tensors in place of the NumPy arrays or numbers that it got."""
+    return any(tape._is_open and tape._for_numpy for tape in open_tapes.get())
 
 
 def is_recorded(value: object) -> bool:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from . import dtypes, structure, trees
+from . import aliases, dtypes, in_place, structure, trees
 from .arguments import plain_operand
-from .arrays import full, is_array
+from .arrays import full, is_array, is_cupy
 from .description import Input, kind_of
+from .hints import Tree
 from .tape import GradientTape
 from .traced import Traced, any_tensor, data_of, is_recording, traced
 
@@ -40,21 +41,29 @@ def value_and_grad(cls: Any, f: Function, argnums: int | Sequence[int], has_aux:
         chosen = [place % len(args) for place in places]
         arguments = list(args)
         for place in set(chosen):
-            arguments[place] = trees.map_leaves(functools.partial(_source, cls), args[place])
+            arguments[place] = trees.map_leaves(functools.partial(_source, cls, (args, options)), args[place])
         # A copy, because f may change the lists, dicts and Tensors that it is given.
-        sources = trees.map_leaves(_twin, [arguments[place] for place in chosen])
-
-        with GradientTape() as tape:
-            result = f(*arguments, **options)
-            value = _scalar(cls, result, has_aux)
-        grads = _gradients(tape, value, sources)
+        sources, rebuild = trees.flatten(trees.map_leaves(_twin, [arguments[place] for place in chosen]))
+        given, _ = trees.flatten([args[place] for place in chosen])
+        has_tensors = any_tensor(*given)
+        tape = GradientTape()
+        tape._for_numpy = not (has_tensors or any(map(is_cupy, given)))
+        tape._matrices = {
+            s._key for s, leaf in zip(sources, given, strict=True) if isinstance(leaf, np.matrix)
+        }
+        try:
+            with tape:
+                result = f(*arguments, **options)
+                value = _scalar(cls, result, has_aux)
+            grads = rebuild(_gradients(tape, value, sources))
+        finally:
+            tape._records.clear()  # a traceback would keep the tape, and with it the guards
 
         answer = (
             (value, result[1]) if has_aux else value,
             tuple(grads) if isinstance(argnums, Sequence) else grads[0],
         )
-        given, _ = trees.flatten([args[place] for place in chosen])
-        return answer if is_recording() or any_tensor(*given) else trees.map_leaves(data_of, answer)
+        return answer if is_recording() or has_tensors else trees.map_leaves(data_of, answer)
 
     return differentiated
 
@@ -70,7 +79,7 @@ def _twin(tensor: Any) -> Any:
     return tensor if tensor is None else traced(type(tensor), tensor.data, tensor._key)
 
 
-def _source(cls: Any, leaf: Any) -> Any:
+def _source(cls: Any, arguments: Tree, leaf: Any) -> Any:
     """A Tensor of its own for this differentiation, so that an enclosing one is not confused with it."""
     if leaf is None:
         return None
@@ -83,6 +92,8 @@ def _source(cls: Any, leaf: Any) -> Any:
             f"grad: an argument in argnums must be {dtypes.FLOAT_NAMES}, got dtype {source.dtype}"
         )
     source._key = source._key or object()  # no Leaf, so f may use `+=` on it, as it could on an array
+    if is_array(leaf) or (isinstance(leaf, Traced) and not in_place.may_be_scalar(leaf)):
+        aliases.views_of(source).memory.arguments = arguments
     return source
 
 
@@ -98,10 +109,9 @@ def _scalar(cls: Any, result: Any, has_aux: bool) -> Any:
     return value if isinstance(value, Traced) else cls(value)
 
 
-def _gradients(tape: GradientTape, value: Any, sources: Any) -> Any:
-    """A tree like that of the sources, with zeros for one that is unused. A None stays None."""
-    leaves, _ = trees.flatten(sources)
-    found = iter(tape.gradient(value, [leaf for leaf in leaves if leaf is not None]))
+def _gradients(tape: GradientTape, value: Any, sources: Sequence[Any]) -> list[Any]:
+    """A gradient for each source, with zeros for one that is unused. A None stays None."""
+    found = iter(tape.gradient(value, [source for source in sources if source is not None]))
 
     def gradient_of(source: Any) -> Any:
         if source is None:
@@ -110,4 +120,4 @@ def _gradients(tape: GradientTape, value: Any, sources: Any) -> Any:
             return gradient
         return traced(type(source), full(source.data, source.shape, 0, source.dtype))
 
-    return trees.map_leaves(gradient_of, sources)
+    return list(map(gradient_of, sources))

@@ -15,7 +15,7 @@ _USUAL_LEAVES = (Traced, np.ndarray)  # asked first, because asking for a Mappin
 
 def listed(tree: Any) -> Any:
     """An iterator, or a dict's values, counts as a list."""
-    return list(tree) if isinstance(tree, Iterator | ValuesView) else tree
+    return list(tree) if type(tree) is not list and isinstance(tree, Iterator | ValuesView) else tree
 
 
 def are_leaves(values: Iterable[Any]) -> bool:
@@ -29,7 +29,7 @@ def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf with the keys that lead to it. None is a leaf too."""
     if isinstance(tree, _USUAL_LEAVES):
         yield path, tree
-    elif isinstance(tree, Mapping):
+    elif type(tree) is not list and isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from items(branch, (*path, key))
     elif isinstance(tree, list | tuple):
@@ -42,6 +42,8 @@ def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, _USUAL_LEAVES):
         return function(tree)
+    if type(tree) is list:
+        return [map_leaves(function, branch) for branch in tree]
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, dict) else {}  # a subclass of dict keeps its class
         for key, branch in tree.items():

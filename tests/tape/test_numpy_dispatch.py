@@ -30,6 +30,10 @@ CALLS = {
 }
 
 
+def scipy(name):
+    return lambda t: getattr(pytest.importorskip("scipy.special"), name)(t)
+
+
 def finite_differences(f, x):
     steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
     return np.reshape([(f(x + step) - f(x - step)) / 2e-6 for step in steps], x.shape)
@@ -79,6 +83,26 @@ def test_questions_about_values_are_answered_inside_a_tape(device):
 def test_the_rest_raise_by_name(device, call, message):
     with ok.GradientTape(), pytest.raises(TypeError, match=message):
         call(device.tensor(X))
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (scipy("expit"), r"^expit .*opkiln\.sigmoid\(t\)"),
+        (scipy("log_expit"), r"opkiln\.log_sigmoid"),
+        (scipy("softmax"), r"opkiln\.softmax"),
+        (scipy("gammaln"), r"opkiln\.custom_gradient"),
+        (np.ones(2).dot, "array @ t"),
+        (lambda t: np.array([t[0], t[1]]), r"opkiln\.stack"),
+        (lambda t: np.vstack([t, t]), r"opkiln\.concatenate"),
+        (lambda t: t.__setitem__(0, 1), r"opkiln\.where"),
+    ],
+)
+def test_a_refusal_names_what_keeps_the_gradient(cpu, call, advice):
+    with ok.GradientTape(), pytest.raises(TypeError, match=advice) as caught:
+        call(cpu.tensor(X))
+    assert "detach" not in str(caught.value)
+    assert ".data" not in str(caught.value)
 
 
 def test_no_numpy_function_gives_a_wrong_value_or_silently_drops_a_gradient():

@@ -48,11 +48,10 @@ def test_an_in_place_operator_means_the_same_under_a_tape():
     assert (value, gradient.tolist()) == (f(np.ones(2)), [2, 2])
 
 
-def test_an_in_place_operator_on_a_view_or_a_source_is_refused_under_a_tape(cpu):
+def test_an_in_place_operator_on_a_source_or_its_view_is_refused_under_a_tape(cpu):
     w = cpu.tensor([1.0, 2.0])
     with ok.GradientTape():
-        h = w + 1
-        part = h[:1]
+        part = w[:1]
         with pytest.raises(TypeError, match=r"a view.*write t = t \* \.\.\."):
             part *= 10
         with pytest.raises(TypeError, match="a source"):
