@@ -7,7 +7,7 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 CHECKERS = ["ruff==0.17.8", "mypy==2.5.0", "types-jsonschema", "types-PyYAML", "types-tqdm"]
-PEERS = ["torch==2.13.0", "transformers", "onnx"]
+PEERS = ["torch==2.13.0", "transformers", "onnx", "onnxscript"]
 OLDEST = ["numpy==2.0.0", "ml_dtypes==0.5.0", "jinja2==3.1.0", "jsonschema==4.18.0", "mpmath==1.3.0"]
 
 
@@ -47,6 +47,14 @@ def generate_check(session: nox.Session) -> None:
     """Fail if generated/ is stale, lacks a file or has an orphan."""
     session.install("-q", "-e", ".")
     session.run("opkiln", "generate", "--check")
+
+
+@nox.session
+def record_overloads(session: nox.Session) -> None:
+    """For a release: note the overloads that exported PyTorch programs will call."""
+    session.install("-q", "-e", ".", PEERS[0])
+    session.run("python", "tool/record_overloads.py")
+    session.run("opkiln", "generate")
 
 
 @nox.session

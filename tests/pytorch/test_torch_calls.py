@@ -240,7 +240,7 @@ X, X3, TARGET = torch.ones(2, 3).double(), torch.ones(2, 3, 3), torch.tensor([0,
         (lambda: ot.gelu(X, "fast"), ValueError, "gelu: approximate must be 'none' or 'tanh', got 'fast'"),
         (lambda: ot.gelu(X.cfloat()), TypeError, "or boolean, got dtype torch.complex64"),
         (lambda: ot.gelu(X.to_sparse()), TypeError, "gelu: x must be a dense tensor, got torch.sparse_coo"),
-        (lambda: ot.elu(X, X), TypeError, "elu: alpha must be a number, got torch.Tensor"),
+        (lambda: ot.elu(X, X), TypeError, "elu: alpha must be a number or a tensor of rank 0, got shape"),
         (lambda: ot.celu(X, 0), ValueError, "celu: alpha must meet alpha != 0, got 0"),
         (
             lambda: ot.add(X, X.T),

@@ -154,3 +154,31 @@ def test_the_state_of_pytorchs_optimiser_is_refused():
 def test_bad_settings_are_refused_by_name(make, error, message):
     with pytest.raises(error, match=re.escape(message)):
         make()
+
+
+def test_a_load_pre_hook_may_convert_the_state_of_pytorchs_optimiser():
+    def rename(optimizer, saved):
+        names = {"step": "step", "exp_avg": "m", "exp_avg_sq": "v"}
+        state = {key: {names[name]: v for name, v in held.items()} for key, held in saved["state"].items()}
+        return {**saved, "state": state}
+
+    theirs = torch.optim.AdamW(params(), 0.1)
+    ours = optim.AdamW(copy.deepcopy(train(theirs, range(2))))
+    ours.register_load_state_dict_pre_hook(rename)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    close(train(ours, range(2, 4)), train(theirs, range(2, 4)))
+
+
+def test_a_load_post_hook_sees_the_unrounded_state_and_may_change_it():
+    first, second = (optim.SGD(params(torch.bfloat16), 0.1, momentum=0.9) for _ in range(2))
+    train(first, range(3))
+
+    def negate(optimizer):
+        for state in optimizer.state.values():
+            state["velocity"] = -state["velocity"]
+
+    second.register_load_state_dict_post_hook(negate)
+    for _ in range(2):
+        second.load_state_dict(first.state_dict())
+        for saved, loaded in zip(first.state.values(), second.state.values(), strict=True):
+            close(loaded["velocity"], -saved["velocity"], rtol=0, atol=0)

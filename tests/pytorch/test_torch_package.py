@@ -59,3 +59,25 @@ def test_a_package_on_disk_may_use_the_names_that_generated_code_needs(tmp_path,
     x = torch.ones(2)
     assert torch.vmap(awkward.torch.name)(x, 5 * x).tolist() == [-3, -3]
     assert awkward.torch.tuple(x).item() == 4
+
+
+def test_ops_that_share_a_name_and_a_signature_let_the_process_exit():
+    pytest.importorskip("torch")
+    done = python("""
+from opkiln_tool import load
+switch = {"formula": "x * x if square else x", "params": {"square": False}}
+for entry in [{"formula": "2 * x"}, switch, {"formula": "mean(x) ** 2", "loss": True}, {"formula": "3 * x"}]:
+    load({"schema_version": 1, "package": "twice", "ops": {"f": entry}}).torch
+""")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_which_ops_need_a_dim_does_not_depend_on_the_installed_pytorch(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.nn.functional, "center", torch.mean, raising=False)
+    monkeypatch.delattr(torch.nn.functional, "normalize")
+    ops = loading.load(schema(center="x - mean(x)", normalize="x * rsqrt(sum(x * x))")).torch
+    x = torch.empty(2, 3, 4, device="meta")
+    assert ops.center(x).shape == x.shape
+    with pytest.raises(ValueError, match="normalize: dim must be given"):
+        ops.normalize(x)

@@ -1,6 +1,7 @@
 """A patched model is the model that it was."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -142,6 +143,53 @@ def test_a_patched_model_can_be_copied_pickled_and_compiled():
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match=r"patch: model must be a torch\.nn\.Module, got list"):
         patch([nn.ReLU()])
+
+
+def test_unpatch_restores_every_class():
+    model, x = small_model(), torch.randn(5, 6)
+    classes, expected = [type(module) for module in model.modules()], model(x)
+    swapped = patch(model)
+    for patched in (pickle.loads(pickle.dumps(model)), model):
+        assert ok.torch.unpatch(patched) == swapped
+        assert [type(module) for module in patched.modules()] == classes
+        assert torch.equal(patched(x), expected)
+    assert ok.torch.unpatch(model) == {}
+    assert patch(model) == swapped
+
+
+def test_unpatch_keeps_a_parametrization_that_came_after_patch():
+    norm, x = nn.LayerNorm(6), torch.randn(5, 6)
+    patch(norm)
+    nn.utils.parametrize.register_parametrization(norm, "weight", nn.Sigmoid())
+    expected = norm(x)
+    assert ok.torch.unpatch(norm) == {"": "layer_norm"}
+    assert is_fused(expected) and not is_fused(norm(x))
+    close(norm(x), expected)
+
+
+def test_fx_traces_a_patched_model():
+    model, x = small_model(), torch.randn(5, 6)
+    expected = model(x)
+    patch(model)
+    close(torch.fx.symbolic_trace(model)(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_patched_model_exports_to_onnx(dynamo):
+    reference = pytest.importorskip("onnx.reference")
+    model, x = small_model().eval(), torch.randn(5, 6)
+    expected = model(x).detach()
+    patch(model)
+    if dynamo:
+        pytest.importorskip("onnxscript")
+        exported = torch.onnx.export(model, (x,), input_names=["x"]).model_proto.SerializeToString()
+    else:
+        torch.onnx.export(model, (x,), file := io.BytesIO(), input_names=["x"], dynamo=False)
+        exported = file.getvalue()
+    (y,) = reference.ReferenceEvaluator(exported).run(None, {"x": x.numpy()})
+    close(torch.from_numpy(y), expected)
+    assert is_fused(model(x))
 
 
 def logits_and_gradients(model, tokens):

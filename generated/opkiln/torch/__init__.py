@@ -5,7 +5,7 @@
 
 import opkiln_runtime.torch as _bridge
 
-from . import optim
+from . import _released, optim  # noqa: F401
 from ._ops.abs import abs
 from ._ops.add import add
 from ._ops.add_rms_norm import add_rms_norm
@@ -131,6 +131,7 @@ __all__ = [
     "sum",
     "swiglu",
     "tanh",
+    "unpatch",
     "where",
 ]
 
@@ -142,3 +143,8 @@ def patch(model: _bridge.Module) -> dict[str, str]:
     left alone.
     """
     return _bridge.patch(model, globals())
+
+
+def unpatch(model: _bridge.Module) -> dict[str, str]:
+    """Undoes ``patch``, in place. Returns the op that each restored module called, by the module's name."""
+    return _bridge.unpatch(model)

@@ -21,6 +21,18 @@ except ModuleNotFoundError as error:
 
 from .operators import operator, require_values_only
 from .optimizer import Optimizer, Params
-from .patching import patch
+from .patching import patch, unpatch
+from .released import serve_released
 
-__all__ = ["Module", "Optimizer", "Params", "Tensor", "dtype", "operator", "patch", "require_values_only"]
+__all__ = [
+    "Module",
+    "Optimizer",
+    "Params",
+    "Tensor",
+    "dtype",
+    "operator",
+    "patch",
+    "require_values_only",
+    "serve_released",
+    "unpatch",
+]

@@ -4,15 +4,21 @@ Dynamo traces this file, up to the call of a registered op.
 """
 
 import copy
-from collections.abc import Sequence
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.fx import Proxy
 
 from ..description import Choices, as_number, kind_of
 from ..dtypes import FLOAT_NAMES
 from ..kernel import Kernels
+from . import namesakes
 from .call import describe
 from .eager import Eager, is_eager
 from .layout import FLOATS, PLAIN_TENSORS, Settings, have_one_shape
@@ -21,10 +27,16 @@ from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
 
 def operator(kernels: Kernels | Choices[Kernels], version: str, reads: Reads) -> Any:
     """An `Operator`, or one for each choice. `version` changes whenever the op's formula does."""
+    table = {(): kernels} if isinstance(kernels, Kernels) else kernels.table
+    # The module that calls this has defined the op's function, which is what `torch.fx` should record.
+    function = sys._getframe(1).f_globals[next(iter(table.values())).op.name]
     if isinstance(kernels, Kernels):
-        return Operator(kernels, version, reads)
+        return Operator(kernels, version, reads, function, ())
     operators: Choices[Any] = copy.copy(kernels)
-    operators.table = {key: Operator(variant, version, reads) for key, variant in kernels.table.items()}
+    operators.table = {
+        key: Operator(variant, version, reads, function, key if isinstance(key, tuple) else (key,))
+        for key, variant in table.items()
+    }
     return operators
 
 
@@ -37,9 +49,26 @@ def require_values_only(op: str, dim: object, indices: object) -> None:
         )
 
 
+def _has_derivative(tensor: Tensor) -> bool:
+    """For autograd or a running `torch.func` transform. In forward mode, any tensor may have one."""
+    if (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+        return True
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and _has_derivative(inner)
+
+
 class Operator:
-    def __init__(self, kernels: Kernels, version: str, reads: Reads) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        version: str,
+        reads: Reads,
+        function: Callable[..., Any],
+        choices: Sequence[str | bool],
+    ) -> None:
         op = self._op = kernels.op
+        self._function, self._choices = function, choices
+        self._autocast = namesakes.autocast_rules(op)
         self._name, self._results, self._is_loss, self._axis = op.name, len(op.results), op.loss, op.axis
         self._is_optional = [role.default is not None for role in op.inputs]
         self.backward = RegisteredBackward(kernels.backward_saved, kernels, reads, version)
@@ -49,8 +78,7 @@ class Operator:
 
         # Above rank 2, PyTorch's function of the same name may default to another dim, as softmax does.
         has_classes = any(role.kind == "index" for role in op.inputs)
-        has_namesake = hasattr(torch.nn.functional, op.name)
-        needs_dim = has_namesake if op.axis == "one" else op.axis == "last" and has_classes
+        needs_dim = op.name in namesakes.ALONG_DIMS if op.axis == "one" else op.axis == "last" and has_classes
         plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
         self._need_dim = plain if needs_dim else []
         self._is_pinned = op.axis == "last" and not has_classes
@@ -77,12 +105,17 @@ class Operator:
                 is_plain = False
             elif value is not None or not self._is_optional[slot]:
                 is_checked = False
-        if not is_checked:
-            inputs = self._checked_inputs(inputs)
         for value in params:
             if type(value) is not float and type(value) is not int:
-                params = self._checked_params(params)
-                break
+                is_checked = False
+        if not is_checked:
+            for value in (*inputs, *params):
+                if isinstance(value, Proxy):
+                    options = {"dim": dim, "keepdim": keepdim, "dtype": dtype, "reduction": reduction}
+                    return self._record_for_fx(value, inputs, params, options)
+            inputs, params = self._checked_inputs(inputs), self._checked_params(params)
+        if self._autocast and dtype is None and torch._C._is_any_autocast_enabled():
+            dtype = self._autocast_dtype(inputs)
         settings: Settings = (None, False, None, "none")
         if self._axis or self._is_loss or dtype is not None:
             settings = self._checked_settings(inputs, dim, keepdim, dtype, reduction)
@@ -103,6 +136,22 @@ class Operator:
         results = self.forward(tensors, call)
         return results[0] if self._results == 1 else results[: self._results]
 
+    def _record_for_fx(
+        self, proxy: Proxy, inputs: Sequence[Any], params: Sequence[Any], options: Mapping[str, Any]
+    ) -> Proxy:
+        """Records a call of the op's function, whose checks then run with the graph."""
+        numbers, choices = dict(zip(self._op.params, params, strict=True)), list(self._choices)
+        keywords = {}
+        # After the inputs, the function takes the params in the schema's order, and then its options.
+        for name in list(inspect.signature(self._function).parameters)[len(inputs) :]:
+            if name in numbers:
+                keywords[name] = numbers[name]
+            elif choices:
+                keywords[name] = choices.pop(0)
+            else:
+                keywords[name] = False if name == "indices" else options[name.removeprefix("_")]
+        return proxy.tracer.create_proxy("call_function", self._function, tuple(inputs), keywords)
+
     def _checked_inputs(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """A tensor, a float or None for each input."""
         checked: list[Any] = []
@@ -122,8 +171,23 @@ class Operator:
         return tuple([self._number(name, value) for name, value in zip(self._op.params, params, strict=True)])
 
     def _number(self, name: str, value: Any) -> float:
+        if isinstance(value, Tensor):
+            value = self._item(name, value)
         is_small = type(value) is float or (type(value) is int and abs(value) < 2**63)
         return float(value) if is_small else as_number(self._name, name, value)
+
+    @_disable_dynamo
+    def _item(self, name: str, value: Tensor) -> Any:
+        if value.ndim:
+            raise TypeError(
+                f"{self._name}: {name} must be a number or a tensor of rank 0, got shape {tuple(value.shape)}"
+            )
+        if _has_derivative(value):
+            raise TypeError(
+                f"{self._name}: {name} is a param, which has no gradient, got a tensor that requires one; "
+                "make it one of the op's inputs to learn it, or detach it"
+            )
+        return value.item()
 
     def _checked_settings(
         self, inputs: Sequence[Any], dim: Any, keepdim: bool, dtype: Any, reduction: Any
@@ -139,8 +203,6 @@ class Operator:
             raise TypeError(f"{name}: dtype must be PyTorch's {FLOAT_NAMES}, got {dtype!r}")
         if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
             raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-        if dtype is None and torch._C._is_any_autocast_enabled():
-            dtype = self._autocast_dtype(inputs)
         return dim, bool(keepdim), dtype, reduction
 
     def _checked_dim(self, inputs: Sequence[Any], dim: Any) -> int | tuple[int, ...] | None:
@@ -194,10 +256,13 @@ class Operator:
         return int(dim)
 
     def _autocast_dtype(self, inputs: Sequence[Any]) -> torch.dtype | None:
-        """As in PyTorch, a loss is float32 under autocast, and on CUDA so is an op along a dim."""
         tensors = [value for value in inputs if isinstance(value, Tensor)]
-        kind = tensors[0].device.type if tensors else ""
-        applies = (kind == "cuda" and bool(self._axis)) or (kind in ("cpu", "cuda") and self._is_loss)
-        if applies and torch.is_autocast_enabled(kind) and all(t.dtype != torch.float64 for t in tensors):
-            return torch.float32
-        return None
+        kind = tensors[0].device.type
+        rule = self._autocast.get(kind)
+        if (
+            rule is None
+            or not torch.is_autocast_enabled(kind)
+            or any(t.dtype == torch.float64 for t in tensors)
+        ):
+            return None
+        return torch.float32 if rule is namesakes.Autocast.FLOAT32 else torch.get_autocast_dtype(kind)

@@ -13,12 +13,11 @@ from ..update_rule import Rule
 from .launch import Launcher
 from .layout import FLOATS, PLAIN_TENSORS
 from .memory import require_memory, with_zeros_in_memory
+from .namesakes import OPTIMIZER_SWITCHES
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
 _BETAS = ("beta1", "beta2")
-# Settings that change the maths of PyTorch's optimisers. In a param group they would be ignored unsaid.
-_FOREIGN = ("amsgrad", "betas", "dampening", "decoupled_weight_decay", "maximize", "nesterov")
 
 _launcher = cache(Launcher)
 
@@ -74,6 +73,17 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Checks the state that the user's pre-hooks leave, and restores it before their post-hooks run."""
+        loaded: dict[str, Any] = {}
+        with (
+            self.register_load_state_dict_pre_hook(
+                lambda _, state: loaded.update(self._checked_state(state))
+            ),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(loaded), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _checked_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         names = self._rule.state
         for group in state_dict["param_groups"]:
             self._rule.prepare(self._settings({**self.defaults, **group}))
@@ -83,13 +93,15 @@ class Optimizer(torch.optim.Optimizer):
                     f"{self._rule.name}: a param's state must hold {', '.join(['step', *names])}, "
                     f"got {', '.join(saved)}"
                 )
-        super().load_state_dict(state_dict)
-        # PyTorch has rounded the state to each param's dtype, and shares what it did not convert.
+        return state_dict
+
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        """PyTorch has rounded the state to each param's dtype, and shares what it did not convert."""
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
         params = (param for group in self.param_groups for param in group["params"])
         for key, param in zip(keys, params, strict=True):
             if saved := state_dict["state"].get(key):
-                for name in names:
+                for name in self._rule.state:
                     self.state[param][name] = saved[name].to(param.device, _state_dtype(param), copy=True)
 
     def _has_betas(self) -> bool:
@@ -111,8 +123,8 @@ class Optimizer(torch.optim.Optimizer):
                 )
             settings |= zip(_BETAS, group["betas"], strict=True)
             known.add("betas")
-        for name in _FOREIGN:
-            if name in group and name not in known and bool(group[name]) != _is_implied(rule.name, name):
+        for name, implied_by in OPTIMIZER_SWITCHES.items():  # these would be silently ignored
+            if name in group and name not in known and bool(group[name]) != (rule.name in implied_by):
                 raise ValueError(
                     f"{rule.name}: a param group has {name}={group[name]!r}, which it does not take"
                 )
@@ -141,15 +153,6 @@ class Optimizer(torch.optim.Optimizer):
                 )
             require_memory(name, f"the state {key}", value)
         return param
-
-
-@cache
-def _is_implied(optimizer: str, setting: str) -> bool:
-    """Whether the setting is on in PyTorch's optimiser of the same name, if there is one."""
-    cls = getattr(torch.optim, optimizer, None)
-    if not isinstance(cls, type) or cls is torch.optim.Optimizer:
-        return False
-    return cls([torch.zeros(1, 1)]).defaults.get(setting) is True
 
 
 def _state_dtype(param: torch.Tensor) -> torch.dtype:

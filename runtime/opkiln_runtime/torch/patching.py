@@ -4,7 +4,7 @@ A module is not replaced: its class becomes a subclass with another `forward`. S
 in the `state_dict` stay, a shared module stays shared, and `isinstance` still finds it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -129,17 +129,39 @@ _SWAPS: Mapping[str, Mapping[str, _Swap]] = {
 
 def patch(model: torch.nn.Module, ops: Mapping[str, Any]) -> dict[str, str]:
     """The op that each swapped module now calls, by the module's name."""
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"patch: model must be a torch.nn.Module, got {kind_of(model)}")
     found = [
         (name, module, swap.op)
-        for name, module in model.named_modules(remove_duplicate=False)
+        for name, module in _named_modules("patch", model)
         if (swap := _swap_for(module)) and swap.op in ops
     ]
     for module, op in {id(module): (module, op) for _, module, op in found}.values():
         base: Any = type(module)
         module.__class__ = _patched_class(base, ops[op])
     return {name: op for name, _, op in found}
+
+
+def unpatch(model: torch.nn.Module) -> dict[str, str]:
+    """The op that each restored module called, by the module's name."""
+    found = {name: m for name, m in _named_modules("unpatch", model) if hasattr(type(m), "_opkiln_op")}
+    ops = {name: str(module._opkiln_op) for name, module in found.items()}
+    for module in found.values():
+        module.__class__ = _unpatched_class(type(module))
+    return ops
+
+
+def _unpatched_class(cls: type) -> type:
+    if not hasattr(cls, "_opkiln_op"):
+        return cls
+    if "_opkiln_op" in vars(cls):
+        return cls.__bases__[0]
+    # Parametrizations and sharding give a module a subclass of its own, as `patch` does.
+    return type(cls.__name__, tuple(map(_unpatched_class, cls.__bases__)), dict(vars(cls)))
+
+
+def _named_modules(caller: str, model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{caller}: model must be a torch.nn.Module, got {kind_of(model)}")
+    return model.named_modules(remove_duplicate=False)
 
 
 def _swap_for(module: torch.nn.Module) -> _Swap | None:
@@ -153,14 +175,17 @@ def _swap_for(module: torch.nn.Module) -> _Swap | None:
 
 @cache
 def _patched_class(base: Any, op: Callable[..., Any]) -> Any:
-    _, arguments, suits, takes = _SWAPS[base.__module__][base.__qualname__]
+    name, arguments, suits, takes = _SWAPS[base.__module__][base.__qualname__]
 
     class Patched(base):  # type: ignore[misc]
+        _opkiln_op = name
+
         def forward(self, *args: Any, **keywords: Any) -> Any:
             if (
                 len(args) == 1
                 and not keywords
                 and _is_ordinary(x := args[0])
+                and not _is_exporting_onnx()
                 and suits(self)
                 and takes(self, x)
             ):
@@ -176,6 +201,11 @@ def _patched_class(base: Any, op: Callable[..., Any]) -> Any:
 
 def _unpickle(base: Any, op: Callable[..., Any]) -> Any:
     return object.__new__(_patched_class(base, op))
+
+
+def _is_exporting_onnx() -> bool:
+    """ONNX knows PyTorch's ops alone. Only the exporter that is built on `torch.jit` passes real tensors."""
+    return torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _is_ordinary(x: Any) -> bool:

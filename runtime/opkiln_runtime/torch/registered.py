@@ -11,13 +11,11 @@ import torch
 from torch.autograd import forward_ad
 
 from ..kernel import Kernel, Kernels
-from . import batching, higher
-from .call import SCHEMA, Call
+from . import batching, higher, library
+from .call import Call
 from .launch import Launcher
 from .layout import common_device, kernel_options, outline, result_layouts
 
-_library = torch.library.Library("opkiln", "FRAGMENT")  # type: ignore[no-untyped-call]
-_names: set[str] = set()
 # Private in PyTorch, and what its own `register_autograd` uses.
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 
@@ -46,29 +44,19 @@ class Registered:
 
     def __init__(self, kernel: Kernel, version: str) -> None:
         self.kernel, self.launcher = kernel, Launcher(kernel)
-        operands = ", ".join(f"Tensor? operand{slot}" for slot in range(len(kernel.reads)))
-        results = f"({', '.join(['Tensor'] * kernel.writes)})" if kernel.writes > 1 else "Tensor"
-        schema = f"({operands}, {SCHEMA}) -> {results}"
+        name, signature = kernel.op.name, library.signature(len(kernel.reads), kernel.writes)
         # The hash keeps versions of a formula apart, in one process and in the compiler's cache on disk.
-        overload = f"{kernel.entry.name}_{hashlib.sha256((version + schema).encode()).hexdigest()[:8]}"
-        stem = kernel.op.name
-        if stem == "name" or stem.endswith("_"):  # the namespace's own attribute; PyTorch's mark of in place
-            stem += "_op"
-        while (name := f"{stem}.{overload}") in _names:
+        overload = f"{kernel.entry.name}_{hashlib.sha256((version + signature).encode()).hexdigest()[:8]}"
+        while library.is_defined(name, overload):
             overload += "_again"
-        _names.add(name)
-
-        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))  # type: ignore[no-untyped-call]
-        self.op = getattr(getattr(torch.ops.opkiln, stem), overload)
         self._function = self._make_function()
         # `register_autograd` does not work under torch.func, and drops forward-mode tangents unsaid.
-        for key, function in {
+        by_key = {
             "CompositeExplicitAutograd": self._run,
             "Autograd": self._with_autograd,
             "FuncTorchDynamicLayerFrontMode": self._function.apply,
-        }.items():
-            _library.impl(name, function, key)  # type: ignore[no-untyped-call]
-        torch.library.register_fake(self.op, self._fake, lib=_library)
+        }
+        self.op = library.define(name, overload, signature, by_key, self._fake)
 
     def __call__(self, tensors: Sequence[Any], call: Call) -> tuple[Any, ...]:
         results = self.op(*tensors, *call)

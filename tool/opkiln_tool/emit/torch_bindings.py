@@ -2,6 +2,7 @@
 
 from ..graph.analysis import Analysis, UpdateAnalysis
 from ..schema.model import Input, Schema
+from . import torch_released
 from .bindings import formula_lines
 from .signature import Argument, Signature, Words, param_argument
 from .text import literal, pack, render
@@ -12,8 +13,10 @@ _VERSION_DIGITS = 16
 
 def emit_package(schema: Schema, header: list[str], builtin: bool) -> dict[str, str]:
     values = {"header": header, "schema": schema, "builtin": builtin}
+    released = torch_released.emit(schema, header) if builtin else {}
     files = {
-        "torch/__init__.py": render("torch_package.py", **values),
+        **released,
+        "torch/__init__.py": render("torch_package.py", has_released=bool(released), **values),
         "torch/_ops/__init__.py": render("header.py", **values),
     }
     if schema.optimizers:
