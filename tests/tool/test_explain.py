@@ -70,6 +70,7 @@ def test_every_printed_backward_is_a_formula(analysed):
 
 
 @pytest.mark.parametrize("name", ["gelu", "pow", "layer_norm", "cross_entropy"])
+@pytest.mark.filterwarnings("ignore:.*is never used")  # each written gradient repeats all the lines
 def test_the_printed_backward_is_the_gradient(analysed, name):
     analysis, rng = analysed.ops[name], np.random.default_rng(0)
     mine = opkiln_tool.load({"schema_version": 1, "package": "mine", "ops": {"f": as_written(analysis)}})
