@@ -21,6 +21,11 @@ _FLAGS = [
 ]
 # These interleave the vectors in flight. No flag makes clang do that as well.
 _GCC_FLAGS = ["-fschedule-insns", "-fsched-pressure"]
+# A compiler's own default may be more than this: zig's is the host. An instruction set's flags add to it.
+_BASELINE_FLAGS = {
+    "x86_64": ["-march=x86-64", "-mtune=generic"],
+    "aarch64": ["-march=armv8-a", "-mno-outline-atomics"],  # those are in libgcc, which is not linked
+}
 
 
 class Compiler(NamedTuple):
@@ -81,13 +86,11 @@ def library(
 
     It may include the kernel headers and `includes`.
     """
-    if instruction_set().machine == "aarch64":
-        flags = [*flags, "-mno-outline-atomics"]  # they are in libgcc, which is not linked
+    flags = [*_BASELINE_FLAGS[instruction_set().machine], *flags]
     compiler = find()
     texts = [path.read_bytes() for path in includes]
     code = source.read_bytes() if text is None else text
     key = [code, *texts, kernel_cache.headers_fingerprint("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]
-    key.append(os.uname().machine)
     build = partial(_build, source, code, flags)
     return kernel_cache.fetch(name, key, compiler and compiler.identity, ".so", build)
 
@@ -112,6 +115,9 @@ def _build(source: Path, text: bytes, flags: Sequence[str]) -> bytes:
         flags = ["-O1" if flag == "-Og" else flag for flag in flags]
     else:
         flags = [*_GCC_FLAGS, *flags]
+    if any(Path(word).name in ("zig", "ziglang", "python-zig") for word in require().command):
+        # It has names of its own for processors.
+        flags = ["-mcpu=baseline", *(flag for flag in flags if not flag.startswith(("-march=", "-mtune=")))]
     try:
         scratch = tempfile.TemporaryDirectory(prefix="opkiln-")
     except OSError as error:

@@ -10,42 +10,43 @@ using Floats = Vector<float, OK_VECTOR_BYTES / 4>;
 using Words = Vector<u32, OK_VECTOR_BYTES / 4>;
 using SignedWords = Vector<i32, OK_VECTOR_BYTES / 4>;
 using Halves = Vector<u16, OK_VECTOR_BYTES / 4>;
+using SignedHalves = Vector<i16, OK_VECTOR_BYTES / 4>;
+using Shorts = Vector<i16, OK_VECTOR_BYTES / 2>;  // a whole register
 
 // Each half becomes the upper half of a word. g++ would convert in two pieces and join them.
 OK_FN Words to_upper_halves(Halves halves) {
-  Words words;
 #if OK_NEON
+  Words words;
   asm("shll %0.4s, %1.4h, #16" : "=w"(words) : "w"(halves));
-#elif OK_SSE2
-  words = Words{};
-  asm("punpcklwd %1, %0" : "+x"(words) : "x"(resize<u64>(halves)));
-#elif defined(__clang__)
-  words = __builtin_convertvector(halves, Words) << 16;
-#else
-  asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(halves));
-  words <<= 16;
-#endif
   return words;
+#elif defined(__clang__)
+  return __builtin_convertvector(halves, Words) << 16;
+#elif OK_AVX512
+  return (Words)__builtin_ia32_pmovzxwd512_mask((SignedHalves)halves, SignedWords{}, -1) << 16;
+#elif OK_AVX2
+  return (Words)__builtin_ia32_pmovzxwd256((SignedHalves)halves) << 16;
+#else
+  return (Words)__builtin_ia32_punpcklwd128(Shorts{}, (Shorts)Vector<u64, 2>{resize<u64>(halves)});
+#endif
 }
 
 OK_FN Halves upper_halves(Words words) {
-#if OK_AVX512
-  using Indices = Vector<u16, 32>;
-  Halves halves;
-  asm("vpermw %1, %2, %g0" : "=v"(halves) : "v"(words), "v"(counting<Indices>() * 2 + 1));
+#if OK_AVX512 && defined(__clang__)
+  return resize<Halves>(__builtin_ia32_permvarhi512((Shorts)words, counting<Shorts>() * 2 + 1));
+#elif OK_AVX512
+  return resize<Halves>(__builtin_shuffle((Shorts)words, counting<Shorts>() * 2 + 1));
 #elif OK_AVX2
-  Halves halves;
-  words >>= 16;
-  asm("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(halves) : "x"(words));
+  const SignedWords lowered = (SignedWords)(words >> 16);
+  const auto low = resize<Register<16>>(lowered);
+  return (Halves)__builtin_ia32_packusdw128(low, __builtin_ia32_vextractf128_si256(lowered, 1));
 #elif OK_NEON
   Halves halves;
   asm("shrn %0.4h, %1.4s, #16" : "=w"(halves) : "w"(words));
-#else
-  SignedWords packed = (SignedWords)words >> 16;
-  asm("packssdw %0, %0" : "+x"(packed));
-  Halves halves = resize<Halves>(packed);
-#endif
   return halves;
+#else
+  const SignedWords lowered = (SignedWords)words >> 16;
+  return resize<Halves>(__builtin_ia32_packssdw128(lowered, lowered));
+#endif
 }
 
 OK_FN Floats from_halves(bf16, Halves halves) { return (Floats)to_upper_halves(halves); }
@@ -55,10 +56,13 @@ OK_FN Halves to_halves(bf16, Floats x) {
   Words bits = (Words)x;
 #if OK_AVX512
   Words rounded = x == x ? bits + 0x7fff : Words{} + 0x7fc00000;
-  u16 odd;
-  asm("vptestmd %2, %1, %0" : "=k"(odd) : "v"(bits), "v"(Words{} + 0x10000));
-  asm("vpaddd %2, %0, %0%{%1%}" : "+v"(rounded) : "Yk"(odd), "v"(Words{} + 1));
-  return upper_halves(rounded);
+#ifdef __clang__
+  return upper_halves((bits & 0x10000) != 0 ? rounded + 1 : rounded);
+#else
+  const u16 odd = __builtin_ia32_ptestmd512((SignedWords)bits, SignedWords{} + 0x10000, -1);
+  const SignedWords even = (SignedWords)rounded;
+  return upper_halves((Words)__builtin_ia32_paddd512_mask(even, SignedWords{} + 1, even, odd));
+#endif
 #else
   return upper_halves((bits + 0x7fff + (bits >> 16 & 1)) | (Words)(x != x));
 #endif
@@ -67,22 +71,26 @@ OK_FN Halves to_halves(bf16, Floats x) {
 #if OK_AVX2
 // Within each half of the register.
 OK_FN Words shuffle_bytes(Words words, Words order) {
-  asm("vpshufb %2, %1, %0" : "=x"(words) : "x"(words), "x"(order));
-  return words;
+  using Bytes = Vector<char, 32>;
+  return (Words)__builtin_ia32_pshufb256((Bytes)words, (Bytes)order);
 }
 
 // The same for two registers, in half the steps: their upper halves fill one register, and their lower another.
 OK_FN Vector<u16, 16> to_halves(bf16, Floats first, Floats second) {
   const Words order = {0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a, 0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
-  const Words a = shuffle_bytes((Words)first | (Words)(first != first), order);
-  const Words b = shuffle_bytes((Words)second | (Words)(second != second), order);
-  Vector<u16, 16> lower, upper, carry, rounded;
-  asm("vpunpcklqdq %2, %1, %0" : "=x"(lower) : "x"(a), "x"(b));
-  asm("vpunpckhqdq %2, %1, %0" : "=x"(upper) : "x"(a), "x"(b));
+  using Quarters = Vector<i64, 4>;
+  using Both = Vector<u16, 16>;
+  const auto a = (Quarters)shuffle_bytes((Words)first | (Words)(first != first), order);
+  const auto b = (Quarters)shuffle_bytes((Words)second | (Words)(second != second), order);
+  const auto lower = (Both)OK_SHUFFLE(Quarters, a, b, 0, 4, 2, 6), upper = (Both)OK_SHUFFLE(Quarters, a, b, 1, 5, 3, 7);
   // The mean has one more bit than its terms: the carry out of lower + 0x7fff + (upper & 1).
-  asm("vpavgw %2, %1, %0" : "=x"(carry) : "x"(lower), "x"((upper & 1) | 0x7ffe));
-  asm("vpaddusw %2, %1, %0\n\tvpermq $0xd8, %0, %0" : "=x"(rounded) : "x"(upper), "x"(carry >> 15));
-  return rounded;
+  const Both carry = (Both)__builtin_ia32_pavgw256((Shorts)lower, (Shorts)((upper & 1) | 0x7ffe)) >> 15;
+#if __has_builtin(__builtin_elementwise_add_sat)
+  const auto rounded = (Quarters)__builtin_elementwise_add_sat(upper, carry);
+#else
+  const auto rounded = (Quarters)__builtin_ia32_paddusw256((Shorts)upper, (Shorts)carry);
+#endif
+  return (Both)OK_SHUFFLE(Quarters, rounded, rounded, 0, 2, 1, 3);
 }
 #endif
 
@@ -96,10 +104,12 @@ OK_FN Floats from_halves(f16, Halves halves) {
   Words subnormal = (Words)((Floats)(size + (113 << 23)) - 0x1p-14f);
   Words finite = (SignedWords)size < 1 << 23 ? subnormal : normal;
   x = (Floats)(finite | ((Words)((SignedWords)size >= 31 << 23) & 0x7f800000) | (bits & 0x80000000));
-#elif defined(__clang__)  // given the choice, clang copies a register operand to memory
-  asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(halves));
+#elif defined(__clang__)
+  x = __builtin_convertvector((Vector<__fp16, OK_VECTOR_BYTES / 4>)halves, Floats);
+#elif OK_AVX512
+  x = __builtin_ia32_vcvtph2ps512_mask((SignedHalves)halves, Floats{}, -1, 4);
 #else
-  asm("vcvtph2ps %1, %0" : "=v"(x) : "vm"(halves));
+  x = __builtin_ia32_vcvtph2ps256((SignedHalves)halves);
 #endif
   return x;
 }
@@ -115,8 +125,10 @@ OK_FN Halves to_halves(f16, Floats x) {
   Words finite = (Floats)size < 0x1p-14f ? subnormal : normal;
   Words all = (Floats)size < 65536.0f ? finite : 0x7c00 | ((Words)(x != x) & 0x200);
   halves = upper_halves(all << 16 | ((Words)x & 0x80000000));
+#elif OK_AVX512
+  halves = (Halves)__builtin_ia32_vcvtps2ph512_mask(x, 0, SignedHalves{}, -1);
 #else
-  asm("vcvtps2ph $0, %1, %0" : "=v"(halves) : "v"(x));
+  halves = (Halves)__builtin_ia32_vcvtps2ph256(x, 0);
 #endif
   return halves;
 }

@@ -1,8 +1,12 @@
 // One register of Reals, and the steps on it that depend on the instruction set.
 //
-// Intrinsics headers take longer to parse than a kernel takes to compile, and the builtins behind them
-// change names between compilers. So a step is written with vector operators where that gives the right
-// instruction, with a builtin where the optimiser must see through it, and otherwise in assembly.
+// Intrinsics headers take longer to parse than a kernel takes to compile. So a step in these headers is
+// written with vector operators where that gives the right instruction, and otherwise with a builtin.
+//
+// Assembly remains in two places. NEON's builtins are private to each compiler's arm_neon.h, and change from
+// version to version. AVX-512's masked moves have a builtin for each element size and width, and g++ 10 may
+// turn one into a whole load and a blend, which reads past the end of an array. No statement may ask for an
+// operand in a register of another width, as `%g0` does: compilers disagree on what that means.
 #pragma once
 
 #include "real.h"
@@ -30,7 +34,6 @@
 #else
 #define OK_BY_REAL(for_float, for_double) for_float
 #endif
-#define OK_X86_SUFFIX OK_BY_REAL("ps", "pd")
 #define OK_NEON_UNARY(name) name OK_BY_REAL(" %0.4s, %1.4s", " %0.2d, %1.2d")
 
 namespace ok {
@@ -134,15 +137,21 @@ OK_FN F div(F a, F b) { return a / b; }
 OK_FN F div_normal(F a, F b) { return a / b; }
 
 OK_FN F sqrt(F x) {
-  F root;
-#if OK_NEON
-  asm(OK_NEON_UNARY("fsqrt") : "=w"(root) : "w"(x));
+#if __has_builtin(__builtin_elementwise_sqrt)
+  return __builtin_elementwise_sqrt(x);
+#elif OK_AVX512 && defined(__clang__)
+  return OK_BY_REAL(__builtin_ia32_sqrtps512, __builtin_ia32_sqrtpd512)(x, 4);
+#elif OK_AVX512
+  return OK_BY_REAL(__builtin_ia32_sqrtps512_mask, __builtin_ia32_sqrtpd512_mask)(x, x, -1, 4);
+#elif OK_AVX2
+  return OK_BY_REAL(__builtin_ia32_sqrtps256, __builtin_ia32_sqrtpd256)(x);
 #elif OK_SSE2
-  asm("sqrt" OK_X86_SUFFIX " %1, %0" : "=x"(root) : "x"(x));
+  return OK_BY_REAL(__builtin_ia32_sqrtps, __builtin_ia32_sqrtpd)(x);
 #else
-  asm("vsqrt" OK_X86_SUFFIX " %1, %0" : "=v"(root) : "v"(x));
-#endif
+  F root;
+  asm(OK_NEON_UNARY("fsqrt") : "=w"(root) : "w"(x));
   return root;
+#endif
 }
 
 // The estimate instructions give different bits on different processors, so they are not used.
@@ -152,9 +161,9 @@ OK_FN F rsqrt(F x) { return num(1) / sqrt(x); }
 OK_FN F round(F x) {
   F whole;
 #if OK_AVX512
-  asm("vrndscale" OK_X86_SUFFIX " $8, %1, %0" : "=v"(whole) : "v"(x));
+  whole = OK_BY_REAL(__builtin_ia32_rndscaleps_mask, __builtin_ia32_rndscalepd_mask)(x, 8, x, -1, 4);
 #elif OK_AVX2
-  asm("vround" OK_X86_SUFFIX " $8, %1, %0" : "=x"(whole) : "x"(x));
+  whole = OK_BY_REAL(__builtin_ia32_roundps256, __builtin_ia32_roundpd256)(x, 8);
 #elif OK_NEON
   asm(OK_NEON_UNARY("frintn") : "=w"(whole) : "w"(x));
 #else
@@ -167,9 +176,9 @@ OK_FN F round(F x) {
 OK_FN F floor(F x) {
   F whole;
 #if OK_AVX512
-  asm("vrndscale" OK_X86_SUFFIX " $9, %1, %0" : "=v"(whole) : "v"(x));
+  whole = OK_BY_REAL(__builtin_ia32_rndscaleps_mask, __builtin_ia32_rndscalepd_mask)(x, 9, x, -1, 4);
 #elif OK_AVX2
-  asm("vround" OK_X86_SUFFIX " $9, %1, %0" : "=x"(whole) : "x"(x));
+  whole = OK_BY_REAL(__builtin_ia32_roundps256, __builtin_ia32_roundpd256)(x, 9);
 #elif OK_NEON
   asm(OK_NEON_UNARY("frintm") : "=w"(whole) : "w"(x));
 #else
@@ -181,9 +190,8 @@ OK_FN F floor(F x) {
 
 OK_FN bool any(B condition) {
 #if OK_AVX512
-  u16 mask;
-  asm("vpmovd2m %1, %0" : "=k"(mask) : "v"(condition));
-  return mask != 0;
+  typedef int Signs __attribute__((vector_size(64)));
+  return __builtin_ia32_cvtd2mask512((Signs)condition) != 0;
 #elif OK_NEON
   typedef u64 Pair __attribute__((vector_size(16)));
   return (((Pair)condition)[0] | ((Pair)condition)[1]) != 0;

@@ -3,6 +3,13 @@
 
 #include "cpu/lanes.h"
 
+// The lanes of `a` and then of `b`, in the given order. `Indices` is a vector of integers of their size.
+#ifdef __clang__
+#define OK_SHUFFLE(Indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define OK_SHUFFLE(Indices, a, b, ...) __builtin_shuffle(a, b, Indices{__VA_ARGS__})
+#endif
+
 namespace ok::detail {
 
 template <class T, int count>
@@ -20,15 +27,31 @@ OK_FN To resize(const From& from) {
   return to;
 }
 
+// The smallest register that holds `size` bytes.
+template <int size>
+using Register = Vector<i32, (size < 16 ? 16 : size) / 4>;
+
+#if OK_AVX512
 // Tells the compiler which memory an assembly statement may touch.
 template <int size>
 struct __attribute__((may_alias)) Span {
   char bytes[size];
 };
-
-// The smallest register that holds `size` bytes.
-template <int size>
-using Register = Vector<i32, (size < 16 ? 16 : size) / 4>;
+#elif OK_AVX2
+// These move the words whose mask is set.
+OK_FN Register<16> read_masked(const void* from, Register<16> mask) {
+  return __builtin_ia32_maskloadd((const Register<16>*)from, mask);
+}
+OK_FN Register<32> read_masked(const void* from, Register<32> mask) {
+  return __builtin_ia32_maskloadd256((const Register<32>*)from, mask);
+}
+OK_FN void write_masked(void* to, Register<16> mask, Register<16> words) {
+  __builtin_ia32_maskstored((Register<16>*)to, mask, words);
+}
+OK_FN void write_masked(void* to, Register<32> mask, Register<32> words) {
+  __builtin_ia32_maskstored256((Register<32>*)to, mask, words);
+}
+#endif
 
 template <class T, int lanes = LANES>
 OK_FN Vector<T, lanes> read(const void* from) {
@@ -57,8 +80,7 @@ OK_FN Vector<T, lanes> read_first(const void* from, int count) {
 #if OK_AVX2
   if constexpr (sizeof(T) >= 2 && sizeof(Values) >= 16) {
     using Words = Register<sizeof(Values)>;
-    Words raw, mask = counting<Words>() < int(count * sizeof(T) / 4);
-    asm("vpmaskmovd %1, %2, %0" : "=x"(raw) : "m"(*(const Span<sizeof(Values)>*)bytes), "x"(mask));
+    const Words raw = read_masked(bytes, counting<Words>() < int(count * sizeof(T) / 4));
     if constexpr (sizeof(T) == 2) {  // the mask counts pairs, which may leave one element over
       T last;
       __builtin_memcpy(&last, bytes + 2 * (count - 1), 2);
@@ -83,8 +105,8 @@ OK_FN Vector<T, lanes> read_first(const void* from, int count) {
 template <class Values>
 OK_FN void write_first(void* to, Values values, int count) {
   constexpr int size = sizeof(values[0]);
-  auto* span = (Span<sizeof(Values)>*)to;
 #if OK_AVX512
+  auto* span = (Span<sizeof(Values)>*)to;
   asm("vmovdqu%c3 %1, %0%{%2%}"
       : "+m"(*span)
       : "v"(resize<Register<sizeof(Values)>>(values)), "Yk"(u16((1u << count) - 1)), "n"(8 * size));
@@ -92,15 +114,14 @@ OK_FN void write_first(void* to, Values values, int count) {
 #if OK_AVX2
   if constexpr (sizeof(Values) >= 16) {
     using Words = Register<sizeof(Values)>;
-    Words mask = counting<Words>() < count * size / 4;
-    asm("vpmaskmovd %1, %2, %0" : "+m"(*span) : "x"(values), "x"(mask));
-    if constexpr (size == 2) write((char*)span + 2 * (count - 1), values[count - 1]);
+    write_masked(to, counting<Words>() < count * size / 4, (Words)values);
+    if constexpr (size == 2) write((char*)to + 2 * (count - 1), values[count - 1]);
     return;
   }
 #endif
 #pragma GCC unroll 8
   for (int i = 0; i < int(sizeof(Values)) / size; i++) {
-    if (i < count) write((char*)span + i * size, values[i]);
+    if (i < count) write((char*)to + i * size, values[i]);
   }
 #endif
 }
@@ -108,19 +129,19 @@ OK_FN void write_first(void* to, Values values, int count) {
 // Writes past the cache, to an address that is a multiple of the size.
 template <class Values>
 OK_FN void write_streaming(void* to, Values values) {
-  if constexpr (sizeof(Values) < 16) {
-    write(to, values);
-  } else {
-    auto* span = (Span<sizeof(Values)>*)to;
-    static_assert(sizeof *span == sizeof values);  // clang refuses an operand whose type it has not yet needed
 #if OK_NEON
-    write(span, values);
-#elif OK_SSE2
-    asm("movntps %1, %0" : "=m"(*span) : "x"(values));
+  write(to, values);
 #else
-    asm("vmovntps %1, %0" : "=m"(*span) : "v"(values));
+  using Lanes = Vector<float, sizeof(Values) / 4>;
+  if constexpr (sizeof(Values) < 16) write(to, values);
+#ifdef __clang__
+  if constexpr (sizeof(Values) >= 16) __builtin_nontemporal_store((Lanes)values, (Lanes*)to);
+#else
+  if constexpr (sizeof(Values) == 16) __builtin_ia32_movntps((float*)to, (Lanes)values);
+  if constexpr (sizeof(Values) == 32) __builtin_ia32_movntps256((float*)to, (Lanes)values);
+  if constexpr (sizeof(Values) == 64) __builtin_ia32_movntps512((float*)to, (Lanes)values);
 #endif
-  }
+#endif
 }
 
 }  // namespace ok::detail

@@ -20,9 +20,11 @@ OK_FN To convert(From from) {
 // g++ would convert in two pieces and join them.
 template <>
 inline __attribute__((always_inline)) Doubles convert(Vector<float, OK_VECTOR_BYTES / 8> from) {
-  Doubles wide;
-  asm("vcvtps2pd %1, %0" : "=v"(wide) : "vm"(from));
-  return wide;
+#if OK_AVX512
+  return __builtin_ia32_cvtps2pd512_mask(from, Doubles{}, -1, 4);
+#else
+  return __builtin_ia32_cvtps2pd256(from);
+#endif
 }
 #endif
 
@@ -80,16 +82,14 @@ using HalfF = Vector<Real, HALF_LANES>;
 
 template <class T>
 OK_FN F join(Vector<T, HALF_LANES> low, Vector<T, HALF_LANES> high) {
-  HalfF both[] = {convert<HalfF>(low), convert<HalfF>(high)};
-  F joined;
-#if OK_AVX512  // g++ would join them in memory, and the load would wait for both stores
-  asm("vinsertf64x4 $1, %2, %g1, %0" : "=v"(joined) : "v"(both[0]), "v"(both[1]));
-#elif OK_AVX2
-  asm("vinsertf128 $1, %2, %t1, %0" : "=x"(joined) : "x"(both[0]), "x"(both[1]));
+  const HalfF both[] = {convert<HalfF>(low), convert<HalfF>(high)};
+#if defined(__clang__) || OK_VECTOR_BYTES == 16 || OK_DOUBLE
+  return resize<F>(both);
+#elif OK_AVX512  // g++ would join them in memory, and the load would wait for both stores
+  return __builtin_ia32_insertf32x8_mask(__builtin_ia32_ps512_256ps(both[0]), both[1], 1, F{}, -1);
 #else
-  joined = resize<F>(both);
+  return __builtin_ia32_vinsertf128_ps256(__builtin_ia32_ps256_ps(both[0]), both[1], 1);
 #endif
-  return joined;
 }
 
 template <class T>
@@ -198,15 +198,19 @@ OK_FN void store_pair(bf16* to, F first, F second, bool streaming) {
 // Two steps fewer than widening what has been loaded.
 OK_FN F load(const bf16* from) {
   using namespace detail;
-  Words words;
-  asm("vbroadcasti128 %1, %0" : "=x"(words) : "m"(*(const Span<16>*)from));
+  const auto halves = read<i64, 2>(from);
+#ifdef __clang__
+  const auto words = (Words)__builtin_shufflevector(halves, halves, 0, 1, 0, 1);
+#else
+  const auto words = (Words)__builtin_ia32_vbroadcastsi256(halves);
+#endif
   return (F)shuffle_bytes(words, counting<Words>() * 0x02020000 + 0x0100ffff);
 }
 #endif
 
 OK_FN void stream_fence() {
 #if !OK_NEON
-  asm volatile("sfence" ::: "memory");
+  __builtin_ia32_sfence();
 #endif
 }
 

@@ -55,11 +55,7 @@ OK_FN F fetch(const Real* table, int slots, const Pattern* patterns, Places<lane
   if (slots == 1) return F{table[patterns[lanes]]...};
   using Half = Counted<OK_VECTOR_BYTES / 8>::Type;
   const F a = fetch_pairs(table, patterns, Half{}), b = fetch_pairs(table, patterns + 2, Half{});
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (lanes / 4 * 4 + lanes % 2 * 2 + lanes / 2 % 2 * LANES + slot)...);
-#else
-  return __builtin_shuffle(a, b, Bits{(lanes / 4 * 4 + lanes % 2 * 2 + lanes / 2 % 2 * LANES + slot)...});
-#endif
+  return OK_SHUFFLE(Bits, a, b, (lanes / 4 * 4 + lanes % 2 * 2 + lanes / 2 % 2 * LANES + slot)...);
 }
 
 }  // namespace ok::detail

@@ -1,0 +1,87 @@
+"""Each compiler builds for the chosen x86 instruction set and no other, whatever the host has."""
+
+import importlib.util
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opkiln_runtime.cpu import compiler, native, processor
+from opkiln_tool import precompile
+
+launch = importlib.import_module("opkiln_runtime.cpu.launch")  # its package has a function of that name
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="it needs x86-64 and objdump"
+)
+
+# Each pattern matches lines of objdump's listing: an instruction's bytes, a tab, and its text.
+AVX512 = r"^62 |%zmm|%k\d"
+SCALAR_EXTENSIONS = r"\t(andn|bextr|bls\w+|bzhi|lzcnt|movbe|mulx|pdep|pext|rorx|sarx|sh[lr]x) "
+AFTER_SSE2 = (
+    r"\t(v|p?blend|round|pshufb|palignr|pabs|pmov[sz]x|pmulld|packusdw|p(ins|ext)r[bdq]|movddup|popcnt)"
+)
+BEYOND = {
+    "avx512": SCALAR_EXTENSIONS,
+    "avx2": f"{AVX512}|{SCALAR_EXTENSIONS}",
+    "sse2": f"{AVX512}|{SCALAR_EXTENSIONS}|{AFTER_SSE2}",
+}
+REGISTERS = {"avx512": "%zmm", "avx2": "%ymm", "sse2": "%xmm"}
+SETS = [option for option in processor.INSTRUCTION_SETS if option.machine == "x86_64"]
+
+# An op, its arithmetic and its operands: tables, reductions, rounding, roots and each float conversion.
+SAMPLE = [
+    ("gelu", "float", ["bf16", "bf16"]),
+    ("rms_norm", "double", ["f16", "float", "bf16"]),
+    ("pow", "float", ["double", "f16", "f16"]),
+]
+
+
+@pytest.fixture(params=["g++", "clang++", "zig"])
+def each_compiler(request, monkeypatch):
+    if request.param == "zig":
+        spec = importlib.util.find_spec("ziglang")
+        command = spec and f"'{Path(spec.origin).with_name('zig')}' cc"
+    else:
+        command = shutil.which(request.param)
+    if not command:
+        pytest.skip(f"{request.param} is not installed")
+    monkeypatch.setenv("CXX", command)
+    monkeypatch.setattr(compiler, "find", compiler.find.__wrapped__)
+    monkeypatch.setattr(compiler, "version", compiler.version.__wrapped__)
+
+
+def listing(library):
+    text = subprocess.check_output(["objdump", "-d", "--insn-width=16", library], text=True)
+    lines = re.findall(r"^ *[0-9a-f]+:\t(.*)", text, re.MULTILINE)
+    assert lines
+    return lines
+
+
+def matching(pattern, lines):
+    return list(filter(re.compile(pattern).search, lines))
+
+
+def sample_kernel(name, real, elements):
+    calls = list(precompile.ordinary_calls("opkiln", [name], np.dtype(np.float32)))
+    source, _ = next(pair for pair in precompile.cpu_variants(calls) if "forward" in pair[0].entry.name)
+    operands = tuple((element, "VECTOR") for element in elements)
+    return launch.library(source, launch.Variant(real, False, operands))
+
+
+@pytest.mark.parametrize("vectors", SETS, ids=lambda vectors: vectors.name)
+def test_kernels_hold_the_chosen_set_alone(each_compiler, monkeypatch, vectors):
+    monkeypatch.setattr(launch, "instruction_set", lambda: vectors)
+    for kernel in SAMPLE:
+        lines = listing(sample_kernel(*kernel))
+        assert matching(REGISTERS[vectors.name], lines), kernel
+        assert matching(BEYOND[vectors.name], lines) == [], kernel
+
+
+def test_the_launcher_and_the_baseline_copier_run_on_any_processor(each_compiler, monkeypatch):
+    monkeypatch.setattr(launch, "instruction_set", lambda: SETS[-1])
+    for library in (native.library(), launch.copier_library()):
+        assert matching(BEYOND["sse2"], listing(library)) == []
