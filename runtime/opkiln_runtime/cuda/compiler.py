@@ -12,6 +12,7 @@ from ..job import Source
 from .geometry import Variant
 
 OLDEST_ARCH = 75
+_TEGRA_ARCHS = (87, 101)  # whose code runs on no other GPU
 # Only the products that a source fuses are fused, as on the CPU. Line tables change no instruction; they let
 # a profiler name the source line, and they put the PTX in the cubin.
 _FLAGS = ("-std=c++17", "-default-device", "--fmad=false", "--ftz=false", "-lineinfo")
@@ -22,13 +23,22 @@ class _SpillError(CompileError):
     """A kernel needs more registers than its launch bounds leave it."""
 
 
-def install_hint() -> str:
-    """opkiln is on no index: pip finds the installed one, and adds its extra. Two CuPys would clash."""
+def install_hint(cuda_in_use: str | None = None) -> str:
+    """How to install the extra for the CUDA at hand. `cuda_in_use` is another library's, such as "13.0".
+
+    An installed CuPy decides, since two would clash. opkiln is on no index, so pip must find it installed.
+    """
     from importlib.metadata import distributions
 
-    majors = [major for major in (12, 13) if any(distributions(name=f"cupy-cuda{major}x"))]
-    command = f'pip install "opkiln[cuda{majors[0] if majors else 12}]"'
-    return f"run {command}{'' if majors else ' (or cuda13, for CUDA 13)'} where opkiln is already installed"
+    def installed(wheels: dict[str, str]) -> str | None:
+        return next((major for name, major in wheels.items() if any(distributions(name=name))), None)
+
+    major = installed({"cupy-cuda12x": "12", "cupy-cuda13x": "13"})
+    if not major and cuda_in_use and cuda_in_use.startswith(("12.", "13.")):
+        major = cuda_in_use[:2]
+    major = major or installed({"nvidia-cuda-nvrtc-cu12": "12", "nvidia-cuda-nvrtc": "13"})
+    command = f'pip install "opkiln[cuda{major or 12}]"{"" if major else " (or cuda13, for CUDA 13)"}'
+    return f"run {command} where opkiln is already installed"
 
 
 @cache
@@ -52,16 +62,20 @@ def require() -> tuple[int, int]:
     )
 
 
-def check_arch(arch: int) -> None:
+def check_arch(arch: int) -> int:
+    """What to compile for: `arch` or, if NVRTC is older than that GPU, the nearest whose code runs there."""
     major, minor = require()
     from cuda.bindings import nvrtc
 
     known = [number for number in nvrtc.nvrtcGetSupportedArchs()[1] if number >= OLDEST_ARCH]
-    if arch not in known:
+    earlier = [number for number in range(arch - arch % 10, arch) if number not in _TEGRA_ARCHS]
+    runnable = {*earlier, arch}.intersection(known)
+    if not runnable:
         raise CompileError(
             f"opkiln with NVRTC {major}.{minor} compiles for {', '.join(f'sm_{n}' for n in known)}, "
             f"got sm_{arch}"
         )
+    return max(runnable)
 
 
 def kernel_name(source: Source) -> str:
@@ -76,6 +90,7 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
         "OK_READS": source.reads,
         "OK_PARAMS": source.params,
         "OK_PASSES": source.entry.passes,
+        "OK_COST": source.entry.cost,
         **variant.defines(),
     }
     path, text = source.read("cuda")
@@ -84,18 +99,18 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
 
 def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int, text: bytes = b"") -> Path:
     text = text or source.read_bytes()
-    flags = _flags(defines, arch)
-    key: list[str | bytes] = [text, kernel_cache.headers_fingerprint("cuda"), *flags]
+    key: list[str | bytes] = [text, kernel_cache.headers_fingerprint("cuda"), *_flags(defines, arch)]
     compiler = version() and f"NVRTC {version()}"
 
     def build() -> bytes:
-        check_arch(arch)
+        nearest = check_arch(arch)
+        flags = _flags(defines, nearest)
         if defines.get("OK_RESIDENT", 1) == 1:
             return _build(source, text, flags)
         try:
             return _build(source, text, [*flags, *_REFUSE_SPILLS])
         except _SpillError:  # running fewer threads at once costs less
-            return _build(source, text, _flags({**defines, "OK_RESIDENT": 1}, arch))
+            return _build(source, text, _flags({**defines, "OK_RESIDENT": 1}, nearest))
 
     return kernel_cache.fetch(f"{name}-sm_{arch}", key, compiler, ".cubin", build)
 

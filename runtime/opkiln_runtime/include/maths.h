@@ -7,6 +7,7 @@
 // float exponentials are the hardware's, off by 2 ULP plus about the size of the exponent.
 #pragma once
 
+#include "inlining.h"
 #include "maths/basics.h"
 #include "maths/exponential.h"
 #include "maths/gaussian.h"

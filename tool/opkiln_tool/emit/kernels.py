@@ -1,5 +1,6 @@
 """C++ and CUDA sources. A kernel's body is the same on both targets; their headers hold the loops."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from ..graph.analysis import Program
 from ..graph.nodes import FACTS, Level, Node, walk
 from ..graph.passes import Pass
+from .parts import Part, split
 from .printer import ARITHMETIC, BITWISE, Assignment, Printer, Syntax, Text
 from .text import render
 
@@ -31,8 +33,8 @@ _SYNTAX = Syntax(
 
 @dataclass(frozen=True)
 class _Loop:
-    before: list[Assignment]
-    lines: list[Assignment]
+    before: list[Assignment | Part]
+    lines: list[Assignment | Part]
     keeps: list[tuple[int, str]]
     reducers: list[str]  # empty in the pass that stores
     terms: list[str]
@@ -45,7 +47,7 @@ class _Body:
     name: str
     operands: list[str]
     loops: list[_Loop]
-    after: list[Assignment]
+    after: list[Assignment | Part]
     checks: list[tuple[int, str]]
     stores: list[tuple[int, str]]
 
@@ -65,6 +67,7 @@ class _Writer:
         self.program = program
         self.printer = Printer(_SYNTAX, program.names)
         self.known: dict[Node, None] = {}
+        self.part_names = map("part{}".format, itertools.count(1))
         self.row_loads = {node: f"row.param<{place}>()" for place, node in enumerate(program.params)}
         self.element_loads: dict[Node, str] = {}
         for place, node in enumerate(program.reads):
@@ -101,11 +104,12 @@ class _Writer:
         chosen = {place: write.node for place, write in numbered if write.per_row == per_row}
         return list(chosen), list(chosen.values())
 
-    def per_row(self, nodes: Sequence[Node]) -> list[Assignment]:
+    def per_row(self, nodes: Sequence[Node]) -> list[Assignment | Part]:
         loads = {node: text for node, text in self.row_loads.items() if node not in self.known}
         lines, _ = self.printer.block(nodes, self.known, loads, named=nodes)
-        self.known |= dict.fromkeys(line.node for line in lines)
-        return lines
+        code = split(lines, (line.name for line in lines if line.node in nodes), self.part_names)
+        self.known |= dict.fromkeys(line.node for line in code if isinstance(line, Assignment))
+        return code
 
     def loop(self, number: int, step: Pass) -> _Loop:
         before = self.per_row(step.before)
@@ -123,4 +127,6 @@ class _Writer:
         self.row_loads |= {node: f"pass{number}[{place}]" for place, node in enumerate(step.reductions)}
         keeps = [(slot(node), self.printer.name(node)) for node in step.keeps]
         reducers = [node.op.title() for node in step.reductions]
-        return _Loop(before, lines, keeps, reducers, texts, list(zip(places, texts, strict=False)), table)
+        loads = [line for line in lines if line.node in self.element_loads]
+        code = [*loads, *split(lines[len(loads) :], [*texts, *(name for _, name in keeps)], self.part_names)]
+        return _Loop(before, code, keeps, reducers, texts, list(zip(places, texts, strict=False)), table)

@@ -111,7 +111,7 @@ class Row {
     for (;; totals.absorb(block), block = Totals::identity()) {
       for (const i64 end = block_end(index); index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
         At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
-        const auto ta = body(a), tb = body(b), tc = body(c), td = body(d);
+        const auto ta = call(body, a), tb = call(body, b), tc = call(body, c), td = call(body, d);
         block = Totals::join(block, Totals::join(Totals::join(ta, tb), Totals::join(tc, td)));
         put_aside(a), put_aside(b), put_aside(c), put_aside(d);
         prefetch(index, AllPlaces{});
@@ -121,7 +121,7 @@ class Row {
 #pragma GCC unroll 1
     for (; index < cursor.length; index += STRIDE) {
       At at = rest(index);
-      const auto term = body(at);
+      const auto term = call(body, at);
       block = Totals::join(block, ACROSS ? term : Totals::only(first_lanes(at.count), term));
       put_aside(at);
     }
@@ -163,7 +163,7 @@ class Row {
     i64 index = 0;
     for (; index + WAYS * STRIDE <= cursor.length; index += WAYS * STRIDE) {
       At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
-      body(a), body(b), body(c), body(d);
+      call(body, a), call(body, b), call(body, c), call(body, d);
       put_all(AllPlaces{}, totals, a, b, c, d);
       prefetch(index, AllPlaces{});
     }
@@ -176,7 +176,7 @@ class Row {
 #pragma GCC unroll 1
     for (; index < cursor.length; index += STRIDE) {
       At at = rest(index);
-      body(at);
+      call(body, at);
       put_all(AllPlaces{}, totals, at);
     }
     put_totals(AllPlaces{}, totals);
@@ -190,7 +190,7 @@ class Row {
       const auto patterns = counting<Vector<u16>>() + u16(first);
       At at = full(0, 0);
       at.filling = true, at.key = ok::load((const Element<place>*)&patterns);
-      body(at);
+      call(body, at);
       for (int slot = 0; slot < slots; slot++) {
         for (int lane = 0; lane < LANES; lane++) entries[(first + lane) * slots + slot] = at.found[slot][lane];
       }

@@ -202,7 +202,7 @@ class Row {
     constexpr int half = (length ? length : count) / 2;
     if constexpr (half == 0) {
       At at = element(held, column, lane);
-      return body(at);
+      return call(body, at);
     } else {
       const auto low = terms_of<Totals, half>(body, held, column, lane);
       return Totals::join(low, terms_of<Totals, half>(body, held, column, lane + half));
@@ -216,7 +216,7 @@ class Row {
 #pragma unroll
     for (int lane = 0; lane < count; lane++) {
       At at = element(held, column, lane);
-      body(at);
+      call(body, at);
       each_operand([&](auto place) { results[place.value][lane] = at.values[place.value]; });
     }
     each_operand([&](auto place) {

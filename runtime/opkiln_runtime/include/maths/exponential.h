@@ -48,7 +48,7 @@ OK_FN F clamp_growth(F x) { return at_most(x, by_precision(89, 710)); }
 }  // namespace detail
 
 // Error 1.1 / 1.0. Results under 2^-142 / 2^-1038 may be 0.
-OK_FN F exp(F x) {
+OK_COSTLY F exp(F x) {
 #if OK_ESTIMATES
   return detail::exp2_estimate(x * num(detail::LOG2_E));
 #else
@@ -60,7 +60,7 @@ OK_FN F exp(F x) {
 }
 
 // Error 1.6 / 1.8.
-OK_FN F expm1(F x) {
+OK_COSTLY F expm1(F x) {
   F clamped = detail::clamp_growth(at_least(x, num(-64)));
   detail::Exponential half = detail::exponential(clamped, detail::shifted_by(-1));
   F result = fma(half.scale, half.excess, half.scale - num(0.5));
@@ -68,7 +68,7 @@ OK_FN F expm1(F x) {
 }
 
 // exp for x <= 1 or NaN: four instructions fewer. Error 1.1 / 1.0.
-OK_FN F exp_negative(F x) {
+OK_COSTLY F exp_negative(F x) {
 #if OK_ESTIMATES
   return exp(x);
 #else
@@ -78,7 +78,7 @@ OK_FN F exp_negative(F x) {
 }
 
 // expm1 for x <= 1 or NaN. Error 1.6 / 1.9.
-OK_FN F expm1_negative(F x) {
+OK_COSTLY F expm1_negative(F x) {
   detail::Exponential e = detail::exponential(at_least(x, num(-64)), detail::shifted_by(0));
   return detail::keep_negative_zero(fma(e.scale, e.excess, e.scale - num(1)), x);
 }

@@ -45,24 +45,24 @@ OK_FN F erfc_positive(F a) {
 
 // exp(-a * a / 2) / sqrt(2 pi), for a >= 0 or NaN. Error 1.2 / 1.2.
 // Results under 2^-142 / 2^-1038 may be 0.
-OK_FN F normal_density(F a) { return detail::density_times(num(1), detail::clamp_normal(a)); }
+OK_COSTLY F normal_density(F a) { return detail::density_times(num(1), detail::clamp_normal(a)); }
 
 // ndtr(-a), for a >= 0 or NaN; it shares the density's exponential.
 // Error 3.9 / 3.7, and 4.9 / 4.4 in gelu.
-OK_FN F normal_tail(F a) {
+OK_COSTLY F normal_tail(F a) {
   a = detail::clamp_normal(a);
   F bottom = detail::normal_hazard_bottom(a);
   return div_normal(detail::density_times(bottom, a), fma(a, bottom, detail::normal_hazard_top(a)));
 }
 
 // Error 4.9 / 3.7. Results under 2^-142 / 2^-1038 may be 0.
-OK_FN F erfc(F x) {
+OK_COSTLY F erfc(F x) {
   F tail = detail::erfc_positive(abs(x));
   return where(x < num(0), num(2) - tail, tail);
 }
 
 // Error 1.1 / 1.0.
-OK_FN F erf(F x) {
+OK_COSTLY F erf(F x) {
   F a = abs(x), near_zero = fma(a, detail::erf_rest(a * a), a);
   return copysign(where(a < num(1), near_zero, num(1) - detail::erfc_positive(a)), x);
 }

@@ -47,13 +47,13 @@ OK_FN F with_log_edges(F ordinary, F x) {
 }  // namespace detail
 
 // Error 1.0 / 1.2.
-OK_FN F log(F x) {
+OK_COSTLY F log(F x) {
   detail::Scientific parts = detail::scientific(x);
   return detail::with_log_edges(detail::log_of_parts(parts.mantissa - num(1), parts.exponent), x);
 }
 
 // Error 1.5 / 1.2.
-OK_FN F log1p(F x) {
+OK_COSTLY F log1p(F x) {
   F sum = num(1) + x;
   detail::Scientific parts = detail::scientific_normal(sum);
   // The mantissa is taken again from x, with the digits that the sum lost. For a huge x those do not
@@ -64,6 +64,6 @@ OK_FN F log1p(F x) {
 }
 
 // log1p for x in [0, 1] or NaN, in a third of the instructions. Error 1.1 / 1.1.
-OK_FN F log1p_unit(F x) { return detail::log1p_series<detail::log_rest_wide>(x); }
+OK_COSTLY F log1p_unit(F x) { return detail::log1p_series<detail::log_rest_wide>(x); }
 
 }  // namespace ok

@@ -32,7 +32,7 @@ OK_FN F positive_power(F a, F y) {
 
 // Error 1.2 + 0.6 |y| in both precisions, over a sample (0.8 |y| without fma).
 // The first three powers are plain products.
-OK_FN F pow(F x, F y) {
+OK_COSTLY F pow(F x, F y) {
   B is_product = (y == num(1)) | (y == num(2)) | (y == num(3));
   F product = where(y == num(1), x, where(y == num(2), x * x, x * x * x));
   if (!any(!is_product)) return product;

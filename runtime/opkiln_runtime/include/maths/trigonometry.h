@@ -38,9 +38,9 @@ OK_FN F sine(F x) {
 }  // namespace detail
 
 // Error 1.2 / 1.2.
-OK_FN F sin(F x) { return where(x == num(0), x, detail::sine<false>(x)); }
+OK_COSTLY F sin(F x) { return where(x == num(0), x, detail::sine<false>(x)); }
 
 // Error 1.2 / 1.2.
-OK_FN F cos(F x) { return detail::sine<true>(x); }
+OK_COSTLY F cos(F x) { return detail::sine<true>(x); }
 
 }  // namespace ok
