@@ -8,15 +8,17 @@ import atexit
 import contextlib
 import hashlib
 import os
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from .cache_folder import folder, note_stored
 
 INCLUDE = Path(__file__).parent / "include"
+_QUIET_SECONDS = 2.0  # of a compile, before a terminal is told of it
 
 _lock = threading.Lock()
 _private: Path | None = None
@@ -60,9 +62,10 @@ def fetch(
     entry = f"{name[:80]}-{fingerprint(*key)}"
     prefix = "" if compiler is None else fingerprint(compiler)[:12]
     for root in (folder(), _private):
-        if root and (path := _find(root / entry, prefix, suffix)):
+        if root and root.is_absolute() and (path := _find(root / entry, prefix, suffix)):
             return path
-    content = build()
+    with _notice_if_slow(name):
+        content = build()
     file_name = f"{prefix}-{fingerprint(content)}{suffix}"
     try:
         path = _store(folder(), entry, file_name, content)
@@ -73,6 +76,20 @@ def fetch(
             raise CompileError(f"opkiln has nowhere to keep a compiled kernel: {again}") from None
     note_stored(path)
     return path
+
+
+@contextlib.contextmanager
+def _notice_if_slow(name: str) -> Iterator[None]:
+    notice = f"opkiln: compiling the kernel {name}, which will then be cached\n"
+    timer = threading.Timer(_QUIET_SECONDS, lambda: print(notice, end="", file=sys.stderr, flush=True))
+    try:
+        # There may be no stderr or a closed one, and no thread starts while Python exits.
+        with contextlib.suppress(AttributeError, ValueError, RuntimeError):
+            if sys.stderr.isatty():
+                timer.start()
+        yield
+    finally:
+        timer.cancel()
 
 
 def _find(entry: Path, prefix: str, suffix: str) -> Path | None:
@@ -99,6 +116,8 @@ def _check_owner(root: Path) -> None:
 
 
 def _store(root: Path, entry: str, name: str, content: bytes) -> Path:
+    if not root.is_absolute():
+        raise FileNotFoundError(0, "there is no such home folder")
     root.mkdir(0o700, parents=True, exist_ok=True)
     _check_owner(root)
     path = root / entry / name

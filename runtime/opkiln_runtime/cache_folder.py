@@ -24,11 +24,13 @@ class Stored(NamedTuple):
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("OPKILN_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path("~/Library/Caches/opkiln").expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "opkiln"
+    """An absolute path, unless it starts with the `~` of a user who has no home, as in some containers."""
+    caches = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME")
+    path = Path(os.environ.get("OPKILN_CACHE_DIR") or f"{caches or '~/.cache'}/opkiln")
+    try:
+        return path.expanduser().absolute()
+    except RuntimeError:
+        return path
 
 
 def cap() -> int:

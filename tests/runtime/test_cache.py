@@ -6,6 +6,7 @@ import shutil
 import signal
 import stat
 import sys
+import threading
 
 import pytest
 
@@ -180,3 +181,37 @@ def test_a_platform_that_cannot_work_says_so(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(cache.CompileError, match="use WSL"):
         processor.supported()
+
+
+@pytest.mark.parametrize("chosen", [None, "~/kernels"])
+def test_a_user_with_no_home_compiles_privately(folder, monkeypatch, tmp_path, chosen):
+    for name in ("HOME", "XDG_CACHE_HOME", "OPKILN_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    if chosen:
+        monkeypatch.setenv("OPKILN_CACHE_DIR", chosen)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(RuntimeWarning, match="no such home folder.*set OPKILN_CACHE_DIR"):
+        path = fetch()
+    assert fetch(content=b"built again") == path and path.read_bytes() == b"kernel"
+    assert main(["cache"]) == 0
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("is_terminal", "is_slow"), [(True, True), (True, False), (False, True)])
+def test_only_a_terminal_is_told_and_only_of_a_slow_compile(
+    folder, monkeypatch, capsys, is_terminal, is_slow
+):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(cache, "_QUIET_SECONDS", 0 if is_slow else 3600)
+    before = set(threading.enumerate())
+
+    def wait_for_the_timer():
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+        return b"kernel"
+
+    cache.fetch("op", [], "g++", ".so", wait_for_the_timer if is_slow else lambda: b"kernel")
+    wait_for_the_timer()
+    notice = "opkiln: compiling the kernel op, which will then be cached\n"
+    assert capsys.readouterr().err == (notice if is_terminal and is_slow else "")
