@@ -4,7 +4,7 @@ import pickle
 from contextlib import contextmanager
 
 import pytest
-from torch_cases import close, torch, user_package
+from torch_cases import Case, close, torch, user_package
 
 import opkiln as ok
 
@@ -124,3 +124,13 @@ def test_under_cuda_autocast_each_op_has_the_dtype_of_its_namesake(dtype):
             expected[name] = namesake(name)(*given, *([[4]] if name == "layer_norm" else [])).dtype
     assert len(got) > 50
     assert got == expected
+
+
+def test_a_widened_result_does_not_overflow_and_its_gradient_keeps_the_inputs_dtype(monkeypatch):
+    rules = Case("exp").operator._autocast
+    monkeypatch.setitem(rules, "cpu", rules["cuda"])
+    x = torch.tensor([12.0], dtype=torch.float16, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        y = ot.exp(x)
+    close(y, x.float().exp())
+    close(*[torch.autograd.grad(result.sum() / 64, x) for result in (y, x.float().exp())])

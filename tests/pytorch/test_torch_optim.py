@@ -182,3 +182,33 @@ def test_a_load_post_hook_sees_the_unrounded_state_and_may_change_it():
         second.load_state_dict(first.state_dict())
         for saved, loaded in zip(first.state.values(), second.state.values(), strict=True):
             close(loaded["velocity"], -saved["velocity"], rtol=0, atol=0)
+
+
+@pytest.fixture
+def begin_capture(monkeypatch):
+    def begin():
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+
+    return begin
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "cause"), [("AdamW", 2, "its step number"), ("SGD", 0, "its state")]
+)
+def test_a_step_that_a_cuda_graph_would_replay_wrongly_is_refused(begin_capture, name, steps, cause):
+    optimizer = getattr(optim, name)(params(), 0.1)
+    weights = train(optimizer, range(steps))
+    before = copy.deepcopy((weights, optimizer.state_dict()["state"]))
+    begin_capture()
+    with pytest.raises(RuntimeError, match=f"{name}: .* cannot be captured in a CUDA graph, .*{cause}"):
+        train(optimizer, range(1))
+    close((weights, optimizer.state_dict()["state"]), before)
+
+
+def test_an_update_that_never_reads_its_step_may_be_captured(begin_capture):
+    expected = train(torch.optim.SGD(params(), 0.1, 0.9), range(3))
+    optimizer = optim.SGD(params(), 0.1, momentum=0.9)
+    train(optimizer, range(1))
+    begin_capture()
+    close(train(optimizer, range(1, 3)), expected)

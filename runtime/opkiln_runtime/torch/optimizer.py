@@ -9,7 +9,7 @@ from torch._compile import _disable_dynamo  # the public decorator would import 
 
 from ..description import kind_of
 from ..dtypes import FLOAT_NAMES
-from ..update_rule import Rule
+from ..update_rule import Rule, Update
 from .launch import Launcher
 from .layout import FLOATS, PLAIN_TENSORS
 from .memory import require_memory, with_zeros_in_memory
@@ -51,11 +51,13 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         work = []
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
         for group in self.param_groups:
             kernel, scalars = self._rule.prepare(self._settings(group))
-            work += [
-                (self._checked(p), _launcher(kernel), scalars) for p in group["params"] if p.grad is not None
-            ]
+            params = [self._checked(param) for param in group["params"] if param.grad is not None]
+            if is_captured:
+                self._require_replayable(kernel, params)
+            work += [(param, _launcher(kernel), scalars) for param in params]
         names = self._rule.state
         written = [0, *range(2, 2 + len(names))]
         for param, launcher, scalars in work:
@@ -103,6 +105,19 @@ class Optimizer(torch.optim.Optimizer):
             if saved := state_dict["state"].get(key):
                 for name in self._rule.state:
                     self.state[param][name] = saved[name].to(param.device, _state_dtype(param), copy=True)
+
+    def _require_replayable(self, kernel: Update, params: Sequence[torch.Tensor]) -> None:
+        name = self._rule.name
+        if params and kernel.reads_step:
+            raise RuntimeError(
+                f"{name}: a step cannot be captured in a CUDA graph, because every replay would repeat its "
+                "step number; call step() after replaying the graph"
+            )
+        if self._rule.state and not all(self.state.get(param) for param in params):
+            raise RuntimeError(
+                f"{name}: a param's first step cannot be captured in a CUDA graph, because every replay "
+                "would reset its state; take one step before the capture"
+            )
 
     def _has_betas(self) -> bool:
         own = (*self._rule.numbers, *self._rule.switches)
