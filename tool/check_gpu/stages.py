@@ -71,7 +71,7 @@ def _judge(check: str, run: TestRun) -> Outcome:
     summary = ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "no test ran"
     if out_of_time:
         summary += "; out of time"
-    crashes = statuses - {None, 0, 1, 5}  # pytest's 5 says that it collected nothing
+    crashes = {status for status in statuses if status} - {1, 5}  # pytest's 5 says that it collected nothing
     if crashes and not failed:
         summary += f"; a process ended with status {min(crashes)}"
     if failed or crashes:
