@@ -58,7 +58,7 @@ def _context_is_lost() -> bool:
 
 class Worker:
     def __init__(self, folder: Path, mentions: str) -> None:
-        self._folder, self._mentions = folder, re.compile(mentions, re.IGNORECASE)
+        self._folder, self._mentions = folder, re.compile(mentions)
         self._reports: list[pytest.TestReport] = []
 
     def _file(self, name: str) -> Path:
