@@ -12,13 +12,15 @@ from .anomaly import detect_anomaly
 from .arrays import like
 from .cpu import cpu_info, get_num_threads, release_memory, set_num_threads
 from .custom import custom_gradient
-from .description import Choices, Entry, Input, Op, Result, limit
-from .higher import Recomputation, record_backward
+from .description import Choices, Entry, Op, Result, limit
+from .description import schema_input as Input
+from .higher import record_backward
 from .hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tree, Wanted
 from .joining import concatenate, stack
-from .kernel import Kernels
+from .op_launchers import Kernels
 from .optimizer import Optimizer
 from .products import matmul
+from .recomputation import Recomputation
 from .sources import require_generator
 from .tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
 from .tensor import TensorBase

@@ -12,12 +12,12 @@ import numpy as np
 
 from .arrays import is_array, to_host
 from .blocks import Block
-from .traced import data_of
+from .cpu import native
 
 _watching: ContextVar[bool] = ContextVar("opkiln_anomaly", default=False)
 _lock = threading.Lock()
 is_watching = _watching.get
-open_blocks = 0  # in any thread. While there are some, launchers leave their short cuts.
+open_blocks = 0  # in any thread. While there are some, every call is checked in Python.
 
 
 class _Watch(Block, contextlib.ContextDecorator):
@@ -53,13 +53,10 @@ def detect_anomaly() -> _Watch:
 
 
 def _count() -> None:
-    from .cpu import native
-
     global open_blocks
     with _lock:
         open_blocks = len(_blocks)
-        if native.loaded:
-            native.loaded.detour(open_blocks)
+        native.bypass(open_blocks)
 
 
 def unwatched(function: Callable[..., Any], *args: Any) -> Any:
@@ -86,8 +83,7 @@ def check(op: str, what: str, values: Iterable[Any], site: str | None = None) ->
     for value in values:
         if value is None:
             continue
-        data = data_of(value)
-        array = to_host(data) if is_array(data) else np.asarray(data)
+        array = to_host(value) if is_array(value) else np.asarray(value)
         with np.errstate(invalid="ignore"):
             bad = ~np.isfinite(array)
         if bad.any():

@@ -7,18 +7,15 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
-from .arrays import Like, is_array, is_cupy
+from .arrays import is_array, is_cupy
+from .buffers import Like
 from .description import Input, as_number, kind_of
 from .hints import Array
-from .traced import Traced, data_of, is_recorded
-
-_MAY_BE_ABSENT = ("count", "optional grad")
 
 
 def plain_operand(op: str, role: Input, value: Any, on_gpu: bool = False) -> Any:
     """An exact `ndarray` in native byte order, a CuPy array, a `Like`, a float or None."""
-    value = data_of(value)
-    if value is None and (role.default is not None or role.kind in _MAY_BE_ABSENT):
+    if value is None and (role.default is not None or role.optional):
         return None
     if type(value) is Like:
         return Like(value.shape, np.dtype(value.dtype.type))
@@ -68,9 +65,7 @@ def plain_outs(op: str, out: Any, count: int) -> tuple[Any, ...]:
         got = f"{len(out)} of them" if isinstance(out, tuple | list) else kind_of(out)
         raise TypeError(f"{op}: out must be a tuple of {count} arrays, got {got}")
     given = out if count > 1 else [out]
-    if any(map(is_recorded, given)):
-        raise ValueError(f"{op}: out must not be a Tensor that a tape is recording")
-    outs = tuple(map(data_of, given))
+    outs = tuple(given)
     for array in outs:
         if array is not None and (not is_array(array) or _is_masked(array)):
             raise TypeError(f"{op}: out must be a NumPy or CuPy array or a Tensor, got {kind_of(array)}")
@@ -104,6 +99,6 @@ def plain_options(op: str, options: Mapping[str, Any]) -> dict[str, Any]:
 def _plain_axes(op: str, value: Any) -> int | tuple[int, ...]:
     several = isinstance(value, tuple | list)
     axes = value if several else [value]
-    if any(isinstance(a, bool | Traced) or not hasattr(a, "__index__") or np.ndim(a) for a in axes):
+    if any(isinstance(a, bool) or not hasattr(a, "__index__") or np.ndim(a) for a in axes):
         raise TypeError(f"{op}: axis must be an integer, got {value!r}")
     return tuple(map(operator.index, axes)) if several else operator.index(value)

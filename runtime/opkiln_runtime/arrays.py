@@ -1,23 +1,15 @@
-"""What NumPy's and CuPy's arrays have in common, and where each lives. CuPy is never imported here."""
+"""What NumPy's and CuPy's arrays have in common, and where each lives. This never imports CuPy."""
 
 import sys
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .buffers import HOST, Like, span
 from .dtypes import DType
 from .hints import Array, Shape
-
-HOST = -1  # the device of a NumPy array
-
-
-class Like(NamedTuple):
-    """Stands for an array of which only the shape and the dtype matter."""
-
-    shape: Shape
-    dtype: DType
 
 
 def like(value: Any) -> Any:
@@ -70,13 +62,41 @@ def beside(array: Array) -> Any:
     return _Anywhere() if isinstance(array, np.ndarray) else array.device
 
 
-def assign(target: Array, source: Array) -> None:
-    if isinstance(target, np.ndarray):
-        target[...] = source
-    else:
-        from . import cuda
+def address_of(array: Array) -> int:
+    return array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
 
-        cuda.assign(target, source)
+
+def is_unaligned(value: Array) -> bool:
+    """A GPU faults on an element whose address is no multiple of its size. Such arrays move as bytes."""
+    if not is_cupy(value) or not value.size:
+        return False
+    steps = (stride for size, stride in zip(value.shape, value.strides, strict=True) if size > 1)
+    return any(offset % value.itemsize for offset in (value.data.ptr, *steps))
+
+
+def aligned(value: Array) -> Array:
+    """The value itself, or a copy if a kernel could not read it."""
+    if not is_unaligned(value):
+        return value
+    with value.device:
+        copy = sys.modules["cupy"].empty(value.shape, value.dtype)
+        _bytes(copy)[...] = _bytes(value)
+    return copy
+
+
+def assign(target: Array, source: Array) -> None:
+    """Fills an array of any alignment from one of its shape, dtype and device."""
+    with beside(target):
+        if is_unaligned(target):
+            _bytes(target)[...] = _bytes(source)
+        else:
+            target[...] = source
+
+
+def _bytes(array: Array) -> Array:
+    """A view with one more axis. `view` would refuse an array whose last axis has gaps."""
+    shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+    return sys.modules["cupy"].ndarray(shape, np.uint8, array.data, strides)
 
 
 def full(neighbour: Array, shape: Shape, value: float, dtype: DType) -> Array:
@@ -88,11 +108,7 @@ def full(neighbour: Array, shape: Shape, value: float, dtype: DType) -> Array:
 
 
 def to_host(array: Array) -> "np.ndarray[Any, Any]":
-    if isinstance(array, np.ndarray):
-        return array
-    from .cuda import aligned
-
-    return aligned(array).get()
+    return array if isinstance(array, np.ndarray) else aligned(array).get()
 
 
 def to_device(array: Array, device: int) -> Array:
@@ -100,17 +116,17 @@ def to_device(array: Array, device: int) -> Array:
         return array
     if device == HOST:
         return to_host(array)
-    from .cuda import upload
-
-    return upload(array, device)
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(device):
+        if isinstance(array, np.ndarray):
+            return cupy.array(array.astype(array.dtype.type, copy=False))
+        return aligned(array).copy()
 
 
 def extent(array: Array) -> tuple[int, int]:
     """The lowest address of the array's memory, and the one past its highest."""
-    start = array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    return start + low, start + high + array.itemsize
+    start, (low, high) = address_of(array), span(array.shape, array.strides, array.itemsize)
+    return start + low, start + high
 
 
 def overlap(a: Array, b: Array) -> bool:
@@ -124,14 +140,3 @@ def overlap(a: Array, b: Array) -> bool:
             return True
     (a_low, a_high), (b_low, b_high) = extent(a), extent(b)
     return a_low < b_high and b_low < a_high
-
-
-def coincide(a: Array, b: Array) -> bool:
-    """Whether two arrays are the same elements in the same order."""
-    return (a.shape, a.strides, extent(a)) == (b.shape, b.strides, extent(b))
-
-
-def repeats_elements(array: Array) -> bool:
-    """Whether it is a broadcast array, which cannot be written element by element."""
-    axes = zip(array.shape, array.strides, strict=True)
-    return 0 in array.strides and array.size > 0 and any(size > 1 and not stride for size, stride in axes)

@@ -12,7 +12,7 @@ from . import anomaly, dtypes, plumbing
 from .arguments import plain_operand
 from .arrays import common_device, full, is_array
 from .description import Input, kind_of
-from .traced import Traced, traced
+from .traced import Traced, data_of, traced
 
 Keys = tuple[object | None, ...]
 Record = tuple[
@@ -57,7 +57,7 @@ def seed(target: Any, grad: Any) -> Any:
         return full(data, data.shape, 1, data.dtype)
     if type(grad) is np.ndarray is type(data) and grad.dtype is data.dtype and grad.shape == data.shape:
         return grad
-    start = plain_operand("gradient", Input("grad"), grad, on_gpu=not isinstance(data, np.ndarray))
+    start = plain_operand("gradient", Input("grad"), data_of(grad), on_gpu=not isinstance(data, np.ndarray))
     common_device("gradient", [("target", data), ("grad", start)])
     if getattr(start, "shape", ()) != data.shape:
         raise ValueError(
@@ -148,7 +148,7 @@ def _checked(
     if site or anomaly.is_watching():
         pairs = zip(parts if isinstance(parts, tuple | list) else [parts], wanted, strict=True)
         values = [part.values if type(part) is Piece else part for part, is_wanted in pairs if is_wanted]
-        anomaly.check(name, "gradient", values, site)
+        anomaly.check(name, "gradient", map(data_of, values), site)
     return parts
 
 

@@ -133,7 +133,7 @@ def _as_array(name: str, what: str, value: Any, neighbour: Array | None) -> Arra
         raise TypeError(
             f"{name}: {what} comes from a Tensor that is not an argument, whose gradient would be lost"
         )
-    value = plain_operand(name, Input(what), value, on_gpu=is_cupy(neighbour))
+    value = plain_operand(name, Input(what), data_of(value), on_gpu=is_cupy(neighbour))
     if is_array(value):
         return value
     return full(np.empty(0) if neighbour is None else neighbour, (), value, dtypes.FLOAT64)

@@ -5,6 +5,7 @@ Packages that users have generated call these, so their arguments change only wi
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from enum import StrEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,12 +15,48 @@ from .sources import schema_hash
 T = TypeVar("T")
 
 
+class Kind(StrEnum):
+    """What a kernel reads. The first four are the schema's kinds of input."""
+
+    PLAIN = "plain"
+    WEIGHT = "weight"
+    CHANNEL = "channel"
+    INDEX = "index"
+    GRAD = "grad"  # the gradient of a result
+    COUNT = "count"  # what a loss divides by
+    STATISTIC = "statistic"  # a per-row value that the forward saved
+    STATE = "state"  # an optimiser's array, with its param's shape
+
+
+class Axis(StrEnum):
+    """Which axes a call may choose as an op's row."""
+
+    ONE = "one"
+    LAST = "last"
+    ANY = "any"
+
+
+class Reduction(StrEnum):
+    MEAN = "mean"
+    SUM = "sum"
+    NONE = "none"
+
+
 class Input(NamedTuple):
+    """An operand that a kernel reads."""
+
     name: str
-    # plain, weight, channel or index, as in the schema. The runtime adds grad, count, statistic and state.
-    kind: str = "plain"
+    kind: Kind = Kind.PLAIN
     default: float | None = None
     broadcast: bool = True
+    per_row: bool = False  # it has one value for each row
+    optional: bool = False  # it may be None, even with no default
+
+
+def schema_input(
+    name: str, kind: str = "plain", default: float | None = None, broadcast: bool = True
+) -> Input:
+    return Input(name, Kind(kind), default, broadcast, per_row=kind == Kind.INDEX)
 
 
 class Result(NamedTuple):
@@ -35,7 +72,7 @@ class Entry(NamedTuple):
     keeps: int  # values for each element that one pass keeps for another
     cost: int  # roughly, in additions for each element
     terms: int  # the most reductions that one pass makes at once
-    unread: tuple[int, ...]  # the places of the operands that it ignores
+    unread: tuple[int, ...]  # the slots of the operands that it ignores
 
 
 class Op:
@@ -49,9 +86,10 @@ class Op:
         axis: str | None = None,
         loss: bool = False,
     ) -> None:
-        """`file` is the op's module. `axis` is None if it is elementwise, or else "one", "last" or "any"."""
+        """`file` is the op's module. `axis` is None if it is elementwise."""
         self.name, self.file, self.schema_hash = name, file, schema_hash(file)
-        self.inputs, self.results, self.params, self.axis, self.loss = inputs, results, params, axis, loss
+        self.inputs, self.results, self.params, self.loss = inputs, results, params, loss
+        self.axis = None if axis is None else Axis(axis)
 
     def check_grads(self, grads: Any) -> Sequence[Any]:
         if not isinstance(grads, tuple | list):

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from . import aliases, guards, joining, trees
-from .arrays import assign, beside, device_of, extent, is_array, namespace, overlap, repeats_elements
+from .arrays import address_of, assign, beside, device_of, extent, is_array, namespace, overlap
+from .buffers import is_broadcast
 from .hints import Array
 from .traced import Leaf, Traced, data_of, stands_for_numpy
 
@@ -29,7 +30,7 @@ def check(op: str, tensor: Traced) -> None:
         uses = sum(_overlap(data_of(leaf), data) for _, leaf in trees.items(tensor._views.memory.arguments))
     if is_source:
         problem = "a source of gradients, or a view of one"
-    elif repeats_elements(data):
+    elif is_broadcast(data.shape, data.strides):
         problem = "a broadcast view"
     elif uses > 1:
         problem = "an argument that shares memory with another"
@@ -124,8 +125,7 @@ def _same_layout(arrays: Sequence[Array], dtype: np.dtype[Any] | None = None) ->
         memory = xp.empty((high - low) * scale, np.uint8)
 
     def placed(array: Array) -> Array:
-        address = array.ctypes.data if xp is np else array.data.ptr
-        offset = (address - low) * scale if array.size else 0
+        offset = (address_of(array) - low) * scale if array.size else 0
         start = (memory, offset) if xp is np else (memory.data + offset,)
         return xp.ndarray(array.shape, dtype or array.dtype, *start, tuple(scale * s for s in array.strides))
 

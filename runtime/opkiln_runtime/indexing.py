@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
-from .arrays import HOST, beside, common_device, device_of, full, is_array, is_cupy, namespace, to_device
+from .arrays import beside, common_device, device_of, full, is_array, is_cupy, namespace, to_device
 from .backprop import Piece
+from .buffers import HOST
 from .cpu import native
 from .hints import Array, Shape
 from .structure import derived, viewed
@@ -160,7 +161,7 @@ def _add_at(result: Array, parts: Index, data: Array) -> None:
 
 
 def _scatter_add_on_gpu(shape: Shape, pieces: Sequence[tuple[Array, Index]]) -> Array:
-    from .cuda import scatter_add
+    from .cuda.scatter import scatter_add
 
     (data, parts), *more = pieces
     if not more:

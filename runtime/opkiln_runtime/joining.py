@@ -52,7 +52,7 @@ def _pieces(op: str, arrays: Sequence[Any]) -> list[Array]:
         raise ValueError(f"{op}: arrays must hold at least one array, got none")
     on_gpu = any(is_cupy(data_of(value)) for value in arrays)
     named = {f"arrays[{place}]": value for place, value in enumerate(arrays)}
-    named = {name: plain_operand(op, Input(name), value, on_gpu) for name, value in named.items()}
+    named = {name: plain_operand(op, Input(name), data_of(value), on_gpu) for name, value in named.items()}
     common_device(op, named.items())
     present = list(filter(is_array, named.values()))
     dtype = dtypes.promote(piece.dtype for piece in present)

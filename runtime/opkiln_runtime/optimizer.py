@@ -67,12 +67,12 @@ class Optimizer:
             object.__setattr__(self, name, value)
 
 
-def _refuse_capture(kernel: Update, work: Work) -> None:
+def _refuse_capture(update: Update, work: Work) -> None:
     """A CUDA graph holds scalars by value, so each replay would repeat this step's number."""
     for param in {param.device.id: param for _, param, _ in work if is_cupy(param)}.values():
         with param.device:
-            if kernel.reads_step and namespace(param).cuda.get_current_stream().is_capturing():
+            if update.reads_step and namespace(param).cuda.get_current_stream().is_capturing():
                 raise RuntimeError(
-                    f"{kernel.op.name}: a step cannot be captured in a CUDA graph, because every replay "
-                    "would repeat its step number; call step() after launching the graph"
+                    f"{update.kernel.op.name}: a step cannot be captured in a CUDA graph, because every "
+                    "replay would repeat its step number; call step() after launching the graph"
                 )

@@ -7,7 +7,8 @@ import numpy as np
 
 from . import dtypes, trees
 from .arguments import plain_operand
-from .arrays import beside, common_device, device_of, extent, full, is_array, overlap, repeats_elements
+from .arrays import beside, common_device, device_of, extent, full, is_array, overlap
+from .buffers import is_broadcast
 from .description import Input, kind_of
 from .guards import check_writable
 from .hints import Array, Tree
@@ -57,7 +58,7 @@ class Slot:
             )
         if type(data) is not np.ndarray and isinstance(data, np.ndarray):
             plain_operand(self.op, Input(f"param {self.label}"), data)  # refuses what a kernel would
-        if repeats_elements(data):
+        if is_broadcast(data.shape, data.strides):
             raise ValueError(
                 f"{self.op}: param {self.label} must have memory for each element, got a broadcast array"
             )

@@ -1,38 +1,24 @@
 """Sums and conversions that the tape needs. They round as ops do, which NumPy's own would not."""
 
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from . import dtypes
-from .description import Entry, Input, Op, Result
+from .array_launcher import ArrayLauncher
+from .description import Input, Op, Result
 from .dtypes import DType
 from .hints import Array, Shape
-from .job import COPY, Output, Source, own_kernel
-from .kernel import Kernel, Options
-from .shapes import Placed, Space
+from .job import ADD, COPY
+from .kernel import Kernel, Source, Write, Writes
 
 
-class _Plumbing(Kernel):
-    def __init__(self, source: Source, inputs: Sequence[Input]) -> None:
-        super().__init__(Op(source.entry.name, __file__, inputs, [Result("result")]), source.entry, inputs, 1)
-        self._source = source
-
-    def source(self) -> Source:
-        return self._source
-
-    def outputs(self, space: Space, operands: Sequence[Any], options: Options) -> list[Output | None]:
-        shape, rank = options.get("shape", space.shape), len(space.shape)
-        return [Output(Placed(shape, tuple(range(rank - len(shape), rank))), space.dtype)]
-
-    def visible(self, results: Sequence[Array]) -> Sequence[Array]:
-        return ()
+def _launcher(source: Source, *names: str) -> ArrayLauncher:
+    inputs = [Input(name) for name in names]
+    op = Op(source.stem, str(Path(source.folder, "_ops", source.stem)), inputs, [Result("result")])
+    return ArrayLauncher(Kernel(op, source.entry, inputs, [Write(Writes.COPY)]))
 
 
-_COPY = _Plumbing(COPY, [Input("x")])
-_ADD = _Plumbing(
-    own_kernel(Entry("add", passes=1, keeps=0, cost=1, terms=0, unread=()), reads=2), [Input("x"), Input("y")]
-)
-KERNELS = (_COPY, _ADD)
+_COPY, _ADD = _launcher(COPY, "x"), _launcher(ADD, "x", "y")
+KERNELS = (_COPY.kernel, _ADD.kernel)
 
 
 def convert(array: Array, dtype: DType) -> Array:

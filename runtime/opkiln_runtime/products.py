@@ -23,7 +23,7 @@ _LEFT, _RIGHT = Input("a"), Input("b")
 def matmul(a: Any, b: Any) -> Any:
     left, right = data_of(a), data_of(b)
     if not _are_blas_matrices(left, right):
-        left, right = plain_operand("matmul", _LEFT, a), plain_operand("matmul", _RIGHT, b)
+        left, right = plain_operand("matmul", _LEFT, left), plain_operand("matmul", _RIGHT, right)
         common_device("matmul", [("a", left), ("b", right)])
         _check_shapes(np.shape(left), np.shape(right))
     result = _product(left, right)

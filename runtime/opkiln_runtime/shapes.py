@@ -1,14 +1,18 @@
 """Checks the shapes of a call, and finds the space that its kernel runs over."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, assert_never
 
 import numpy as np
 
 from . import dtypes
-from .description import Input, Op
+from .description import Axis, Input, Kind, Reduction
 from .dtypes import DType
 from .hints import Shape
+from .kernel import Kernel, Write, Writes
+
+Options: TypeAlias = Mapping[str, Any]  # a call's axis, keepdims, dtype, reduction and wanted
 
 
 class Placed(NamedTuple):
@@ -18,17 +22,29 @@ class Placed(NamedTuple):
     axes: tuple[int, ...]
 
 
-class Space:
-    """The shape that an op's plain inputs broadcast to, with everything that follows from it."""
+class Output(NamedTuple):
+    """One result of a kernel. It is summed over the axes of the space that it lacks."""
 
-    def __init__(self, op: Op, reads: Sequence[Input], operands: Sequence[Any], options: Mapping[str, Any]):
-        self.op = op
-        pairs = list(zip(reads, operands, strict=True))
-        plain = {role.name: value for role, value in pairs if role.kind == "plain"}
+    placed: Placed
+    dtype: DType
+    per_row: bool = False  # the kernel gives one value for each row
+    summed: bool = False  # even over no axes, it must pass through a fold, because it has a divisor
+
+
+class Space:
+    """The shape that an op's plain inputs broadcast to, with everything that follows from it.
+
+    Of an operand it reads only `shape` and `dtype`.
+    """
+
+    def __init__(self, kernel: Kernel, operands: Sequence[Any], options: Options):
+        self.kernel, self.op, self.operands, self._options = kernel, kernel.op, operands, options
+        pairs = list(zip(kernel.reads, operands, strict=True))
+        plain = {read.name: value for read, value in pairs if read.kind is Kind.PLAIN}
         self.shape = self._broadcast(plain)
-        self.row_axes = self._row_axes(options.get("axis", -1)) if op.axis else ()
+        self.row_axes = self._row_axes(options.get("axis", -1)) if self.op.axis else ()
         self.keepdims: bool = options.get("keepdims", False)
-        self.reduction: str = options.get("reduction", "none")
+        self.reduction = Reduction(options.get("reduction", Reduction.NONE))
 
         given = [value.dtype for value in plain.values() if hasattr(value, "dtype")]
         self.has_floats = any(map(dtypes.is_float, given))
@@ -37,12 +53,45 @@ class Space:
         self.dtype: DType = self.input_dtype if asked is None else np.dtype(dtypes.parse(asked))
         others = [value.dtype for value in operands if hasattr(value, "dtype")]
         self.real = dtypes.arithmetic(self.input_dtype, self.dtype, *others)
+        self.places = [self._place(read, value) for read, value in pairs]
 
-        results = iter(op.results)
-        self.places = [
-            self._place(role, value, role.kind.endswith("grad") and next(results).per_row)
-            for role, value in pairs
-        ]
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.row_axes)
+
+    def outputs(self) -> list[Output | None]:
+        """One for each of the kernel's writes. None for a gradient that is not computed."""
+        writes, wanted = self.kernel.writes, self._options.get("wanted")
+        if wanted is None:
+            return [self._output(write) for write in writes]
+        if len(wanted) != len(writes):
+            raise self._refuse(f"wanted must have {len(writes)} entries, got {len(wanted)}")
+        return [self._output(write) if flag else None for write, flag in zip(writes, wanted, strict=True)]
+
+    def _output(self, write: Write) -> Output | None:
+        match write.kind:
+            case Writes.RESULT:
+                summed = self.reduction is not Reduction.NONE
+                return Output(self.result(write.per_row), self.dtype, write.per_row, summed)
+            case Writes.STATISTIC:
+                return Output(self.rows(), self.real, per_row=True)
+            case Writes.COUNT:
+                return Output(self.result(write.per_row), self.real, write.per_row, summed=True)
+            case Writes.UPDATE:
+                return Output(self.whole, self.operands[write.slot].dtype)
+            case Writes.COPY:
+                return Output(self._trailing(self._options.get("shape", self.shape)), self.dtype)
+            case Writes.GRADIENT:
+                dtype = getattr(self.operands[write.slot], "dtype", None)
+                if dtype is not None and dtypes.is_float(dtype):
+                    return Output(self.places[write.slot], dtype)
+                # Beside a float array, numbers and integers have no gradient. Alone they are float64.
+                is_alone = self.kernel.reads[write.slot].kind is Kind.PLAIN and not self.has_floats
+                return Output(self.places[write.slot], self.input_dtype) if is_alone else None
+        assert_never(write.kind)
+
+    def _trailing(self, shape: Shape) -> Placed:
+        return Placed(shape, tuple(range(len(self.shape) - len(shape), len(self.shape))))
 
     @property
     def whole(self) -> Placed:
@@ -57,7 +106,7 @@ class Space:
         return self.rows(self.keepdims) if per_row else self.whole
 
     def result(self, per_row: bool) -> Placed:
-        return self.unreduced(per_row) if self.reduction == "none" else Placed((), ())
+        return self.unreduced(per_row) if self.reduction is Reduction.NONE else Placed((), ())
 
     def _refuse(self, message: str) -> ValueError:
         return ValueError(f"{self.op.name}: {message}")
@@ -72,7 +121,7 @@ class Space:
 
     def _row_axes(self, axis: int | tuple[int, ...] | None) -> tuple[int, ...]:
         rank = len(self.shape)
-        if self.op.axis != "any":
+        if self.op.axis is not Axis.ANY:
             if not isinstance(axis, int):
                 raise TypeError(f"{self.op.name}: axis must be an integer, got {axis!r}")
             if rank == 0:
@@ -90,29 +139,29 @@ class Space:
             raise self._refuse(f"axis must name each axis once, got {axis}")
         return tuple(distinct)
 
-    def _place(self, role: Input, value: Any, per_row: bool) -> Placed:
+    def _place(self, read: Input, value: Any) -> Placed:
         shape: Shape = getattr(value, "shape", ())
-        rank = len(self.shape)
-        if value is None or role.kind == "count":
+        if value is None or read.kind is Kind.COUNT:
             return Placed((), ())
-        if role.kind == "channel":
-            return self._place_channel(role.name, shape)
-        if not role.broadcast and shape != self.shape:
+        if not read.broadcast and read.kind is not Kind.CHANNEL and shape != self.shape:
             raise self._refuse(
-                f"{role.name} must have shape {self.shape}, and does not broadcast, got shape {shape}"
+                f"{read.name} must have shape {self.shape}, and does not broadcast, got shape {shape}"
             )
-        if role.kind in ("plain", "weight"):
-            if broadcast(shape, self.shape) != self.shape:
-                raise self._refuse(f"{role.name} must broadcast to shape {self.shape}, got shape {shape}")
-            return Placed(shape, tuple(range(rank - len(shape), rank)))
-        if role.kind.endswith("grad"):
-            placed, why = self.result(per_row), "that of the result"
-        elif role.kind == "state":
-            placed, why = self.whole, "that of the param"
-        else:
-            placed, why = self.rows(), "one for each row"
+        match read.kind:
+            case Kind.CHANNEL:
+                return self._place_channel(read.name, shape)
+            case Kind.PLAIN | Kind.WEIGHT:
+                if broadcast(shape, self.shape) != self.shape:
+                    raise self._refuse(f"{read.name} must broadcast to shape {self.shape}, got shape {shape}")
+                return self._trailing(shape)
+            case Kind.GRAD:
+                placed, why = self.result(read.per_row), "that of the result"
+            case Kind.STATE:
+                placed, why = self.whole, "that of the param"
+            case Kind.INDEX | Kind.STATISTIC:
+                placed, why = self.rows(), "one for each row"
         if shape != placed.shape:
-            raise self._refuse(f"{role.name} must have shape {placed.shape} ({why}), got shape {shape}")
+            raise self._refuse(f"{read.name} must have shape {placed.shape} ({why}), got shape {shape}")
         return placed
 
     def _place_channel(self, name: str, shape: Shape) -> Placed:

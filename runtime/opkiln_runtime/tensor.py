@@ -11,7 +11,8 @@ import numpy as np
 
 from . import aliases, dtypes, guards, in_place, indexing, numpy_protocols, products, structure
 from .arguments import plain_operand
-from .arrays import HOST, beside, common_device, device_name, device_of, is_array, to_host
+from .arrays import beside, common_device, device_name, device_of, is_array, to_host
+from .buffers import HOST
 from .description import Input
 from .hints import Array, Axes, DTypeLike, Operand, Shape
 from .traced import Leaf, Traced, data_of, is_recorded, note_overwritten, traced
@@ -64,7 +65,7 @@ class TensorBase(Traced):
         if isinstance(data, TensorBase):
             data._refuse_if_recorded("Tensor(t)", "use t itself, or t.detach() for a constant")
             aliases.detached(data, self)
-        data = plain_operand("Tensor", Input("data"), data)
+        data = plain_operand("Tensor", Input("data"), data_of(data))
         self.data = data if is_array(data) else np.asarray(data)
         self._key = None
         self.requires_grad = requires_grad

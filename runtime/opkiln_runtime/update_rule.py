@@ -1,41 +1,32 @@
 """An optimiser's maths as its generated module describes it: settings in, a kernel and its scalars out."""
 
-import dis
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .description import Choices, Entry, Input, Op, Result, as_number
-from .job import Output
-from .kernel import Kernel, Options
-from .shapes import Space
+from .array_launcher import ArrayLauncher
+from .description import Choices, Entry, as_number
+from .kernel import Kernel, update_kernel
 
 # From the step's number and the settings, the parts of an update that are the same for every element.
 Scalars = Callable[..., Sequence[Any]]
 
 
-class Update(Kernel):
-    """Reads a param, its gradient and its state, and writes the param and the state."""
-
-    def __init__(
-        self, name: str, file: str, state: Sequence[str], entry: Entry, scalars: int, compute: Scalars
-    ) -> None:
-        self._compute = compute
-        reads = [Input("the param"), *(Input(item, "state") for item in ("the gradient", *state))]
-        op = Op(name, file, reads, [Result("p")], [f"scalar {place}" for place in range(scalars)])
-        super().__init__(op, entry, reads, 1 + len(state))
+class Update(ArrayLauncher):
+    def __init__(self, kernel: Kernel, scalars: Scalars) -> None:
+        super().__init__(kernel)
+        self.scalars = scalars
 
     @functools.cached_property
     def reads_step(self) -> bool:
         """Whether the scalars depend on the step's number. Released packages say so only in their code."""
-        step = self._compute.__code__.co_varnames[0]
-        loads = (item.argval for item in dis.get_instructions(self._compute) if "LOAD_FAST" in item.opname)
-        return any(step in (names if isinstance(names, tuple) else [names]) for names in loads)
+        import dis
 
-    def outputs(self, space: Space, operands: Sequence[Any], options: Options) -> list[Output | None]:
-        return [Output(space.whole, array.dtype) for array in (operands[0], *operands[2:])]
+        step = self.scalars.__code__.co_varnames[0]
+        loads = (item.argval for item in dis.get_instructions(self.scalars) if "LOAD_FAST" in item.opname)
+        return any(step in (names if isinstance(names, tuple) else [names]) for names in loads)
 
 
 Prepared = tuple[Update, Callable[[int], tuple[float, ...]]]
@@ -62,7 +53,7 @@ class Rule:
         self.switches = switches
         self.settings = (*numbers, *switches)
         kernels = {
-            choice: (Update(name, file, state, entry, count, scalars), scalars)
+            choice: Update(update_kernel(name, file, state, entry, count), scalars)
             for choice, (entry, count, scalars) in variants.items()
         }
         self.variants = Choices(name, switches, kernels)
@@ -82,11 +73,11 @@ class Rule:
         for name, check in self.limits.items():
             check(settings[name])
         choices = tuple(settings[name] for name in self.switches)
-        kernel, scalars = self.variants[choices[0] if len(choices) == 1 else choices]
+        update = self.variants[choices[0] if len(choices) == 1 else choices]
 
         @functools.lru_cache(maxsize=16)  # params that have been skipped are at other steps
         @np.errstate(all="ignore")
         def at_step(step: int) -> tuple[float, ...]:
-            return tuple(map(float, scalars(np.float64(step), *numbers)))
+            return tuple(map(float, update.scalars(np.float64(step), *numbers)))
 
-        return kernel, at_step
+        return update, at_step

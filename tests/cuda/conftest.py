@@ -31,8 +31,8 @@ class Planning:
 def planning(cuda, monkeypatch, forget_plans):
     seen, plan = Planning(), geometry.steps
 
-    def steps(job, reads, hardware, misaligned=()):
-        found = plan(job, reads, hardware._replace(**seen.hardware), misaligned)
+    def steps(job, hardware, misaligned=()):
+        found = plan(job, hardware._replace(**seen.hardware), misaligned)
         seen.steps += found
         return found
 

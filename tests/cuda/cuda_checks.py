@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opkiln_runtime.kernel import Kernel
+from opkiln_runtime.launcher import Launcher
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -62,4 +62,4 @@ def strategy(step):
 
 
 def all_kernels():
-    return [value for value in gc.get_objects() if issubclass(type(value), Kernel)]
+    return [value for value in gc.get_objects() if issubclass(type(value), Launcher)]

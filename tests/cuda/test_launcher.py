@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from cuda_checks import assert_close, layer_norm_backward, normal, softmax
+from cuda_checks import assert_close, normal, softmax
 
 import opkiln as ok
-from opkiln_runtime import cuda as launcher
-from opkiln_runtime.kernel import Kernel
+from opkiln_runtime.array_launcher import ArrayLauncher
+from opkiln_runtime.arrays import to_device
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def arrays(cupy):
 @pytest.fixture
 def checked_calls(monkeypatch):
     """The calls that take no short cut."""
-    calls, plain = [], Kernel.plain
-    monkeypatch.setattr(Kernel, "plain", lambda self, *rest: calls.append(self) or plain(self, *rest))
+    calls, plain = [], ArrayLauncher.plain
+    monkeypatch.setattr(ArrayLauncher, "plain", lambda self, *rest: calls.append(self) or plain(self, *rest))
     return calls
 
 
@@ -79,7 +79,7 @@ def test_a_call_runs_on_its_arrays_device_and_leaves_the_current_one(cupy, array
 
 def test_an_overlapping_out_is_filled_on_its_own_device(cupy, second_device):
     x = normal(9)
-    array = launcher.upload(x, 1)
+    array = to_device(x, 1)
     ok.neg(array[:8], out=array[:0:-1])
     np.testing.assert_array_equal(array.get()[:0:-1], -x[:8])
 
@@ -88,7 +88,7 @@ def test_operands_on_two_devices_are_refused_after_a_planned_call(cupy, second_d
     x = cupy.asarray(normal(8))
     ok.mul(x, x)
     with pytest.raises(ValueError, match=r"mul: .* must be on cuda:0, as .* is, got an array on cuda:1"):
-        ok.mul(x, launcher.upload(x, 1))
+        ok.mul(x, to_device(x, 1))
 
 
 def test_a_tensor_moves_between_devices(second_device):
@@ -104,23 +104,6 @@ def test_an_empty_call_launches_nothing(stand_in, cupy):
     with stand_in.record() as record:
         assert ok.relu(cupy.empty((0, 3), np.float32)).shape == (0, 3)
     assert record.launches == []
-
-
-def test_temporaries_come_from_the_allocator_that_is_set(cupy, arrays):
-    x, weight, _ = arrays
-    blocks = []
-
-    def allocate(size, device):
-        blocks.append((cupy.cuda.alloc(size), device))
-        return blocks[-1][0].ptr, blocks[-1][0]
-
-    token = launcher.allocator.set(allocate)
-    try:
-        _, dweight, _ = ok.layer_norm_backward(x, weight, weight, x)
-    finally:
-        launcher.allocator.reset(token)
-    assert [device for _, device in blocks] == [0]
-    assert_close(dweight, layer_norm_backward(x.get(), weight.get(), x.get())[1])
 
 
 # The short cut

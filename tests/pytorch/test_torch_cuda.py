@@ -1,5 +1,6 @@
 """The CUDA side of the bridge: on the stand-in with tensors that only act the part, and on a real GPU."""
 
+import gc
 import math
 from types import SimpleNamespace
 
@@ -8,7 +9,8 @@ import pytest
 from torch_cases import KINDS, Case, as_tuple, cases, close, floats, torch
 
 import opkiln as ok
-from opkiln_runtime.torch.launch import Launcher
+from opkiln_runtime.torch import private
+from opkiln_runtime.torch.launch import TensorLauncher
 from opkiln_runtime.torch.layout import to_numpy, to_torch
 
 pytestmark = pytest.mark.cuda
@@ -20,11 +22,24 @@ LAST_DIM = (-1, False, None, "none")
 class CudaTensor:
     """What the launcher reads of a tensor, over a CuPy array."""
 
-    layout, is_nested = torch.strided, False
+    layout, is_nested, is_cuda = torch.strided, False, True
 
     def __init__(self, array):
         self.array, self.shape, self.dtype = array, torch.Size(array.shape), to_torch(array.dtype)
         self.device = torch.device("cuda", array.device.id)
+        self.itemsize = array.itemsize
+
+    def get_device(self):
+        return self.device.index
+
+    def numel(self):
+        return self.array.size
+
+    def is_contiguous(self):
+        return self.array.flags.c_contiguous
+
+    def resolve_neg(self):
+        return self
 
     def stride(self):
         return tuple(stride // self.array.itemsize for stride in self.array.strides)
@@ -39,7 +54,7 @@ class CudaTensor:
         return (self.array.data.ptr - self.array.data.mem.ptr) // self.array.itemsize
 
     def untyped_storage(self):
-        return SimpleNamespace(nbytes=lambda: self.array.data.mem.size)
+        return SimpleNamespace(nbytes=lambda: self.array.data.mem.size, data_ptr=self.data_ptr)
 
     def data_ptr(self):
         return self.array.data.ptr
@@ -48,12 +63,8 @@ class CudaTensor:
         return torch.from_numpy(self.array.get().astype(np.float64)).to(self.dtype)
 
 
-class CudaStream:
-    def __init__(self, address):
-        self.cuda_stream = address
-
-    def __cuda_stream__(self):
-        return 0, self.cuda_stream
+def launch(registered, operands, params=(), settings=LAST_DIM, **options):
+    return registered.launcher.run(tuple(operands), params, None, settings=settings, **options)
 
 
 @pytest.fixture
@@ -77,10 +88,16 @@ def gpu(stand_in, monkeypatch):
         with cupy.cuda.Device(number):
             return cupy.asarray(tensor.detach().double().numpy().astype(to_numpy(tensor.dtype)))
 
+    def forget():  # a plan keeps the allocator that it was made with
+        for launcher in gc.get_objects():
+            if type(launcher) is TensorLauncher:
+                launcher.plans.clear()
+
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda d: CudaStream(streams[d.index].ptr))
+    monkeypatch.setattr(private, "raw_stream", lambda number: streams[number].ptr)
     torch.manual_seed(0)
-    return SimpleNamespace(put=put, streams=streams, allocated=allocated, cupy=cupy)
+    yield SimpleNamespace(put=put, streams=streams, allocated=allocated, cupy=cupy)
+    forget()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -88,9 +105,9 @@ def gpu(stand_in, monkeypatch):
 def test_a_strided_view_is_read_in_place_on_its_device_and_pytorchs_stream(stand_in, gpu, dtype, number):
     x = torch.randn(6, 40).to(dtype)
     view = CudaTensor(gpu.put(x, number)[1:, 3::2].T)
-    for _ in range(2):  # planned, then by the short cut
+    for _ in range(2):  # planned, then repeated
         with stand_in.record() as record:
-            (y,) = Case("silu").operator.forward.launcher.run([view], (), LAST_DIM)
+            y = launch(Case("silu").operator.forward, [view])
         assert [(launch.device, launch.stream) for launch in record.launches] == [
             (number, gpu.streams[number].ptr)
         ]
@@ -102,12 +119,12 @@ def test_a_strided_view_is_read_in_place_on_its_device_and_pytorchs_stream(stand
 
 @pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_launches_follow_pytorchs_stream_as_it_changes(stand_in, gpu):
-    x, launcher = CudaTensor(gpu.put(torch.ones(5))), Case("silu").operator.forward.launcher
+    x, forward = CudaTensor(gpu.put(torch.ones(5))), Case("silu").operator.forward
     streams = [gpu.streams[0], gpu.cupy.cuda.Stream(), gpu.cupy.cuda.Stream.null] * 2
     with stand_in.record() as record:
         for stream in streams:
             gpu.streams[0] = stream
-            launcher.run([x], (), LAST_DIM)
+            launch(forward, [x])
     assert [launch.stream for launch in record.launches] == [stream.ptr for stream in streams]
 
 
@@ -117,9 +134,9 @@ def test_a_backward_takes_its_temporaries_from_pytorch(stand_in, gpu):
     inputs, incoming = [CudaTensor(gpu.put(x)), CudaTensor(gpu.put(weight)), None], CudaTensor(gpu.put(grad))
 
     with stand_in.record() as record:
-        y, *statistics = operator.forward.launcher.run(inputs, (1e-5,), LAST_DIM)
-        grads = operator.backward.launcher.run(
-            [*inputs, incoming, *statistics], (1e-5,), LAST_DIM, (True, True, False)
+        y, *statistics = launch(operator.forward, inputs, (1e-5,))
+        grads = launch(
+            operator.backward, [*inputs, incoming, *statistics], (1e-5,), wanted=(True, True, False)
         )
     assert {launch.stream for launch in record.launches} == {gpu.streams[0].ptr} and record.syncs == []
     assert gpu.allocated[-1].dtype is torch.uint8
@@ -136,7 +153,7 @@ def test_a_loss_counts_its_targets_without_waiting_for_the_device(stand_in, gpu)
     )
     call = (-100.0, 0.0), (-1, False, None, "mean")
     with stand_in.record() as record:
-        loss, *_ = operator.forward.launcher.run(inputs + operator.counter.launcher.run(inputs, *call), *call)
+        loss, *_ = launch(operator.forward, [*inputs, launch(operator.counter, inputs, *call)], *call)
     assert record.syncs == []
     close(loss.cpu(), F.cross_entropy(logits, target))
 
@@ -144,21 +161,23 @@ def test_a_loss_counts_its_targets_without_waiting_for_the_device(stand_in, gpu)
 def test_an_empty_tensor_launches_nothing(stand_in, gpu):
     x = CudaTensor(gpu.put(torch.ones(0, 3)))
     with stand_in.record() as record:
-        (y,) = Case("silu").operator.forward.launcher.run([x], (), LAST_DIM)
+        y = launch(Case("silu").operator.forward, [x])
     assert y.shape == (0, 3) and record.launches == []
 
 
 def test_an_update_writes_the_param_and_its_state_in_place(gpu):
     kernel, scalars = ot.optim.SGD._rule.prepare({"lr": 0.5, "momentum": 0.25, "weight_decay": 0})
     param, grad, velocity = (CudaTensor(gpu.put(torch.full((5,), value), 1)) for value in (1.0, 2.0, 4.0))
-    Launcher(kernel).update([param, grad, velocity], scalars(1), [0, 2])
+    TensorLauncher(kernel.kernel).run(
+        (param, grad, velocity), scalars(1), (param, velocity), settings=LAST_DIM
+    )
     assert (param.cpu().tolist(), velocity.cpu().tolist(), gpu.allocated) == ([-0.5] * 5, [3.0] * 5, [])
 
 
 def test_tensors_on_two_devices_are_refused(gpu):
     inputs = [CudaTensor(gpu.put(torch.ones(3), number)) for number in range(2)]
     with pytest.raises(ValueError, match="add: y must be on cuda:0, as x is, got a tensor on cuda:1"):
-        Case("add").operator.forward.launcher.run(inputs, (), LAST_DIM)
+        launch(Case("add").operator.forward, inputs)
 
 
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")

@@ -6,7 +6,7 @@ import pytest
 from torch_cases import close, torch
 
 import opkiln as ok
-from opkiln_runtime.torch.launch import Launcher
+from opkiln_runtime.launcher import Launcher
 
 F, ot = torch.nn.functional, ok.torch
 
@@ -26,7 +26,7 @@ def test_a_repeated_call_is_not_planned_again_forwards_or_backwards(monkeypatch)
         close(torch.autograd.grad(ours, (x, weight)), torch.autograd.grad(theirs, (x, weight)))
 
     compare()
-    monkeypatch.delattr(Launcher, "_plan")
+    monkeypatch.delattr(Launcher, "_describe")
     compare()
 
 

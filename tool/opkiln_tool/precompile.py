@@ -16,6 +16,7 @@ import numpy as np
 
 from opkiln_runtime import cache_folder, dtypes, plumbing
 from opkiln_runtime.arrays import like
+from opkiln_runtime.buffers import Layout
 from opkiln_runtime.cpu import compiler as host_compiler
 from opkiln_runtime.cpu import native
 from opkiln_runtime.cpu.launch import copier_library, library
@@ -25,8 +26,9 @@ from opkiln_runtime.cuda import compiler, geometry, scatter
 from opkiln_runtime.description import Choices, Input, Op
 from opkiln_runtime.dtypes import DType
 from opkiln_runtime.hints import Shape
-from opkiln_runtime.job import Source
-from opkiln_runtime.kernel import Kernel, Kernels
+from opkiln_runtime.job import Job
+from opkiln_runtime.kernel import Kernel, OpKernels, Source
+from opkiln_runtime.op_launchers import Kernels
 from opkiln_runtime.shapes import Space
 from opkiln_runtime.update_rule import Rule
 
@@ -46,6 +48,12 @@ class Call(NamedTuple):
     kernel: Kernel
     operands: Sequence[Any]
     options: dict[str, Any]
+
+    def job(self) -> Job:
+        outlines = [
+            Layout(o.shape, o.strides, o.dtype) if isinstance(o, np.ndarray) else o for o in self.operands
+        ]
+        return Job(Space(self.kernel, outlines, self.options), [None] * len(self.kernel.writes))
 
 
 def builds(package: str, names: Sequence[str] | None, arch: str) -> list[Callable[[], Path]]:
@@ -78,14 +86,13 @@ def in_parallel(work: Sequence[Callable[[], Path]]) -> Iterator[Path]:
 
 def cpu_variants(calls: Iterable[Call]) -> list[tuple[Source, Any]]:
     vector_bytes = instruction_set().vector_bytes
-    jobs = (kernel.job(operands, [None] * kernel.writes, options) for kernel, operands, options in calls)
+    jobs = (call.job() for call in calls)
     steps = (tile(job, loop, vector_bytes) for job in jobs for loop in job.loops)
     return list(dict.fromkeys((step.source, step.variant) for step in steps if step))
 
 
 def cuda_variants(calls: Iterable[Call]) -> list[tuple[Source, geometry.Variant]]:
-    jobs = ((k.job(operands, [None] * k.writes, options), k.reads) for k, operands, options in calls)
-    steps = (step for job, reads in jobs for step in geometry.steps(job, reads, _ANY_GPU))
+    steps = (step for call in calls for step in geometry.steps(call.job(), _ANY_GPU))
     return list(dict.fromkeys((step.source, step.variant) for step in steps))
 
 
@@ -95,11 +102,11 @@ def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> I
         module = importlib.import_module(f"{package}._ops.{name}")
         for value in vars(module).values():
             if isinstance(value, Rule):
-                for kernel, _ in value.variants.table.values():
-                    yield _update_call(kernel, dtype)
+                for launcher in value.variants.table.values():
+                    yield _update_call(launcher.kernel, dtype)
             for kernels in value.table.values() if isinstance(value, Choices) else [value]:
                 if isinstance(kernels, Kernels):
-                    yield from _op_calls(kernels, dtype)
+                    yield from _op_calls(kernels.spec, dtype)
     if not names:
         yield from _plumbing_calls(dtype)
 
@@ -139,12 +146,12 @@ def _plumbing_calls(dtype: DType) -> Iterator[Call]:
             yield Call(add, [first, x], {"dtype": real})
 
 
-def _op_calls(kernels: Kernels, dtype: DType) -> Iterator[Call]:
+def _op_calls(kernels: OpKernels, dtype: DType) -> Iterator[Call]:
     op, real = kernels.op, dtypes.arithmetic(dtype)
     shapes = _SHAPES + _IMAGES * any(role.kind == "channel" for role in op.inputs)
     for shape, options in itertools.product(shapes, _options(op)):
         for inputs in _inputs(op, shape, dtype):
-            space = Space(op, op.inputs, inputs, options)
+            space = Space(kernels.forward, [*inputs, *[None] * op.loss], options)
             counted = kernels.counter if space.reduction == "mean" else None
             count = [np.empty((), real) if counted else None] * op.loss
             grads = [np.empty(space.result(result.per_row).shape, dtype) for result in op.results]

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/abs schema_version=1 generator_version=1
 # schema_sha256=bb154030db13d206ee6f6cea04b23aa18dfc89f52565e7bf0c508d7a7c1935c2
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_abs(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _call.detached(_ok.sign(x)) * grad
+    return _call.detached(_ops.sign(x)) * grad
 
 
 _OP = _rt.Op(

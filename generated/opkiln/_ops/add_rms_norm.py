@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/add_rms_norm schema_version=1 generator_version=1
 # schema_sha256=077966e426e709de037eaf77fa6c3e548460e66463aca987fa7a3951f8a90516
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -85,6 +85,7 @@ def record_add_rms_norm(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     _1 = _call.given(3)
     _2 = _call.given(4)
     x = _call.operand(0)
@@ -95,29 +96,30 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad_y = _call.operand(3)
     grad_total = _call.operand(4)
     _3 = _1 | _2
-    _4 = _ok.where(_1, residual, _call.detached(residual))
-    _5 = _ok.where(_1, x, _call.detached(x)) + _4
-    _6 = _ok.rsqrt(_call.sum(_5 * _5) / width + eps)
-    _7 = _ok.where(_1, weight, _call.detached(weight))
-    _8 = _ok.where(_1, grad_y, _call.detached(grad_y))
+    _4 = _ops.where(_1, residual, _call.detached(residual))
+    _5 = _ops.where(_1, x, _call.detached(x)) + _4
+    _6 = _ops.rsqrt(_call.sum(_5 * _5) / width + eps)
+    _7 = _ops.where(_1, weight, _call.detached(weight))
+    _8 = _ops.where(_1, grad_y, _call.detached(grad_y))
     _9 = 1.0 / width * (-0.5 * _6 * _6 * _6) * _call.sum(_5 * _7 * _8)
-    _10 = _ok.where(_1, _6 * _7 * _8 + (_5 + _5) * _9, 0.0)
-    _11 = _ok.where(_3, grad_total, _call.detached(grad_total))
-    return _ok.where(_3, _10 + _ok.where(_2, _11, 0.0), 0.0)
+    _10 = _ops.where(_1, _6 * _7 * _8 + (_5 + _5) * _9, 0.0)
+    _11 = _ops.where(_3, grad_total, _call.detached(grad_total))
+    return _ops.where(_3, _10 + _ops.where(_2, _11, 0.0), 0.0)
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     _1 = _call.given(3)
     x = _call.operand(0)
     residual = _call.operand(1)
     width = _call.width()
     eps = _call.param(0)
     grad_y = _call.operand(3)
-    _2 = _ok.where(_1, residual, _call.detached(residual))
-    _3 = _ok.where(_1, x, _call.detached(x)) + _2
-    _4 = _3 * _ok.rsqrt(_call.sum(_3 * _3) / width + eps)
-    _5 = _ok.where(_1, grad_y, _call.detached(grad_y))
-    return _ok.where(_1, _4 * _5, 0.0)
+    _2 = _ops.where(_1, residual, _call.detached(residual))
+    _3 = _ops.where(_1, x, _call.detached(x)) + _2
+    _4 = _3 * _ops.rsqrt(_call.sum(_3 * _3) / width + eps)
+    _5 = _ops.where(_1, grad_y, _call.detached(grad_y))
+    return _ops.where(_1, _4 * _5, 0.0)
 
 
 _OP = _rt.Op(

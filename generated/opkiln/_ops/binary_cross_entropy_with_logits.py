@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/binary_cross_entropy_with_logits schema_version=1 generator_version=1
 # schema_sha256=4e3ed4da4b1e6a3c60a4992235c6ed307aa8e7b6f801b3d19fcf2fe40f3af971
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -82,43 +82,46 @@ def record_binary_cross_entropy_with_logits(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     logits = _call.operand(0)
     target = _call.operand(1)
     _1 = _call.given(3)
     grad = _call.operand(2)
     count = _call.operand(3)
     _2 = logits < 0.0
-    wrong = _ok.where(_2, -target, 1.0 - target)
-    certain = (wrong == 0.0) & (_ok.abs(logits) == _rt.INF)
+    wrong = _ops.where(_2, -target, 1.0 - target)
+    certain = (wrong == 0.0) & (_ops.abs(logits) == _rt.INF)
     _3 = ~certain
-    _4 = _ok.where(_2, logits, -logits) > 40.0
+    _4 = _ops.where(_2, logits, -logits) > 40.0
     _5 = ~_4
     _6 = _call.detached(target)
     _7 = ~_2
-    _8 = -_ok.where(_3 & _2, target, _6)
-    _9 = 1.0 - _ok.where(_3 & _7, target, _6)
-    _10 = _ok.where(certain, 0.0, _ok.where(_2, _8, _9))
-    _11 = _call.detached(_ok.where(_2, _call.number(1.0), -1.0))
+    _8 = -_ops.where(_3 & _2, target, _6)
+    _9 = 1.0 - _ops.where(_3 & _7, target, _6)
+    _10 = _ops.where(certain, 0.0, _ops.where(_2, _8, _9))
+    _11 = _call.detached(_ops.where(_2, _call.number(1.0), -1.0))
     _12 = _call.detached(logits)
-    _13 = _ok.where(_2, _ok.where(_4, _12, logits), -_ok.where(_5 & _7, logits, _12))
-    _14 = _10 + _ok.where(_4, _11, _11 * _ok.sigmoid(_13))
-    _15 = _ok.where(_1, grad, _call.detached(grad)) / count
-    return _ok.where(_3 | _5, _14, _call.detached(_14)) * _ok.where(_1, _15, grad)
+    _13 = _ops.where(_2, _ops.where(_4, _12, logits), -_ops.where(_5 & _7, logits, _12))
+    _14 = _10 + _ops.where(_4, _11, _11 * _ops.sigmoid(_13))
+    _15 = _ops.where(_3 | _5, _14, _call.detached(_14))
+    _16 = _ops.where(_1, grad, _call.detached(grad)) / count
+    return _15 * _ops.where(_1, _16, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     logits = _call.operand(0)
     target = _call.operand(1)
     _1 = _call.given(3)
     grad = _call.operand(2)
     count = _call.operand(3)
-    wrong = _ok.where(logits < 0.0, -target, 1.0 - target)
-    certain = (wrong == 0.0) & (_ok.abs(logits) == _rt.INF)
-    _2 = _ok.where(certain, _call.detached(logits), logits)
+    wrong = _ops.where(logits < 0.0, -target, 1.0 - target)
+    certain = (wrong == 0.0) & (_ops.abs(logits) == _rt.INF)
+    _2 = _ops.where(certain, _call.detached(logits), logits)
     _3 = _call.detached(grad)
-    _4 = _ok.where(~certain & _1, grad, _3) / count
-    _5 = _ok.where(certain, _3, grad)
-    return _ok.where(certain, 0.0, -(_2 * _ok.where(_1, _4, _5)))
+    _4 = _ops.where(~certain & _1, grad, _3) / count
+    _5 = _ops.where(certain, _3, grad)
+    return _ops.where(certain, 0.0, -(_2 * _ops.where(_1, _4, _5)))
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/celu schema_version=1 generator_version=1
 # schema_sha256=e576994560fea1c92c13f6df1188d63f3df189bd7d6e1e30619d55ffda37bf4b
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -47,12 +47,13 @@ def record_celu(x: _rt.Dynamic, alpha: float, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     alpha = _call.param(0)
     grad = _call.operand(1)
     _1 = x > 0.0
-    _2 = _ok.exp(_ok.where(_1, _call.detached(x), x) / alpha)
-    return _ok.where(_1, 1.0, _2) * grad
+    _2 = _ops.exp(_ops.where(_1, _call.detached(x), x) / alpha)
+    return _ops.where(_1, 1.0, _2) * grad
 
 
 _check_alpha = _rt.limit("celu", "alpha", "alpha != 0", lambda alpha: alpha != 0)

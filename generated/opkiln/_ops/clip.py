@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/clip schema_version=1 generator_version=1
 # schema_sha256=83b25a149fe68dc10152fdecbea3d808c11aad612648e9becd024cdd47e6b6f5
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -67,27 +67,30 @@ def record_clip(x: _rt.Dynamic, low: _rt.Dynamic, high: _rt.Dynamic, out: _rt.Dy
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     low = _call.operand(1)
     high = _call.operand(2)
     grad = _call.operand(3)
-    return _ok.where((x >= low) & (x <= high), grad, 0.0)
+    return _ops.where((x >= low) & (x <= high), grad, 0.0)
 
 
 def _gradient_of_low(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     low = _call.operand(1)
     high = _call.operand(2)
     grad = _call.operand(3)
-    return _ok.where((x < low) & (low < high), grad, 0.0)
+    return _ops.where((x < low) & (low < high), grad, 0.0)
 
 
 def _gradient_of_high(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     high = _call.operand(2)
     low = _call.operand(1)
     grad = _call.operand(3)
-    return _ok.where((x > high) | (high < low), grad, 0.0)
+    return _ops.where((x > high) | (high < low), grad, 0.0)
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/cos schema_version=1 generator_version=1
 # schema_sha256=693c47184df8683fcec7f38c5830647f0ed5898d99e885aa41565c2143953b2a
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_cos(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return -(_ok.sin(x) * grad)
+    return -(_ops.sin(x) * grad)
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/cross_entropy schema_version=1 generator_version=1
 # schema_sha256=659dec1214a973ebd7039150c8004a1bc1a982b24b38451308fe9e993f9d5795
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -118,6 +118,7 @@ def record_cross_entropy(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     target = _call.operand(1)
     ignore_index = _call.param(0)
     logits = _call.operand(0)
@@ -128,26 +129,28 @@ def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     width = _call.width()
     label_smoothing = _call.param(1)
     _3 = target == ignore_index
-    _4 = _ok.where(_3, _call.detached(logits), logits)
+    _4 = _ops.where(_3, _call.detached(logits), logits)
     _5 = _call.detached(_call.max(logits))
-    _6 = _ok.exp(_4 - _5)
+    _6 = _ops.exp(_4 - _5)
     _7 = ~_3
     _8 = _2 & _7
-    _9 = _call.max(_ok.where(_8, _call.number(1.0), 0.0))
+    _9 = _call.max(_ops.where(_8, _call.number(1.0), 0.0))
     _10 = _9 > 0.0
     _11 = _10 | _7
     _12 = _call.detached(grad)
-    _13 = _ok.where(_1, _ok.where(_11 & _1, grad, _12) / count, _ok.where(_11, grad, _12))
-    _14 = _call.detached(_13)
-    _15 = _ok.where(_3, _14, _13)
+    _13 = _ops.where(_11 & _1, grad, _12) / count
+    _14 = _ops.where(_11, grad, _12)
+    _15 = _ops.where(_1, _13, _14)
+    _16 = _call.detached(_15)
+    _17 = _ops.where(_3, _16, _15)
     z = logits - _5
-    top = _ok.where(z == 0.0, _call.number(1.0), 0.0)
-    _16 = _call.sum(_6 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
-    _17 = _6 * (_15 / (1.0 + _16)) - 1.0 / width * label_smoothing * _15
-    _18 = (1.0 - label_smoothing) * _ok.where(_10, _13, _14)
-    _19 = -_18
-    _20 = _ok.where(_8, _ok.where(_3, _call.detached(_19), _19), 0.0)
-    return _ok.where(_3, 0.0, _17 + _20)
+    top = _ops.where(z == 0.0, _call.number(1.0), 0.0)
+    _18 = _call.sum(_6 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
+    _19 = _6 * (_17 / (1.0 + _18)) - 1.0 / width * label_smoothing * _17
+    _20 = (1.0 - label_smoothing) * _ops.where(_10, _15, _16)
+    _21 = -_20
+    _22 = _ops.where(_8, _ops.where(_3, _call.detached(_21), _21), 0.0)
+    return _ops.where(_3, 0.0, _19 + _22)
 
 
 _check_label_smoothing = _rt.limit(

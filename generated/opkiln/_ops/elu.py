@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/elu schema_version=1 generator_version=1
 # schema_sha256=c4b5e8b402321377d60bdcdefd1f9e6a06fd6ec47f48f77329913f62acb0c8cf
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -45,12 +45,13 @@ def record_elu(x: _rt.Dynamic, alpha: float, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     alpha = _call.param(0)
     grad = _call.operand(1)
     _1 = x > 0.0
-    _2 = _ok.exp(_ok.where(_1, _call.detached(x), x)) * alpha
-    return _ok.where(_1, 1.0, _2) * grad
+    _2 = _ops.exp(_ops.where(_1, _call.detached(x), x))
+    return _ops.where(_1, 1.0, _2 * alpha) * grad
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/erf schema_version=1 generator_version=1
 # schema_sha256=387d6d8da5af481fb8bd7371138a40bfdbac1e06980ad27a5ab500ece9c163cb
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_erf(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return 1.1283791670955126 * _ok.exp(-(x * x)) * grad
+    return 1.1283791670955126 * _ops.exp(-(x * x)) * grad
 
 
 _OP = _rt.Op(

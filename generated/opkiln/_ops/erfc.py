@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/erfc schema_version=1 generator_version=1
 # schema_sha256=a90f4b2506cae774a8954463fdcd74d053b9d232c07f302708fd53bf81419ac9
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_erfc(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = 1.1283791670955126 * _ok.exp(-(x * x)) * grad
+    _1 = 1.1283791670955126 * _ops.exp(-(x * x)) * grad
     return -_1
 
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/expm1 schema_version=1 generator_version=1
 # schema_sha256=1dd3549ac16e0b777f826b8362faaac439ef24108dde24c64821930c2aba83bc
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_expm1(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.exp(x) * grad
+    return _ops.exp(x) * grad
 
 
 _OP = _rt.Op(

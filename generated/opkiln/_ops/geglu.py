@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/geglu schema_version=1 generator_version=1
 # schema_sha256=573f6973131ebaf5aef5dc89c0008583c51ed5fc0d4b9925c39dfc163fa1a440
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -61,55 +61,59 @@ def record_geglu(gate: _rt.Dynamic, up: _rt.Dynamic, approximate: str, out: _rt.
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_none_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
     up = _call.operand(1)
     grad = _call.operand(2)
-    _1 = _ok.ndtr(gate)
+    _1 = _ops.ndtr(gate)
     _2 = (gate >= -40.0) & (gate <= 40.0)
-    _3 = -0.5 * _ok.pow(_ok.clip(gate, -40.0, 40.0), 2.0)
-    _4 = _ok.exp(_3) / 2.5066282746310002
-    _5 = (_ok.abs(gate) == _rt.INF) & (_4 == 0.0)
-    _6 = _ok.where(_5, 0.0, gate)
-    _7 = _ok.where(_2, _4, _call.detached(_4)) * _6
-    _8 = _1 + _ok.where(_2 | ~_5, _7, _call.detached(_7))
-    _9 = (_ok.abs(up) == _rt.INF) & (_1 + _4 * _6 == 0.0)
-    return _8 * _ok.where(_9, 0.0, up) * grad
+    _3 = -0.5 * _ops.pow(_ops.clip(gate, -40.0, 40.0), 2.0)
+    _4 = _ops.exp(_3) / 2.5066282746310002
+    _5 = (_ops.abs(gate) == _rt.INF) & (_4 == 0.0)
+    _6 = _ops.where(_5, 0.0, gate)
+    _7 = _ops.where(_2, _4, _call.detached(_4)) * _6
+    _8 = _1 + _ops.where(_2 | ~_5, _7, _call.detached(_7))
+    _9 = (_ops.abs(up) == _rt.INF) & (_1 + _4 * _6 == 0.0)
+    return _8 * _ops.where(_9, 0.0, up) * grad
 
 
 def _gradient_none_of_up(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
     grad = _call.operand(2)
-    _1 = _ok.ndtr(gate)
-    _2 = _ok.where((_ok.abs(gate) == _rt.INF) & (_1 == 0.0), 0.0, gate)
+    _1 = _ops.ndtr(gate)
+    _2 = _ops.where((_ops.abs(gate) == _rt.INF) & (_1 == 0.0), 0.0, gate)
     return _2 * _1 * grad
 
 
 def _gradient_tanh_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
     up = _call.operand(1)
     grad = _call.operand(2)
     _1 = 1.5957691216057308 + 0.07135481627260025 * (gate * gate)
     u = gate * _1
-    _2 = _ok.sigmoid(u)
+    _2 = _ops.sigmoid(u)
     _3 = _1 + (gate + gate) * 0.07135481627260025 * gate
-    _4 = _2 * _ok.sigmoid(-u)
-    _5 = (_ok.abs(_3) == _rt.INF) & (_4 == 0.0)
-    _6 = _ok.where(_5, _call.detached(gate), gate)
-    _7 = _ok.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
-    _8 = _ok.where(_5, 0.0, _3) * _4
-    _9 = _ok.where((_ok.abs(gate) == _rt.INF) & (_8 == 0.0), 0.0, gate)
-    _10 = (_ok.abs(up) == _rt.INF) & (_2 + _8 * _9 == 0.0)
-    _11 = (_2 + _ok.where(_5, 0.0, _7) * _4 * _9) * _ok.where(_10, 0.0, up)
+    _4 = _2 * _ops.sigmoid(-u)
+    _5 = (_ops.abs(_3) == _rt.INF) & (_4 == 0.0)
+    _6 = _ops.where(_5, _call.detached(gate), gate)
+    _7 = _ops.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
+    _8 = _ops.where(_5, 0.0, _3) * _4
+    _9 = _ops.where((_ops.abs(gate) == _rt.INF) & (_8 == 0.0), 0.0, gate)
+    _10 = (_ops.abs(up) == _rt.INF) & (_2 + _8 * _9 == 0.0)
+    _11 = (_2 + _ops.where(_5, 0.0, _7) * _4 * _9) * _ops.where(_10, 0.0, up)
     return _11 * grad
 
 
 def _gradient_tanh_of_up(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
     grad = _call.operand(2)
     _1 = 1.5957691216057308 + 0.07135481627260025 * (gate * gate)
     u = gate * _1
-    _2 = _ok.sigmoid(u)
-    _3 = _ok.where((_ok.abs(gate) == _rt.INF) & (_2 == 0.0), 0.0, gate)
+    _2 = _ops.sigmoid(u)
+    _3 = _ops.where((_ops.abs(gate) == _rt.INF) & (_2 == 0.0), 0.0, gate)
     return _3 * _2 * grad
 
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/gelu schema_version=1 generator_version=1
 # schema_sha256=c3cc43d910b377b6edc10e1c8ec48192042aab20ef24796c01525958474e0f4a
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -52,30 +52,32 @@ def record_gelu(x: _rt.Dynamic, approximate: str, out: _rt.Dynamic) -> _rt.Dynam
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_none_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = (x >= -40.0) & (x <= 40.0)
-    _2 = -0.5 * _ok.pow(_ok.clip(x, -40.0, 40.0), 2.0)
-    _3 = _ok.exp(_2) / 2.5066282746310002
-    _4 = (_ok.abs(x) == _rt.INF) & (_3 == 0.0)
-    _5 = _ok.where(_1, _3, _call.detached(_3)) * _ok.where(_4, 0.0, x)
-    _6 = _ok.ndtr(x) + _ok.where(_1 | ~_4, _5, _call.detached(_5))
+    _2 = -0.5 * _ops.pow(_ops.clip(x, -40.0, 40.0), 2.0)
+    _3 = _ops.exp(_2) / 2.5066282746310002
+    _4 = (_ops.abs(x) == _rt.INF) & (_3 == 0.0)
+    _5 = _ops.where(_1, _3, _call.detached(_3)) * _ops.where(_4, 0.0, x)
+    _6 = _ops.ndtr(x) + _ops.where(_1 | ~_4, _5, _call.detached(_5))
     return _6 * grad
 
 
 def _gradient_tanh_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = 1.5957691216057308 + 0.07135481627260025 * (x * x)
     u = x * _1
-    _2 = _ok.sigmoid(u)
+    _2 = _ops.sigmoid(u)
     _3 = _1 + (x + x) * 0.07135481627260025 * x
-    _4 = _2 * _ok.sigmoid(-u)
-    _5 = (_ok.abs(_3) == _rt.INF) & (_4 == 0.0)
-    _6 = _ok.where(_5, _call.detached(x), x)
-    _7 = _ok.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
-    _8 = (_ok.abs(x) == _rt.INF) & (_ok.where(_5, 0.0, _3) * _4 == 0.0)
-    _9 = _ok.where(_5, 0.0, _7) * _4 * _ok.where(_8, 0.0, x)
+    _4 = _2 * _ops.sigmoid(-u)
+    _5 = (_ops.abs(_3) == _rt.INF) & (_4 == 0.0)
+    _6 = _ops.where(_5, _call.detached(x), x)
+    _7 = _ops.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
+    _8 = (_ops.abs(x) == _rt.INF) & (_ops.where(_5, 0.0, _3) * _4 == 0.0)
+    _9 = _ops.where(_5, 0.0, _7) * _4 * _ops.where(_8, 0.0, x)
     return (_2 + _9) * grad
 
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/hardsigmoid schema_version=1 generator_version=1
 # schema_sha256=61ab44538233dc140193dada480014fa03c81340f92c445f21bf1449d08a7b3d
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,11 +43,12 @@ def record_hardsigmoid(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = ~(x <= -3.0) & ~(x >= 3.0)
-    _2 = 0.16666666666666666 * _ok.where(_1, grad, _call.detached(grad))
-    return _ok.where(_1, _2, 0.0)
+    _2 = 0.16666666666666666 * _ops.where(_1, grad, _call.detached(grad))
+    return _ops.where(_1, _2, 0.0)
 
 
 _OP = _rt.Op(

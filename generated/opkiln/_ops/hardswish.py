@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/hardswish schema_version=1 generator_version=1
 # schema_sha256=49a6716412ac135fbf0b5445d33b4174e508bf0866850e75ba137a5624931d9b
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,14 +43,15 @@ def record_hardswish(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x <= -3.0
     _2 = x >= 3.0
-    _3 = _ok.where(~_1 & ~_2, x, _call.detached(x))
-    _4 = _ok.where(_2, 1.0, (_3 + 3.0 + _3) / 6.0)
-    _5 = _ok.where(_1, _call.detached(grad), grad)
-    return _ok.where(_1, 0.0, _4 * _5)
+    _3 = _ops.where(~_1 & ~_2, x, _call.detached(x))
+    _4 = _ops.where(_2, 1.0, (_3 + 3.0 + _3) / 6.0)
+    _5 = _ops.where(_1, _call.detached(grad), grad)
+    return _ops.where(_1, 0.0, _4 * _5)
 
 
 _OP = _rt.Op(

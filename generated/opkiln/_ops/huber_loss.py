@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/huber_loss schema_version=1 generator_version=1
 # schema_sha256=ef4a4fe59fe143b8e81f4af747c5c993c8b286bf06e29fbaa168536d9ed6677f
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -84,6 +84,7 @@ def record_huber_loss(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     target = _call.operand(1)
     delta = _call.param(0)
@@ -91,15 +92,16 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(2)
     count = _call.operand(3)
     error = x - target
-    _2 = _ok.abs(error) <= delta
-    _3 = _ok.where(_2, target, _call.detached(target))
-    _4 = 2.0 * (_ok.where(_2, x, _call.detached(x)) - _3)
-    _5 = _ok.where(_2, _4 * 0.5, _call.detached(_ok.sign(error) * delta))
-    _6 = _ok.where(_1, grad, _call.detached(grad)) / count
-    return _5 * _ok.where(_1, _6, grad)
+    _2 = _ops.abs(error) <= delta
+    _3 = _ops.where(_2, target, _call.detached(target))
+    _4 = 2.0 * (_ops.where(_2, x, _call.detached(x)) - _3)
+    _5 = _ops.where(_2, _4 * 0.5, _call.detached(_ops.sign(error) * delta))
+    _6 = _ops.where(_1, grad, _call.detached(grad)) / count
+    return _5 * _ops.where(_1, _6, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     target = _call.operand(1)
     delta = _call.param(0)
@@ -107,12 +109,12 @@ def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(2)
     count = _call.operand(3)
     error = x - target
-    _2 = _ok.abs(error) <= delta
-    _3 = _ok.where(_2, target, _call.detached(target))
-    _4 = 2.0 * (_ok.where(_2, x, _call.detached(x)) - _3)
-    _5 = _ok.where(_2, -(_4 * 0.5), _call.detached(-(_ok.sign(error) * delta)))
-    _6 = _ok.where(_1, grad, _call.detached(grad)) / count
-    return _5 * _ok.where(_1, _6, grad)
+    _2 = _ops.abs(error) <= delta
+    _3 = _ops.where(_2, target, _call.detached(target))
+    _4 = 2.0 * (_ops.where(_2, x, _call.detached(x)) - _3)
+    _5 = _ops.where(_2, -(_4 * 0.5), _call.detached(-(_ops.sign(error) * delta)))
+    _6 = _ops.where(_1, grad, _call.detached(grad)) / count
+    return _5 * _ops.where(_1, _6, grad)
 
 
 _check_delta = _rt.limit("huber_loss", "delta", "delta > 0", lambda delta: delta > 0)

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/layer_norm schema_version=1 generator_version=1
 # schema_sha256=6eaed53f3c81a2fd7b0439b6375f5ba345449690e99d4dafc3a07122cf084fb7
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -91,6 +91,7 @@ def record_layer_norm(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     width = _call.width()
     eps = _call.param(0)
@@ -101,24 +102,25 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
     _2 = variance < 0.0
-    _3 = _ok.where(_2, _call.detached(x), x) - _1
+    _3 = _ops.where(_2, _call.detached(x), x) - _1
     _4 = _call.sum(_3) / width
-    _5 = _ok.where(_2, 0.0, _call.sum(_3 * _3) / width - _4 * _4)
-    _6 = _ok.rsqrt(_5 + eps)
-    _7 = _ok.where(_2, _call.detached(_6), _6)
+    _5 = _ops.where(_2, 0.0, _call.sum(_3 * _3) / width - _4 * _4)
+    _6 = _ops.rsqrt(_5 + eps)
+    _7 = _ops.where(_2, _call.detached(_6), _6)
     _8 = 1.0 / width
     _9 = -0.5 * _7 * _7 * _7
-    _10 = (_4 + _4) * _ok.where(_2, _call.detached(_9), _9)
-    _11 = _ok.where(_2, _call.detached(weight), weight)
-    _12 = (_3 - _4) * _11 * _ok.where(_2, _call.detached(grad), grad)
+    _10 = (_4 + _4) * _ops.where(_2, _call.detached(_9), _9)
+    _11 = _ops.where(_2, _call.detached(weight), weight)
+    _12 = (_3 - _4) * _11 * _ops.where(_2, _call.detached(grad), grad)
     _13 = _call.sum(_12)
-    _14 = _ok.where(_2, 0.0, -(_10 * _13)) - _7 * _call.sum(weight * grad)
+    _14 = _ops.where(_2, 0.0, -(_10 * _13)) - _7 * _call.sum(weight * grad)
     _15 = _8 * _9
-    _16 = _ok.where(_2, _call.detached(_15), _15) * _13
-    return _7 * weight * grad + _8 * _14 + _ok.where(_2, 0.0, (_3 + _3) * _16)
+    _16 = _ops.where(_2, _call.detached(_15), _15) * _13
+    return _7 * weight * grad + _8 * _14 + _ops.where(_2, 0.0, (_3 + _3) * _16)
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     width = _call.width()
     eps = _call.param(0)
@@ -127,11 +129,11 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
     _1 = variance < 0.0
-    _2 = _ok.where(_1, _call.detached(d), d)
-    _3 = _ok.where(_1, _call.detached(residue), residue)
-    _4 = _ok.where(_1, 0.0, _call.sum(_2 * _2) / width - _3 * _3)
-    _5 = _ok.rsqrt(_4 + eps)
-    _6 = (d - residue) * _ok.where(_1, _call.detached(_5), _5)
+    _2 = _ops.where(_1, _call.detached(d), d)
+    _3 = _ops.where(_1, _call.detached(residue), residue)
+    _4 = _ops.where(_1, 0.0, _call.sum(_2 * _2) / width - _3 * _3)
+    _5 = _ops.rsqrt(_4 + eps)
+    _6 = (d - residue) * _ops.where(_1, _call.detached(_5), _5)
     return _6 * grad
 
 

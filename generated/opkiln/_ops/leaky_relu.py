@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/leaky_relu schema_version=1 generator_version=1
 # schema_sha256=7090c9465a755868225e0b8d3257a4378c9bef7ad820801a87a22eda53a077e1
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -51,10 +51,11 @@ def record_leaky_relu(x: _rt.Dynamic, negative_slope: float, out: _rt.Dynamic) -
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     negative_slope = _call.param(0)
     grad = _call.operand(1)
-    _1 = _call.detached(_ok.where(x >= 0.0, 1.0, negative_slope))
+    _1 = _call.detached(_ops.where(x >= 0.0, 1.0, negative_slope))
     return _1 * grad
 
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/log_sigmoid schema_version=1 generator_version=1
 # schema_sha256=71dcc7607c002633feb6f373ff2c62f1e01318b995b3e6f4c551e31aefa829e5
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,11 +43,12 @@ def record_log_sigmoid(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = -x > 40.0
-    _2 = _ok.sigmoid(-_ok.where(_1, _call.detached(x), x))
-    return -(_ok.where(_1, -1.0, -_2) * grad)
+    _2 = _ops.sigmoid(-_ops.where(_1, _call.detached(x), x))
+    return -(_ops.where(_1, -1.0, -_2) * grad)
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/log_softmax schema_version=1 generator_version=1
 # schema_sha256=c32c2f30a5255c659399a968dffec523fe5a3a9ff642d5cf16a45e54099f989a
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -66,11 +66,12 @@ def record_log_softmax(x: _rt.Dynamic, axis: int, dtype: _rt.DTypeLike, out: _rt
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     grad = _call.operand(1)
     x = _call.operand(0)
     z = x - _call.detached(_call.max(x))
-    _1 = _ok.exp(z)
-    top = _ok.where(z == 0.0, _call.number(1.0), 0.0)
+    _1 = _ops.exp(z)
+    top = _ops.where(z == 0.0, _call.number(1.0), 0.0)
     _2 = _call.sum(_1 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
     return grad - _1 * (_call.sum(grad) / (1.0 + _2))
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/log_softmax_backward_from_output schema_version=1 generator_version=1
 # schema_sha256=fcba0c3e190a5b65bfc8335b6fe29021a355006e97a6048d4d38862d3bbb321f
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -75,21 +75,23 @@ def record_log_softmax_backward_from_output(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     y = _call.operand(0)
     grad = _call.operand(1)
     upstream = _call.operand(2)
-    _1 = _ok.exp(y)
-    _2 = (_ok.abs(_call.sum(grad)) == _rt.INF) & (_1 == 0.0)
-    _3 = _call.max(_ok.where(_2, _call.number(0.0), 1.0))
-    _4 = _ok.where(_3 > 0.0, grad, _call.detached(grad))
-    _5 = _1 * _ok.where(_2, 0.0, _call.sum(_4)) * upstream
+    _1 = _ops.exp(y)
+    _2 = (_ops.abs(_call.sum(grad)) == _rt.INF) & (_1 == 0.0)
+    _3 = _call.max(_ops.where(_2, _call.number(0.0), 1.0))
+    _4 = _ops.where(_3 > 0.0, grad, _call.detached(grad))
+    _5 = _1 * _ops.where(_2, 0.0, _call.sum(_4)) * upstream
     return -_5
 
 
 def _gradient_of_grad(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     upstream = _call.operand(2)
     y = _call.operand(0)
-    return upstream - _call.sum(_ok.exp(y) * upstream)
+    return upstream - _call.sum(_ops.exp(y) * upstream)
 
 
 _OP = _rt.Op(

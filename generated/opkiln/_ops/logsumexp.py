@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/logsumexp schema_version=1 generator_version=1
 # schema_sha256=423924dcf1548b31438d2aa27320936d49a826aa5f1c95e81ef1f464fe0a59be
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -54,13 +54,14 @@ def record_logsumexp(x: _rt.Dynamic, axis: int, out: _rt.Dynamic) -> _rt.Dynamic
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     peak = _call.detached(_call.max(x))
-    shift = _ok.where(_ok.abs(peak) == _rt.INF, 0.0, peak)
-    _1 = _ok.exp(x - _call.detached(shift))
+    shift = _ops.where(_ops.abs(peak) == _rt.INF, 0.0, peak)
+    _1 = _ops.exp(x - _call.detached(shift))
     z = x - shift
-    top = _ok.where(z == 0.0, _call.number(1.0), 0.0)
+    top = _ops.where(z == 0.0, _call.number(1.0), 0.0)
     _2 = _call.sum(_1 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
     return _1 * (grad / (1.0 + _2))
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/max schema_version=1 generator_version=1
 # schema_sha256=d5360d1a337d90f8978189e614b048219c5787c2cdf6ad8b1170f4d59c1005bb
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -56,12 +56,13 @@ def record_max(x: _rt.Dynamic, axis: _rt.Axes, keepdims: bool, out: _rt.Dynamic)
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x == _call.max(x)
-    _2 = _ok.where(_1, _call.number(1.0), 0.0)
-    _3 = _ok.where(_call.max(_2) > 0.0, grad, _call.detached(grad))
-    return _ok.where(_1, _3 / _call.detached(_call.sum(_2)), 0.0)
+    _2 = _ops.where(_1, _call.number(1.0), 0.0)
+    _3 = _ops.where(_call.max(_2) > 0.0, grad, _call.detached(grad))
+    return _ops.where(_1, _3 / _call.detached(_call.sum(_2)), 0.0)
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/min schema_version=1 generator_version=1
 # schema_sha256=79dc097fbcefd5dfe6ca474e107387f71131b25317029e1bbd05de0303bbd31d
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -56,12 +56,13 @@ def record_min(x: _rt.Dynamic, axis: _rt.Axes, keepdims: bool, out: _rt.Dynamic)
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x == _call.min(x)
-    _2 = _ok.where(_1, _call.number(1.0), 0.0)
-    _3 = _ok.where(_call.max(_2) > 0.0, grad, _call.detached(grad))
-    return _ok.where(_1, _3 / _call.detached(_call.sum(_2)), 0.0)
+    _2 = _ops.where(_1, _call.number(1.0), 0.0)
+    _3 = _ops.where(_call.max(_2) > 0.0, grad, _call.detached(grad))
+    return _ops.where(_1, _3 / _call.detached(_call.sum(_2)), 0.0)
 
 
 _OP = _rt.Op(

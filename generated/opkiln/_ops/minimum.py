@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/minimum schema_version=1 generator_version=1
 # schema_sha256=28ff360073fc00764eb55a4c2de2c45e477298dfeccd918a8b2ee8954cf08443
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -54,23 +54,25 @@ def record_minimum(x: _rt.Dynamic, y: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dyna
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     y = _call.operand(1)
     grad = _call.operand(2)
     _1 = x > y
-    _2 = _call.detached(_ok.where(x == y, _call.number(0.5), 1.0))
-    _3 = _2 * _ok.where(_1, _call.detached(grad), grad)
-    return _ok.where(_1, 0.0, _3)
+    _2 = _call.detached(_ops.where(x == y, _call.number(0.5), 1.0))
+    _3 = _2 * _ops.where(_1, _call.detached(grad), grad)
+    return _ops.where(_1, 0.0, _3)
 
 
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     y = _call.operand(1)
     grad = _call.operand(2)
     _1 = x < y
-    _2 = _call.detached(_ok.where(x == y, _call.number(0.5), 1.0))
-    _3 = _2 * _ok.where(_1, _call.detached(grad), grad)
-    return _ok.where(_1, 0.0, _3)
+    _2 = _call.detached(_ops.where(x == y, _call.number(0.5), 1.0))
+    _3 = _2 * _ops.where(_1, _call.detached(grad), grad)
+    return _ops.where(_1, 0.0, _3)
 
 
 _OP = _rt.Op(

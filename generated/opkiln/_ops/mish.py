@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/mish schema_version=1 generator_version=1
 # schema_sha256=c9c8da445ca82fb99b0f8fda5ecb83e9412466399a2af241381ef94f684ff90d
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -48,6 +48,7 @@ def record_mish(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x > 21.0
@@ -56,25 +57,27 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _4 = _3 & _2
     _5 = _3 & ~_2
     _6 = _call.detached(x)
-    _7 = _ok.exp(_ok.where(_5 | _4, x, _6))
+    _7 = _ops.exp(_ops.where(_5 | _4, x, _6))
     _8 = _7 * (_7 + 2.0)
-    _9 = _ok.where(_4, _8, _call.detached(_8))
+    _9 = _ops.where(_4, _8, _call.detached(_8))
     _10 = 1.0 / (_8 + 2.0)
     _11 = _call.detached(_10)
-    _12 = _ok.where(_2, _9 * _ok.where(_4, _10, _11), 1.0 - 2.0 * _ok.where(_5, _10, _11))
-    _13 = (_8 + _7 * _7) * _10
-    _14 = _13 * _10
-    _15 = _call.detached(_14)
-    _16 = _ok.where(_4, _13, _call.detached(_13)) - _ok.where(_4, _14, _15) * _9
-    _17 = _ok.where(_2, _16, _ok.where(_5, _14, _15) * 2.0)
-    e = _ok.exp(x)
+    _12 = _9 * _ops.where(_4, _10, _11)
+    _13 = 1.0 - 2.0 * _ops.where(_5, _10, _11)
+    _14 = (_8 + _7 * _7) * _10
+    _15 = _14 * _10
+    _16 = _call.detached(_15)
+    _17 = _ops.where(_4, _14, _call.detached(_14)) - _ops.where(_4, _15, _16) * _9
+    _18 = _ops.where(_2, _17, _ops.where(_5, _15, _16) * 2.0)
+    e = _ops.exp(x)
     n = e * (e + 2.0)
     r = 1.0 / (n + 2.0)
-    _18 = (n + e * e) * r
-    _19 = _18 * r
-    _20 = _ok.where(_2, _18 - _19 * n, _19 * 2.0) == 0.0
-    _21 = _ok.where((_ok.abs(x) == _rt.INF) & _20, 0.0, _ok.where(_1, _6, x))
-    return _ok.where(_1, 1.0, _12 + _17 * _21) * grad
+    _19 = (n + e * e) * r
+    _20 = _19 * r
+    _21 = _ops.where(_2, _19 - _20 * n, _20 * 2.0) == 0.0
+    _22 = _ops.where((_ops.abs(x) == _rt.INF) & _21, 0.0, _ops.where(_1, _6, x))
+    _23 = _ops.where(_1, 1.0, _ops.where(_2, _12, _13) + _18 * _22)
+    return _23 * grad
 
 
 _OP = _rt.Op(

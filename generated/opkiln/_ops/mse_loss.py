@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/mse_loss schema_version=1 generator_version=1
 # schema_sha256=718e98f049c4adbd01e6cc263eb7e1db550d22e223313df05d127a22e12c383e
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -61,23 +61,26 @@ def record_mse_loss(x: _rt.Dynamic, target: _rt.Dynamic, reduction: str, out: _r
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     target = _call.operand(1)
     _1 = _call.given(3)
     grad = _call.operand(2)
     count = _call.operand(3)
-    _2 = _ok.where(_1, grad, _call.detached(grad)) / count
-    return 2.0 * (x - target) * _ok.where(_1, _2, grad)
+    _2 = _ops.where(_1, grad, _call.detached(grad)) / count
+    return 2.0 * (x - target) * _ops.where(_1, _2, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     target = _call.operand(1)
     _1 = _call.given(3)
     grad = _call.operand(2)
     count = _call.operand(3)
-    _2 = _ok.where(_1, grad, _call.detached(grad)) / count
-    return -(2.0 * (x - target) * _ok.where(_1, _2, grad))
+    _2 = _ops.where(_1, grad, _call.detached(grad)) / count
+    _3 = 2.0 * (x - target) * _ops.where(_1, _2, grad)
+    return -_3
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/ndtr schema_version=1 generator_version=1
 # schema_sha256=5ae7874d920d11f73d7264441286e84fc59529ef6ac30c89f072bbe33c85d887
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,11 +43,12 @@ def record_ndtr(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = -0.5 * _ok.pow(_ok.clip(x, -40.0, 40.0), 2.0)
-    _2 = _ok.exp(_1) / 2.5066282746310002
-    _3 = _ok.where((x >= -40.0) & (x <= 40.0), _2, _call.detached(_2))
+    _1 = -0.5 * _ops.pow(_ops.clip(x, -40.0, 40.0), 2.0)
+    _2 = _ops.exp(_1) / 2.5066282746310002
+    _3 = _ops.where((x >= -40.0) & (x <= 40.0), _2, _call.detached(_2))
     return _3 * grad
 
 

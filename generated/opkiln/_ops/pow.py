@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/pow schema_version=1 generator_version=1
 # schema_sha256=d99a1260220944ae2810858951730dc50689ec5372aa68a94528fc1bb2def0cd
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -54,33 +54,35 @@ def record_pow(x: _rt.Dynamic, y: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     y = _call.operand(1)
     x = _call.operand(0)
     grad = _call.operand(2)
     _1 = y != 0.0
     _2 = _call.detached(y)
-    _3 = _ok.where(_1, y, _2)
-    _4 = _ok.where(_1, x, _call.detached(x))
+    _3 = _ops.where(_1, y, _2)
+    _4 = _ops.where(_1, x, _call.detached(x))
     _5 = (y < 0.5) & ((x > 0.0) & (x < _rt.INF))
-    _6 = _ok.where(_5, _3, _ok.where(_1 & ~_5, y, _2) - 1.0)
-    _7 = _3 * _ok.pow(_4, _6) / _ok.where(_5, _4, 1.0)
-    _8 = _7 * _ok.where(_1, grad, _call.detached(grad))
-    return _ok.where(_1, _8, 0.0)
+    _6 = _ops.where(_5, _3, _ops.where(_1 & ~_5, y, _2) - 1.0)
+    _7 = _3 * _ops.pow(_4, _6) / _ops.where(_5, _4, 1.0)
+    _8 = _7 * _ops.where(_1, grad, _call.detached(grad))
+    return _ops.where(_1, _8, 0.0)
 
 
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     y = _call.operand(1)
     grad = _call.operand(2)
     _1 = (x != 0.0) | (y < 0.0)
-    _2 = _ok.where(_1, x, _call.detached(x))
+    _2 = _ops.where(_1, x, _call.detached(x))
     _3 = x > 0.0
     _4 = _call.detached(y)
-    _5 = _ok.where(_3, 0.5 * _ok.where(_1 & _3, y, _4), _ok.where(_1, y, _4))
-    _6 = _ok.pow(_2, _5)
-    _7 = _ok.where(_3, _ok.where(_1, _6, _call.detached(_6)), 1.0)
-    _8 = _6 * _ok.log(_2) * _7 * _ok.where(_1, grad, _call.detached(grad))
-    return _ok.where(_1, _8, 0.0)
+    _5 = _ops.where(_3, 0.5 * _ops.where(_1 & _3, y, _4), _ops.where(_1, y, _4))
+    _6 = _ops.pow(_2, _5)
+    _7 = _ops.where(_3, _ops.where(_1, _6, _call.detached(_6)), 1.0)
+    _8 = _6 * _ops.log(_2) * _7 * _ops.where(_1, grad, _call.detached(grad))
+    return _ops.where(_1, _8, 0.0)
 
 
 _OP = _rt.Op(

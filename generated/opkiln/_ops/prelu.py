@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/prelu schema_version=1 generator_version=1
 # schema_sha256=62d29b48025a0e94a8339b1a16d9586b25be786bfe51610d0c66cdfbbee467bb
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -54,18 +54,21 @@ def record_prelu(x: _rt.Dynamic, weight: _rt.Dynamic, out: _rt.Dynamic) -> _rt.D
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     weight = _call.operand(1)
     grad = _call.operand(2)
-    return _ok.where(x >= 0.0, 1.0, weight) * grad
+    return _ops.where(x >= 0.0, 1.0, weight) * grad
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(2)
     _1 = x >= 0.0
-    _2 = _ok.where(_1, _call.detached(x), x) * _ok.where(_1, _call.detached(grad), grad)
-    return _ok.where(_1, 0.0, _2)
+    _2 = _ops.where(_1, _call.detached(x), x)
+    _3 = _ops.where(_1, _call.detached(grad), grad)
+    return _ops.where(_1, 0.0, _2 * _3)
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/relu schema_version=1 generator_version=1
 # schema_sha256=5c4ce65f9878978fb092ef45f619223f0b3dba9d9eef5025bd50026c6481d670
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_relu(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.where(x <= 0.0, 0.0, grad)
+    return _ops.where(x <= 0.0, 0.0, grad)
 
 
 _OP = _rt.Op(

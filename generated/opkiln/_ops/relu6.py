@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/relu6 schema_version=1 generator_version=1
 # schema_sha256=24fd2b3574c9ab83c9d7c36e31cfb1488ebc035512b3d449d03d32be66d2e58a
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_relu6(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.where(~(x <= 0.0) & ~(x >= 6.0), grad, 0.0)
+    return _ops.where(~(x <= 0.0) & ~(x >= 6.0), grad, 0.0)
 
 
 _OP = _rt.Op(

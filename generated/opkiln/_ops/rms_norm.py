@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/rms_norm schema_version=1 generator_version=1
 # schema_sha256=eba223857d4eccd621fb7cd06fcd41815aeb0071c483373c439066e675f233cc
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -70,22 +70,24 @@ def record_rms_norm(x: _rt.Dynamic, weight: _rt.Dynamic, eps: float, out: _rt.Dy
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     width = _call.width()
     eps = _call.param(0)
     weight = _call.operand(1)
     grad = _call.operand(2)
-    scale = _ok.rsqrt(_call.sum(x * x) / width + eps)
+    scale = _ops.rsqrt(_call.sum(x * x) / width + eps)
     _1 = 1.0 / width * (-0.5 * scale * scale * scale) * _call.sum(x * weight * grad)
     return scale * weight * grad + (x + x) * _1
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     width = _call.width()
     eps = _call.param(0)
     grad = _call.operand(2)
-    scale = _ok.rsqrt(_call.sum(x * x) / width + eps)
+    scale = _ops.rsqrt(_call.sum(x * x) / width + eps)
     return x * scale * grad
 
 

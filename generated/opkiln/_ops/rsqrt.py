@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/rsqrt schema_version=1 generator_version=1
 # schema_sha256=3f7b28fd5d80989716bebd91f5ed623839680d49d79506611bb8024069f652fd
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_rsqrt(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _ok.rsqrt(x)
+    _1 = _ops.rsqrt(x)
     return -0.5 * _1 * _1 * _1 * grad
 
 

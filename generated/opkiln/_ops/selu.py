@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/selu schema_version=1 generator_version=1
 # schema_sha256=17aedf6d84223d56d4cf186975a26b711de2f81351cba3ccf8a7fd5905636812
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,11 +43,13 @@ def record_selu(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x > 0.0
-    _2 = _ok.exp(_ok.where(_1, _call.detached(x), x)) * 1.7580993408473768
-    return _ok.where(_1, 1.0507009873554805, _2) * grad
+    _2 = _ops.exp(_ops.where(_1, _call.detached(x), x))
+    _3 = _ops.where(_1, 1.0507009873554805, _2 * 1.7580993408473768)
+    return _3 * grad
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/sigmoid schema_version=1 generator_version=1
 # schema_sha256=f0e2491a5487ff83d8da902aad6da574b0395683781c015ce9cf7951f4d0c215
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_sigmoid(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.sigmoid(x) * _ok.sigmoid(-x) * grad
+    return _ops.sigmoid(x) * _ops.sigmoid(-x) * grad
 
 
 _OP = _rt.Op(

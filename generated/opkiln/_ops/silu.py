@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/silu schema_version=1 generator_version=1
 # schema_sha256=18f0a38b1c8ff0ebe143a59a3e6718df390f50d18b4fa9c4ed0a69c63ca3048c
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,11 +43,12 @@ def record_silu(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _ok.sigmoid(x)
-    _2 = _1 * _ok.sigmoid(-x)
-    _3 = _ok.where((_ok.abs(x) == _rt.INF) & (_2 == 0.0), 0.0, x)
+    _1 = _ops.sigmoid(x)
+    _2 = _1 * _ops.sigmoid(-x)
+    _3 = _ops.where((_ops.abs(x) == _rt.INF) & (_2 == 0.0), 0.0, x)
     return (_1 + _2 * _3) * grad
 
 

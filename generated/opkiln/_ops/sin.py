@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/sin schema_version=1 generator_version=1
 # schema_sha256=9238b6f7ec8492b82bc27a13b9106b05fa4550b3c4d02de6e4a2dabb685095c7
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_sin(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return _ok.cos(x) * grad
+    return _ops.cos(x) * grad
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/softmax schema_version=1 generator_version=1
 # schema_sha256=a5554aa94eaff28135b5f396bd818a3bf77b23e101370e2e53a5c74a69c6b96b
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -57,9 +57,10 @@ def record_softmax(x: _rt.Dynamic, axis: int, dtype: _rt.DTypeLike, out: _rt.Dyn
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    e = _ok.exp(x - _call.detached(_call.max(x)))
+    e = _ops.exp(x - _call.detached(_call.max(x)))
     _1 = 1.0 / _call.sum(e)
     return e * _1 * grad - e * (_1 * _1 * _call.sum(e * grad))
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/softplus schema_version=1 generator_version=1
 # schema_sha256=f7c82e7211f49f9e06e5d9e5c52c77c9ce191ddb2f3e339eaf5944d9e4c93980
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -53,12 +53,13 @@ def record_softplus(x: _rt.Dynamic, beta: float, out: _rt.Dynamic) -> _rt.Dynami
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     beta = _call.param(0)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = beta * x > 40.0
-    _2 = _ok.sigmoid(beta * _ok.where(_1, _call.detached(x), x))
-    return _ok.where(_1, 1.0, _2) * grad
+    _2 = _ops.sigmoid(beta * _ops.where(_1, _call.detached(x), x))
+    return _ops.where(_1, 1.0, _2) * grad
 
 
 _check_beta = _rt.limit("softplus", "beta", "beta != 0", lambda beta: beta != 0)

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/softsign schema_version=1 generator_version=1
 # schema_sha256=00d23694986c76b627fa689dbbddacde1e59fba43594f75c900f04771eea77bd
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -46,18 +46,19 @@ def record_softsign(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _ok.abs(x)
+    _1 = _ops.abs(x)
     _2 = _1 < 1.0
     r = 1.0 / (1.0 + _1)
-    _3 = _call.detached(_ok.sign(x))
+    _3 = _call.detached(_ops.sign(x))
     _4 = _3 * r * r
     _5 = _call.detached(_4)
-    _6 = _ok.where(_2, _4, _5) * _ok.where(_2, x, _call.detached(x))
-    _7 = _ok.where(_2, r, _call.detached(r)) - _6
-    _8 = _ok.where(_2, _5, _4) * _3
-    return _ok.where(_2, _7, _8) * grad
+    _6 = _ops.where(_2, _4, _5) * _ops.where(_2, x, _call.detached(x))
+    _7 = _ops.where(_2, r, _call.detached(r)) - _6
+    _8 = _ops.where(_2, _5, _4) * _3
+    return _ops.where(_2, _7, _8) * grad
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/sqrt schema_version=1 generator_version=1
 # schema_sha256=e63d1b97bb34f3a2ab9dd3f3ce0ce45c94a1101db9ed709c009391e3b9e54450
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,9 +43,10 @@ def record_sqrt(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    return 0.5 / _ok.sqrt(x) * grad
+    return 0.5 / _ops.sqrt(x) * grad
 
 
 _OP = _rt.Op(

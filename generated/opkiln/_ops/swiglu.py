@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/swiglu schema_version=1 generator_version=1
 # schema_sha256=3f85ed814b6c8a8dcd700559e1797e30e4db1c999da95d292030d6e5c5484ffa
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -54,22 +54,24 @@ def record_swiglu(gate: _rt.Dynamic, up: _rt.Dynamic, out: _rt.Dynamic) -> _rt.D
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
     up = _call.operand(1)
     grad = _call.operand(2)
-    _1 = _ok.sigmoid(gate)
-    _2 = _1 * _ok.sigmoid(-gate)
-    _3 = _ok.where((_ok.abs(gate) == _rt.INF) & (_2 == 0.0), 0.0, gate)
+    _1 = _ops.sigmoid(gate)
+    _2 = _1 * _ops.sigmoid(-gate)
+    _3 = _ops.where((_ops.abs(gate) == _rt.INF) & (_2 == 0.0), 0.0, gate)
     _4 = _1 + _2 * _3
-    _5 = _ok.where((_ok.abs(up) == _rt.INF) & (_4 == 0.0), 0.0, up)
+    _5 = _ops.where((_ops.abs(up) == _rt.INF) & (_4 == 0.0), 0.0, up)
     return _4 * _5 * grad
 
 
 def _gradient_of_up(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
     grad = _call.operand(2)
-    _1 = _ok.sigmoid(gate)
-    _2 = _ok.where((_ok.abs(gate) == _rt.INF) & (_1 == 0.0), 0.0, gate)
+    _1 = _ops.sigmoid(gate)
+    _2 = _ops.where((_ops.abs(gate) == _rt.INF) & (_1 == 0.0), 0.0, gate)
     return _2 * _1 * grad
 
 

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/tanh schema_version=1 generator_version=1
 # schema_sha256=d60bc4d1c8bbe073fe08ed2ab568e066b03ce9837ef125379c7bece26eedb9bf
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -43,10 +43,11 @@ def record_tanh(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = 2.0 * x
-    return 4.0 * (_ok.sigmoid(_1) * _ok.sigmoid(-_1)) * grad
+    return 4.0 * (_ops.sigmoid(_1) * _ops.sigmoid(-_1)) * grad
 
 
 _OP = _rt.Op(

@@ -2,7 +2,7 @@
 # schema=ml_training.json#/ops/where schema_version=1 generator_version=1
 # schema_sha256=3f46071aaf14e67d74fee1839f1dde1047ddab12c54dc845694a642cd72f9995
 # mypy: no-warn-return-any
-import opkiln as _ok
+import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -71,15 +71,17 @@ def _gradient_of_condition(_call: _rt.Recomputation) -> _rt.Dynamic:
 
 
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     condition = _call.operand(0)
     grad = _call.operand(3)
-    return _ok.where(condition != 0.0, grad, 0.0)
+    return _ops.where(condition != 0.0, grad, 0.0)
 
 
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
+    _ops = _call.ops(_opkiln)
     condition = _call.operand(0)
     grad = _call.operand(3)
-    return _ok.where(condition != 0.0, 0.0, grad)
+    return _ops.where(condition != 0.0, 0.0, grad)
 
 
 _OP = _rt.Op(

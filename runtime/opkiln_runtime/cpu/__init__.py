@@ -1,6 +1,6 @@
-"""The CPU launcher."""
+"""The CPU backend."""
 
-from .launch import kept_plan, launch
+from .launch import prepare
 from .settings import cpu_info, get_num_threads, release_memory, set_num_threads
 
-__all__ = ["cpu_info", "get_num_threads", "kept_plan", "launch", "release_memory", "set_num_threads"]
+__all__ = ["cpu_info", "get_num_threads", "prepare", "release_memory", "set_num_threads"]

@@ -1,92 +1,66 @@
-"""Plans a call on NumPy arrays and has the launcher carry it out."""
-
-from __future__ import annotations
+"""Compiles a job for the CPU, and packs it for the C++ launcher."""
 
 import contextlib
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from ..dtypes import DType
-from ..job import Job, Source, keep_plan
-from . import compiler, native
+from ..executable import Executable
+from ..job import Job
+from ..kernel import Source
+from . import compiler, native, structs
 from .processor import instruction_set
 from .tiling import Variant, round_up, tile
 
-if TYPE_CHECKING:
-    from ..kernel import Kernel
 
-
-def launch(
-    kernel: Kernel,
-    operands: tuple[Any, ...],
-    params: tuple[float, ...],
-    outs: tuple[Any, ...],
-    options: Mapping[str, Any],
-) -> tuple[Any, ...]:
-    """Runs a kernel on plain arguments. Gives a result or None for each of `outs`."""
-    out = None if all(array is None for array in outs) else outs if kernel.writes > 1 else outs[0]
-    plan = None
-    if native.loaded is None:
-        plan = _plan_while_loading(kernel.job(operands, outs, options), options)
-    launcher = native.loaded
-    key = launcher.key(operands, out, **options)
-    plan = plan or kernel.plans.get(key) or make_plan(kernel.job(operands, outs, options), options)
-    if key is not None and key not in kernel.plans:
-        keep_plan(kernel.plans, key, plan)
-        kernel.run = launcher.bind((kernel.plans, kernel.general))
-    results = launcher.execute(plan, operands, params, out)
-    if type(results) is int:
-        raise kernel.bad_index(results, operands, params, options)
-    return results if kernel.writes > 1 else (results,)
-
-
-def kept_plan(
-    kernel: Kernel, operands: tuple[Any, ...], out: Any, options: Mapping[str, Any]
-) -> bytes | None:
-    """The plan of a call that has just been made, for another way in than `kernel.run`."""
-    entry = native.loaded and kernel.plans.get(native.loaded.key(operands, out, **options))
-    return entry[0] if entry else None
-
-
-def _plan_while_loading(job: Job, options: Mapping[str, Any]) -> tuple[Any, ...]:
-    """With an empty cache, the launcher and the first kernel compile side by side."""
-
-    def load_early() -> None:
-        with contextlib.suppress(Exception):  # the second try reports it
-            native.load()
-
-    threading.Thread(target=load_early).start()
-    plan = make_plan(job, options)
-    native.load()
-    return plan
-
-
-def make_plan(job: Job, options: Mapping[str, Any]) -> tuple[bytes, tuple[DType | None, ...], object]:
-    """A job as `plans::Plan` in launcher/plans.h has it, with the kernels that it needs compiled."""
-    steps = [step for loop in job.loops if (step := tile(job, loop, instruction_set().vector_bytes))]
-    words: list[int] = []
-    for buffer in job.results:
-        words += [buffer.bytes, len(buffer.shape), *buffer.shape, *buffer.strides] if buffer else [-1, 0]
-    temporary_bytes = 0
-    for buffer in job.temporaries:
-        words.append(temporary_bytes)
-        temporary_bytes += round_up(buffer.bytes, 64)
-    for step in steps:
-        words += [entry_point(step.source, step.variant), _copier() if step.stages else 0, *step.words]
-    head = [len(job.presets), len(job.results), len(job.temporaries), len(steps), temporary_bytes]
-    head.append(max((step.scratch_bytes for step in steps), default=0))
-    head.append(max((step.threads for step in steps), default=1))
-    head += [any(step.is_long for step in steps), job.allows_in_place]
+def prepare(job: Job) -> Executable:
+    if native.loaded is None:  # with an empty cache, the launcher and the first kernel compile side by side
+        threading.Thread(target=_load_early).start()
     try:
-        packed = struct.pack(f"{len(head)}q{len(job.presets)}d{len(words)}q", *head, *job.presets, *words)
+        return _Packed(_pack(job))
     except struct.error:
         raise MemoryError("the result is too large for any machine") from None
-    return packed, tuple(buffer and buffer.dtype for buffer in job.results), options
+
+
+def _load_early() -> None:
+    with contextlib.suppress(Exception):  # the caller's own try reports it
+        native.load()
+
+
+class _Packed:
+    workspace_bytes = 0  # the launcher takes its own from the pool
+
+    def __init__(self, packed: bytes) -> None:
+        self.native: bytes | None = packed
+
+    def run(self, values: list[int | float], params: Sequence[float], stream: int | None) -> int | None:
+        return native.loaded.execute(self.native, tuple(values), tuple(params))
+
+
+def _pack(job: Job) -> bytes:
+    """The job as `jobs::Job` in launcher/jobs.h has it."""
+    steps = [step for loop in job.loops if (step := tile(job, loop, instruction_set().vector_bytes))]
+    offsets = list(accumulate((round_up(layout.bytes, 64) for layout in job.temporaries), initial=0))
+    head = structs.Job(
+        reads=len(job.defaults),
+        writes=len(job.results),
+        temporaries=len(job.temporaries),
+        steps=len(steps),
+        temporary_bytes=offsets.pop(),
+        scratch_bytes=max((step.head.scratch_bytes for step in steps), default=0),
+        threads=max((step.head.threads for step in steps), default=1),
+        is_long=any(step.is_long for step in steps),
+    )
+    packed = structs.pack(head) + struct.pack(f"{len(job.defaults)}d", *job.defaults) + structs.pack(offsets)
+    for step in steps:
+        is_staged = any(operand.stage >= 0 for operand in step.operands)
+        kernel, copy = entry_point(step.source, step.variant), _copier() if is_staged else 0
+        packed += structs.pack(step.head._replace(kernel=kernel, copy=copy), *step.operands, *step.grids)
+    return packed
 
 
 @cache

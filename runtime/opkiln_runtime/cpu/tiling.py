@@ -8,7 +8,9 @@ import math
 from typing import NamedTuple
 
 from ..dtypes import c_name
-from ..job import FOLD, Job, Loop, Source, View
+from ..job import FOLD, Job, Loop, View
+from ..kernel import Source
+from . import structs
 
 _TILE = 8192  # elements; a tile of each operand fits the first-level cache
 # Along a short row, each reduction ends in a slow sum over the lanes. So up to this width for each
@@ -37,10 +39,9 @@ class Variant(NamedTuple):
 class Step(NamedTuple):
     source: Source
     variant: Variant
-    words: list[int]  # `steps::Step` in launcher/steps.h, without its two functions
-    stages: bool  # some operand is copied through scratch memory
-    scratch_bytes: int
-    threads: int
+    head: structs.Step
+    operands: list[structs.Operand]
+    grids: list[list[int]]  # the grid's shape, and each operand's strides over it
     is_long: bool  # worth releasing the GIL for
 
 
@@ -74,12 +75,11 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
 
     length, lines = size if across else size[::-1]
     scratch = loop.source.entry.keeps * vector_bytes * (lines if across else -(-length // lanes))
-    words: list[int] = []
+    packed: list[structs.Operand] = []
     streamed: list[int] = []
-    stages = False
     for place, operand in enumerate(operands):
         if operand is None:
-            words += [-1, 0, 0, 0, -1, 0, 0]
+            packed.append(structs.Operand())
             continue
         view, mode, line, item, _ = operand
         item_size, stage, pitch = view.dtype.itemsize, -1, 0
@@ -87,29 +87,30 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
             # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
             stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) | 64
             scratch = stage + pitch * (lines if line else 1)
-            stages = True
         streams = mode == "VECTOR" and place >= loop.source.reads and not across
-        streamed += [item_size * math.prod(loop.shape) if stage < 0 else 0] * streams
-        words += [view.slot, item_size, line, item, stage, pitch if line else 0, streams]
-    for steps in (grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)):
-        words += steps
+        if streams:
+            streamed.append(item_size * math.prod(loop.shape) if stage < 0 else 0)
+        packed.append(structs.Operand(view.slot, item_size, line, item, stage, pitch if line else 0, streams))
 
     tiles, nanoseconds = math.prod(grid), _nanoseconds(loop)
-    threads = max(1, min(tiles, int(nanoseconds / _NANOSECONDS_A_THREAD)))
-    scratch = round_up(scratch, 128)
-    head = [len(operands), loop.source.reads, len(grid), tiles, threads, scratch, rows, width, *size, across]
-    modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
-    variant = Variant(c_name(loop.real), across, modes)
-    is_long = nanoseconds > _NANOSECONDS_A_THREAD
-    return Step(
-        loop.source,
-        variant,
-        [*head, min(streamed, default=0) >= _STREAM_BYTES, *words],
-        stages,
-        scratch,
-        threads,
-        is_long,
+    head = structs.Step(
+        operand_count=len(operands),
+        read_count=loop.source.reads,
+        rank=len(grid),
+        tiles=tiles,
+        threads=max(1, min(tiles, int(nanoseconds / _NANOSECONDS_A_THREAD))),
+        scratch_bytes=round_up(scratch, 128),
+        rows=rows,
+        width=width,
+        tile_rows=size[0],
+        tile_width=size[1],
+        across=across,
+        stream=min(streamed, default=0) >= _STREAM_BYTES,
     )
+    modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
+    grids = [grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)]
+    variant = Variant(c_name(loop.real), across, modes)
+    return Step(loop.source, variant, head, packed, grids, is_long=nanoseconds > _NANOSECONDS_A_THREAD)
 
 
 def _nanoseconds(loop: Loop) -> float:

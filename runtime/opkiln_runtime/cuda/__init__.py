@@ -1,8 +1,6 @@
-"""The CUDA launcher. Importing it imports neither CuPy nor NVRTC."""
+"""The CUDA backend. Importing it imports neither CuPy nor NVRTC."""
 
-from .alignment import aligned, assign
-from .devices import allocator, choose_device, describe, upload
-from .launch import launch
-from .scatter import scatter_add
+from .devices import choose_device, describe
+from .plans import prepare
 
-__all__ = ["aligned", "allocator", "assign", "choose_device", "describe", "launch", "scatter_add", "upload"]
+__all__ = ["choose_device", "describe", "prepare"]

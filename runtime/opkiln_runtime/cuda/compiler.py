@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import cache as kernel_cache
 from ..cache import CompileError
-from ..job import Source
+from ..kernel import Source
 from .geometry import Variant
 
 OLDEST_ARCH = 75

@@ -1,23 +1,11 @@
 """Finds CuPy and the GPUs, and gets memory and kernels onto them."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..hints import Array
 from . import compiler
-from .alignment import aligned
 from .geometry import Hardware
-
-# Where temporaries come from, if not from CuPy: (bytes, device) -> (an address that is a multiple of 16, its
-# owner). The owner is dropped once the launches are queued, so reuse must be ordered on the current stream.
-allocator: ContextVar[Callable[[int, int], tuple[int, object]] | None] = ContextVar(
-    "opkiln_cuda_allocator", default=None
-)
 
 _RESERVED_SHARED_BYTES = 1024  # which some GPUs count against a kernel
 _STUB_DRIVER = 34  # cudaErrorStubLibrary
@@ -61,15 +49,6 @@ def choose_device(number: int | None) -> int:
     return number
 
 
-def upload(array: Array, device: int) -> Array:
-    """A copy on a GPU of an array on the host or on another GPU."""
-    cupy = load_cupy()
-    with cupy.cuda.Device(device):
-        if isinstance(array, np.ndarray):
-            return cupy.array(array.astype(array.dtype.type, copy=False))
-        return aligned(array).copy()
-
-
 @cache
 def hardware(device: int) -> Hardware:
     facts = load_cupy().cuda.runtime.getDeviceProperties(device)
@@ -85,7 +64,7 @@ def hardware(device: int) -> Hardware:
 
 @cache
 def function(cubin: Path, name: str, device: int) -> Any:
-    """A kernel on the current device, which is `device`. It takes (grid, block, arguments, shared bytes)."""
+    """A kernel on `device`, which is current. It takes (grid, block, arguments, shared bytes, stream)."""
     kernel = load_cupy().RawModule(path=str(cubin)).get_function(name)
     kernel.max_dynamic_shared_size_bytes = hardware(device).shared_bytes
     return kernel.kernel

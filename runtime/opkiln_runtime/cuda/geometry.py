@@ -6,13 +6,15 @@ and the use of shared memory are all told to the kernel as it is launched (inclu
 
 import math
 import struct
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..description import Input
+from ..buffers import Layout
+from ..description import Kind
 from ..dtypes import c_name
-from ..job import FOLD, Buffer, Job, Loop, Source, View
+from ..job import FOLD, Job, Loop, View
+from ..kernel import Source
 
 WARP = 32
 _MOST_THREADS = 512  # the kernels' launch bounds
@@ -92,11 +94,10 @@ def _power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def steps(
-    job: Job, reads: Sequence[Input], hardware: Hardware, misaligned: Container[int] = ()
-) -> list[Step]:
+def steps(job: Job, hardware: Hardware, misaligned: Container[int] = ()) -> list[Step]:
     """The job's kernels in order. `misaligned` has the slots whose address is no multiple of 16."""
-    weights = {slot for slot, role in enumerate(reads) if role.kind in ("weight", "channel")}
+    reads = job.space.kernel.reads
+    weights = {slot for slot, read in enumerate(reads) if read.kind in (Kind.WEIGHT, Kind.CHANNEL)}
     # Sums add their second stage to `job.loops` on the way.
     planned = (_Planner(job, loop, hardware, misaligned, weights).step() for loop in job.loops)
     return [step for step in planned if step]
@@ -273,7 +274,7 @@ class _Planner:
         partials = None
         if len(stages) > 1:
             count = self._blocks(block) * block.rows * self.passes * self.terms * splits
-            partials = self.job.temporary(Buffer((count,), (loop.real.itemsize,), loop.real))
+            partials = self.job.temporary(Layout((count,), (loop.real.itemsize,), loop.real))
         operands = tuple(
             (c_name(view.dtype) if view else "float", mode)
             for view, mode in zip(views, self.modes, strict=True)

@@ -1,78 +1,73 @@
-"""A job made ready for one device: all that is left for each call is to allocate, pack and launch."""
+"""A job compiled for one GPU. All that is left for each call is to pack its arguments and launch."""
 
 import operator
 import struct
 from collections.abc import Callable, Container, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..description import Input
-from ..hints import Array
-from ..job import Buffer, Job, Source, dense_strides
+from ..executable import Executable
+from ..job import Job
+from ..kernel import Source
 from . import compiler, devices, geometry
 
 _ALIGNMENT = 256
 
 
-class Plan:
-    def __init__(self, job: Job, reads: Sequence[Input], device: int, misaligned: Container[int]) -> None:
+class _RawStream(NamedTuple):
+    ptr: int  # all that CuPy reads of the stream that it launches on
+
+
+class _Step(NamedTuple):
+    function: Callable[..., None]
+    pick: Callable[[list[Any]], tuple[Any, ...]]  # its arguments, from a call's values
+    pack: Callable[..., bytes]
+    block: tuple[int]
+    shared_bytes: int
+    launches: list[tuple[tuple[int], np.void]]  # the grid and the geometry of each
+
+
+def prepare(job: Job, device: int, misaligned: Container[int]) -> Executable:
+    """`misaligned` has the slots whose address is no multiple of 16."""
+    return _Launches(job, device, misaligned)
+
+
+class _Launches:
+    native: bytes | None = None
+
+    def __init__(self, job: Job, device: int, misaligned: Container[int]) -> None:
         cupy = devices.load_cupy()
-        steps = geometry.steps(job, reads, devices.hardware(device), misaligned)
-        self.device, self.presets = device, job.presets
-        self._runtime, self._alloc = cupy.cuda.runtime, cupy.cuda.alloc
-        self._makers = [buffer and _maker(cupy, buffer) for buffer in job.results]
-        sizes = (geometry.ceil_div(buffer.bytes, _ALIGNMENT) * _ALIGNMENT for buffer in job.temporaries)
-        *self._offsets, self._temporary_bytes = accumulate(sizes, initial=0)
-        zero = len(job.presets) + len(job.results) + len(job.temporaries)
+        steps = geometry.steps(job, devices.hardware(device), misaligned)
+        self._device, self._runtime = device, cupy.cuda.runtime
+        sizes = (geometry.ceil_div(layout.bytes, _ALIGNMENT) * _ALIGNMENT for layout in job.temporaries)
+        *self._offsets, self.workspace_bytes = accumulate(sizes, initial=0)
+        zero = len(job.defaults) + len(job.results) + len(job.temporaries)
         with cupy.cuda.Device(device):
             self._steps = [_prepare(step, device, zero) for step in steps]
 
-    def execute(self, values: list[Any], params: Sequence[float], outs: Sequence[Any]) -> list[Any]:
-        """`values` has each operand's address or number, and is used up. Gives the results."""
+    def run(self, values: list[Any], params: Sequence[float], stream: int | None) -> None:
         current = self._runtime.getDevice()
-        if current != self.device:
-            self._runtime.setDevice(self.device)
+        if current != self._device:
+            self._runtime.setDevice(self._device)
             try:
-                return self.execute(values, params, outs)
+                return self.run(values, params, stream)
             finally:
                 self._runtime.setDevice(current)
 
-        results = []
-        for place, make in enumerate(self._makers):
-            result = outs[place]
-            if result is None and make:
-                result = make()
-            results.append(result)
-            values.append(0 if result is None else result.data.ptr)
         if self._offsets:
-            start, _owner = self._workspace()
+            start = values.pop() if self.workspace_bytes else 0
             values += [start + offset for offset in self._offsets]
         values.append(0)
         values += params
+        raw = None if stream is None else _RawStream(stream)
         for function, pick, pack, block, shared_bytes, launches in self._steps:
             call = np.void(pack(*pick(values)))  # which CuPy passes by value, faster than any array
-            for grid, plan in launches:
-                function(grid, block, (plan, call), shared_bytes)
-        return results
-
-    def _workspace(self) -> tuple[int, object]:
-        if not self._temporary_bytes:
-            return 0, None
-        if allocate := devices.allocator.get():
-            return allocate(self._temporary_bytes, self.device)
-        memory = self._alloc(self._temporary_bytes)
-        return memory.ptr, memory
-
-
-def _maker(cupy: Any, buffer: Buffer) -> Callable[[], Array]:
-    shape, strides, dtype = buffer
-    if not buffer.bytes or strides == dense_strides(shape, dtype.itemsize):
-        return partial(cupy.ndarray, shape, dtype)
-    size = buffer.bytes
-    return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+            for grid, shape in launches:
+                function(grid, block, (shape, call), shared_bytes, raw)
+        return None
 
 
 @cache
@@ -81,14 +76,14 @@ def _function(source: Source, variant: geometry.Variant, device: int) -> Any:
     return devices.function(cubin, compiler.kernel_name(source), device)
 
 
-def _prepare(step: geometry.Step, device: int, zero: int) -> tuple[Any, ...]:
-    """`zero` is the place of a 0 among a call's values. The params follow it."""
+def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
+    """`zero` is the index of a 0 among a call's values. The params follow it."""
     slots = [view.slot if view else zero for view in step.views]
     slots += [zero if step.partials is None else step.partials]
     slots += range(zero + 1, zero + 1 + step.source.params)
     kinds = "".join("d" if view and view.number else "Q" for view in step.views)
     call = struct.Struct(f"{kinds}Q{step.source.params}d8x")  # `Call` in include/cuda/launch.h
-    return (
+    return _Step(
         _function(step.source, step.variant, device),
         operator.itemgetter(*slots),
         call.pack,

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from .. import dtypes
-from ..arrays import is_array
+from ..arrays import aligned, is_array
 from ..dtypes import DType
 from ..hints import Array, Shape
 from . import compiler, devices
-from .alignment import aligned
 from .geometry import ceil_div
 
 _SOURCE = Path(__file__).parent.parent / "kernels" / "_cuda" / "scatter.cu"

@@ -1,9 +1,7 @@
 """The bridge to PyTorch, and the only part of the runtime that imports it.
 
-    a call (operators) -> eager: a plain autograd.Function      -> launch -> the kernel, on views (memory)
-                       -> traced or transformed: (registered) --^
-
-A small call on CPU tensors whose layout `launch` has met before goes by way of `shortcut`.
+A call is checked in operators.py. It reaches launch.py through eager.py, or through registered.py if it is
+being traced or transformed.
 
 The names below are for generated code, and stay as they are for as long as the generator's version is served.
 """

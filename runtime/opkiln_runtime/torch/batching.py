@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..arrays import Like
+from ..buffers import Like
+from ..description import Kind
 from ..kernel import Kernel
 from ..shapes import Space
 from .call import Call
@@ -68,15 +69,15 @@ def _reduced(
     kinds = [role.kind for role in kernel.reads]
     shape, real = sizes(space.unreduced(kernel.op.results[0].per_row).shape), to_torch(space.real)
     divisor: Any = 1  # of the kernel that counts, and of a sum
-    if "count" in kinds:
-        count, tensors[kinds.index("count")] = tensors[kinds.index("count")], None
+    if Kind.COUNT in kinds:
+        count, tensors[kinds.index(Kind.COUNT)] = tensors[kinds.index(Kind.COUNT)], None
         if call.reduction == "mean":
             divisor = math.prod(shape) if count is None else count
     unreduced = call._replace(reduction="none")
     if call.wanted:
-        grad = tensors[kinds.index("grad")].to(real) / divisor
-        tensors[kinds.index("grad")] = grad.reshape(size, *[1] * len(shape)).expand(size, *shape)
+        grad = tensors[kinds.index(Kind.GRAD)].to(real) / divisor
+        tensors[kinds.index(Kind.GRAD)] = grad.reshape(size, *[1] * len(shape)).expand(size, *shape)
         return op(tensors, unreduced)
     losses, *statistics = op(tensors, unreduced._replace(dtype=real))
     total = losses.reshape(size, math.prod(shape)).sum(1) / divisor
-    return [total.to(to_torch(space.dtype)) if "count" in kinds else total, *statistics]
+    return [total.to(to_torch(space.dtype)) if Kind.COUNT in kinds else total, *statistics]

@@ -7,27 +7,19 @@ A registered op costs tens of microseconds a call. These go straight to the laun
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
-from ..arrays import Like
+from ..buffers import Like
+from ..description import Kind
 from .call import describe
-from .launch import Launcher
+from .launch import TensorLauncher
 from .layout import NOT_TENSORS, PLAIN_TENSORS, Settings, to_numpy
+from .private import is_eager
 from .registered import Outline, Registered, RegisteredBackward, RegisteredForward, function_class, slots_read
 
 # Below this many elements, a backward finds its per-row statistics again faster than PyTorch allocates them.
 FEWEST_FOR_STATISTICS = 8192
 
-_thread_keys = torch._C._dispatch_tls_local_include_set
-_Keys, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
-_UNUSUAL_KEYS = ~(_Keys(_Key.BackendSelect) | _Keys(_Key.ADInplaceOrView)).raw_repr()
 _new_tuple = tuple.__new__  # skips a named tuple's own constructor, which is Python
-
-
-def is_eager() -> bool:
-    """Whether no compiler, tracer, mode or transform has to see what this thread does to tensors."""
-    return not (is_compiling() or _thread_keys().raw_repr() & _UNUSUAL_KEYS or forward_ad._current_level >= 0)
 
 
 class Eager:
@@ -42,15 +34,15 @@ class Eager:
         self._kernels, self._reads, self._counter = kernels, backward.reads, counter
         self._inputs, self._results, self._is_loss = len(op.inputs), len(op.results), op.loss
         self._savings: dict[tuple[bool, ...], tuple[tuple[bool, ...], list[int]]] = {}
-        plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
+        plain = [slot for slot, role in enumerate(op.inputs) if role.kind is Kind.PLAIN]
         self._may_be_numbers = plain if len(op.inputs) > 1 else []
         # A forward with its backward.
         self._without_statistics = forward.launcher, backward
-        self._with_statistics: tuple[Launcher, RegisteredBackward] | None = None
+        self._with_statistics: tuple[TensorLauncher, RegisteredBackward] | None = None
         if kernels.saving is not kernels.forward:
             recomputing = RegisteredBackward(kernels.backward, kernels, backward.reads, version)
             self._with_statistics = self._without_statistics
-            self._without_statistics = Launcher(kernels.forward), recomputing
+            self._without_statistics = TensorLauncher(kernels.forward), recomputing
 
         def differentiate(ctx: Any, *grads: Any) -> Any:  # compiled autograd traces functions, not methods
             return self._differentiate(ctx, *grads)
@@ -62,14 +54,13 @@ class Eager:
     def run(self, inputs: tuple[Any, ...], params: tuple[float, ...], settings: Settings) -> Any:
         if self._is_loss:
             inputs += self._count(inputs, params, settings)
-        results = self._without_statistics[0].run(inputs, params, settings)
-        return results[0] if self._results == 1 else tuple(results)
+        return self._without_statistics[0].run(inputs, params, None, settings=settings)
 
     def _count(self, inputs: tuple[Any, ...], params: tuple[float, ...], settings: Settings) -> tuple[Any]:
         """A loss's last operand."""
         if self._counter is None or settings[3] != "mean":
             return (None,)
-        return (self._counter.launcher.run(inputs, params, settings)[0],)
+        return (self._counter.launcher.run(inputs, params, None, settings=settings),)
 
     def _record(self, ctx: Any, *arguments: Any) -> Any:
         inputs, (params, settings) = arguments[:-1], arguments[-1]
@@ -79,7 +70,9 @@ class Eager:
             launcher, backward = self._with_statistics
         if self._is_loss:
             inputs += self._count(inputs, params, settings)
-        results = launcher.run(inputs, params, settings)
+        results = launcher.run(inputs, params, None, settings=settings)
+        if type(results) is not tuple:
+            results = (results,)
         saved = [*inputs, *results[self._results :]]
 
         needs = ctx.needs_input_grad
@@ -97,10 +90,10 @@ class Eager:
         if self._results == 1:
             return results[0]
         ctx.set_materialize_grads(False)
-        return tuple(results[: self._results])
+        return results[: self._results]
 
     def _plan_saving(self, needs: tuple[bool, ...]) -> tuple[tuple[bool, ...], list[int]]:
-        wanted = tuple(needs[slot] for slot in self._kernels.backward.floats)
+        wanted = tuple(needs[slot] for slot in self._kernels.backward.differentiated)
         read = slots_read(self._kernels, self._reads, wanted)
         self._savings[needs] = wanted, [slot for slot in range(self._inputs) if slot not in read]
         return self._savings[needs]
@@ -123,7 +116,9 @@ class Eager:
         if not is_direct:
             tensors, call = describe(operands[:count], [*map(float, params)], settings, wanted)
             return (*backward.input_gradients([*tensors, *operands[count:]], call), None)
-        results = backward.launcher.run(tuple(operands), params, settings, wanted)
-        for slot, grad in zip(self._kernels.backward.floats, results, strict=True):
+        results = backward.launcher.run(tuple(operands), params, None, settings=settings, wanted=wanted)
+        if type(results) is not tuple:
+            results = (results,)
+        for slot, grad in zip(self._kernels.backward.differentiated, results, strict=True):
             found[slot] = grad
         return tuple(found)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import dtypes
-from ..arrays import Like
+from ..buffers import Like
+from ..description import Kind, Reduction
 from ..dtypes import DType
 from ..kernel import Kernel
-from ..shapes import Space
+from ..shapes import Options, Space
+from . import private
 
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -20,12 +22,16 @@ NOT_TENSORS = frozenset({type(None), float, Like})  # what else an operand may b
 # A call's dim, keepdim, dtype and reduction. It is a plain tuple because every eager call makes one.
 Settings = tuple[int | tuple[int, ...] | None, bool, torch.dtype | None, str]
 Wanted = tuple[bool, ...] | None
+ELEMENTWISE: Settings = (None, False, None, Reduction.NONE.value)
 
 
-class Layout(NamedTuple):
+class ResultLayout(NamedTuple):
     shape: tuple[Any, ...]
     order: list[int]  # the axes as they lie in memory, slowest first
     dtype: torch.dtype
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
 
 @cache
@@ -39,7 +45,7 @@ def to_torch(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted) -> dict[str, Any]:
+def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted = None) -> Options:
     dim, keepdim, dtype, reduction = settings
     options: dict[str, Any] = {"axis": dim} if kernel.op.axis else {}
     if keepdim:
@@ -64,7 +70,7 @@ def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
         if tensor.layout is not torch.strided or tensor.is_nested:
             got = "a nested tensor" if tensor.is_nested else tensor.layout
             raise TypeError(f"{name}: {role.name} must be a dense tensor, got {got}")
-        if role.kind == "index" and tensor.dtype not in _INTEGERS:
+        if role.kind is Kind.INDEX and tensor.dtype not in _INTEGERS:
             raise TypeError(f"{name}: {role.name} must hold integer indices, got dtype {tensor.dtype}")
         if tensor.dtype not in (*FLOATS, *_INTEGERS, torch.bool):
             raise TypeError(
@@ -88,13 +94,13 @@ def have_one_shape(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     if not torch.compiler.is_compiling() and type(first) in PLAIN_TENSORS and type(second) in PLAIN_TENSORS:
         # `torch.jit.trace` makes sizes tensors, and warns when they are compared.
-        return first.is_same_size(second) if torch._C._is_tracing() else first.shape == second.shape
+        return first.is_same_size(second) if private.is_tracing() else first.shape == second.shape
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
     for one, other in zip(first.shape, second.shape, strict=True):
         if guard_or_false(one != other):
             return False
-        torch._check(one == other)  # type: ignore[no-untyped-call]
+        private.check(one == other)
     return True
 
 
@@ -105,9 +111,9 @@ def outline(value: Any) -> Any:
     return Like(tuple(map(_comparable, value.shape)), to_numpy(value.dtype))
 
 
-def space_of(kernel: Kernel, outlines: Sequence[Any], options: dict[str, Any]) -> Space:
+def space_of(kernel: Kernel, outlines: Sequence[Any], options: Options) -> Space:
     try:
-        return Space(kernel.op, kernel.reads, outlines, options)
+        return Space(kernel, outlines, options)
     except ValueError as error:
         raise ValueError(str(error).replace(": axis must", ": dim must")) from None
 
@@ -117,29 +123,29 @@ def sizes(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(size.symbol if type(size) is _Symbolic else size for size in shape)
 
 
-def result_layouts(kernel: Kernel, operands: Sequence[Any], options: dict[str, Any]) -> list[Layout | None]:
+def result_layouts(kernel: Kernel, operands: Sequence[Any], options: Options) -> list[ResultLayout | None]:
     outlines = [outline(value) for value in operands]
     space = space_of(kernel, outlines, options)
-    order = _memory_order(space, operands)
+    strides = [None if type(v) in NOT_TENSORS else [*map(_comparable, v.stride())] for v in operands]
+    order = memory_order(space, strides)
     return [
         output
-        and Layout(
+        and ResultLayout(
             sizes(output.placed.shape),
             [output.placed.axes.index(axis) for axis in order if axis in output.placed.axes],
             to_torch(output.dtype),
         )
-        for output in kernel.outputs(space, outlines, options)
+        for output in space.outputs()
     ]
 
 
-def _memory_order(space: Space, operands: Sequence[Any]) -> Sequence[int]:
+def memory_order(space: Space, operand_strides: Sequence[Sequence[Any] | None]) -> Sequence[int]:
     """As in PyTorch, an elementwise op follows its first full operand, and any other is contiguous."""
     axes = range(len(space.shape))
     if space.op.axis:
         return axes
-    for value, placed in zip(operands, space.places, strict=True):
-        if type(value) not in NOT_TENSORS and placed.shape == space.shape:
-            strides = [_comparable(stride) for stride in value.stride()]
+    for strides, placed in zip(operand_strides, space.places, strict=True):
+        if strides is not None and placed.shape == space.shape:
             moving = [axis for axis in axes if space.shape[axis] != 1]
             if not any(strides[axis] < 1 for axis in moving):
                 ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
@@ -168,7 +174,7 @@ class _Symbolic:
             return self._guards.guard_or_false(equal)
         if not self._guards.guard_or_true(equal):
             return False
-        torch._check(equal)  # type: ignore[no-untyped-call]
+        private.check(equal)
         return True
 
     def __lt__(self, other: object) -> bool:
@@ -176,6 +182,11 @@ class _Symbolic:
 
     def __gt__(self, other: object) -> bool:
         return self._guards.guard_or_false(self.symbol > sizes([other])[0])
+
+    def __mul__(self, other: object) -> Any:
+        return self.symbol * sizes([other])[0]
+
+    __rmul__ = __mul__
 
     def __repr__(self) -> str:
         return repr(self.symbol)

@@ -44,5 +44,5 @@ def define(
 
 
 def _stem(op: str) -> str:
-    """`name` is the namespace's own attribute, and a final underscore is PyTorch's mark of in place."""
-    return f"{op}_op" if op == "name" or op.endswith("_") else op
+    """PyTorch has its own meaning for these names, and a final underscore is its mark of in place."""
+    return f"{op}_op" if op in ("name", "Ellipsis", "NoneType") or op.endswith("_") else op

@@ -1,113 +1,65 @@
-"""A tensor's memory as a NumPy or CuPy array, and PyTorch's stream and allocator under the CUDA launcher.
+"""A tensor's storage: whether its values are really there, and how results get theirs.
 
-Views are made from addresses. `Tensor.numpy` is slower, lacks bfloat16, and forbids resizing the storage for
-ever after, which FSDP does to its weights. A view does not own its memory, so it must not outlive the launch.
+Kernels read tensors by address. `Tensor.numpy` is slower, lacks bfloat16, and forbids resizing the storage
+for ever after, which FSDP does to its weights.
 """
 
-import contextlib
 import ctypes
 import mmap
-import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
 
-import numpy as np
 import torch
 
-from ..dtypes import DType
-from ..hints import Array, Shape
+from ..buffers import HOST, Layout
+from ..plan import Allocator
+from . import private
+from .layout import to_torch
 
-# NumPy takes a buffer and an offset but no address, so this buffer spans them all. It cannot start at 0.
-_FIRST_ADDRESS = 1
-_ALL_MEMORY = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(_FIRST_ADDRESS))
-
-HUGE_PAGE = 2 << 20
+_HUGE_PAGE = 2 << 20
 _HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
-_madvise = ctypes.CDLL(None).madvise if _HUGE_PAGE_ADVICE else None
-
-_MOST_STREAMS = 1024
-_streams: dict[tuple[int, int], Any] = {}  # CuPy's for PyTorch's, by device and address
 
 
-def reach_of(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    if 0 in shape:
-        return 0
-    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
+def missing_bytes(tensor: torch.Tensor) -> tuple[int, int] | None:
+    """The bytes that its storage holds and those that it needs, if the storage has been freed or shrunk."""
+    reach = tensor.numel()
+    if not reach:
+        return None
+    if not tensor.is_contiguous():
+        reach = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    storage = tensor.untyped_storage()
+    held = storage.nbytes() if storage.data_ptr() else 0
+    needed = (int(tensor.storage_offset()) + reach) * tensor.itemsize
+    return (held, needed) if held < needed else None
 
 
-def require_memory(op: str, name: str, tensor: torch.Tensor) -> None:
-    """A storage can be freed or shrunk under its tensors, which keep their shapes and offsets."""
-    reach = tensor.numel() if tensor.is_contiguous() else reach_of(tensor.shape, tensor.stride())
-    if reach:
-        storage = tensor.untyped_storage()
-        needed = (tensor.storage_offset() + reach) * tensor.itemsize
-        held = storage.nbytes() if storage.data_ptr() else 0
-        if held < needed:
-            got = f"holds {held} bytes of the {needed} that it needs" if held else "is freed"
-            raise ValueError(f"{op}: {name} must have memory, got a tensor whose storage {got}")
-
-
-def with_zeros_in_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch gives some gradients of 0 no memory at all."""
-    if tensor._is_zerotensor():
+def in_memory(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor with its values in memory. PyTorch keeps some negatives and zeros only as a flag."""
+    if private.is_zero_tensor(tensor):
         return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-    return tensor
+    if missing := missing_bytes(tensor):
+        got = "holds {} bytes of the {} that it needs".format(*missing) if missing[0] else "is freed"
+        raise ValueError(f"{op}: {name} must have memory, got a tensor whose storage {got}")
+    return tensor.resolve_neg()
 
 
-def host_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
-    if 0 in shape:  # it may have no address
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _ALL_MEMORY, tensor.data_ptr() - _FIRST_ADDRESS, strides)
+def allocator(layout: Layout, device: int) -> Allocator:
+    shape, dtype = layout.shape, to_torch(layout.dtype)
+    strides = tuple(stride // dtype.itemsize for stride in layout.strides)
+    if device != HOST:
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cuda", device))
+    allocate = partial(private.empty_strided_cpu, shape, strides, dtype)
+    is_large = layout.bytes >= 2 * _HUGE_PAGE and _HUGE_PAGE_ADVICE
+    return (lambda: _with_huge_pages(allocate())) if is_large else allocate
 
 
-def device_view(tensor: Any, shape: Shape, strides: Shape, dtype: DType) -> Array:
-    import cupy
-
-    size = reach_of(shape, tensor.stride()) * dtype.itemsize
-    memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), size, tensor, tensor.device.index)
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+_libc = ctypes.CDLL(None)
 
 
-def ask_for_huge_pages(tensor: torch.Tensor) -> None:
+def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """A large result is fresh memory, and with small pages its faults take longer than most kernels."""
-    if _madvise is not None:
-        start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
-        length = (tensor.data_ptr() + tensor.nbytes - start) // HUGE_PAGE * HUGE_PAGE
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _HUGE_PAGE_ADVICE)
-
-
-@contextlib.contextmanager
-def on_current_stream(name: str, device: torch.device) -> Iterator[None]:
-    """Launches go to PyTorch's stream, which is also the one that its allocator reuses temporaries on."""
-    try:
-        import cupy
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            f"{name}: tensors on {device} need CuPy; install opkiln's extra for your CUDA, such as cuda12",
-            name="cupy",
-        ) from None
-    from .. import cuda
-
-    token = cuda.allocator.set(_allocate)
-    try:
-        with cupy.cuda.Device(device.index), _current_stream(cupy, device):
-            yield
-    finally:
-        cuda.allocator.reset(token)
-
-
-def _current_stream(cupy: Any, device: torch.device) -> Any:
-    theirs = torch.cuda.current_stream(device)
-    key = device.index, theirs.cuda_stream
-    stream = _streams.get(key)
-    if stream is None:
-        if len(_streams) >= _MOST_STREAMS:
-            _streams.clear()
-        stream = _streams[key] = cupy.cuda.Stream.from_external(theirs)
-    return stream
-
-
-def _allocate(size: int, device: int) -> tuple[int, object]:
-    owner = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=torch.device("cuda", device))
-    return owner.data_ptr(), owner
+    start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _HUGE_PAGE_ADVICE)
+    return tensor

@@ -7,34 +7,39 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
 from torch.fx import Proxy
 
+from .. import sources
 from ..description import Choices, as_number, kind_of
 from ..dtypes import FLOAT_NAMES
-from ..kernel import Kernels
-from . import namesakes
+from ..kernel import OpKernels
+from ..op_launchers import Kernels
+from . import namesakes, private
 from .call import describe
-from .eager import Eager, is_eager
-from .layout import FLOATS, PLAIN_TENSORS, Settings, have_one_shape
+from .eager import Eager
+from .layout import ELEMENTWISE, FLOATS, PLAIN_TENSORS, Settings, have_one_shape
+from .private import autocast_may_be_on, is_eager
 from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
 
 
 def operator(kernels: Kernels | Choices[Kernels], version: str, reads: Reads) -> Any:
     """An `Operator`, or one for each choice. `version` changes whenever the op's formula does."""
     table = {(): kernels} if isinstance(kernels, Kernels) else kernels.table
+    op = next(iter(table.values())).spec.op
+    if not op.schema_hash.startswith(version.encode()) and op.schema_hash:
+        raise sources.regenerated(op.name, Path(op.file).parent.parent)
     # The module that calls this has defined the op's function, which is what `torch.fx` should record.
-    function = sys._getframe(1).f_globals[next(iter(table.values())).op.name]
+    function = sys._getframe(1).f_globals[op.name]
     if isinstance(kernels, Kernels):
-        return Operator(kernels, version, reads, function, ())
+        return Operator(kernels.spec, version, reads, function, ())
     operators: Choices[Any] = copy.copy(kernels)
     operators.table = {
-        key: Operator(variant, version, reads, function, key if isinstance(key, tuple) else (key,))
+        key: Operator(variant.spec, version, reads, function, key if isinstance(key, tuple) else (key,))
         for key, variant in table.items()
     }
     return operators
@@ -51,7 +56,7 @@ def require_values_only(op: str, dim: object, indices: object) -> None:
 
 def _has_derivative(tensor: Tensor) -> bool:
     """For autograd or a running `torch.func` transform. In forward mode, any tensor may have one."""
-    if (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+    if (tensor.requires_grad and torch.is_grad_enabled()) or private.forward_mode_is_active():
         return True
     inner = torch.func.debug_unwrap(tensor, recurse=False)
     return inner is not tensor and _has_derivative(inner)
@@ -60,7 +65,7 @@ def _has_derivative(tensor: Tensor) -> bool:
 class Operator:
     def __init__(
         self,
-        kernels: Kernels,
+        kernels: OpKernels,
         version: str,
         reads: Reads,
         function: Callable[..., Any],
@@ -114,9 +119,9 @@ class Operator:
                     options = {"dim": dim, "keepdim": keepdim, "dtype": dtype, "reduction": reduction}
                     return self._record_for_fx(value, inputs, params, options)
             inputs, params = self._checked_inputs(inputs), self._checked_params(params)
-        if self._autocast and dtype is None and torch._C._is_any_autocast_enabled():
+        if self._autocast and dtype is None and autocast_may_be_on():
             dtype = self._autocast_dtype(inputs)
-        settings: Settings = (None, False, None, "none")
+        settings = ELEMENTWISE
         if self._axis or self._is_loss or dtype is not None:
             settings = self._checked_settings(inputs, dim, keepdim, dtype, reduction)
 
@@ -176,7 +181,7 @@ class Operator:
         is_small = type(value) is float or (type(value) is int and abs(value) < 2**63)
         return float(value) if is_small else as_number(self._name, name, value)
 
-    @_disable_dynamo
+    @private.disable_dynamo
     def _item(self, name: str, value: Tensor) -> Any:
         if value.ndim:
             raise TypeError(

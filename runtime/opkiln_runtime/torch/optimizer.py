@@ -5,21 +5,21 @@ from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 import torch
-from torch._compile import _disable_dynamo  # the public decorator would import the compiler at once
 
 from ..description import kind_of
 from ..dtypes import FLOAT_NAMES
 from ..update_rule import Rule, Update
-from .launch import Launcher
-from .layout import FLOATS, PLAIN_TENSORS
-from .memory import require_memory, with_zeros_in_memory
+from . import private
+from .launch import TensorLauncher
+from .layout import ELEMENTWISE, FLOATS, PLAIN_TENSORS
+from .memory import in_memory
 from .namesakes import OPTIMIZER_SWITCHES
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
 _BETAS = ("beta1", "beta2")
 
-_launcher = cache(Launcher)
+_launcher = cache(TensorLauncher)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -43,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
 
-    @_disable_dynamo
+    @private.disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each param that has a gradient. A step that is refused changes nothing."""
         loss = None
@@ -57,18 +57,17 @@ class Optimizer(torch.optim.Optimizer):
             params = [self._checked(param) for param in group["params"] if param.grad is not None]
             if is_captured:
                 self._require_replayable(kernel, params)
-            work += [(param, _launcher(kernel), scalars) for param in params]
+            work += [(param, _launcher(kernel.kernel), scalars) for param in params]
         names = self._rule.state
-        written = [0, *range(2, 2 + len(names))]
         for param, launcher, scalars in work:
             state = self.state[param]
             if not state:
                 state["step"] = 0
                 state |= {name: torch.zeros_like(param, dtype=_state_dtype(param)) for name in names}
             step = int(state["step"]) + 1
-            grad = with_zeros_in_memory(param.grad).resolve_neg()
-            operands = [param, grad, *(state[name] for name in names)]
-            launcher.update(operands, scalars(step), written)
+            arrays = [state[name] for name in names]
+            out = (param, *arrays) if arrays else param
+            launcher.run((param, param.grad, *arrays), scalars(step), out, settings=ELEMENTWISE)
             state["step"] = step
             # So that a backward which saved the param refuses to use its new value.
             torch.autograd.graph.increment_version(param)
@@ -156,8 +155,8 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{name}: a gradient must be a dense tensor, got {grad.layout}")
         if not (param.is_cpu or param.is_cuda):
             raise ValueError(f"{name}: a param must be on the CPU or on CUDA, got one on {param.device}")
-        require_memory(name, "a param", param)
-        require_memory(name, "a gradient", with_zeros_in_memory(grad))
+        in_memory(name, "a param", param)
+        in_memory(name, "a gradient", grad)
         for key, value in self.state.get(param, {}).items():
             if key not in self._rule.state:
                 continue
@@ -166,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
                     f"{name}: the state {key} must have its param's shape {tuple(param.shape)} on "
                     f"{param.device}, got shape {tuple(value.shape)} on {value.device}"
                 )
-            require_memory(name, f"the state {key}", value)
+            in_memory(name, f"the state {key}", value)
         return param
 
 

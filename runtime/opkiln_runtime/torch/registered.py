@@ -8,21 +8,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
-from ..kernel import Kernel, Kernels
-from . import batching, higher, library
+from ..kernel import Kernel, OpKernels
+from . import batching, higher, library, private
 from .call import Call
-from .launch import Launcher
+from .launch import TensorLauncher
 from .layout import common_device, kernel_options, outline, result_layouts
-
-# Private in PyTorch, and what its own `register_autograd` uses.
-_below_autograd = torch._C._AutoDispatchBelowAutograd
 
 Reads = Sequence[Sequence[int]]  # for each float input, the slots of the inputs that its gradient reads
 
 
-def slots_read(kernels: Kernels, reads: Reads, wanted: Sequence[bool]) -> set[int]:
+def slots_read(kernels: OpKernels, reads: Reads, wanted: Sequence[bool]) -> set[int]:
     """The inputs whose values a backward needs. Of the others it needs the shape and the dtype."""
     indices = {slot for slot, role in enumerate(kernels.op.inputs) if role.kind == "index"}
     return indices.union(*(slots for slots, flag in zip(reads, wanted, strict=True) if flag))
@@ -43,8 +39,8 @@ class Registered:
     """A kernel with no gradient. Subclasses add one."""
 
     def __init__(self, kernel: Kernel, version: str) -> None:
-        self.kernel, self.launcher = kernel, Launcher(kernel)
-        name, signature = kernel.op.name, library.signature(len(kernel.reads), kernel.writes)
+        self.kernel, self.launcher = kernel, TensorLauncher(kernel)
+        name, signature = kernel.op.name, library.signature(len(kernel.reads), len(kernel.writes))
         # The hash keeps versions of a formula apart, in one process and in the compiler's cache on disk.
         overload = f"{kernel.entry.name}_{hashlib.sha256((version + signature).encode()).hexdigest()[:8]}"
         while library.is_defined(name, overload):
@@ -60,7 +56,7 @@ class Registered:
 
     def __call__(self, tensors: Sequence[Any], call: Call) -> tuple[Any, ...]:
         results = self.op(*tensors, *call)
-        return tuple(results) if self.kernel.writes > 1 else (results,)
+        return tuple(results) if len(self.kernel.writes) > 1 else (results,)
 
     def operands(self, tensors: Sequence[Any], call: Call) -> list[Any]:
         """The operands as a launcher takes them."""
@@ -81,8 +77,9 @@ class Registered:
         tensors, call = self._split(arguments)
         op = self.kernel.op
         operands = tuple(self.operands(tensors, call))
-        results = self.launcher.run(operands, call.params(op), call.settings(op), tuple(call.wanted) or None)
-        return self._returned(results, tensors)
+        options = {"settings": call.settings(op), "wanted": tuple(call.wanted) or None}
+        results = self.launcher.run(operands, call.params(op), None, **options)
+        return self._returned(results if type(results) is tuple else [results], tensors)
 
     def _fake(self, *arguments: Any) -> Any:
         tensors, call = self._split(arguments)
@@ -90,8 +87,7 @@ class Registered:
         device = common_device(self.kernel, operands)
         options = kernel_options(self.kernel, call.settings(self.kernel.op), tuple(call.wanted))
         results = [
-            layout and torch.empty_permuted(layout.shape, layout.order, dtype=layout.dtype, device=device)
-            for layout in result_layouts(self.kernel, operands, options)
+            layout and layout.empty(device) for layout in result_layouts(self.kernel, operands, options)
         ]
         return self._returned(results, tensors)
 
@@ -103,12 +99,12 @@ class Registered:
 
     def _with_autograd(self, *arguments: Any) -> Any:
         is_recorded = torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
-        if is_recorded or forward_ad._current_level >= 0:
+        if is_recorded or private.forward_mode_is_active():
             return self._function.apply(*arguments)
         return self._without_autograd(*arguments)
 
     def _without_autograd(self, *arguments: Any) -> Any:
-        with _below_autograd():
+        with private.below_autograd():
             return self.op(*arguments)
 
     def _make_function(self) -> Any:
@@ -117,7 +113,7 @@ class Registered:
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             tensors, ctx.call = self._split(inputs)
             ctx.set_materialize_grads(False)
-            self.save(ctx, tensors, output if kernel.writes > 1 else (output,))
+            self.save(ctx, tensors, output if len(kernel.writes) > 1 else (output,))
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             found = self.gradients(ctx, grads) if any(grad is not None for grad in grads) else ()
@@ -131,8 +127,8 @@ class Registered:
         def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
             tensors, call = self._split(arguments)
             results = batching.run(kernel, self, info.batch_size, in_dims, tensors, call)
-            dims = [0 if flag else None for flag in call.wanted or [True] * kernel.writes]
-            return (tuple(results), tuple(dims)) if kernel.writes > 1 else (results[0], dims[0])
+            dims = [0 if flag else None for flag in call.wanted or [True] * len(kernel.writes)]
+            return (tuple(results), tuple(dims)) if len(kernel.writes) > 1 else (results[0], dims[0])
 
         methods = {"forward": self._without_autograd, "setup_context": setup_context}
         return function_class(kernel.op.name, **methods, backward=backward, jvp=jvp, vmap=vmap)
@@ -145,7 +141,7 @@ def function_class(op: str, **methods: Any) -> Any:
 
 
 class RegisteredBackward(Registered):
-    def __init__(self, kernel: Kernel, kernels: Kernels, reads: Reads, version: str) -> None:
+    def __init__(self, kernel: Kernel, kernels: OpKernels, reads: Reads, version: str) -> None:
         self.kernels, self.reads = kernels, reads
         super().__init__(kernel, version)
 
@@ -160,7 +156,7 @@ class RegisteredBackward(Registered):
         """A gradient or None for each of the op's inputs."""
         found: list[Any] = [None] * len(self.kernel.op.inputs)
         for slot, flag, grad in zip(
-            self.kernels.backward.floats, call.wanted, self(tensors, call), strict=True
+            self.kernels.backward.differentiated, call.wanted, self(tensors, call), strict=True
         ):
             found[slot] = grad if flag else None
         return found
@@ -185,7 +181,9 @@ class RegisteredForward(Registered):
     def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
         kernels = self._backward.kernels
         # Under torch.func the context does not yet know what needs a gradient; the tensors do.
-        ctx.wanted = [getattr(tensors[slot], "requires_grad", False) for slot in kernels.backward.floats]
+        ctx.wanted = [
+            getattr(tensors[slot], "requires_grad", False) for slot in kernels.backward.differentiated
+        ]
         read = slots_read(kernels, self._backward.reads, ctx.wanted)
         ctx.outlines = {
             slot: Outline(tensor.shape, tensor.dtype, tensor.device)

@@ -90,9 +90,9 @@ class _Release:
         forward, backward, results = self._operator.forward, self._operator.backward, len(self._op.results)
         grads, count = rest[:results], rest[results : results + self._op.loss]
         statistics: Sequence[Tensor] = ()
-        if forward.kernel.writes > results:
+        if len(forward.kernel.writes) > results:
             detached = [None if tensor is None else tensor.detach() for tensor in (*inputs, *count)]
             statistics = forward(detached, call._replace(wanted=[]))[results:]
-        wanted = [*call.wanted, *[False] * (backward.kernel.writes - len(call.wanted))]
+        wanted = [*call.wanted, *[False] * (len(backward.kernel.writes) - len(call.wanted))]
         gradients = backward([*inputs, *grads, *count, *statistics], call._replace(wanted=wanted))
         return gradients[: len(call.wanted)]

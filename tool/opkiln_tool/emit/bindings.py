@@ -37,7 +37,7 @@ def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, s
             for variant, (names, _) in zip(analysis.variants, functions, strict=True)
         ],
         functions=definitions,
-        uses_ops=any("_ok." in line for function in definitions for line in function.body),
+        uses_ops=any("_opkiln" in line for function in definitions for line in function.body),
         counts=any("count" in variant.programs for variant in analysis.variants),
         statistics=any(variant.statistics for variant in analysis.variants),
         saved=[_saved(analysis, item) for item in analysis.float_inputs],

@@ -59,7 +59,12 @@ class GradientWriter:
 
     def gradient(self, name: str, root: Node) -> None:
         lines, texts = self._block([differentiable(root)], self._printer(), ())
-        self.functions.append(Function(name, [], _body(lines, "return ", texts, "")))
+        self._define(name, [], _body(lines, "return ", texts, ""))
+
+    def _define(self, name: str, arguments: list[str], body: list[str]) -> None:
+        if any("_ops." in line for line in body):
+            body = ["_ops = _call.ops(_opkiln)", *body]
+        self.functions.append(Function(name, arguments, body))
 
     def _printer(self) -> Printer:
         return Printer(_syntax(self._call), self.variant.names, set(AMBIGUOUS))
@@ -78,7 +83,7 @@ class GradientWriter:
             return f"_call.detached({args[0]})"
         if all(node.args[place].op == "const" for place in numbers):  # alone, they would be taken as float64
             args[numbers[0]] = f"_call.number({args[numbers[0]]})"
-        return f"{'_call' if node.op in REDUCTIONS else '_ok'}.{node.op}({', '.join(args)})"
+        return f"{'_call' if node.op in REDUCTIONS else '_ops'}.{node.op}({', '.join(args)})"
 
     def _load(self, node: Node) -> str | None:
         backward = self.variant.programs["backward"]
@@ -103,5 +108,5 @@ class GradientWriter:
             lines, texts = self._block([differentiable(limited[node]) for node in formulas], printer, leaves)
             parts = (f"_call.{_SHAPES[written.level]}({text})" for text in texts)
             items = [next(parts) if formula else "None" for formula in written.formulas]
-            self.functions.append(Function(name, arguments, _body(lines, "return [", items, "]")))
+            self._define(name, arguments, _body(lines, "return [", items, "]"))
         return self._written[written]

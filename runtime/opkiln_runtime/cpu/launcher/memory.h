@@ -23,7 +23,7 @@ struct Block {
 
 static Block spare = {0, &spare, &spare};  // a ring, whose `size` is the bytes that it holds
 static size_t cap, in_use, most_in_use;
-static int result_place;  // of the array that is being made
+static int result_index;  // of the array that is being made
 
 inline Block* block_of(void* data) { return (Block*)(size_t(data) & ~(PAGE - 1)); }
 
@@ -46,7 +46,7 @@ inline void shrink_to(size_t bytes) {
 inline void* lend(Block* block) {
   in_use += block->size;
   most_in_use = in_use > most_in_use ? in_use : most_in_use;
-  return (char*)block + OFFSETS[result_place % 4];
+  return (char*)block + OFFSETS[result_index % 4];
 }
 
 // Eight sizes to each doubling, so that batches of slightly different lengths share their buffers.
@@ -121,12 +121,18 @@ inline Object* with_pool(Make make) {
   return made;
 }
 
-inline Object* new_array(Object* descr, size_t bytes, int rank, const i64* shape, const i64* strides, int place) {
-  auto make = [&] { return numpy::new_array(descr, rank, shape, strides); };
-  if (bytes < SMALLEST) return make();
-  result_place = place;
+// Followed by the shape and the strides.
+struct NewArray {
+  i64 bytes, result_index, rank;
+};
+
+inline Object* new_array(Object* descr, const NewArray& wanted) {
+  const i64* shape = (const i64*)(&wanted + 1);
+  auto make = [&] { return numpy::new_array(descr, int(wanted.rank), shape, shape + wanted.rank); };
+  if (size_t(wanted.bytes) < SMALLEST) return make();
+  result_index = int(wanted.result_index);
   Object* made = with_pool(make);
-  return result_place = 0, made;
+  return result_index = 0, made;
 }
 
 }  // namespace memory

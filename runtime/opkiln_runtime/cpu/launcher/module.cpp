@@ -1,77 +1,67 @@
 // The CPU launcher's Python functions. Python checks a call and plans it once; after that the same call on
 // other arrays of the same layout is carried out here, in about the time that NumPy takes to allocate a result.
 
-#include "keys.h"
-#include "plans.h"
-#include "tensors.h"
+#include "calls.h"
 
 namespace {
 
-int detours;  // while this is not 0, every call takes Python's route
+using calls::Hazard, jobs::Job, memory::NewArray, steps::Operand, steps::Step;
+static_assert(OK_STRUCTS_MATCH, "as structs.py packs them");
 
-// run(operands, params, out, **options). `self` is the kernel's plans, and the function that makes them.
-Object* run(Object* self, Object* const* args, i64 count, Object* names) {
-  Object* key = detours || count != 3 ? nullptr : keys::Key::of(args[0], args[2], args + 3, names);
-  Object* entry = key ? PyDict_GetItem(PyTuple_GetItem(self, 0), key) : nullptr;
-  Py_DecRef(key);
-  if (entry) {
-    plans::Call call(shared(entry), args[0], args[2]);
-    Object* results = call.is_plainly_safe() ? call.run(args[1]) : nullptr;
-    Py_DecRef(entry);
+bool bypassed;
+
+// run(operands, params, out, **options)
+Object* run(Object* launcher, Object* const* args, i64 count, Object* names) {
+  if (!bypassed && count == 3 && args[0]->type == &PyTuple_Type && args[1]->type == &PyTuple_Type) {
+    Object* results = calls::Call(launcher, args[0], args[2]).run(args[1], args + 3, names);
     if (results || PyErr_Occurred()) return results;
   }
-  return PyObject_Vectorcall(PyTuple_GetItem(self, 1), args, count, names);
+  return PyObject_Vectorcall(PyTuple_GetItem(launcher, calls::FALLBACK), args, count, names);
 }
 
 Method run_method = {"run", (void*)run, FASTCALL | KEYWORDS, nullptr};
 
-// bind((plans, general)) gives a kernel's `run`.
+// bind(launcher) gives its `run`.
 Object* bind(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_method, args[0], nullptr); }
 
-// key(operands, out, **options)
-Object* key(Object*, Object* const* args, i64, Object* names) {
-  Object* bytes = keys::Key::of(args[0], args[1], args + 2, names);
-  return bytes ? bytes : shared(None);
-}
-
-// run(operands, params, settings, wanted=None). `self` is the entries, the general route and the library.
-Object* run_tensors(Object* self, Object* const* args, i64 count) {
-  const tensors::Library library(PyTuple_GetItem(self, 2));
-  const bool is_plain = !detours && count >= 3 && args[0]->type == &PyTuple_Type;
-  char** data = ON_STACK(char*, is_plain ? PyTuple_Size(args[0]) : 0);
-  Object* key = is_plain ? tensors::key_of(library, args[0], args[2], count > 3 ? args[3] : None, data) : nullptr;
-  Object* entry = shared(key ? PyDict_GetItem(PyTuple_GetItem(self, 0), key) : nullptr);
-  Object* results = entry ? tensors::run(library, entry, args[0], args[1], data) : nullptr;
-  Py_DecRef(key), Py_DecRef(entry);
-  if (results || PyErr_Occurred()) return results;
-  return PyObject_Vectorcall(PyTuple_GetItem(self, 1), args, count, nullptr);
-}
-
-Method run_tensors_method = {"run", (void*)run_tensors, FASTCALL, nullptr};
-
-Object* bind_tensors(Object*, Object* const* args, i64) {
-  return PyCFunction_NewEx(&run_tensors_method, args[0], nullptr);
-}
-
-// tensor_key(library, operands, settings, wanted)
-Object* tensor_key(Object*, Object* const* args, i64) {
-  char** data = ON_STACK(char*, PyTuple_Size(args[1]));
-  Object* key = tensors::key_of(tensors::Library(args[0]), args[1], args[2], args[3], data);
-  return key || PyErr_Occurred() ? key : shared(None);
-}
-
-// execute(plan, operands, params, out), all checked, gives the results, or the place of a bad index operand.
+// execute(job, values, params), where a value is an address or a float. Gives None, or the slot of a bad index.
 Object* execute(Object*, Object* const* args, i64) {
-  plans::Call call(args[0], args[1], args[3]);
-  Object* results = call.run(args[2]);
-  return results || PyErr_Occurred() ? results : PyLong_FromLongLong(call.bad);
+  const Job& job = Job::of(args[0]);
+  char** slots = ON_STACK(char*, job.slots());
+  double* numbers = ON_STACK(double, job.reads + PyTuple_Size(args[2]));
+  jobs::as_doubles(args[2], numbers + job.reads);
+  for (i64 slot = 0; slot < job.reads + job.writes; slot++) {
+    Object* value = PyTuple_GetItem(args[1], slot);
+    const bool is_number = value->type != &PyLong_Type && jobs::as_double(value, numbers[slot]);
+    slots[slot] = is_number ? (char*)&numbers[slot] : (char*)PyLong_AsLongLong(value);
+  }
+  int bad = -1;
+  if (job.run(slots, numbers + job.reads, false, bad)) return shared(None);
+  return bad < 0 ? nullptr : PyLong_FromLongLong(bad);
+}
+
+// new_array(dtype, packed NewArray)
+Object* new_array(Object*, Object* const* args, i64) {
+  return memory::new_array(args[0], *(const NewArray*)PyBytes_AsString(args[1]));
+}
+
+// reads_as(view, base, dtype, scalar type, packed address, shape and strides), for a writeable big-endian int16 matrix.
+// Pointers are followed only once the fields around them have proved right.
+Object* reads_as(Object*, Object* const* args, i64) {
+  const Array* array = (Array*)args[0];
+  const i64* words = (const i64*)PyBytes_AsString(args[4]);
+  bool same = array->type == numpy::array_type() && i64(array->data) == words[0] && array->rank == 2;
+  same = same && array->base == args[1] && array->descr == args[2] && array->flags & WRITEABLE;
+  same = same && array->descr->scalar_type == args[3] && array->descr->byte_order == '>';
+  for (int axis = 0; same && axis < 2; axis++) same = array->shape[axis] == words[1 + axis] && array->strides[axis] == words[3 + axis];
+  return PyLong_FromLongLong(same);
 }
 
 Object* hold(Object*, Object* const* args, i64) { return guards::hold(args[0]); }
 Object* saved_near(Object*, Object* const* args, i64) { return guards::saved_near((Array*)args[0]); }
 
-Object* detour(Object*, Object* const* args, i64) {
-  detours = int(PyLong_AsLongLong(args[0]));
+Object* bypass(Object*, Object* const* args, i64) {
+  bypassed = PyLong_AsLongLong(args[0]) > 0;
   return shared(None);
 }
 
@@ -96,13 +86,12 @@ Object* release_memory(Object*, Object* const*, i64) {
 
 Method methods[] = {
     {"bind", (void*)bind, FASTCALL, nullptr},
-    {"key", (void*)key, FASTCALL | KEYWORDS, nullptr},
-    {"bind_tensors", (void*)bind_tensors, FASTCALL, nullptr},
-    {"tensor_key", (void*)tensor_key, FASTCALL, nullptr},
+    {"new_array", (void*)new_array, FASTCALL, nullptr},
+    {"reads_as", (void*)reads_as, FASTCALL, nullptr},
     {"execute", (void*)execute, FASTCALL, nullptr},
     {"hold", (void*)hold, FASTCALL, nullptr},
     {"saved_near", (void*)saved_near, FASTCALL, nullptr},
-    {"detour", (void*)detour, FASTCALL, nullptr},
+    {"bypass", (void*)bypass, FASTCALL, nullptr},
     {"set_threads", (void*)set_threads, FASTCALL, nullptr},
     {"forget_threads", (void*)forget_threads, FASTCALL, nullptr},
     {"pooled", (void*)pooled, FASTCALL, nullptr},
@@ -115,7 +104,7 @@ Method methods[] = {
 extern "C" __attribute__((visibility("default"))) int opkiln_start(Object* functions, Object* numpy_api,
                                                                    Object* like_type, size_t pool_bytes) {
   numpy::table = (void**)PyCapsule_GetPointer(numpy_api, nullptr);
-  keys::like_type = shared(like_type);
+  calls::like_type = shared(like_type);
   memory::cap = pool_bytes;
   memory::handler_capsule = PyCapsule_New(&memory::handler, "mem_handler", nullptr);
   guards::counts = guards::counts ? guards::counts : PyDict_New();

@@ -1,6 +1,6 @@
 // The parts of Python's and NumPy's binary interfaces that the launcher uses. They are declared here because
 // users have a compiler but often not those headers. All of it is frozen: Python's stable ABI, and the array
-// layout and function table that NumPy has kept since 1.22.
+// layout and function table that NumPy has kept since 2.0. `_check_layouts` in native.py checks them at start-up.
 #pragma once
 
 using i64 = long long;
@@ -15,9 +15,6 @@ struct Object {
 struct Descr : Object {
   Object* scalar_type;
   char kind, code, byte_order, old_flags;
-  int number;
-  u64 flags;
-  i64 item_size;
 };
 
 struct Array : Object {
@@ -41,8 +38,8 @@ struct Method {
 constexpr int FASTCALL = 0x80, KEYWORDS = 0x2;
 
 extern "C" {
-extern Object _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
-extern Object PyDict_Type, PyFloat_Type, PyLong_Type, PyTuple_Type, PyType_Type, PyUnicode_Type;
+extern Object _Py_NoneStruct;
+extern Object PyDict_Type, PyFloat_Type, PyLong_Type, PyTuple_Type;
 
 void Py_IncRef(Object*);
 void Py_DecRef(Object*);
@@ -54,17 +51,16 @@ void PyErr_Restore(Object*, Object*, Object*);
 Object* PyErr_NoMemory();
 Object* PyObject_Vectorcall(Object*, Object* const*, size_t, Object*);
 Object* PyObject_VectorcallMethod(Object*, Object* const*, size_t, Object*);
-Object* PyObject_CallObject(Object*, Object*);
+Object* PyObject_GetAttr(Object*, Object*);
 Object* PyObject_GetAttrString(Object*, const char*);
 Object* PyCFunction_NewEx(Method*, Object*, Object*);
 double PyFloat_AsDouble(Object*);
 i64 PyLong_AsLongLong(Object*);
 Object* PyLong_FromLongLong(i64);
-const char* PyUnicode_AsUTF8AndSize(Object*, i64*);
 Object* PyBytes_FromStringAndSize(const char*, i64);
 char* PyBytes_AsString(Object*);
+i64 PyBytes_Size(Object*);
 Object* PyTuple_New(i64);
-Object* PyTuple_Pack(i64, ...);
 i64 PyTuple_Size(Object*);
 Object* PyTuple_GetItem(Object*, i64);
 int PyTuple_SetItem(Object*, i64, Object*);
@@ -74,6 +70,7 @@ int PyList_Append(Object*, Object*);
 Object* PyDict_New();
 i64 PyDict_Size(Object*);
 Object* PyDict_GetItem(Object*, Object*);
+Object* PyDict_GetItemWithError(Object*, Object*);
 Object* PyDict_GetItemString(Object*, const char*);
 int PyDict_SetItem(Object*, Object*, Object*);
 int PyDict_SetItemString(Object*, const char*, Object*);
@@ -109,7 +106,6 @@ namespace numpy {
 static void** table;
 
 inline Object* array_type() { return (Object*)table[2]; }
-inline Object* descr_type() { return (Object*)table[3]; }
 
 inline Array* new_array(Object* descr, int rank, const i64* shape, const i64* strides) {
   using NewFromDescr = Array*(Object*, Object*, int, const i64*, const i64*, void*, int, Object*);

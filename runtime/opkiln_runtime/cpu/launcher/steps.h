@@ -1,4 +1,4 @@
-// Runs one step of a plan: a kernel over a grid of tiles. tiling.py writes these structures.
+// Runs one step of a job: a kernel over a grid of tiles. tiling.py fills these structs.
 #pragma once
 
 #include "cpu/tile.h"
@@ -17,10 +17,10 @@ struct Operand {
 // Followed by its operands, the grid's shape and each operand's steps over the grid. The grid's last two
 // axes count blocks of rows and of columns.
 struct Step {
-  ok::TileKernel* kernel;
-  ok::BlockCopy* copy;  // null if no operand is staged
   i64 operand_count, read_count, rank, tiles, threads, scratch_bytes;
   i64 rows, width, tile_rows, tile_width, across, stream;
+  ok::TileKernel* kernel;
+  ok::BlockCopy* copy;  // null if no operand is staged
 
   const Operand* operands() const { return (const Operand*)(this + 1); }
   const i64* grid() const { return (const i64*)(operands() + operand_count); }

@@ -1,0 +1,65 @@
+"""Every private name of PyTorch's that the bridge uses.
+
+Those that only save time have a public stand-in. The others have none, and are as old as `torch.compile`.
+"""
+
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+
+
+def _find(path: str) -> Any:
+    """What `torch.<path>` names, or None."""
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+# Needed
+
+below_autograd = torch._C._AutoDispatchBelowAutograd  # what PyTorch's own `register_autograd` uses
+check: Callable[[Any], None] = torch._check
+disable_dynamo = _disable_dynamo  # the public decorator would import the compiler at once
+functorch_is_active = torch._C._are_functorch_transforms_active
+is_zero_tensor = methodcaller("_is_zerotensor")
+
+
+def forward_mode_is_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+# Faster than their stand-ins
+
+# DLPack's C interface, through which the C++ launcher reads tensors. Without it Python does.
+dlpack_exchange_api = _find("Tensor.__dlpack_c_exchange_api__")
+empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu") or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+)
+raw_stream = _find("_C._cuda_getCurrentRawStream") or (lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+autocast_may_be_on = _find("_C._is_any_autocast_enabled") or (lambda: True)
+is_tracing = _find("_C._is_tracing") or _find("jit.is_tracing")
+
+
+def _dispatch_check() -> Callable[[], bool]:
+    try:
+        thread_keys, keys, key = (
+            torch._C._dispatch_tls_local_include_set,
+            torch._C.DispatchKeySet,
+            torch._C.DispatchKey,
+        )
+        unusual = ~(keys(key.BackendSelect) | keys(key.ADInplaceOrView)).raw_repr()
+    except AttributeError:
+        return lambda: False  # every call then goes through the dispatcher, which is always right
+    is_compiling = torch.compiler.is_compiling
+    return lambda: (
+        not (is_compiling() or thread_keys().raw_repr() & unusual or forward_ad._current_level >= 0)
+    )
+
+
+# Whether no compiler, tracer, mode or transform has to see what this thread does to tensors.
+is_eager = _dispatch_check()
