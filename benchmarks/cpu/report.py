@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import opkiln as ok
-from opkiln_runtime.cpu import compiler
+from opkiln_runtime.backends.cpu import compiler
 
 Result = dict[str, Any]
 

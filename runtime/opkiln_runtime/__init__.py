@@ -7,26 +7,26 @@ Programs should import `opkiln`, or their own generated package.
 from math import inf as INF
 from math import nan as NAN
 
-from . import scalars
-from .anomaly import detect_anomaly
-from .arrays import like
-from .cpu import cpu_info, get_num_threads, release_memory, set_num_threads
-from .custom import custom_gradient
-from .description import Choices, Entry, Op, Result, limit
-from .description import schema_input as Input
-from .higher import record_backward
-from .hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tree, Wanted
-from .joining import concatenate, stack
-from .op_launchers import Kernels
-from .optimizer import Optimizer
-from .products import matmul
-from .recomputation import Recomputation
-from .sources import require_generator
-from .tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
-from .tensor import TensorBase
-from .traced import any_tensor, wrap
-from .transforms import grad, value_and_grad
-from .update_rule import Rule
+from .array_ops.joining import concatenate, stack
+from .array_ops.products import matmul
+from .autograd.op_launchers import Kernels
+from .autograd.tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
+from .autograd.traced import any_tensor, wrap
+from .backends.cpu import cpu_info, get_num_threads, release_memory, set_num_threads
+from .dispatch.anomaly import detect_anomaly
+from .dispatch.arrays import like
+from .optim import scalars
+from .optim.optimizer import Optimizer
+from .optim.rule import Rule
+from .spec.description import Choices, Entry, Op, Result, limit
+from .spec.description import schema_input as Input
+from .spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tree, Wanted
+from .spec.sources import require_generator
+from .tensor.base import TensorBase
+from .transforms.custom import custom_gradient
+from .transforms.gradients import grad, value_and_grad
+from .transforms.higher import record_backward
+from .transforms.recomputation import Recomputation
 
 __all__ = [
     "INF",

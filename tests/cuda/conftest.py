@@ -1,7 +1,7 @@
 import pytest
 from cuda_checks import all_kernels
 
-from opkiln_runtime.cuda import geometry
+from opkiln_runtime.backends.cuda import geometry
 
 
 @pytest.fixture(scope="session")

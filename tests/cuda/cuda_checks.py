@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opkiln_runtime.launcher import Launcher
+from opkiln_runtime.dispatch.launcher import Launcher
 
 
 def normal(*shape, dtype=np.float32, seed=0):

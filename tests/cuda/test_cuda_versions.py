@@ -2,8 +2,8 @@
 
 import pytest
 
-from opkiln_runtime.cache import CompileError
-from opkiln_runtime.cuda import compiler
+from opkiln_runtime.backends.cuda import compiler
+from opkiln_runtime.cache.store import CompileError
 
 
 @pytest.fixture

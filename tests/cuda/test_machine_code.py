@@ -11,7 +11,8 @@ import pytest
 import opkiln as ok
 from cuda_on_host import sass
 from devices import float_type
-from opkiln_runtime.cuda import compiler, scatter
+from opkiln_runtime.array_ops import gpu_scatter as scatter
+from opkiln_runtime.backends.cuda import compiler
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="NVRTC is not installed")
 

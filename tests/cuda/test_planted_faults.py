@@ -5,8 +5,8 @@ from cuda_checks import normal
 
 import opkiln as ok
 from cuda_on_host import Fault
-from opkiln_runtime import cache
-from opkiln_runtime.cuda import plans
+from opkiln_runtime.backends.cuda import plans
+from opkiln_runtime.cache import store as cache
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from cuda_checks import assert_close, normal, softmax
 import cuda_on_host
 import opkiln as ok
 import scripts
-from opkiln_runtime import cache
-from opkiln_runtime import cuda as launcher
-from opkiln_runtime.cuda import compiler, plans
+from opkiln_runtime.backends import cuda as launcher
+from opkiln_runtime.backends.cuda import compiler, plans
+from opkiln_runtime.cache import store as cache
 
 
 @pytest.fixture(scope="module")

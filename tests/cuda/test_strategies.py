@@ -5,7 +5,7 @@ import pytest
 from cuda_checks import assert_close, layer_norm_backward, normal, softmax, strategy
 
 import opkiln as ok
-from opkiln_runtime.cuda import geometry
+from opkiln_runtime.backends.cuda import geometry
 
 pytestmark = pytest.mark.launch_strategy
 

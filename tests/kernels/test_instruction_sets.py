@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opkiln_runtime.cpu import compiler, native, processor
+from opkiln_runtime.backends.cpu import compiler, launch, native, processor
 from opkiln_tool import precompile
 
-launch = importlib.import_module("opkiln_runtime.cpu.launch")  # its package has a function of that name
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("objdump"), reason="it needs x86-64 and objdump"
 )

@@ -11,8 +11,9 @@ import threading
 import pytest
 
 import scripts
-from opkiln_runtime import cache, cache_folder
-from opkiln_runtime.cpu import compiler, processor
+from opkiln_runtime.backends.cpu import compiler, processor
+from opkiln_runtime.cache import folder as cache_folder
+from opkiln_runtime.cache import store as cache
 from opkiln_tool.cli import main
 
 

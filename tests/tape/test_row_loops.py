@@ -6,7 +6,8 @@ import pytest
 import opkiln as ok
 from autograd_peer import assert_close, normal
 from devices import host
-from opkiln_runtime import cuda, indexing
+from opkiln_runtime.array_ops import indexing
+from opkiln_runtime.backends import cuda
 
 LOOPS = {
     "for": lambda x: list(x),

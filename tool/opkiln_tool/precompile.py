@@ -14,23 +14,26 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from opkiln_runtime import cache_folder, dtypes, plumbing
-from opkiln_runtime.arrays import like
-from opkiln_runtime.buffers import Layout
-from opkiln_runtime.cpu import compiler as host_compiler
-from opkiln_runtime.cpu import native
-from opkiln_runtime.cpu.launch import copier_library, library
-from opkiln_runtime.cpu.processor import instruction_set
-from opkiln_runtime.cpu.tiling import tile
-from opkiln_runtime.cuda import compiler, geometry, scatter
-from opkiln_runtime.description import Choices, Input, Op
-from opkiln_runtime.dtypes import DType
-from opkiln_runtime.hints import Shape
-from opkiln_runtime.job import Job
-from opkiln_runtime.kernel import Kernel, OpKernels, Source
-from opkiln_runtime.op_launchers import Kernels
-from opkiln_runtime.shapes import Space
-from opkiln_runtime.update_rule import Rule
+from opkiln_runtime.array_ops import gpu_scatter as scatter
+from opkiln_runtime.autograd.op_launchers import Kernels
+from opkiln_runtime.backends.cpu import compiler as host_compiler
+from opkiln_runtime.backends.cpu import native
+from opkiln_runtime.backends.cpu.launch import copier_library, library
+from opkiln_runtime.backends.cpu.processor import instruction_set
+from opkiln_runtime.backends.cpu.tiling import tile
+from opkiln_runtime.backends.cuda import compiler, geometry
+from opkiln_runtime.cache import folder as cache_folder
+from opkiln_runtime.dispatch import plumbing
+from opkiln_runtime.dispatch.arrays import like
+from opkiln_runtime.jobs.job import Job
+from opkiln_runtime.jobs.space import Space
+from opkiln_runtime.optim.rule import Rule
+from opkiln_runtime.spec import dtypes
+from opkiln_runtime.spec.buffers import Layout
+from opkiln_runtime.spec.description import Choices, Input, Op
+from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.spec.hints import Shape
+from opkiln_runtime.spec.kernel import Kernel, OpKernels, Source
 
 FLOATS: list[DType] = [np.dtype(kind) for kind in (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)]
 

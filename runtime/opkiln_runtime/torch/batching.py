@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..buffers import Like
-from ..description import Kind
-from ..kernel import Kernel
-from ..shapes import Space
+from ..jobs.space import Space
+from ..spec.buffers import Like
+from ..spec.description import Kind
+from ..spec.kernel import Kernel
 from .call import Call
 from .layout import common_device, kernel_options, outline, sizes, space_of, to_torch
 

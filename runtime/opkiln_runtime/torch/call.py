@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..description import Op
+from ..spec.description import Op
 from .layout import Settings
 
 SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"

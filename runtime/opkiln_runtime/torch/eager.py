@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..buffers import Like
-from ..description import Kind
+from ..spec.buffers import Like
+from ..spec.description import Kind
 from .call import describe
 from .launch import TensorLauncher
 from .layout import NOT_TENSORS, PLAIN_TENSORS, Settings, to_numpy

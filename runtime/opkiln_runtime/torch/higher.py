@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .. import released
-from ..hints import Shape
-from ..kernel import OpKernels
-from ..recomputation import Recomputation, WrittenBackward
+from ..spec.hints import Shape
+from ..spec.kernel import OpKernels
+from ..transforms import released
+from ..transforms.recomputation import Recomputation, WrittenBackward
 from . import private
 from .call import Call
 from .layout import kernel_options, outline, sizes, space_of, to_torch

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..buffers import HOST, Buffer, Layout, Outline, is_broadcast
-from ..description import as_number
-from ..dtypes import arithmetic
-from ..job import Job
-from ..launcher import Launcher
-from ..plan import Allocator
-from ..shapes import Options
+from ..dispatch.launcher import Launcher
+from ..dispatch.plan import Allocator
+from ..jobs.job import Job
+from ..jobs.space import Options
+from ..spec.buffers import HOST, Buffer, Layout, Outline, is_broadcast
+from ..spec.description import as_number
+from ..spec.dtypes import arithmetic
 from . import memory, private
 from .layout import (
     NOT_TENSORS,

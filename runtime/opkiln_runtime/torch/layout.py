@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import dtypes
-from ..buffers import Like
-from ..description import Kind, Reduction
-from ..dtypes import DType
-from ..kernel import Kernel
-from ..shapes import Options, Space
+from ..jobs.space import Options, Space
+from ..spec import dtypes
+from ..spec.buffers import Like
+from ..spec.description import Kind, Reduction
+from ..spec.dtypes import DType
+from ..spec.kernel import Kernel
 from . import private
 
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]

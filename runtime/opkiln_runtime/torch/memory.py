@@ -10,8 +10,8 @@ from functools import partial
 
 import torch
 
-from ..buffers import HOST, Layout
-from ..plan import Allocator
+from ..dispatch.plan import Allocator
+from ..spec.buffers import HOST, Layout
 from . import private
 from .layout import to_torch
 

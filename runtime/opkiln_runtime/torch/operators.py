@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .. import sources
-from ..description import Choices, as_number, kind_of
-from ..dtypes import FLOAT_NAMES
-from ..kernel import OpKernels
-from ..op_launchers import Kernels
+from ..autograd.op_launchers import Kernels
+from ..spec import sources
+from ..spec.description import Choices, as_number, kind_of
+from ..spec.dtypes import FLOAT_NAMES
+from ..spec.kernel import OpKernels
 from . import namesakes, private
 from .call import describe
 from .eager import Eager

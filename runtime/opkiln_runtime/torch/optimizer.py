@@ -6,9 +6,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from ..description import kind_of
-from ..dtypes import FLOAT_NAMES
-from ..update_rule import Rule, Update
+from ..optim.rule import Rule, Update
+from ..spec.description import kind_of
+from ..spec.dtypes import FLOAT_NAMES
 from . import private
 from .launch import TensorLauncher
 from .layout import ELEMENTWISE, FLOATS, PLAIN_TENSORS

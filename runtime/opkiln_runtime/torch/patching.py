@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..description import kind_of
+from ..spec.description import kind_of
 from .layout import FLOATS, PLAIN_TENSORS
 
 

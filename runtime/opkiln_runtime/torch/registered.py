@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernel import Kernel, OpKernels
+from ..spec.kernel import Kernel, OpKernels
 from . import batching, higher, library, private
 from .call import Call
 from .launch import TensorLauncher

@@ -26,7 +26,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opkiln_runtime import cache, cache_folder
+    from opkiln_runtime.cache import folder as cache_folder
+    from opkiln_runtime.cache import store as cache
 
     from .. import precompile
 

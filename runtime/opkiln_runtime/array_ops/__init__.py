@@ -1,0 +1,1 @@
+"""Differentiable ops that no schema describes: reshaping, indexing, joining and matrix products."""

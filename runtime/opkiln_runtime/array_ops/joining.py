@@ -1,0 +1,74 @@
+"""`concatenate` and `stack`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..autograd.traced import data_of
+from ..dispatch import plumbing
+from ..dispatch.arguments import plain_operand
+from ..dispatch.arrays import beside, common_device, full, is_array, is_cupy, namespace
+from ..spec import dtypes
+from ..spec.description import Input, kind_of
+from ..spec.hints import Array, Shape
+from .indexing import take
+from .structure import check_axis, derived
+
+
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
+    pieces = _pieces("concatenate", arrays)
+    first = pieces[0]
+    if first.ndim == 0:
+        raise ValueError("concatenate: arrays must have at least one axis, got shape (); use stack")
+    axis = check_axis("concatenate", axis, first.ndim)
+    for piece in pieces:
+        if piece.ndim != first.ndim or _without(piece.shape, axis) != _without(first.shape, axis):
+            raise ValueError(
+                f"concatenate: shapes must agree outside axis {axis}, got {first.shape} and {piece.shape}"
+            )
+    edges = itertools.accumulate((piece.shape[axis] for piece in pieces), initial=0)
+    return _joined("concatenate", arrays, pieces, axis, [slice(*pair) for pair in itertools.pairwise(edges)])
+
+
+def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
+    pieces = _pieces("stack", arrays)
+    axis = check_axis("stack", axis, pieces[0].ndim + 1)
+    for piece in pieces:
+        if piece.shape != pieces[0].shape:
+            raise ValueError(f"stack: shapes must be the same, got {pieces[0].shape} and {piece.shape}")
+    return _joined("stack", arrays, pieces, axis, range(len(pieces)))
+
+
+def _without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _pieces(op: str, arrays: Sequence[Any]) -> list[Array]:
+    """The arguments as arrays of the result's dtype."""
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(f"{op}: arrays must be a list or a tuple, got {kind_of(arrays)}")
+    if not arrays:
+        raise ValueError(f"{op}: arrays must hold at least one array, got none")
+    on_gpu = any(is_cupy(data_of(value)) for value in arrays)
+    named = {f"arrays[{place}]": value for place, value in enumerate(arrays)}
+    named = {name: plain_operand(op, Input(name), data_of(value), on_gpu) for name, value in named.items()}
+    common_device(op, named.items())
+    present = list(filter(is_array, named.values()))
+    dtype = dtypes.promote(piece.dtype for piece in present)
+    neighbour = present[0] if present else np.empty(0)
+    pieces = [piece if is_array(piece) else full(neighbour, (), piece, dtype) for piece in named.values()]
+    return [piece if piece.dtype == dtype else plumbing.convert(piece, dtype) for piece in pieces]
+
+
+def _joined(op: str, arrays: Sequence[Any], pieces: list[Array], axis: int, places: Sequence[Any]) -> Any:
+    """`places` has, for each piece, its index along the result's axis."""
+    leading = (slice(None),) * axis
+
+    def backward(grad: Any, wanted: Sequence[bool]) -> list[Any]:
+        pairs = zip(places, wanted, strict=True)
+        return [take(grad, (*leading, place)) if is_wanted else None for place, is_wanted in pairs]
+
+    with beside(pieces[0]):
+        return derived(op, arrays, getattr(namespace(*pieces), op)(pieces, axis), backward)

@@ -1,0 +1,132 @@
+"""Matrix products, which go to NumPy's and CuPy's BLAS."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..autograd.traced import Traced, data_of
+from ..backends.cpu import native
+from ..dispatch import plumbing
+from ..dispatch.arguments import plain_operand
+from ..dispatch.arrays import beside, common_device, like, namespace
+from ..jobs.space import broadcast
+from ..spec import dtypes
+from ..spec.description import Input
+from ..spec.hints import Array, Shape
+from .structure import check_anomaly, derived, reshape, sum_to, swapaxes
+
+_LEFT, _RIGHT = Input("a"), Input("b")
+
+
+def matmul(a: Any, b: Any) -> Any:
+    left, right = data_of(a), data_of(b)
+    if not _are_blas_matrices(left, right):
+        left, right = plain_operand("matmul", _LEFT, left), plain_operand("matmul", _RIGHT, right)
+        common_device("matmul", [("a", left), ("b", right)])
+        _check_shapes(np.shape(left), np.shape(right))
+    result = _product(left, right)
+    check_anomaly("matmul", result)
+    if not (isinstance(a, Traced) or isinstance(b, Traced)):
+        return result
+    # Each operand's gradient reads only the other.
+    saved = [left if _has_gradient(b) else like(left), right if _has_gradient(a) else like(right)]
+    backward = functools.partial(_backward, _is_transposed(left), _is_transposed(right))
+    return derived("matmul", [a, b], result, backward, saved)
+
+
+def _are_blas_matrices(a: Any, b: Any) -> bool:
+    """The usual case, which needs no other check and no conversion."""
+    if not (type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]):
+        return False
+    return a.dtype is b.dtype and (a.dtype is dtypes.FLOAT32 or a.dtype is dtypes.FLOAT64)
+
+
+def _is_transposed(array: Array) -> bool:
+    return array.ndim > 1 and array.strides[-2] == array.itemsize != array.strides[-1]
+
+
+def _has_gradient(value: Any) -> bool:
+    return isinstance(value, Traced) and value._key is not None
+
+
+def _check_shapes(a: Shape, b: Shape) -> None:
+    if not (a and b):
+        raise ValueError(f"matmul: a and b must have at least one axis, got shapes {a} and {b}")
+    if a[-1] != b[-min(2, len(b))]:
+        raise ValueError(f"matmul: a must have as many columns as b has rows, got shapes {a} and {b}")
+    if broadcast(a[:-2], b[:-2]) is None:
+        raise ValueError(f"matmul: the batches of a and b must broadcast together, got shapes {a} and {b}")
+
+
+def _product(a: Array, b: Array) -> Array:
+    if _are_blas_matrices(a, b):
+        return _blas(a, b)
+    dtype = dtypes.promote([a.dtype, b.dtype])
+    working = dtype if _multiplies_directly(a, b, dtype) else dtypes.arithmetic(dtype)
+    a, b = (value if value.dtype == working else plumbing.convert(value, working) for value in (a, b))
+    with beside(a):
+        if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a batch of small ones
+            rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+            result = _blas(rows, b).reshape(*a.shape[:-1], b.shape[1])
+        else:
+            result = _blas(a, b)
+    return result if working == dtype else plumbing.convert(result, dtype)
+
+
+def _multiplies_directly(a: Array, b: Array, dtype: dtypes.DType) -> bool:
+    """cuBLAS multiplies half types in float32 by itself. NumPy has no BLAS for them."""
+    if isinstance(a, np.ndarray):
+        return False
+    is_batched = b.ndim > 2 or (a.ndim > 2 and b.ndim == 1)
+    if is_batched and dtype.type.__name__ == "bfloat16":  # which older versions of CuPy refuse
+        return tuple(map(int, namespace(a).__version__.split(".")[:2])) >= (14, 3)
+    return True
+
+
+# Like every other op, a product reports an overflow or a NaN in its result and not with a warning.
+@np.errstate(all="ignore")
+def _blas(a: Array, b: Array) -> Array:
+    if not isinstance(a, np.ndarray):
+        return namespace(a).matmul(a, b)
+    if b.ndim > 1 and a.nbytes * b.shape[-1] > native.POOLED_BYTES * a.shape[-1]:
+        return native.pooled(np.matmul, a, b)
+    return np.asarray(np.matmul(a, b))
+
+
+def _backward(
+    a_is_transposed: bool, b_is_transposed: bool, grad: Any, wanted: Sequence[bool], a: Any, b: Any
+) -> tuple[Any, Any]:
+    if len(a.shape) == len(b.shape) == 2:
+        da = _laid_out(grad, _flipped(b), a_is_transposed) if wanted[0] else None
+        return da, _laid_out(_flipped(a), grad, b_is_transposed) if wanted[1] else None
+    # A vector counts as a row on the left and as a column on the right.
+    a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
+    b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)
+    if len(b_shape) == 2:  # b is shared by the whole batch, which is then so many more rows
+        a_shape = (math.prod(a_shape[:-1]), a_shape[-1])
+    batch = broadcast(a_shape[:-2], b_shape[:-2]) or ()
+    grad = _shaped(grad, (*batch, a_shape[-2], b_shape[-1]))
+    da = db = None
+    if wanted[0]:
+        da = _laid_out(grad, _flipped(_shaped(b, b_shape)), a_is_transposed and a_shape == a.shape)
+        da = _shaped(sum_to(da, a_shape), a.shape)
+    if wanted[1]:
+        db = _laid_out(_flipped(_shaped(a, a_shape)), grad, b_is_transposed)
+        db = _shaped(sum_to(db, b_shape), b.shape)
+    return da, db
+
+
+def _laid_out(a: Any, b: Any, transposed: bool) -> Any:
+    """`a @ b`, column by column if asked, so that `x @ w.T` gives a gradient that is laid out as w is."""
+    return _flipped(matmul(_flipped(b), _flipped(a))) if transposed else matmul(a, b)
+
+
+def _flipped(value: Any) -> Any:
+    return swapaxes(value, -1, -2) if isinstance(value, Traced) else value.swapaxes(-1, -2)
+
+
+def _shaped(value: Any, shape: Shape) -> Any:
+    return value if value.shape == shape else reshape(value, shape)

@@ -1,0 +1,171 @@
+"""Runs a tape's records backwards.
+
+For a small op this code takes longer than the kernels do, so it prefers plain loops and tuples.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dispatch import anomaly, plumbing
+from ..dispatch.arguments import plain_operand
+from ..dispatch.arrays import common_device, full, is_array
+from ..spec import dtypes
+from ..spec.description import Input, kind_of
+from .traced import Traced, data_of, traced
+
+Keys = tuple[object | None, ...]
+Record = tuple[
+    str,  # the op's name
+    Keys,  # its inputs
+    Keys,  # its outputs
+    # `backward(grad, wanted, *saved)` gives a gradient for each input; for one input, that gradient will do.
+    # It gets arrays, or Tensors while another tape is recording. With several outputs `grad` is a tuple.
+    Callable[..., Any],
+    Sequence[Any],  # what is saved: in the order of the inputs, and then anything else
+    object,  # its guard
+    str | None,  # the user's line, under `detect_anomaly`
+]
+Path = list[tuple[Record, tuple[bool, ...]]]
+
+
+class Piece(NamedTuple):
+    """A gradient that is zero outside an index. Many are scattered at once, so a loop over rows is linear."""
+
+    values: Any
+    parts: tuple[Any, ...]  # the index
+    whole_size: int
+    scatter: Callable[[Sequence["Piece"]], Any]  # the sum of such pieces, in new memory
+
+
+class _Pending(list[Piece]):
+    """The pieces of one value's gradient that are not yet added to it."""
+
+    size = 0
+
+
+def seed(target: Any, grad: Any) -> Any:
+    """The array that the backward starts from."""
+    if not isinstance(target, Traced):
+        raise TypeError(f"gradient: target must be a Tensor, got {kind_of(target)}")
+    data = target.data
+    if grad is None:
+        if data.size != 1:
+            raise ValueError(f"gradient: a target of shape {data.shape} needs grad, an array of that shape")
+        if type(data) is np.ndarray:
+            return np.array(1, data.dtype, ndmin=data.ndim)
+        return full(data, data.shape, 1, data.dtype)
+    if type(grad) is np.ndarray is type(data) and grad.dtype is data.dtype and grad.shape == data.shape:
+        return grad
+    start = plain_operand("gradient", Input("grad"), data_of(grad), on_gpu=not isinstance(data, np.ndarray))
+    common_device("gradient", [("target", data), ("grad", start)])
+    if getattr(start, "shape", ()) != data.shape:
+        raise ValueError(
+            f"gradient: grad must have the target's shape {data.shape}, got {getattr(start, 'shape', ())}"
+        )
+    if not is_array(start):
+        return full(data, (), start, dtypes.arithmetic(data.dtype))
+    return start if dtypes.is_float(start.dtype) else plumbing.convert(start, dtypes.arithmetic(data.dtype))
+
+
+def path(records: Iterable[Record], sources: set[object]) -> Path:
+    """The records that depend on a source, each with which of its inputs do."""
+    dependent, found = sources.copy(), []
+    for entry in records:
+        inputs = entry[1]
+        wanted = (inputs[0] in dependent,) if len(inputs) == 1 else tuple(map(dependent.__contains__, inputs))
+        if True in wanted:
+            dependent.update(entry[2])
+            found.append((entry, wanted))
+    return found
+
+
+def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) -> dict[object, Any]:
+    """Consumes the path, and leaves in `grads` those of the sources. `cls` is Tensor if this is recorded."""
+    pending: dict[object, _Pending] = {}
+    while path:
+        (name, inputs, outputs, backward, saved, _, site), wanted = path.pop()
+        del _
+        if pending:
+            for key in outputs:
+                if key in pending:
+                    _add_pieces(grads, key, pending.pop(key))
+        if len(outputs) == 1:
+            key = outputs[0]
+            grad = grads.get(key) if key in sources else grads.pop(key, None)
+            if grad is None:
+                continue
+        elif grads.keys().isdisjoint(outputs):
+            continue
+        else:
+            grad = tuple(map(grads.get, outputs))
+            for key in {*outputs} - sources:
+                grads.pop(key, None)
+        if cls:
+            saved = _with_history(cls, saved, inputs)
+        if site or anomaly.open_blocks:
+            parts = _checked(name, site, backward, grad, wanted, saved)
+        else:
+            parts = backward(grad, wanted, *saved)
+        if type(parts) is not tuple and type(parts) is not list:
+            parts = (parts,)
+        for place, part in enumerate(parts):
+            if part is not None and wanted[place]:
+                key = inputs[place]
+                if type(part) is Piece:
+                    pieces = pending.setdefault(key, _Pending())
+                    pieces.append(part)
+                    pieces.size += part.values.size
+                    if pieces.size >= part.whole_size:  # so they never hold much more than the gradient
+                        _add_pieces(grads, key, pending.pop(key))
+                elif key in grads:
+                    grads[key] = grads[key] + part if cls else plumbing.add(grads[key], part)
+                else:
+                    grads[key] = part
+    while pending:
+        _add_pieces(grads, *pending.popitem())
+    return grads
+
+
+def _add_pieces(grads: dict[object, Any], key: object, pieces: Sequence[Piece]) -> None:
+    total = pieces[0].scatter(pieces)
+    if key in grads:
+        is_recorded = isinstance(total, Traced)
+        total = grads[key] + total if is_recorded else plumbing.add(grads[key], total, overwrite=True)
+    grads[key] = total
+
+
+def _with_history(cls: Any, saved: Sequence[Any], inputs: Keys) -> list[Any]:
+    keys = (*inputs, *[None] * len(saved))
+    return [traced(cls, v, key) if is_array(v) else v for v, key in zip(saved, keys, strict=False)]
+
+
+def _checked(
+    name: str, site: str | None, backward: Any, grad: Any, wanted: Sequence[bool], saved: Any
+) -> Any:
+    # The kernel's own check would name the line that asked for the gradient.
+    parts = anomaly.unwatched(backward, grad, wanted, *saved)
+    if site or anomaly.is_watching():
+        pairs = zip(parts if isinstance(parts, tuple | list) else [parts], wanted, strict=True)
+        values = [part.values if type(part) is Piece else part for part, is_wanted in pairs if is_wanted]
+        anomaly.check(name, "gradient", map(data_of, values), site)
+    return parts
+
+
+def as_tensors(cls: Any, found: dict[object, Any], sources: Sequence[Traced], given: Any) -> list[Any]:
+    """Each source's gradient in its dtype, and in memory that neither another nor the `given` grad has."""
+    owners = {id(given if given is None or given.base is None else given.base)}
+    tensors = []
+    for source in sources:
+        grad: Any = found.get(source._key)
+        if grad is not None:
+            grad = grad if isinstance(grad, Traced) else traced(cls, grad)
+            array, dtype = grad.data, source.data.dtype
+            owner = id(array if array.base is None else array.base)
+            is_broadcast = array.base is not None and 0 in array.strides
+            if owner in owners or is_broadcast or array.dtype.type is not dtype.type:
+                grad = grad.astype(dtype)
+            owners.add(owner)
+        tensors.append(grad)
+    return tensors

@@ -1,0 +1,34 @@
+"""Follows `np.matrix` through a function that `grad` runs, and refuses a step that would mean something else.
+
+NumPy's results of a matrix are matrices too: `*` and `**` are matrix products, and the rank stays 2.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..spec.hints import Array
+
+OPERAND = object()  # among a tape's matrices: the call about to be recorded has an `np.matrix` as an operand
+
+
+def follow(
+    matrices: set[object],
+    name: str,
+    inputs: Sequence[object],
+    outputs: Sequence[object],
+    result: Array,
+    saved: Sequence[Any],
+) -> None:
+    """Adds a recorded call's outputs to `matrices`, the keys of the values that would be matrices."""
+    if OPERAND not in matrices and matrices.isdisjoint(inputs):
+        return
+    matrices.discard(OPERAND)
+    has_axes = [bool(getattr(value, "shape", ())) for value in saved]
+    is_product = (name == "mul" and all(has_axes)) or (name == "pow" and has_axes[0])
+    if is_product or result.ndim not in (0, 2):
+        raise TypeError(
+            f"grad: {name} means something else for an np.matrix, and for what is computed from one, than "
+            "for a Tensor; convert the matrix with np.asarray, and write @ for a matrix product"
+        )
+    if result.ndim:
+        matrices.update(outputs)

@@ -1,0 +1,180 @@
+"""The gradient tape, and the functions with which ops record themselves on it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from ..dispatch import anomaly, guards
+from ..dispatch.blocks import Block, clear_runtime_frames
+from ..spec.description import kind_of
+from . import backprop, matrices, trees
+from .backprop import Keys, Record
+from .traced import Traced, is_recording, open_tapes, traced
+
+_PLAIN = (np.ndarray, float, int, type(None))
+_new = object.__new__
+
+
+def snapshot(value: Any) -> Any:
+    """An operand as a tape may keep it: a Tensor's array, and a copy of a list."""
+    if isinstance(value, Traced):
+        return value.data
+    if type(value) in _PLAIN:
+        return value
+    return copy.deepcopy(value) if isinstance(value, list | tuple) and not hasattr(value, "dtype") else value
+
+
+def frozen(setting: Any) -> Any:
+    """A param or a list of axes as it is now, whatever its owner does with it before the backward."""
+    return setting if type(setting) in (float, int) else copy.deepcopy(setting)
+
+
+def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any], Keys | None]:
+    """The operands' arrays, and their keys if the call is to be recorded."""
+    arrays, keys = [], []
+    recorded = has_matrix = False
+    for value in operands:
+        if isinstance(value, Traced):
+            arrays.append(value.data)
+            keys.append(value._key)
+            recorded = recorded or value._key is not None
+        else:
+            if type(value) not in _PLAIN:
+                value, has_matrix = snapshot(value), has_matrix or isinstance(value, np.matrix)
+            arrays.append(value)
+            keys.append(None)
+    if not (recorded and is_recording()):
+        return arrays, None
+    if out is not None:
+        raise ValueError(f"{op}: out cannot be used while a tape records the call; its result has a history")
+    if has_matrix:
+        for tape in open_tapes.get():
+            if tape._for_numpy:
+                tape._matrices.add(matrices.OPERAND)
+    return arrays, tuple(keys)
+
+
+def record(
+    cls: type[Traced], name: str, keys: Keys, result: Any, saved: Sequence[Any], backward: Callable[..., Any]
+) -> Any:
+    """Notes a call on every open tape, and gives its result as Tensors."""
+    if type(result) is tuple:
+        outputs: Keys = tuple([object() for _ in result])
+        tensors: Any = tuple([traced(cls, *pair) for pair in zip(result, outputs, strict=True)])
+        result = result[0]
+    else:
+        tensors = _new(cls)  # as `traced` does, without the cost of its call
+        tensors.data = result
+        tensors._key = key = object()
+        outputs = (key,)
+    site = anomaly.call_site() if anomaly.open_blocks and anomaly.is_watching() else None
+    guard = guards.hold(result, saved) if saved else None
+    entry = (name, keys, outputs, backward, saved, guard, site)
+    for tape in open_tapes.get():
+        if tape._is_open:
+            if tape._matrices:
+                matrices.follow(tape._matrices, name, keys, outputs, result, saved)
+            tape._records.append(entry)
+    return tensors
+
+
+def forwarding(backward: Callable[..., Any], places: Sequence[int]) -> Callable[..., Any]:
+    """For inputs whose gradient is the incoming one: unless they were broadcast, no kernel need run."""
+
+    def forwarded(grad: Any, wanted: tuple[bool, ...], *saved: Any) -> Any:
+        passed, rest = [], list(wanted)
+        for place in places:
+            if wanted[place] and saved[place].shape == grad.shape:
+                passed.append(place)
+                rest[place] = False
+        grads = backward(grad, tuple(rest), *saved) if True in rest else (None,) * len(rest)
+        grads = list(grads) if type(grads) is tuple else [grads]
+        for place in passed:
+            grads[place] = grad
+        return grads
+
+    return forwarded
+
+
+class GradientTape(Block):
+    """Records the ops on Tensors inside its ``with`` block, so that ``gradient`` can run them backwards.
+
+    A tape gives one gradient and is then spent, unless it is ``persistent``.
+    """
+
+    __slots__ = ("__weakref__", "_for_numpy", "_matrices", "_records", "_spent", "persistent")
+
+    def __init__(self, persistent: bool = False) -> None:
+        self.persistent = persistent
+        self._records: list[Record] = []
+        self._is_open = False
+        self._for_numpy = False  # see `stands_for_numpy`
+        self._matrices: set[object] = set()
+        self._spent: str | None = None  # why it can give no gradient
+
+    def __enter__(self) -> Self:
+        if self._is_open or self._spent:
+            raise RuntimeError(f"GradientTape: {self._spent or 'this tape is already open'}")
+        self._is_open = True
+        open_tapes.set(open_tapes.get() + (self,))  # noqa: RUF005 - twice as fast
+        return self
+
+    def _close(self, failed: bool) -> None:
+        tapes = open_tapes.get()
+        open_tapes.set(
+            tapes[:-1] if tapes and tapes[-1] is self else tuple(t for t in tapes if t is not self)
+        )
+        if failed:
+            self._spend("an exception left this tape's block, so it has let go of what it recorded")
+        self._is_open = False
+
+    def gradient(self, target: Any, sources: Any, grad: Any = None) -> Any:
+        """The gradient of ``target`` in a Tensor, or in each Tensor of a list, tuple or dict.
+
+        It is None for a source that the target does not depend on. ``grad`` is the gradient of the target
+        itself, which one that is not a single number needs.
+        """
+        if self._spent:
+            raise RuntimeError(f"gradient: {self._spent}")
+        if isinstance(sources, Traced):
+            return self._gradients(target, (sources,), grad)[0]
+        if type(sources) is list and trees.are_leaves(sources):
+            return self._gradients(target, sources, grad)
+        leaves, rebuild = trees.flatten(sources)
+        return rebuild(self._gradients(target, leaves, grad))
+
+    def _spend(self, why: str) -> None:
+        self._spent = why
+        self._records.clear()
+        self._is_open = False
+
+    def _gradients(self, target: Any, sources: Sequence[Traced], grad: Any) -> list[Any]:
+        keys = set()
+        for source in sources:
+            if not isinstance(source, Traced):
+                raise TypeError(f"gradient: a source must be a Tensor, got {kind_of(source)}")
+            keys.add(source._key)
+        if None in keys:
+            raise ValueError(
+                "gradient: a source must have requires_grad=True, or be computed from one in a tape"
+            )
+        seed = backprop.seed(target, grad)
+        cls, path = type(target), []
+        try:
+            path = backprop.path(self._records, keys)
+            if not self.persistent:
+                self._spend("this tape has given its gradient; use GradientTape(persistent=True) for several")
+            if not (open_tapes.get() and is_recording()):
+                found = backprop.run(path, {target._key: seed}, keys, None)
+                return backprop.as_tensors(cls, found, sources, None if grad is None else seed)
+            seed = grad if isinstance(grad, Traced) else traced(cls, seed)
+            found = backprop.run(path, {target._key: seed}, keys, cls)
+        except BaseException as error:
+            path.clear()  # the traceback would keep it, and with it the guards
+            clear_runtime_frames(error.__traceback__)
+            raise
+        return backprop.as_tensors(cls, found, sources, None if grad is None else seed.data)

@@ -1,0 +1,1 @@
+"""Compiles and runs jobs: on the CPU, or on CUDA."""

@@ -1,0 +1,202 @@
+"""Cuts a loop into tiles, and picks the variant of its kernel. Nothing here depends on the thread count.
+
+Kernels see only operands that are contiguous or constant in the direction of their vectors. The launcher
+copies any other operand, a tile at a time, through scratch memory.
+"""
+
+import math
+from typing import NamedTuple
+
+from ...jobs.job import FOLD, Job, Loop, View
+from ...spec.dtypes import c_name
+from ...spec.kernel import Source
+from . import structs
+
+_TILE = 8192  # elements; a tile of each operand fits the first-level cache
+# Along a short row, each reduction ends in a slow sum over the lanes. So up to this width for each
+# reduction, each lane takes a row of its own.
+_SHORT_ROW = 24
+_MOST_ADDED = 64  # rows whose weight gradients are added up one by one
+_STAGE_BYTES = 1 << 21
+_STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
+
+# A rough time for one element, which decides only how many threads share a loop.
+_NANOSECONDS_A_STEP, _NANOSECONDS_A_BYTE = 0.02, 0.015
+_NANOSECONDS_A_THREAD = 6_000
+
+
+class Variant(NamedTuple):
+    real: str
+    across: bool
+    operands: tuple[tuple[str, str], ...]  # the type and the mode of each, as in include/cpu/kernel.h
+
+    def defines(self) -> list[str]:
+        operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
+        values = {"REAL": self.real, "ACROSS": int(self.across), "OPERANDS": operands}
+        return [f"-DOK_{name}={value}" for name, value in values.items()]
+
+
+class Step(NamedTuple):
+    source: Source
+    variant: Variant
+    head: structs.Step
+    operands: list[structs.Operand]
+    grids: list[list[int]]  # the grid's shape, and each operand's strides over it
+    is_long: bool  # worth releasing the GIL for
+
+
+class _Operand(NamedTuple):
+    view: View
+    mode: str
+    line: int
+    item: int
+    grid: list[int]  # its bytes from tile to tile along each axis
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
+    """The step that runs a loop, or None if it is empty. Sums add their second stage to the job."""
+    loop = _with_best_rows(loop)
+    lanes = vector_bytes // loop.real.itemsize
+    rows, width = loop.shape[-2:]
+    across = _goes_across(loop)
+    size = _tile_size(loop, across, lanes)
+    grid = [*loop.shape[:-2], -(-rows // size[0]), -(-width // size[1])]
+    operands = [
+        view and _operand(job, loop, view, place >= loop.source.reads, across, lanes, size, grid)
+        for place, view in enumerate(loop.views)
+    ]
+    if loop.is_empty:
+        return None
+    grid[-1] = grid[-1] or 1  # an empty row still has its per-row results
+
+    length, lines = size if across else size[::-1]
+    scratch = loop.source.entry.keeps * vector_bytes * (lines if across else -(-length // lanes))
+    packed: list[structs.Operand] = []
+    streamed: list[int] = []
+    for place, operand in enumerate(operands):
+        if operand is None:
+            packed.append(structs.Operand())
+            continue
+        view, mode, line, item, _ = operand
+        item_size, stage, pitch = view.dtype.itemsize, -1, 0
+        if mode == "VECTOR" and item not in (0, item_size):
+            # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
+            stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) | 64
+            scratch = stage + pitch * (lines if line else 1)
+        streams = mode == "VECTOR" and place >= loop.source.reads and not across
+        if streams:
+            streamed.append(item_size * math.prod(loop.shape) if stage < 0 else 0)
+        packed.append(structs.Operand(view.slot, item_size, line, item, stage, pitch if line else 0, streams))
+
+    tiles, nanoseconds = math.prod(grid), _nanoseconds(loop)
+    head = structs.Step(
+        operand_count=len(operands),
+        read_count=loop.source.reads,
+        rank=len(grid),
+        tiles=tiles,
+        threads=max(1, min(tiles, int(nanoseconds / _NANOSECONDS_A_THREAD))),
+        scratch_bytes=round_up(scratch, 128),
+        rows=rows,
+        width=width,
+        tile_rows=size[0],
+        tile_width=size[1],
+        across=across,
+        stream=min(streamed, default=0) >= _STREAM_BYTES,
+    )
+    modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
+    grids = [grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)]
+    variant = Variant(c_name(loop.real), across, modes)
+    return Step(loop.source, variant, head, packed, grids, is_long=nanoseconds > _NANOSECONDS_A_THREAD)
+
+
+def _nanoseconds(loop: Loop) -> float:
+    moved = sum(view.dtype.itemsize for view in loop.views if view and view.strides[-1])
+    steps = loop.source.entry.cost * loop.real.itemsize / 4
+    return math.prod(loop.shape) * (steps * _NANOSECONDS_A_STEP + moved * _NANOSECONDS_A_BYTE)
+
+
+def _reductions(loop: Loop) -> int:
+    stores_rows = any(view and not view.per_row for view in loop.views[loop.source.reads :])
+    return loop.source.entry.passes - stores_rows
+
+
+def _is_strided(view: View) -> bool:
+    return view.strides[-1] not in (0, view.dtype.itemsize)
+
+
+def _with_best_rows(loop: Loop) -> Loop:
+    """Moves next to the last axis the one along which a tile's rows should run."""
+    views = [view for view in loop.views if view]
+
+    def merit(axis: int) -> tuple[int, ...]:
+        size = loop.shape[axis]
+        transposes = any(_is_strided(v) and v.strides[axis] == v.dtype.itemsize for v in views)
+        adds = any(v.summed and v.strides[-1] and not v.strides[axis] for v in views)
+        return transposes and size >= 4, adds and size >= 4, min(size, 16), axis
+
+    best = max(range(len(loop.shape) - 1), key=merit)
+    order = [*(axis for axis in range(len(loop.shape) - 1) if axis != best), best, -1]
+    moved = (v and v._replace(strides=tuple(v.strides[axis] for axis in order)) for v in loop.views)
+    return loop._replace(shape=tuple(loop.shape[axis] for axis in order), views=tuple(moved))
+
+
+def _goes_across(loop: Loop) -> bool:
+    """For ops the width alone decides, so that the layout of the operands changes no bit of the result."""
+    partial = loop.views[0]
+    if loop.source is FOLD and partial and partial.strides[-2] == partial.dtype.itemsize:
+        return True
+    return loop.along_rows and loop.shape[-1] <= _SHORT_ROW * max(_reductions(loop), 1)
+
+
+def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
+    rows, width = (max(size, 1) for size in loop.shape[-2:])
+    views = [view for view in loop.views if view]
+    adds = any(view.summed and not view.per_row and not view.strides[-2] for view in views)
+    if across:
+        return min(max(_TILE // 2 // width // lanes, 16 if adds else 1), _MOST_ADDED) * lanes, width
+    transposes = any(_is_strided(view) and view.strides[-2] == view.dtype.itemsize for view in views)
+    if not loop.along_rows:
+        width = min(width, 128 if transposes and rows >= 16 else 1024 if adds and rows > 1 else _TILE)
+    count = max(_TILE // width, 1)
+    if transposes:  # whole cache lines, if the scratch memory for that stays modest
+        count = max(count, min(32, _STAGE_BYTES // (4 * width)))
+    if adds and not (transposes and count < 8):
+        count = min(max(count, rows // 8, 8), _MOST_ADDED)
+    return min(count, rows), width
+
+
+def _operand(
+    job: Job,
+    loop: Loop,
+    view: View,
+    written: bool,
+    across: bool,
+    lanes: int,
+    size: tuple[int, int],
+    grid: list[int],
+) -> _Operand:
+    rank = len(loop.shape)
+    mode, per_tile = "", list(size)  # how far one tile moves along the view's last two axes
+    if view.summed:
+        by_rows, by_columns = (not view.per_row and not view.strides[axis] for axis in (-2, -1))
+        counts: dict[int, int] = {}
+        if by_columns and not across:
+            mode, counts, per_tile[1] = "TOTAL", {rank - 1: grid[-1]}, 1
+        elif by_rows:
+            per_tile[0] = lanes if across else 1
+            mode, counts = "ADD", {rank - 2: grid[-2] * per_tile[0]}
+        view = job.partial_sums(loop, view, counts, inner=across and mode == "ADD")
+    *outer, down, along = view.strides
+    line, item = (along, down) if across else (down, along)
+    if mode == "ADD" and not across:
+        line = 0
+    if not mode:
+        # An axis of length 1 has no stride, and then either mode would do.
+        single = loop.shape[-2 if across else -1] == 1 and not view.number
+        varies = item != 0 or written or single
+        mode = "VECTOR" if varies and (across or not view.per_row) else "SPLAT"
+    return _Operand(view, mode, line, item, [*outer, down * per_tile[0], along * per_tile[1]])

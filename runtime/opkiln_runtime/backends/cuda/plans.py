@@ -1,0 +1,93 @@
+"""A job compiled for one GPU. All that is left for each call is to pack its arguments and launch."""
+
+import operator
+import struct
+from collections.abc import Callable, Container, Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...jobs.job import Job
+from ...spec.kernel import Source
+from ..executable import Executable
+from . import compiler, devices, geometry
+
+_ALIGNMENT = 256
+
+
+class _RawStream(NamedTuple):
+    ptr: int  # all that CuPy reads of the stream that it launches on
+
+
+class _Step(NamedTuple):
+    function: Callable[..., None]
+    pick: Callable[[list[Any]], tuple[Any, ...]]  # its arguments, from a call's values
+    pack: Callable[..., bytes]
+    block: tuple[int]
+    shared_bytes: int
+    launches: list[tuple[tuple[int], np.void]]  # the grid and the geometry of each
+
+
+def prepare(job: Job, device: int, misaligned: Container[int]) -> Executable:
+    """`misaligned` has the slots whose address is no multiple of 16."""
+    return _Launches(job, device, misaligned)
+
+
+class _Launches:
+    native: bytes | None = None
+
+    def __init__(self, job: Job, device: int, misaligned: Container[int]) -> None:
+        cupy = devices.load_cupy()
+        steps = geometry.steps(job, devices.hardware(device), misaligned)
+        self._device, self._runtime = device, cupy.cuda.runtime
+        sizes = (geometry.ceil_div(layout.bytes, _ALIGNMENT) * _ALIGNMENT for layout in job.temporaries)
+        *self._offsets, self.workspace_bytes = accumulate(sizes, initial=0)
+        zero = len(job.defaults) + len(job.results) + len(job.temporaries)
+        with cupy.cuda.Device(device):
+            self._steps = [_prepare(step, device, zero) for step in steps]
+
+    def run(self, values: list[Any], params: Sequence[float], stream: int | None) -> None:
+        current = self._runtime.getDevice()
+        if current != self._device:
+            self._runtime.setDevice(self._device)
+            try:
+                return self.run(values, params, stream)
+            finally:
+                self._runtime.setDevice(current)
+
+        if self._offsets:
+            start = values.pop() if self.workspace_bytes else 0
+            values += [start + offset for offset in self._offsets]
+        values.append(0)
+        values += params
+        raw = None if stream is None else _RawStream(stream)
+        for function, pick, pack, block, shared_bytes, launches in self._steps:
+            call = np.void(pack(*pick(values)))  # which CuPy passes by value, faster than any array
+            for grid, shape in launches:
+                function(grid, block, (shape, call), shared_bytes, raw)
+        return None
+
+
+@cache
+def _function(source: Source, variant: geometry.Variant, device: int) -> Any:
+    cubin = compiler.kernel(source, variant, devices.hardware(device).arch)
+    return devices.function(cubin, compiler.kernel_name(source), device)
+
+
+def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
+    """`zero` is the index of a 0 among a call's values. The params follow it."""
+    slots = [view.slot if view else zero for view in step.views]
+    slots += [zero if step.partials is None else step.partials]
+    slots += range(zero + 1, zero + 1 + step.source.params)
+    kinds = "".join("d" if view and view.number else "Q" for view in step.views)
+    call = struct.Struct(f"{kinds}Q{step.source.params}d8x")  # `Call` in include/cuda/launch.h
+    return _Step(
+        _function(step.source, step.variant, device),
+        operator.itemgetter(*slots),
+        call.pack,
+        (step.threads,),
+        step.shared_bytes,
+        [((blocks,), np.void(plan)) for blocks, plan in step.launches],
+    )

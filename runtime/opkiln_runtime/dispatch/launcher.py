@@ -1,0 +1,221 @@
+"""The one way to launch a kernel, for NumPy, CuPy and PyTorch.
+
+A call's arrays are described as buffers. Their layouts and the call's options make a key, under which its
+plan is kept. Only a call with a new key is checked and planned. For buffers on the host, launcher/calls.h
+does the steps of `_run` in C++, with the same keys and plans.
+"""
+
+from abc import ABC, abstractmethod
+from array import array as _words
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ..backends import cpu
+from ..backends.cpu import native, structs
+from ..jobs.job import Job
+from ..jobs.space import Options, Space
+from ..spec.buffers import HOST, Buffer, Layout, Like, Outline
+from ..spec.hints import Array
+from ..spec.kernel import Kernel, Writes
+from . import anomaly
+from .plan import Allocator, Plan, find_hazards, overlaps
+
+_MOST_PLANS = 512  # for each launcher; a plan is a few hundred bytes
+_ABSENT, _NUMBER, _LIKE, _BUFFER = range(4)  # `Tag` in launcher/calls.h
+_NUMBERS = (float, int)
+_BYTE = np.dtype(np.uint8)
+
+Values = list[Any]  # an address or a number for each operand
+
+
+class Launcher(ABC):
+    """Launches one kernel. A subclass adapts it to a library's arrays."""
+
+    # How launcher/buffers.h reads arrays that are not NumPy's.
+    native_reader: ClassVar[tuple[object, ...] | None] = None
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.plans: dict[object, Plan] = {}
+        self.no_outs = (None,) * len(kernel.writes)
+        # run(operands, params, out, **options) gives a result, or a tuple if the kernel writes several.
+        self.run: Callable[..., Any] = self._run
+
+    @abstractmethod
+    def describe(self, value: Any) -> Buffer | None:
+        """None for anything but an array that a kernel can use as it is."""
+
+    @abstractmethod
+    def allocator(self, layout: Layout, device: int, index: int) -> Allocator:
+        """What makes a new array for the result with that index."""
+
+    @abstractmethod
+    def check_and_run(self, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any) -> Any:
+        """Checks whatever a user may pass, converts it for `launch`, and calls that."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def assign(self, target: Array, source: Array) -> None: ...
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> "np.ndarray[Any, Any]": ...
+
+    def may_overwrite(self, device: int) -> bool:
+        """Whether `out` arrays on that device are writeable without a check of each."""
+        return True
+
+    def stream(self, device: int) -> int | None:
+        return None
+
+    def job(self, operands: Sequence[Outline], outs: Sequence[Layout | None], options: Options) -> Job:
+        return Job(Space(self.kernel, operands, options), outs)
+
+    def launch(
+        self, operands: Sequence[Any], params: Sequence[float], outs: Sequence[Any], options: Options
+    ) -> tuple[Any, ...]:
+        """Runs the kernel on checked arguments. Gives a result or None for each of `outs`."""
+        key, values = self._describe((*operands, *outs), options)
+        plan = self.plans.get(key) or self._plan(key, operands, outs, options)
+        if overlaps(plan.hazards, values):
+            results = self.launch(operands, params, self.no_outs, options)
+            return self.fill(outs, results)
+        results = self._execute(plan, values, operands, params, outs)
+        if anomaly.is_watching():
+            self._check_finite(results)
+        return results
+
+    def fill(self, outs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        """Copies the results that are not yet in their `out`."""
+        for out, result in zip(outs, results, strict=True):
+            if out is not None and out is not result:
+                self.assign(out, result)
+        return tuple(result if out is None else out for out, result in zip(outs, results, strict=True))
+
+    def _run(self, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any) -> Any:
+        single = len(self.no_outs) == 1
+        outs = self.no_outs if out is None else (out,) if single else out
+        if type(outs) is tuple and len(outs) == len(self.no_outs) and not anomaly.open_blocks:
+            try:
+                key, values = self._describe((*operands, *outs), options)
+                plan = self.plans.get(key)
+                numbers = [float(param) for param in params if type(param) in _NUMBERS] if params else params
+            except (TypeError, OverflowError):  # an option that cannot be hashed, or a huge integer
+                plan = None
+            if (
+                plan
+                and len(numbers) == len(params)
+                and (out is None or (self.may_overwrite(plan.device) and not overlaps(plan.hazards, values)))
+            ):
+                results = self._execute(plan, values, operands, numbers, outs)
+                return results[0] if single else results
+        return self.check_and_run(operands, params, out, **options)
+
+    def _describe(self, arguments: Sequence[Any], options: Options) -> tuple[object, Values]:
+        """A call's key, which is None if an argument must first be converted, and its values."""
+        words: list[int] = []
+        values: Values = []
+        for value in arguments:
+            kind = type(value)
+            if value is None:
+                words.append(_ABSENT)
+                values.append(0)
+            elif kind is float or kind is int:
+                words.append(_NUMBER)
+                values.append(float(value))
+            elif kind is Like:
+                words += _LIKE, id(value.dtype.type), len(value.shape), *value.shape
+                values.append(0)
+            elif buffer := self.describe(value):
+                address, device, scalar_type, shape, strides = buffer
+                alignment = 0 if device == HOST else address & 15
+                words += _BUFFER, id(scalar_type), len(shape), *shape, *strides, device, alignment
+                values.append(address)
+            else:
+                return None, values
+        if not options:
+            return _words("q", words).tobytes(), values
+        for value in options.values():  # 1, 1.0 and True are equal, but only one of them is an axis
+            words += map(id, map(type, value if type(value) is tuple else (value,)))
+        return (_words("q", words).tobytes(), tuple(options), *options.values()), values
+
+    def _plan(self, key: object, operands: Sequence[Any], outs: Sequence[Any], options: Options) -> Plan:
+        outlines: list[Any] = [*operands, *outs]
+        device, misaligned = HOST, set()
+        for slot, value in enumerate(outlines):
+            if value is not None and type(value) not in (float, int, Like):
+                buffer = self.describe(value)
+                assert buffer, "check_and_run converts every argument"
+                address, device, scalar_type, shape, strides = buffer
+                outlines[slot] = Layout(tuple(shape), strides, np.dtype(scalar_type))
+                if address % 16:
+                    misaligned.add(slot)
+            elif type(value) is int:
+                outlines[slot] = float(value)
+        reads, given = outlines[: len(operands)], outlines[len(operands) :]
+        job = self.job(reads, given, options)
+        if device == HOST:
+            executable = cpu.prepare(job)
+            self.run = native.load().bind((self.plans, self._run, self.native_reader, self.no_outs))
+        else:
+            from ..backends import cuda
+
+            executable = cuda.prepare(job, device, misaligned)
+        hazards, size = find_hazards(reads, given, job.allows_in_place), executable.workspace_bytes
+        plan = Plan(
+            executable.native,
+            tuple(layout and self.allocator(layout, device, i) for i, layout in enumerate(job.results)),
+            structs.pack(*hazards),
+            hazards,
+            executable,
+            device,
+            job.space.width,
+            [(slot, job.defaults[slot]) for slot, value in enumerate(operands) if value is None],
+            self.allocator(Layout((size,), (1,), _BYTE), device, 0) if size else None,
+        )
+        if len(self.plans) >= _MOST_PLANS:
+            self.plans.clear()
+        self.plans[key] = plan
+        return plan
+
+    def _execute(
+        self,
+        plan: Plan,
+        values: Values,
+        operands: Sequence[Any],
+        params: Sequence[float],
+        outs: Sequence[Any],
+    ) -> tuple[Any, ...]:
+        results = list(outs)
+        for index, allocate in enumerate(plan.allocators):
+            if allocate and results[index] is None:
+                results[index] = allocate()
+                values[len(operands) + index] = self.address(results[index])
+        for slot, number in plan.defaults:
+            values[slot] = number
+        if plan.workspace:
+            workspace = plan.workspace()  # freed once the kernels are queued, for reuse on the same stream
+            values.append(self.address(workspace))
+        bad_slot = plan.executable.run(values, params, self.stream(plan.device))
+        if bad_slot is not None:
+            raise self._bad_index(bad_slot, self.to_numpy(operands[bad_slot]), plan.width, params)
+        return tuple(results)
+
+    def _check_finite(self, results: Sequence[Array]) -> None:
+        for write, result in zip(self.kernel.writes, results, strict=True):
+            if result is not None and write.kind not in (Writes.STATISTIC, Writes.COPY):
+                what = "gradient" if write.kind is Writes.GRADIENT else "result"
+                anomaly.check(self.kernel.op.name, what, [self.to_numpy(result)])
+
+    def _bad_index(self, slot: int, indices: Array, width: int, params: Sequence[float]) -> ValueError:
+        op = self.kernel.op
+        outside = np.unique(indices[(indices < 0) | (indices >= width)]).tolist()
+        # An index that equals a param is presumably the one that the loss ignores.
+        outside = [index for index in outside if index not in params] or outside
+        return ValueError(
+            f"{op.name}: {self.kernel.reads[slot].name} must be from 0 to {width - 1}"
+            f"{' or be ignored' if op.loss else ''}, got {', '.join(map(str, outside[:4]))}"
+        )

@@ -1,0 +1,79 @@
+"""The base class of every generated optimiser."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..dispatch import anomaly
+from ..dispatch.arrays import is_cupy, namespace
+from ..spec.hints import Tree
+from . import state as optimizer_state
+from .rule import Rule, Update
+from .slots import Work, checked, make_slots, match, plainly_fit
+
+
+class Optimizer:
+    """Updates params in place. Its settings, such as ``lr``, are attributes that may change between steps."""
+
+    _rule: ClassVar[Rule]
+
+    def __init__(self, params: Tree) -> None:
+        self._rule.prepare(self._settings())
+        self._slots, self._absent = make_slots(self._rule, params)
+
+    def step(self, grads: Tree) -> None:
+        """Takes one step. ``grads`` has the params' structure, or is a flat list; a None skips its param.
+
+        A step that is refused changes nothing.
+        """
+        name = self._rule.name
+        kernel, scalars = self._rule.prepare(self._settings())
+        matched = match(name, self._slots, self._absent, grads)
+        work = plainly_fit(self._slots, matched)
+        if work is None:
+            work = checked(self._slots, matched)
+            _refuse_capture(kernel, work)
+        if anomaly.is_watching():
+            for slot, _, grad in work:
+                anomaly.check(name, f"gradient of param {slot.label}", [grad])
+        for slot, param, grad in work:
+            written = (param, *slot.state) if slot.state else param
+            kernel.run((param, grad, *slot.state), scalars(slot.step + 1), written)
+            slot.step += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the settings and the state, as a flat dict of arrays for ``numpy.savez``."""
+        return optimizer_state.save(self._rule, self._settings(), self._slots)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what ``state_dict`` gave, settings included. A state that is refused changes nothing."""
+        for name, value in optimizer_state.restore(self._rule, state, self._slots).items():
+            setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={value!r}" for name, value in self._settings().items())
+        return f"{type(self).__name__}({len(self._slots)} param(s){settings})"
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._rule.settings}
+
+    if not TYPE_CHECKING:  # a type checker that saw this method would let every misspelling through
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            """Refuses a misspelt setting, which steps would ignore. A user's subclass may have any."""
+            rule, is_generated = self._rule, "_rule" in vars(type(self))
+            if is_generated and not (name in rule.settings or name.startswith("_") or hasattr(self, name)):
+                raise AttributeError(
+                    f"{rule.name}: there is no setting {name!r}; it has {', '.join(rule.settings) or 'none'}"
+                )
+            object.__setattr__(self, name, value)
+
+
+def _refuse_capture(update: Update, work: Work) -> None:
+    """A CUDA graph holds scalars by value, so each replay would repeat this step's number."""
+    for param in {param.device.id: param for _, param, _ in work if is_cupy(param)}.values():
+        with param.device:
+            if update.reads_step and namespace(param).cuda.get_current_stream().is_capturing():
+                raise RuntimeError(
+                    f"{update.kernel.op.name}: a step cannot be captured in a CUDA graph, because every "
+                    "replay would repeat its step number; call step() after launching the graph"
+                )

@@ -1,0 +1,1 @@
+"""The Tensor, and what NumPy's functions do with one."""

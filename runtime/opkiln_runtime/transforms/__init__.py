@@ -1,0 +1,1 @@
+"""`grad`, `custom_gradient` and higher derivatives."""
