@@ -62,9 +62,9 @@ def test_no_function_grows_with_the_formula():
     assert longest(2 * LINES) < 150
 
 
-def test_a_long_kernel_has_one_copy_of_its_steps(ops, cuda, monkeypatch):
+def test_a_long_kernel_has_one_copy_of_its_steps(ops, device, monkeypatch):
     entries, fetch = {}, cache.fetch
     monkeypatch.setattr(cache, "fetch", lambda name, *rest: entries.setdefault(name, fetch(name, *rest)))
-    ops.chain(cuda.put(X, np.float64))
+    ops.chain(device.put(X, np.float64))
     (size,) = (path.stat().st_size for name, path in entries.items() if name.startswith("chain"))
-    assert size < 450_000  # about twice what one copy takes
+    assert size < {"cpu": 40_000, "cuda": 450_000}[device.name]  # about twice what one copy takes

@@ -90,6 +90,7 @@ def library(source: Source, variant: Variant) -> Path:
         f"-DOK_READS={source.reads}",
         f"-DOK_PASSES={source.entry.passes}",
         f"-DOK_PARAMS={source.params}",
+        f"-DOK_COST={source.entry.cost}",
         *variant.defines(),
     ]
     path, text = source.read("cpu")
