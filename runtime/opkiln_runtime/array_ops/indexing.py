@@ -11,7 +11,16 @@ import numpy as np
 from ..autograd.backprop import Piece
 from ..autograd.traced import any_tensor, data_of
 from ..backends.cpu import native
-from ..dispatch.arrays import beside, common_device, device_of, full, is_array, is_cupy, namespace, to_device
+from ..dispatch.arrays import (
+    common_device,
+    device_context,
+    device_of,
+    full,
+    is_array,
+    is_cupy,
+    namespace,
+    to_device,
+)
 from ..spec import dtypes
 from ..spec.buffers import HOST
 from ..spec.hints import Array, Shape
@@ -30,7 +39,7 @@ def take(x: Any, index: Any) -> Any:
     if isinstance(data, np.ndarray):
         result = np.asarray(data[parts])
     else:
-        with beside(data):
+        with device_context(data):
             result = data[parts]
 
     def backward(grad: Any, *_: object) -> list[Piece]:
@@ -46,7 +55,7 @@ def _scatter(shape: Shape, pieces: Sequence[Piece]) -> Any:
     """Zeros of `shape`, with each piece added at its index. Repeated positions add up, in a fixed order."""
     inputs, indices, *_ = zip(*pieces, strict=True)
     arrays = tuple(map(data_of, inputs))
-    with beside(arrays[0]):
+    with device_context(arrays[0]):
         if len(pieces) == 1 and not _may_repeat(indices[0]):
             result = _zeros(arrays[0], shape, arrays[0].dtype)
             result[indices[0]] = arrays[0]
@@ -106,7 +115,7 @@ def _plain_part(part: Any) -> Any:
         return part
     part = data_of(part)
     if is_array(part):
-        with beside(part):
+        with device_context(part):
             return part if part.ndim else part.copy()  # a counter, which its loop will change
     array = np.array(part)  # a list or any other sequence, which may repeat a position and may change later
     if array.ndim == 0:

@@ -9,7 +9,7 @@ import numpy as np
 from ..autograd.traced import data_of
 from ..dispatch import plumbing
 from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import beside, common_device, full, is_array, is_cupy, namespace
+from ..dispatch.arrays import common_device, device_context, full, is_array, is_cupy, namespace
 from ..spec import dtypes
 from ..spec.description import Input, kind_of
 from ..spec.hints import Array, Shape
@@ -70,5 +70,5 @@ def _joined(op: str, arrays: Sequence[Any], pieces: list[Array], axis: int, plac
         pairs = zip(places, wanted, strict=True)
         return [take(grad, (*leading, place)) if is_wanted else None for place, is_wanted in pairs]
 
-    with beside(pieces[0]):
+    with device_context(pieces[0]):
         return derived(op, arrays, getattr(namespace(*pieces), op)(pieces, axis), backward)

@@ -11,7 +11,7 @@ from ..autograd.traced import Traced, data_of
 from ..backends.cpu import native
 from ..dispatch import plumbing
 from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import beside, common_device, like, namespace
+from ..dispatch.arrays import common_device, device_context, like, namespace
 from ..jobs.space import broadcast
 from ..spec import dtypes
 from ..spec.description import Input
@@ -67,7 +67,7 @@ def _product(a: Array, b: Array) -> Array:
     dtype = dtypes.promote([a.dtype, b.dtype])
     working = dtype if _multiplies_directly(a, b, dtype) else dtypes.arithmetic(dtype)
     a, b = (value if value.dtype == working else plumbing.convert(value, working) for value in (a, b))
-    with beside(a):
+    with device_context(a):
         if a.ndim > 2 and b.ndim == 2:  # one large product is faster than a batch of small ones
             rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
             result = _blas(rows, b).reshape(*a.shape[:-1], b.shape[1])

@@ -9,7 +9,7 @@ from ..autograd import aliases
 from ..autograd.tape import record, unwrap
 from ..autograd.traced import Traced, data_of, is_recording, traced
 from ..dispatch import anomaly, plumbing
-from ..dispatch.arrays import HOST, beside, device_of, namespace, to_device
+from ..dispatch.arrays import HOST, device_context, device_of, namespace, to_device
 from ..spec import dtypes
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
@@ -54,7 +54,7 @@ def reshape(x: Any, shape: Sequence[int]) -> Any:
         if type(data) is np.ndarray:  # the context would cost more than the call
             result = data.reshape(shape)
         else:
-            with beside(data):
+            with device_context(data):
                 result = data.reshape(shape)
     except ValueError:
         raise ValueError(
@@ -117,7 +117,7 @@ def sum_to(x: Any, shape: Shape) -> Any:
 def astype(x: Any, dtype: DType) -> Any:
     data = data_of(x)
     if not dtypes.is_float(dtype):  # a step function, so there is no gradient to lose
-        with beside(data):
+        with device_context(data):
             return traced(type(x), data.astype(dtype))
     result = plumbing.convert(data, dtype)
     check_anomaly("astype", result)

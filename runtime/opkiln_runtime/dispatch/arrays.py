@@ -57,7 +57,7 @@ class _Anywhere:
     def __exit__(self, *_: object) -> None: ...
 
 
-def beside(array: Array) -> Any:
+def device_context(array: Array) -> Any:
     """A context in which CuPy works on the array's device."""
     return _Anywhere() if isinstance(array, np.ndarray) else array.device
 
@@ -86,7 +86,7 @@ def aligned(value: Array) -> Array:
 
 def assign(target: Array, source: Array) -> None:
     """Fills an array of any alignment from one of its shape, dtype and device."""
-    with beside(target):
+    with device_context(target):
         if is_unaligned(target):
             _bytes(target)[...] = _bytes(source)
         else:

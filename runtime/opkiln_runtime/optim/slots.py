@@ -8,7 +8,7 @@ import numpy as np
 from ..autograd import trees
 from ..autograd.traced import data_of
 from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import beside, common_device, device_of, extent, full, is_array, overlap
+from ..dispatch.arrays import common_device, device_context, device_of, extent, full, is_array, overlap
 from ..dispatch.guards import check_writable
 from ..spec import dtypes
 from ..spec.buffers import is_broadcast
@@ -167,7 +167,7 @@ def _owner(array: Array) -> int | None:
 
 
 def _copy(array: Array) -> Array:
-    with beside(array):
+    with device_context(array):
         return array.copy()
 
 

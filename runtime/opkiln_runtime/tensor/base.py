@@ -14,7 +14,7 @@ from ..autograd import aliases
 from ..autograd.traced import Leaf, Traced, data_of, is_recorded, note_overwritten, traced
 from ..dispatch import guards
 from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import beside, common_device, device_name, device_of, is_array, to_host
+from ..dispatch.arrays import common_device, device_context, device_name, device_of, is_array, to_host
 from ..spec import dtypes
 from ..spec.buffers import HOST
 from ..spec.description import Input
@@ -30,7 +30,7 @@ def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any,
         if not (is_array(other) or isinstance(other, int | float | np.generic | list | tuple)):
             return NotImplemented
         common_device(symbol, [("the Tensor", self.data), ("the other operand", other)])
-        with beside(self.data):
+        with device_context(self.data):
             result = function(self.data, other)
         return traced(type(self), result if is_array(result) else np.asarray(result))
 
@@ -232,7 +232,7 @@ class TensorBase(Traced):
         return format(self.item(), spec) if spec else str(self)
 
     def __invert__(self) -> Self:
-        with beside(self.data):
+        with device_context(self.data):
             return type(self)(~self.data)
 
     __lt__, __le__ = _logical(operator.lt, "<"), _logical(operator.le, "<=")
@@ -286,13 +286,13 @@ class TensorBase(Traced):
 
     def _query(self, method: str, axis: Axes, keepdims: bool) -> Self:
         """A reduction to truths or positions, which have no gradient."""
-        with beside(self.data):
+        with device_context(self.data):
             return type(self)(getattr(self.data, method)(axis=axis, keepdims=keepdims))
 
     def _overwrite(self, op: str, index: tuple[Any, ...], values: Array) -> None:
         common_device(op, [("the Tensor", self.data), ("the value", values)])
         guards.check_writable(op, "the Tensor", self.data)
-        with beside(self.data):
+        with device_context(self.data):
             self.data[index] = values
         note_overwritten(self)
 

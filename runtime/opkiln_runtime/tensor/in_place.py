@@ -9,7 +9,16 @@ from ..array_ops import joining
 from ..autograd import aliases, trees
 from ..autograd.traced import Leaf, Traced, data_of, stands_for_numpy
 from ..dispatch import guards
-from ..dispatch.arrays import address_of, assign, beside, device_of, extent, is_array, namespace, overlap
+from ..dispatch.arrays import (
+    address_of,
+    assign,
+    device_context,
+    device_of,
+    extent,
+    is_array,
+    namespace,
+    overlap,
+)
 from ..spec.buffers import is_broadcast
 from ..spec.hints import Array
 
@@ -99,7 +108,7 @@ def _update_histories(tensor: Any, others: Sequence[Any], result: Any) -> None:
         return
     flat = result.reshape(-1)
     *indices, written_index = _same_layout([*(alias.data for alias in changed), written], np.dtype(np.int64))
-    with beside(written):
+    with device_context(written):
         for index in indices:
             index[...] = -1
         written_index[...] = xp.arange(flat.size).reshape(written.shape)
@@ -123,7 +132,7 @@ def _same_layout(arrays: Sequence[Array], dtype: np.dtype[Any] | None = None) ->
     xp, scale = namespace(*arrays), dtype.itemsize // arrays[0].itemsize if dtype else 1
     bounds = [bound for array in arrays if array.size for bound in extent(array)]
     low, high = min(bounds, default=0), max(bounds, default=0)
-    with beside(arrays[0]):
+    with device_context(arrays[0]):
         memory = xp.empty((high - low) * scale, np.uint8)
 
     def placed(array: Array) -> Array:

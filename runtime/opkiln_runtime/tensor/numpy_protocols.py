@@ -9,7 +9,7 @@ from ..array_ops import joining, products, structure
 from ..autograd import trees
 from ..autograd.traced import data_of, wrap
 from ..dispatch import guards
-from ..dispatch.arrays import beside, is_array, is_cupy
+from ..dispatch.arrays import device_context, is_array, is_cupy
 
 # Where NumPy's name is not the op's. Any other name is looked up among the ops as it is.
 _OPS = {
@@ -133,7 +133,7 @@ def _on_arrays(function: Callable[..., Any], args: Sequence[Any], options: Mappi
     if options.get("out") is not None:
         guards.check_writable(f"np.{function.__name__}", "out", data_of(options["out"]))
     arrays = trees.map_leaves(data_of, args)
-    with beside(next(filter(is_cupy, arrays), np.empty(0))):
+    with device_context(next(filter(is_cupy, arrays), np.empty(0))):
         return function(*arrays, **trees.map_leaves(data_of, options))
 
 

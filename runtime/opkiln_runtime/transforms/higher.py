@@ -10,7 +10,7 @@ from ..array_ops import structure
 from ..autograd.op_launchers import Kernels
 from ..autograd.tape import GradientTape, record, unwrap
 from ..autograd.traced import Traced, data_of, traced, wrap
-from ..dispatch.arrays import beside, full, is_array, namespace
+from ..dispatch.arrays import device_context, full, is_array, namespace
 from ..jobs.space import Options, Space
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
@@ -39,7 +39,7 @@ class _Tensors:
         return x
 
     def arange(self, count: int) -> Any:
-        with beside(self._neighbour):
+        with device_context(self._neighbour):
             return traced(self._cls, namespace(self._neighbour).arange(count))
 
     def reshape(self, x: Any, shape: Sequence[int]) -> Any:
