@@ -51,6 +51,14 @@ def test_a_tensor_of_rank_0_is_read_as_a_param_when_the_op_is_called(alpha):
     close(*[(y, torch.autograd.grad(y.sum(), x)) for y in results])
 
 
+def test_a_tensor_param_is_held_to_its_limit():
+    close(ot.celu(X, torch.tensor(0.5)), F.celu(X, 0.5))
+    with pytest.raises(ValueError, match="celu: alpha must meet alpha != 0"):
+        ot.celu(X, torch.tensor(0.0))
+    with pytest.raises(TypeError, match="celu: alpha is a param, which has no gradient"):
+        ot.celu(X, torch.tensor(0.5, requires_grad=True))
+
+
 def test_a_compiled_function_follows_a_tensor_param():
     compiled = torch.compile(lambda x, alpha: ot.elu(x, alpha), backend="eager")
     for alpha in (0.5, 2.0):

@@ -121,7 +121,12 @@ def limit(op: str, name: str, text: str, holds: Callable[[float], bool]) -> Call
     """The check of one param's limit."""
 
     def check(value: Any) -> None:
-        if not holds(value if type(value) is float else as_number(op, name, value)):
+        number = value
+        if type(value) is not float:
+            # PyTorch's functions take a tensor of rank 0 too.
+            is_scalar = not isinstance(value, int) and getattr(value, "shape", None) == ()
+            number = as_number(op, name, value.item() if is_scalar else value)
+        if not holds(number):
             raise ValueError(f"{op}: {name} must meet {text}, got {value}")
 
     return check
