@@ -33,11 +33,11 @@ def scatter_add(data: Array, shape: Shape, parts: Sequence[Any]) -> Array:
         result = cupy.zeros(shape, dtypes.arithmetic(data.dtype))
         if not data.size:
             return result
-        basic, indices, lands_at = _separate(parts, len(shape), cupy)
+        basic, indices, start = _separate(parts, len(shape), cupy)
         # Both arrays with the indexed axes first.
         target = cupy.moveaxis(result[basic], list(indices), range(len(indices)))
         index_rank = data.ndim - (target.ndim - len(indices))
-        rows = cupy.moveaxis(aligned(data), range(lands_at, lands_at + index_rank), range(index_rank))
+        rows = cupy.moveaxis(aligned(data), range(start, start + index_rank), range(index_rank))
 
         # An index that is out of range wraps, as it did when CuPy read the array.
         destinations = None
@@ -53,8 +53,8 @@ def scatter_add(data: Array, shape: Shape, parts: Sequence[Any]) -> Array:
 
 
 def _separate(parts: Sequence[Any], rank: int, cupy: Any) -> tuple[tuple[Any, ...], dict[int, Any], int]:
-    """The index without its arrays and integers, those by the axis of that view, and where NumPy puts their
-    broadcast shape among the indexed array's axes."""
+    """Splits an index into a basic index, the advanced indices by their axis in its view, and the axis of the
+    result at which NumPy puts their broadcast shape."""
     plain: list[Any] = []
     for part in parts:
         if is_array(part) and part.dtype.kind == "b":
@@ -65,8 +65,8 @@ def _separate(parts: Sequence[Any], rank: int, cupy: Any) -> tuple[tuple[Any, ..
     skipped = rank - sum(not adds and part is not ... for part, adds in zip(plain, adds_axis, strict=True))
     basic: list[Any] = []
     indices: dict[int, Any] = {}
-    places = []
-    for place, (part, adds) in enumerate(zip(plain, adds_axis, strict=True)):
+    positions = []
+    for position, (part, adds) in enumerate(zip(plain, adds_axis, strict=True)):
         if part is ...:
             basic += [slice(None)] * skipped
         elif part is None or isinstance(part, slice):
@@ -74,9 +74,9 @@ def _separate(parts: Sequence[Any], rank: int, cupy: Any) -> tuple[tuple[Any, ..
         else:
             indices[len(basic)] = 0 if adds else part if is_array(part) else int(part)
             basic.append(None if adds else slice(None))
-            places.append(place)
-    are_neighbours = places[-1] - places[0] < len(places)
-    return tuple(basic), indices, min(indices) if are_neighbours else 0
+            positions.append(position)
+    are_adjacent = positions[-1] - positions[0] < len(positions)
+    return tuple(basic), indices, min(indices) if are_adjacent else 0
 
 
 def _sorted(destinations: Array, cupy: Any) -> Array:

@@ -47,7 +47,7 @@ def take(x: Any, index: Any) -> Any:
 
     if not arrays:
         return viewed("indexing", x, result, backward)
-    # The first saved value is the indexed array's, which the backward does not read.
+    # Saving the index arrays guards them. The input's slot is None, as the backward does not read it.
     return derived("indexing", [x], result, backward, [None, *arrays])
 
 
@@ -95,13 +95,13 @@ def _may_repeat(parts: Index) -> bool:
 
 
 def plain_index(data: Array, index: Any) -> tuple[Index, list[Array]]:
-    """The index as it is now, and the arrays in it."""
+    """A normalised copy of the index, and the arrays in it."""
     parts = tuple(map(_plain_part, index if isinstance(index, tuple) else (index,)))
     if not _arrays_in(parts):
         return parts, []
     device = device_of(data)
     if device != HOST and any(isinstance(part, np.ndarray) for part in parts):
-        # CuPy takes indices from the host, where they are mostly made. The copy is also the tape's own.
+        # Host indices are accepted, as in CuPy, and copied to the device once.
         _check_bounds(data.shape, parts)
         parts = tuple(to_device(part, device) if isinstance(part, np.ndarray) else part for part in parts)
     common_device("indexing", [("the array", data), *(("the index", part) for part in parts)])
@@ -116,7 +116,7 @@ def _plain_part(part: Any) -> Any:
     part = data_of(part)
     if is_array(part):
         with device_context(part):
-            return part if part.ndim else part.copy()  # a counter, which its loop will change
+            return part if part.ndim else part.copy()  # it may be a loop's counter, updated in place
     array = np.array(part)  # a list or any other sequence, which may repeat a position and may change later
     if array.ndim == 0:
         return part if isinstance(part, np.bool_) else _integer(part)
@@ -133,7 +133,7 @@ def _integer(value: Any) -> Any:
 
 
 def _check_bounds(shape: Shape, parts: Index) -> None:
-    """CuPy wraps an index that is out of range. Of one on the host, that can be told at no cost."""
+    """CuPy wraps an index that is out of range. An index on the host can be checked without waiting."""
     covered = [_axes_covered(part) for part in parts]
     axis = 0
     for part, count in zip(parts, covered, strict=True):
@@ -155,10 +155,10 @@ def _arrays_in(parts: Index) -> list[Array]:
     return [part for part in parts if type(part) not in _BASIC and is_array(part)]
 
 
-def _zeros(neighbour: Array, shape: Shape, dtype: dtypes.DType) -> Array:
-    if isinstance(neighbour, np.ndarray) and math.prod(shape) * dtype.itemsize >= native.POOLED_BYTES:
+def _zeros(reference: Array, shape: Shape, dtype: dtypes.DType) -> Array:
+    if isinstance(reference, np.ndarray) and math.prod(shape) * dtype.itemsize >= native.POOLED_BYTES:
         return native.pooled(np.zeros, shape, dtype)
-    return full(neighbour, shape, 0, dtype)
+    return full(reference, shape, 0, dtype)
 
 
 def _add_at(result: Array, parts: Index, data: Array) -> None:

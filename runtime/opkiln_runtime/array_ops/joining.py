@@ -52,23 +52,23 @@ def _pieces(op: str, arrays: Sequence[Any]) -> list[Array]:
     if not arrays:
         raise ValueError(f"{op}: arrays must hold at least one array, got none")
     on_gpu = any(is_cupy(data_of(value)) for value in arrays)
-    named = {f"arrays[{place}]": value for place, value in enumerate(arrays)}
+    named = {f"arrays[{index}]": value for index, value in enumerate(arrays)}
     named = {name: plain_operand(op, Input(name), data_of(value), on_gpu) for name, value in named.items()}
     common_device(op, named.items())
     present = list(filter(is_array, named.values()))
     dtype = dtypes.promote(piece.dtype for piece in present)
-    neighbour = present[0] if present else np.empty(0)
-    pieces = [piece if is_array(piece) else full(neighbour, (), piece, dtype) for piece in named.values()]
+    reference = present[0] if present else np.empty(0)
+    pieces = [piece if is_array(piece) else full(reference, (), piece, dtype) for piece in named.values()]
     return [piece if piece.dtype == dtype else plumbing.convert(piece, dtype) for piece in pieces]
 
 
-def _joined(op: str, arrays: Sequence[Any], pieces: list[Array], axis: int, places: Sequence[Any]) -> Any:
-    """`places` has, for each piece, its index along the result's axis."""
+def _joined(op: str, arrays: Sequence[Any], pieces: list[Array], axis: int, indices: Sequence[Any]) -> Any:
+    """`indices` has, for each piece, its index along the result's axis."""
     leading = (slice(None),) * axis
 
     def backward(grad: Any, wanted: Sequence[bool]) -> list[Any]:
-        pairs = zip(places, wanted, strict=True)
-        return [take(grad, (*leading, place)) if is_wanted else None for place, is_wanted in pairs]
+        pairs = zip(indices, wanted, strict=True)
+        return [take(grad, (*leading, index)) if is_wanted else None for index, is_wanted in pairs]
 
     with device_context(pieces[0]):
         return derived(op, arrays, getattr(namespace(*pieces), op)(pieces, axis), backward)

@@ -100,31 +100,31 @@ def _backward(
     a_is_transposed: bool, b_is_transposed: bool, grad: Any, wanted: Sequence[bool], a: Any, b: Any
 ) -> tuple[Any, Any]:
     if len(a.shape) == len(b.shape) == 2:
-        da = _laid_out(grad, _flipped(b), a_is_transposed) if wanted[0] else None
-        return da, _laid_out(_flipped(a), grad, b_is_transposed) if wanted[1] else None
+        da = _with_layout(grad, _swapped(b), a_is_transposed) if wanted[0] else None
+        return da, _with_layout(_swapped(a), grad, b_is_transposed) if wanted[1] else None
     # A vector counts as a row on the left and as a column on the right.
     a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
     b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)
-    if len(b_shape) == 2:  # b is shared by the whole batch, which is then so many more rows
+    if len(b_shape) == 2:  # b is shared by the whole batch, so the batch folds into a's rows
         a_shape = (math.prod(a_shape[:-1]), a_shape[-1])
     batch = broadcast(a_shape[:-2], b_shape[:-2]) or ()
     grad = _shaped(grad, (*batch, a_shape[-2], b_shape[-1]))
     da = db = None
     if wanted[0]:
-        da = _laid_out(grad, _flipped(_shaped(b, b_shape)), a_is_transposed and a_shape == a.shape)
+        da = _with_layout(grad, _swapped(_shaped(b, b_shape)), a_is_transposed and a_shape == a.shape)
         da = _shaped(sum_to(da, a_shape), a.shape)
     if wanted[1]:
-        db = _laid_out(_flipped(_shaped(a, a_shape)), grad, b_is_transposed)
+        db = _with_layout(_swapped(_shaped(a, a_shape)), grad, b_is_transposed)
         db = _shaped(sum_to(db, b_shape), b.shape)
     return da, db
 
 
-def _laid_out(a: Any, b: Any, transposed: bool) -> Any:
-    """`a @ b`, column by column if asked, so that `x @ w.T` gives a gradient that is laid out as w is."""
-    return _flipped(matmul(_flipped(b), _flipped(a))) if transposed else matmul(a, b)
+def _with_layout(a: Any, b: Any, transposed: bool) -> Any:
+    """`a @ b`, column-major if `transposed`, so that the gradient of `x @ w.T` in w has w's layout."""
+    return _swapped(matmul(_swapped(b), _swapped(a))) if transposed else matmul(a, b)
 
 
-def _flipped(value: Any) -> Any:
+def _swapped(value: Any) -> Any:
     return swapaxes(value, -1, -2) if isinstance(value, Traced) else value.swapaxes(-1, -2)
 
 

@@ -1,4 +1,4 @@
-"""Ops that move elements and do no arithmetic. Each takes arrays or Tensors, so each serves as a backward."""
+"""Ops that move elements and do no arithmetic. They take arrays or Tensors, as a backward must."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +9,9 @@ from ..autograd import aliases
 from ..autograd.tape import record, unwrap
 from ..autograd.traced import Traced, data_of, is_recording, traced
 from ..dispatch import anomaly, plumbing
-from ..dispatch.arrays import HOST, device_context, device_of, namespace, to_device
+from ..dispatch.arrays import device_context, device_of, namespace, to_device
 from ..spec import dtypes
+from ..spec.buffers import HOST
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
 
@@ -34,8 +35,8 @@ def viewed(name: str, x: Any, result: Array, backward: Callable[..., Any]) -> An
         tensor = record(type(x), name, (x._key,), result, (), backward)
     else:
         tensor = traced(type(x), result)
-    is_view = result.base is x.data or aliases.allocation(result) is aliases.allocation(x.data)
-    return aliases.join(aliases.views_of(x), tensor) if is_view else tensor
+    aliases.note_if_view(tensor, x)
+    return tensor
 
 
 def check_anomaly(name: str, result: Array) -> None:
@@ -124,7 +125,7 @@ def astype(x: Any, dtype: DType) -> Any:
     before = np.dtype(data.dtype.type)
 
     def backward(grad: Any, _: object) -> Any:
-        # Whatever takes the gradient next reads any dtype, and rounds once. Only float64 would spread.
+        # The next kernel reads any dtype and rounds once. Only float64 is narrowed, as it would promote.
         return astype(grad, before) if grad.dtype == dtypes.FLOAT64 != before else grad
 
     return derived("astype", [x], result, backward)
@@ -132,10 +133,7 @@ def astype(x: Any, dtype: DType) -> Any:
 
 def move(x: Any, device: int) -> Any:
     before = device_of(data_of(x))
-    if (
-        device != HOST
-        and x.dtype.type.__name__ == "bfloat16"
-        and np.lib.NumpyVersion(np.__version__) < "2.1.2"
-    ):
+    is_bfloat16 = x.dtype.type.__name__ == "bfloat16"
+    if device != HOST and is_bfloat16 and np.lib.NumpyVersion(np.__version__) < "2.1.2":
         raise RuntimeError(f"to: CuPy needs NumPy 2.1.2 or later for bfloat16, got NumPy {np.__version__}")
     return derived("to", [x], to_device(data_of(x), device), lambda grad, _: move(grad, before))

@@ -1,14 +1,11 @@
 """Tensors that share memory, so that an update in place can reach them all."""
 
 import weakref
-from typing import TypeVar
 
 import numpy as np
 
 from ..spec.hints import Array, Tree
 from .traced import Traced
-
-T = TypeVar("T", bound=Traced)
 
 
 class Memory(set[weakref.ref[Traced]]):
@@ -19,9 +16,7 @@ class Memory(set[weakref.ref[Traced]]):
 
 
 class Views:
-    """Shared by a Tensor and its views. `detach` starts another over the same memory."""
-
-    __slots__ = ("memory",)
+    """A Tensor and its views have the same instance. `detach` starts a new one over the same memory."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
@@ -29,20 +24,24 @@ class Views:
 
 def views_of(tensor: Traced) -> Views:
     if not hasattr(tensor, "_views"):
-        join(Views(Memory()), tensor)
+        _join(Views(Memory()), tensor)
     views: Views = tensor._views
     return views
 
 
-def join(views: Views, tensor: T) -> T:
+def _join(views: Views, tensor: Traced) -> None:
     tensor._views, memory = views, views.memory
     memory.add(weakref.ref(tensor, memory.discard))
-    return tensor
 
 
-def detached(tensor: Traced, alias: T) -> T:
-    """Notes that `alias` has the memory of `tensor`, but not its gradient."""
-    return join(Views(views_of(tensor).memory), alias)
+def note_if_view(result: Traced, x: Traced) -> None:
+    if result.data.base is x.data or allocation(result.data) is allocation(x.data):
+        _join(views_of(x), result)
+
+
+def note_detached(alias: Traced, x: Traced) -> None:
+    """`alias` has the memory of `x`, but not its gradient."""
+    _join(Views(views_of(x).memory), alias)
 
 
 def others(tensor: Traced) -> list[Traced]:

@@ -13,28 +13,35 @@ from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, full, is_array
 from ..spec import dtypes
 from ..spec.description import Input, kind_of
+from ..spec.hints import Array, Operand, Wanted
 from .traced import Traced, data_of, traced
 
+Grads = dict[object, Any]  # by key
 Keys = tuple[object | None, ...]
-Record = tuple[
-    str,  # the op's name
-    Keys,  # its inputs
-    Keys,  # its outputs
-    # `backward(grad, wanted, *saved)` gives a gradient for each input; for one input, that gradient will do.
+
+
+class Record(NamedTuple):
+    """One call of an op."""
+
+    name: str
+    inputs: Keys
+    outputs: Keys
+    # `backward(grad, wanted, *saved)` gives a gradient for each input, or the bare gradient of an only input.
     # It gets arrays, or Tensors while another tape is recording. With several outputs `grad` is a tuple.
-    Callable[..., Any],
-    Sequence[Any],  # what is saved: in the order of the inputs, and then anything else
-    object,  # its guard
-    str | None,  # the user's line, under `detect_anomaly`
-]
+    backward: Callable[..., Any]
+    saved: Sequence[Any]  # in the order of the inputs, and then anything else
+    guard: object  # keeps the saved values from being overwritten
+    site: str | None  # the user's line, under `detect_anomaly`
+
+
 Path = list[tuple[Record, tuple[bool, ...]]]
 
 
 class Piece(NamedTuple):
-    """A gradient that is zero outside an index. Many are scattered at once, so a loop over rows is linear."""
+    """A gradient that is zero outside an index. Scattering many at once keeps a loop over rows linear."""
 
     values: Any
-    parts: tuple[Any, ...]  # the index
+    index_parts: tuple[Any, ...]
     whole_size: int
     scatter: Callable[[Sequence["Piece"]], Any]  # the sum of such pieces, in new memory
 
@@ -45,7 +52,7 @@ class _Pending(list[Piece]):
     size = 0
 
 
-def seed(target: Any, grad: Any) -> Any:
+def seed(target: object, grad: Operand) -> Array:
     """The array that the backward starts from."""
     if not isinstance(target, Traced):
         raise TypeError(f"gradient: target must be a Tensor, got {kind_of(target)}")
@@ -81,12 +88,12 @@ def path(records: Iterable[Record], sources: set[object]) -> Path:
     return found
 
 
-def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) -> dict[object, Any]:
-    """Consumes the path, and leaves in `grads` those of the sources. `cls` is Tensor if this is recorded."""
+def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None) -> Grads:
+    """Consumes the path, and leaves the sources' gradients in `grads`. With `cls`, it runs on Tensors."""
     pending: dict[object, _Pending] = {}
     while path:
         (name, inputs, outputs, backward, saved, _, site), wanted = path.pop()
-        del _
+        del _  # releases the guard
         if pending:
             for key in outputs:
                 if key in pending:
@@ -110,14 +117,14 @@ def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) ->
             parts = backward(grad, wanted, *saved)
         if type(parts) is not tuple and type(parts) is not list:
             parts = (parts,)
-        for place, part in enumerate(parts):
-            if part is not None and wanted[place]:
-                key = inputs[place]
+        for slot, part in enumerate(parts):
+            if part is not None and wanted[slot]:
+                key = inputs[slot]
                 if type(part) is Piece:
                     pieces = pending.setdefault(key, _Pending())
                     pieces.append(part)
                     pieces.size += part.values.size
-                    if pieces.size >= part.whole_size:  # so they never hold much more than the gradient
+                    if pieces.size >= part.whole_size:  # bounds the pieces' memory
                         _add_pieces(grads, key, pending.pop(key))
                 elif key in grads:
                     grads[key] = grads[key] + part if cls else plumbing.add(grads[key], part)
@@ -128,7 +135,7 @@ def run(path: Path, grads: dict[object, Any], sources: set[object], cls: Any) ->
     return grads
 
 
-def _add_pieces(grads: dict[object, Any], key: object, pieces: Sequence[Piece]) -> None:
+def _add_pieces(grads: Grads, key: object, pieces: Sequence[Piece]) -> None:
     total = pieces[0].scatter(pieces)
     if key in grads:
         is_recorded = isinstance(total, Traced)
@@ -136,15 +143,15 @@ def _add_pieces(grads: dict[object, Any], key: object, pieces: Sequence[Piece]) 
     grads[key] = total
 
 
-def _with_history(cls: Any, saved: Sequence[Any], inputs: Keys) -> list[Any]:
+def _with_history(cls: type[Traced], saved: Sequence[Any], inputs: Keys) -> list[Any]:
     keys = (*inputs, *[None] * len(saved))
     return [traced(cls, v, key) if is_array(v) else v for v, key in zip(saved, keys, strict=False)]
 
 
 def _checked(
-    name: str, site: str | None, backward: Any, grad: Any, wanted: Sequence[bool], saved: Any
+    name: str, site: str | None, backward: Callable[..., Any], grad: Any, wanted: Wanted, saved: Sequence[Any]
 ) -> Any:
-    # The kernel's own check would name the line that asked for the gradient.
+    # The kernel's own check would report the line of `gradient`, not that of the forward call.
     parts = anomaly.unwatched(backward, grad, wanted, *saved)
     if site or anomaly.is_watching():
         pairs = zip(parts if isinstance(parts, tuple | list) else [parts], wanted, strict=True)
@@ -153,8 +160,8 @@ def _checked(
     return parts
 
 
-def as_tensors(cls: Any, found: dict[object, Any], sources: Sequence[Traced], given: Any) -> list[Any]:
-    """Each source's gradient in its dtype, and in memory that neither another nor the `given` grad has."""
+def as_tensors(cls: type[Traced], found: Grads, sources: Sequence[Traced], given: Array) -> list[Any]:
+    """Each source's gradient in its dtype, copied if it shares memory with another or with `given`."""
     owners = {id(given if given is None or given.base is None else given.base)}
     tensors = []
     for source in sources:

@@ -3,32 +3,23 @@
 NumPy's results of a matrix are matrices too: `*` and `**` are matrix products, and the rank stays 2.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 from ..spec.hints import Array
+from .backprop import Record
 
 OPERAND = object()  # among a tape's matrices: the call about to be recorded has an `np.matrix` as an operand
 
 
-def follow(
-    matrices: set[object],
-    name: str,
-    inputs: Sequence[object],
-    outputs: Sequence[object],
-    result: Array,
-    saved: Sequence[Any],
-) -> None:
+def follow(matrices: set[object], call: Record, result: Array) -> None:
     """Adds a recorded call's outputs to `matrices`, the keys of the values that would be matrices."""
-    if OPERAND not in matrices and matrices.isdisjoint(inputs):
+    if OPERAND not in matrices and matrices.isdisjoint(call.inputs):
         return
     matrices.discard(OPERAND)
-    has_axes = [bool(getattr(value, "shape", ())) for value in saved]
-    is_product = (name == "mul" and all(has_axes)) or (name == "pow" and has_axes[0])
+    has_axes = [bool(getattr(value, "shape", ())) for value in call.saved]
+    is_product = (call.name == "mul" and all(has_axes)) or (call.name == "pow" and has_axes[0])
     if is_product or result.ndim not in (0, 2):
         raise TypeError(
-            f"grad: {name} means something else for an np.matrix, and for what is computed from one, than "
-            "for a Tensor; convert the matrix with np.asarray, and write @ for a matrix product"
+            f"grad: {call.name} means something else for an np.matrix, and for what is computed from one, "
+            "than for a Tensor; convert the matrix with np.asarray, and write @ for a matrix product"
         )
     if result.ndim:
-        matrices.update(outputs)
+        matrices.update(call.outputs)

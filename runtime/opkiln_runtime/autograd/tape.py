@@ -11,12 +11,13 @@ import numpy as np
 from ..dispatch import anomaly, guards
 from ..dispatch.blocks import Block, clear_runtime_frames
 from ..spec.description import kind_of
+from ..spec.hints import Operand
 from . import backprop, matrices, trees
 from .backprop import Keys, Record
 from .traced import Traced, is_recording, open_tapes, traced
 
 _PLAIN = (np.ndarray, float, int, type(None))
-_new = object.__new__
+_new, _new_tuple = object.__new__, tuple.__new__  # they skip a call of Python code
 
 
 def snapshot(value: Any) -> Any:
@@ -29,7 +30,7 @@ def snapshot(value: Any) -> Any:
 
 
 def frozen(setting: Any) -> Any:
-    """A param or a list of axes as it is now, whatever its owner does with it before the backward."""
+    """A copy of a param or a list of axes, which the caller may change before the backward."""
     return setting if type(setting) in (float, int) else copy.deepcopy(setting)
 
 
@@ -73,28 +74,28 @@ def record(
         outputs = (key,)
     site = anomaly.call_site() if anomaly.open_blocks and anomaly.is_watching() else None
     guard = guards.hold(result, saved) if saved else None
-    entry = (name, keys, outputs, backward, saved, guard, site)
+    entry = _new_tuple(Record, (name, keys, outputs, backward, saved, guard, site))
     for tape in open_tapes.get():
         if tape._is_open:
             if tape._matrices:
-                matrices.follow(tape._matrices, name, keys, outputs, result, saved)
+                matrices.follow(tape._matrices, entry, result)
             tape._records.append(entry)
     return tensors
 
 
-def forwarding(backward: Callable[..., Any], places: Sequence[int]) -> Callable[..., Any]:
-    """For inputs whose gradient is the incoming one: unless they were broadcast, no kernel need run."""
+def forwarding(backward: Callable[..., Any], slots: Sequence[int]) -> Callable[..., Any]:
+    """Wraps a backward so that the inputs in `slots` get `grad` itself, unless they were broadcast."""
 
     def forwarded(grad: Any, wanted: tuple[bool, ...], *saved: Any) -> Any:
         passed, rest = [], list(wanted)
-        for place in places:
-            if wanted[place] and saved[place].shape == grad.shape:
-                passed.append(place)
-                rest[place] = False
+        for slot in slots:
+            if wanted[slot] and saved[slot].shape == grad.shape:
+                passed.append(slot)
+                rest[slot] = False
         grads = backward(grad, tuple(rest), *saved) if True in rest else (None,) * len(rest)
         grads = list(grads) if type(grads) is tuple else [grads]
-        for place in passed:
-            grads[place] = grad
+        for slot in passed:
+            grads[slot] = grad
         return grads
 
     return forwarded
@@ -152,7 +153,7 @@ class GradientTape(Block):
         self._records.clear()
         self._is_open = False
 
-    def _gradients(self, target: Any, sources: Sequence[Traced], grad: Any) -> list[Any]:
+    def _gradients(self, target: Any, sources: Sequence[Traced], grad: Operand) -> list[Any]:
         keys = set()
         for source in sources:
             if not isinstance(source, Traced):
@@ -168,13 +169,13 @@ class GradientTape(Block):
             path = backprop.path(self._records, keys)
             if not self.persistent:
                 self._spend("this tape has given its gradient; use GradientTape(persistent=True) for several")
-            if not (open_tapes.get() and is_recording()):
+            if open_tapes.get() and is_recording():
+                start = grad if isinstance(grad, Traced) else traced(cls, seed)
+                found, seed = backprop.run(path, {target._key: start}, keys, cls), start.data
+            else:
                 found = backprop.run(path, {target._key: seed}, keys, None)
-                return backprop.as_tensors(cls, found, sources, None if grad is None else seed)
-            seed = grad if isinstance(grad, Traced) else traced(cls, seed)
-            found = backprop.run(path, {target._key: seed}, keys, cls)
         except BaseException as error:
             path.clear()  # the traceback would keep it, and with it the guards
             clear_runtime_frames(error.__traceback__)
             raise
-        return backprop.as_tensors(cls, found, sources, None if grad is None else seed.data)
+        return backprop.as_tensors(cls, found, sources, None if grad is None else seed)

@@ -23,10 +23,10 @@ class Traced:
     __slots__ = ("__weakref__", "_key", "_views", "data")
 
     data: Array
-    # What tapes know this value by; None if it has no gradient. They do not hold the Tensor itself,
+    # Identifies the value on tapes; None if it has no gradient. Tapes hold the key and not the Tensor,
     # so that its array is freed unless a backward reads it.
     _key: object | None
-    _views: Any  # see aliases.py; unset until the memory is shared
+    _views: Any  # an `aliases.Views`; unset until the memory is shared
 
 
 def is_recording() -> bool:
@@ -47,7 +47,7 @@ def is_recorded(value: object) -> bool:
 
 
 def note_overwritten(value: object) -> None:
-    """A computed Tensor that has been overwritten is no longer what its history says."""
+    """Cuts an overwritten Tensor off from its history, which no longer describes its values."""
     if isinstance(value, Traced) and value._key is not None and type(value._key) is not Leaf:
         value._key = Leaf()
 

@@ -10,11 +10,11 @@ from .traced import Traced
 
 Path = tuple[Any, ...]
 
-_USUAL_LEAVES = (Traced, np.ndarray)  # asked first, because asking for a Mapping is slow
+_USUAL_LEAVES = (Traced, np.ndarray)  # tested first, because `isinstance(x, Mapping)` is slow
 
 
 def listed(tree: Any) -> Any:
-    """An iterator, or a dict's values, counts as a list."""
+    """Makes a list of an iterator or of a dict's values, and leaves any other tree as it is."""
     return list(tree) if type(tree) is not list and isinstance(tree, Iterator | ValuesView) else tree
 
 
@@ -33,8 +33,8 @@ def items(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         for key, branch in tree.items():
             yield from items(branch, (*path, key))
     elif isinstance(tree, list | tuple):
-        for place, branch in enumerate(tree):
-            yield from items(branch, (*path, place))
+        for index, branch in enumerate(tree):
+            yield from items(branch, (*path, index))
     else:
         yield path, tree
 

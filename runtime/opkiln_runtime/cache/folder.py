@@ -39,7 +39,7 @@ def cap() -> int:
 
 
 def contents() -> list[Stored]:
-    """The cache's files, the longest unused first."""
+    """The cache's files, least recently used first."""
     found = []
     for entry in _matching(folder(), _ENTRY):
         for path in _matching(entry, _FILE):
@@ -50,7 +50,7 @@ def contents() -> list[Stored]:
 
 
 def note_stored(path: Path) -> None:
-    """Makes room for a new file. Counting takes a while, so it is done once and then only at the cap."""
+    """Makes room for a new file. A scan is slow, so it runs once and then only at the cap."""
     root = folder()
     with contextlib.suppress(OSError):
         _sizes[root] = _sizes.get(root, cap()) + path.stat().st_size

@@ -1,7 +1,7 @@
 """The kernel cache, for every target.
 
 An entry is `<name>-<key>/<compiler>-<checksum><suffix>`. The key covers the sources, the headers, the flags
-and the processor. With the compiler apart from it, a machine that has none can use what any compiler made.
+and the processor. It leaves out the compiler, so a machine that has none can use any compiler's entry.
 """
 
 import atexit
@@ -18,7 +18,7 @@ from pathlib import Path
 from .folder import folder, note_stored
 
 INCLUDE = Path(__file__).parents[1] / "include"
-_QUIET_SECONDS = 2.0  # of a compile, before a terminal is told of it
+_QUIET_SECONDS = 2.0  # how long a compile runs before a terminal gets a notice
 
 _lock = threading.Lock()
 _private: Path | None = None
@@ -45,7 +45,7 @@ def headers(target: str) -> dict[str, bytes]:
         folders[:] = [name for name in folders if name != other]
         prefix = parent[len(str(INCLUDE)) + 1 :]
         for name in files:
-            with open(f"{parent}/{name}", "rb") as file:  # noqa: PTH123 - a first call has milliseconds
+            with open(f"{parent}/{name}", "rb") as file:  # noqa: PTH123 - pathlib is slow for a first call
                 found[f"{prefix}/{name}".lstrip("/")] = file.read()
     return dict(sorted(found.items()))
 
@@ -108,7 +108,7 @@ def _find(entry: Path, prefix: str, suffix: str) -> Path | None:
 
 
 def _check_owner(root: Path) -> None:
-    """Entries are run as code, so strangers must not be able to add any. A group is its owner's choice."""
+    """Entries are run as code, so the folder must not be world-writable. Group access is allowed."""
     if hasattr(os, "geteuid"):
         status = root.stat()
         if status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o002:

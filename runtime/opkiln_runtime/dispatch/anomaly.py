@@ -17,7 +17,7 @@ from .blocks import Block
 _watching: ContextVar[bool] = ContextVar("opkiln_anomaly", default=False)
 _lock = threading.Lock()
 is_watching = _watching.get
-open_blocks = 0  # in any thread. While there are some, every call is checked in Python.
+open_blocks: set[Block] = set()  # of all threads. While there are any, every call is checked in Python.
 
 
 class _Watch(Block, contextlib.ContextDecorator):
@@ -30,18 +30,17 @@ class _Watch(Block, contextlib.ContextDecorator):
     def __enter__(self) -> None:
         self._before = is_watching()
         self._is_open = True
-        _blocks.add(self)
-        _count()
+        with _lock:
+            open_blocks.add(self)
+            native.bypass(len(open_blocks))
         _watching.set(True)
 
     def _close(self, failed: bool) -> None:
         _watching.set(self._before)
-        _blocks.discard(self)
-        _count()
+        with _lock:
+            open_blocks.discard(self)
+            native.bypass(len(open_blocks))
         self._is_open = False
-
-
-_blocks: set[_Watch] = set()
 
 
 def detect_anomaly() -> _Watch:
@@ -50,13 +49,6 @@ def detect_anomaly() -> _Watch:
     The error names the op and the line that called it. Every result is read back, so this is slow.
     """
     return _Watch()
-
-
-def _count() -> None:
-    global open_blocks
-    with _lock:
-        open_blocks = len(_blocks)
-        native.bypass(open_blocks)
 
 
 def unwatched(function: Callable[..., Any], *args: Any) -> Any:
@@ -68,12 +60,12 @@ def unwatched(function: Callable[..., Any], *args: Any) -> Any:
 def call_site() -> str:
     """The innermost line on the stack that is the user's own."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and _is_ours(frame):
+    while frame and _is_internal(frame):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
-def _is_ours(frame: FrameType) -> bool:
+def _is_internal(frame: FrameType) -> bool:
     runtime = sys.modules["opkiln_runtime"]
     is_generated = frame.f_globals.get("_rt") is runtime
     return is_generated or frame.f_globals.get("__name__", "").startswith("opkiln_runtime.")

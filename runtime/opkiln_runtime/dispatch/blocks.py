@@ -54,8 +54,8 @@ class Block:
 
 def clear_runtime_frames(traceback: TracebackType | None) -> None:
     """A notebook keeps the last traceback, whose frames would keep saved values read-only."""
-    # The first frame is still running.
+    # Skips the first frame, which is still running.
     while traceback and (traceback := traceback.tb_next):
         if traceback.tb_frame.f_globals.get("__name__", "").startswith("opkiln_runtime."):
-            with contextlib.suppress(RuntimeError):  # so may others be, if the exception was raised again
+            with contextlib.suppress(RuntimeError):  # a frame still running, after a re-raise
                 traceback.tb_frame.clear()

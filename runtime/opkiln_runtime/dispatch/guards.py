@@ -33,21 +33,30 @@ def any_on_device() -> bool:
     return bool(_device_guards)
 
 
-def check_writable(op: str, name: str, array: Array) -> None:
+def may_be_saved(array: Array) -> bool:
     if isinstance(array, np.ndarray):
-        near = native.loaded.saved_near(array) if native.loaded else []
-    else:
-        guards = (reference() for reference in _device_guards.valuerefs())
-        near = [a for guard in guards if guard for a in guard.arrays if device_of(a) == device_of(array)]
-    read_only = isinstance(array, np.ndarray) and not array.flags.writeable
-    if any(overlap(array, saved) or (read_only and _same_base(array, saved)) for saved in near):
+        return not array.flags.writeable or _is_saved(array)
+    return any_on_device()  # searching them at each update would make a loop quadratic
+
+
+def check_writable(op: str, name: str, array: Array) -> None:
+    if _is_saved(array):
         raise ValueError(
             f"{op}: {name} holds a value that a tape has saved for its backward; "
             "take the gradient first, or drop the tape"
         )
-    if read_only:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"{op}: {name} must be writeable, got a read-only array")
 
 
-def _same_base(a: Array, b: Array) -> bool:
-    return (a if a.base is None else a.base) is (b if b.base is None else b.base)
+def _is_saved(array: Array) -> bool:
+    if not isinstance(array, np.ndarray):
+        guards = filter(None, (reference() for reference in _device_guards.valuerefs()))
+        arrays = (saved for guard in guards for saved in guard.arrays)
+        return any(device_of(saved) == device_of(array) and overlap(array, saved) for saved in arrays)
+    near, read_only = native.loaded.saved_near(array) if native.loaded else [], not array.flags.writeable
+    return any(overlap(array, saved) or (read_only and _base(array) is _base(saved)) for saved in near)
+
+
+def _base(array: Array) -> Array:
+    return array if array.base is None else array.base

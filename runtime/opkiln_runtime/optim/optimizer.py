@@ -8,7 +8,7 @@ from ..dispatch.arrays import is_cupy, namespace
 from ..spec.hints import Tree
 from . import state as optimizer_state
 from .rule import Rule, Update
-from .slots import Work, checked, make_slots, match, plainly_fit
+from .slots import Work, fast_validate, make_slots, match, validate
 
 
 class Optimizer:
@@ -28,9 +28,9 @@ class Optimizer:
         name = self._rule.name
         kernel, scalars = self._rule.prepare(self._settings())
         matched = match(name, self._slots, self._absent, grads)
-        work = plainly_fit(self._slots, matched)
+        work = fast_validate(self._slots, matched)
         if work is None:
-            work = checked(self._slots, matched)
+            work = validate(self._slots, matched)
             _refuse_capture(kernel, work)
         if anomaly.is_watching():
             for slot, _, grad in work:

@@ -1,4 +1,4 @@
-"""An optimiser's params, each with its state, and the checks that let a step finish once it has begun."""
+"""An optimiser's params, each with its state, and the checks that run before a step changes anything."""
 
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -35,7 +35,7 @@ class Slot:
         """Read anew each time, because a Tensor's `data` may have been replaced."""
         return data_of(self.param)
 
-    def checked(self, grad: Any) -> Array:
+    def validate(self, grad: Any) -> Array:
         """The gradient as the kernel takes it. Once this returns, the kernel has nothing left to refuse."""
         op, what, data, grad = self.op, f"param {self.label}", self.data, data_of(grad)
         self._check_param(data)
@@ -66,18 +66,18 @@ class Slot:
 
 
 def make_slots(rule: Rule, params: Tree) -> tuple[list[Slot], set[trees.Path]]:
-    """A slot for each param, and the places that hold None, as that of a layer's absent bias may."""
+    """A slot for each param, and the paths that hold None, such as a layer's absent bias."""
     leaves = dict(trees.items(trees.listed(params)))
     slots = [Slot(rule, path, param) for path, param in leaves.items() if param is not None]
     if not slots:
         raise ValueError(f"{rule.name}: params must hold at least one array or Tensor, got none")
     if len({slot.label for slot in slots}) < len(slots):
         raise ValueError(f"{rule.name}: the params' keys must differ once they are joined with dots")
-    _check_apart(slots)
+    _check_disjoint(slots)
     return slots, {path for path, param in leaves.items() if param is None}
 
 
-def _check_apart(slots: Sequence[Slot]) -> None:
+def _check_disjoint(slots: Sequence[Slot]) -> None:
     # In the order of their addresses, a param can overlap only those that have not yet ended.
     unfinished: list[tuple[tuple[int, int], Slot]] = []
     for slot in sorted(slots, key=lambda slot: (device_of(slot.data), extent(slot.data))):
@@ -111,19 +111,17 @@ def match(op: str, slots: Sequence[Slot], absent: Set[trees.Path], grads: Tree) 
     raise ValueError(f"{op}: grads must have {len(slots)} entries, one for each param, got {len(given)}")
 
 
-Work = list[
-    tuple[Slot, Array, Any]
-]  # each slot that has a gradient, with its param's array and that gradient
+Work = list[tuple[Slot, Array, Array]]  # each slot that has a gradient: the slot, its param, its gradient
 
 
-def checked(slots: Sequence[Slot], grads: Sequence[Any]) -> Work:
-    fit = {slot: slot.checked(grad) for slot, grad in zip(slots, grads, strict=True) if grad is not None}
-    params = [slot.data for slot in fit]
-    return list(zip(fit, params, _apart_from(params, [*fit.values()]), strict=True))
+def validate(slots: Sequence[Slot], grads: Sequence[Any]) -> Work:
+    valid = {slot: slot.validate(grad) for slot, grad in zip(slots, grads, strict=True) if grad is not None}
+    params = [slot.data for slot in valid]
+    return list(zip(valid, params, _unaliased(params, [*valid.values()]), strict=True))
 
 
-def plainly_fit(slots: Sequence[Slot], grads: Sequence[Any]) -> Work | None:
-    """The usual case, at a fraction of the cost of `checked`: NumPy params that own their memory.
+def fast_validate(slots: Sequence[Slot], grads: Sequence[Any]) -> Work | None:
+    """The usual case, at a fraction of the cost of `validate`: NumPy params that own their memory.
 
     Such a param is read-only while any part of it is saved, and only a view of it can overlap it.
     """
@@ -143,17 +141,17 @@ def plainly_fit(slots: Sequence[Slot], grads: Sequence[Any]) -> Work | None:
     return work if params.isdisjoint(owners) else None
 
 
-def _apart_from(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
+def _unaliased(params: Sequence[Array], grads: Sequence[Any]) -> list[Any]:
     """The gradients, with a copy for each that a step would overwrite before reading it."""
-    owners = {None, *map(_owner, params)}  # None is memory that another library lent, which may be anybody's
-    is_lent = any(_owner(param) is None for param in params)
-    if not is_lent and not any(_owner(grad) in owners for grad in grads if is_array(grad)):
+    owners = {None, *map(_owner, params)}  # None: another library's memory, which may alias anything
+    is_foreign = any(_owner(param) is None for param in params)
+    if not is_foreign and not any(_owner(grad) in owners for grad in grads if is_array(grad)):
         return list(grads)
     lows, highs = np.array(list(map(extent, params)), np.uint64).T
 
     def is_a_param(grad: Array) -> bool:
         low, high = extent(grad)
-        near = [params[place] for place in np.flatnonzero((lows < high) & (low < highs)).tolist()]
+        near = [params[index] for index in np.flatnonzero((lows < high) & (low < highs)).tolist()]
         return any(device_of(param) == device_of(grad) and overlap(param, grad) for param in near)
 
     return [_copy(grad) if is_array(grad) and is_a_param(grad) else grad for grad in grads]

@@ -18,7 +18,7 @@ State = Mapping[str, Any]
 
 
 def save(rule: Rule, settings: Mapping[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
-    rule.prepare(settings)  # a state that could not be loaded is refused now, not on the day it is needed
+    rule.prepare(settings)  # refuses settings that could not be loaded again
     state = {"format_version": np.array(FORMAT_VERSION), "optimizer": np.array(rule.name)}
     state |= {f"setting.{name}": np.array(float(settings[name])) for name in rule.numbers}
     state |= {f"setting.{name}": np.array(settings[name]) for name in rule.switches}

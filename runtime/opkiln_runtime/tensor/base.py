@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -63,12 +64,12 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
 
 class TensorBase(Traced):
     __slots__ = ()
-    _ops: Any  # the package of the generated subclass
+    _ops: ModuleType  # the package of the generated subclass
 
     def __init__(self, data: Operand, requires_grad: bool = False) -> None:
         if isinstance(data, TensorBase):
             data._refuse_if_recorded("Tensor(t)", "use t itself, or t.detach() for a constant")
-            aliases.detached(data, self)
+            aliases.note_detached(self, data)
         data = plain_operand("Tensor", Input("data"), data_of(data))
         self.data = data if is_array(data) else np.asarray(data)
         self._key = None
@@ -119,7 +120,9 @@ class TensorBase(Traced):
 
     def detach(self) -> Self:
         """The same memory, with no gradient."""
-        return aliases.detached(self, traced(type(self), self.data))
+        alias = traced(type(self), self.data)
+        aliases.note_detached(alias, self)
+        return alias
 
     def to(self, device: str) -> Self:
         """The Tensor on ``"cpu"``, on ``"cuda"`` (CuPy's current device) or on ``"cuda:1"`` and so on."""
@@ -285,7 +288,7 @@ class TensorBase(Traced):
         return numpy_protocols.dispatch(type(self), name, function, args, options)
 
     def _query(self, method: str, axis: Axes, keepdims: bool) -> Self:
-        """A reduction to truths or positions, which have no gradient."""
+        """A reduction to booleans or indices, which have no gradient."""
         with device_context(self.data):
             return type(self)(getattr(self.data, method)(axis=axis, keepdims=keepdims))
 

@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..array_ops import joining
+from ..array_ops.joining import concatenate
+from ..array_ops.structure import reshape
 from ..autograd import aliases, trees
 from ..autograd.traced import Leaf, Traced, data_of, stands_for_numpy
 from ..dispatch import guards
@@ -24,7 +25,7 @@ from ..spec.hints import Array
 
 
 class _Ambiguous:
-    """The data of a Tensor that has no one right value. Any use of it raises."""
+    """The data of a Tensor whose value depends on whether NumPy would have had a scalar. Any use raises."""
 
     def __getattribute__(self, name: str) -> NoReturn:
         raise ValueError(
@@ -50,17 +51,17 @@ def check(op: str, tensor: Traced) -> None:
     raise TypeError(f"{op}: a tape cannot record this on {problem}; write t = t {op[:-1]} ... instead")
 
 
-def update(tensor: Any, result: Any) -> Any:
+def update(tensor: Traced, result: Traced) -> Traced:
     """Gives `tensor` the values and the history of `result`. Returns what the updated name is bound to."""
     if may_be_scalar(tensor):
         tensor.data = _Ambiguous()
         return result
     others, is_argument = [], False
-    if hasattr(tensor, "_views") or not tensor.ndim:  # a number that gets here has shown that it is an array
+    if hasattr(tensor, "_views") or not tensor.data.ndim:  # rank 0 here is an array, and _views marks that
         memory, others = aliases.views_of(tensor).memory, aliases.others(tensor)
         is_argument, memory.arguments = memory.arguments is not None, None
         _update_histories(tensor, others, result)
-    if not (is_argument or _may_be_saved(tensor.data)):
+    if not (is_argument or guards.may_be_saved(tensor.data)):
         assign(tensor.data, result.data)
     elif others:
         _move([tensor, *others])
@@ -71,42 +72,30 @@ def update(tensor: Any, result: Any) -> Any:
     return tensor
 
 
-def may_be_scalar(tensor: Any) -> bool:
+def may_be_scalar(tensor: Traced) -> bool:
     """Whether, without `grad`, the function may have an immutable scalar here, such as `x.sum()`."""
     if tensor.data.ndim or tensor._key is None or hasattr(tensor, "_views"):
         return False
     return isinstance(tensor.data, np.ndarray) and stands_for_numpy()
 
 
-def _may_be_saved(array: Array) -> bool:
-    if not isinstance(array, np.ndarray):
-        return guards.any_on_device()  # to search them at each update would make a loop quadratic
-    if array.base is None and not array.flags.writeable:
-        return True
-    try:
-        guards.check_writable("", "", array)
-    except ValueError:
-        return True
-    return False
-
-
 def _overlap(value: Any, array: Array) -> bool:
     return is_array(value) and device_of(value) == device_of(array) and overlap(value, array)
 
 
-def _update_histories(tensor: Any, others: Sequence[Any], result: Any) -> None:
+def _update_histories(tensor: Traced, others: Sequence[Traced], result: Traced) -> None:
     """Records each of the others as taking the elements of `result` where it overlaps `tensor`."""
     written, xp = tensor.data, namespace(tensor.data)
     changed = [
         alias
         for alias in others
         if (alias._key is not None or alias._views is tensor._views)  # a detached Tensor stays a constant
-        and alias.dtype == written.dtype
+        and alias.data.dtype == written.dtype
         and overlap(alias.data, written)
     ]
     if not changed:
         return
-    flat = result.reshape(-1)
+    flat = reshape(result, (-1,))
     *indices, written_index = _same_layout([*(alias.data for alias in changed), written], np.dtype(np.int64))
     with device_context(written):
         for index in indices:
@@ -115,8 +104,8 @@ def _update_histories(tensor: Any, others: Sequence[Any], result: Any) -> None:
         for alias, index in zip(changed, indices, strict=True):
             source = flat
             if (index < 0).any():
-                source = joining.concatenate([flat, alias.reshape(-1)])
-                index = xp.where(index < 0, xp.arange(flat.size, source.size).reshape(alias.shape), index)
+                source = concatenate([flat, reshape(alias, (-1,))])
+                index = xp.where(index < 0, xp.arange(flat.size, source.size).reshape(index.shape), index)
             alias._key = source[index]._key
 
 
@@ -135,9 +124,9 @@ def _same_layout(arrays: Sequence[Array], dtype: np.dtype[Any] | None = None) ->
     with device_context(arrays[0]):
         memory = xp.empty((high - low) * scale, np.uint8)
 
-    def placed(array: Array) -> Array:
+    def relocated(array: Array) -> Array:
         offset = (address_of(array) - low) * scale if array.size else 0
         start = (memory, offset) if xp is np else (memory.data + offset,)
         return xp.ndarray(array.shape, dtype or array.dtype, *start, tuple(scale * s for s in array.strides))
 
-    return list(map(placed, arrays))
+    return list(map(relocated, arrays))

@@ -1,6 +1,7 @@
 """Functions of plain arrays whose backward is written by hand."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -20,7 +21,7 @@ from ..spec.hints import Array, Tree
 Function = Callable[..., Any]
 
 
-def custom_gradient(cls: Any, f: Function) -> Function:
+def custom_gradient(cls: type[Traced], f: Function) -> Function:
     if not callable(f):
         raise TypeError(f"custom_gradient: f must be a function, got {kind_of(f)}")
     name = getattr(f, "__name__", "custom_gradient")
@@ -44,13 +45,9 @@ def custom_gradient(cls: Any, f: Function) -> Function:
 
 def _note_views(results: Any, args: Sequence[Any]) -> Any:
     """A function may return its argument, or a view of it."""
-    for result in _parts(results):
-        for value in args:
-            if isinstance(value, Traced) and aliases.allocation(value.data) is aliases.allocation(
-                result.data
-            ):
-                aliases.join(aliases.views_of(value), result)
-                break
+    for result, value in itertools.product(_parts(results), args):
+        if isinstance(value, Traced) and not hasattr(result, "_views"):
+            aliases.note_if_view(result, value)
     return results
 
 
@@ -69,8 +66,8 @@ def _forward(name: str, f: Function, args: Sequence[Any], options: Mapping[str, 
             f"{name}: a custom_gradient function must return (result, backward), got {kind_of(answer)}"
         )
     result, backward = answer
-    neighbour = next(filter(is_array, args), None)
-    arrays = tuple(_as_array(name, "the result", part, neighbour) for part in _parts(result))
+    reference = next(filter(is_array, args), None)
+    arrays = tuple(_as_array(name, "the result", part, reference) for part in _parts(result))
     for array in arrays:
         structure.check_anomaly(name, array)
     return arrays if isinstance(result, tuple) else arrays[0], backward
@@ -88,8 +85,8 @@ class _Backward:
         given = tuple(map(_private_grad, incoming, results))
         answers = self._one_each(self._function(given if len(given) > 1 else given[0]))
         grads = [
-            self._checked(place, answer, data_of(inputs[place])) if is_wanted and answer is not None else None
-            for place, (answer, is_wanted) in enumerate(zip(answers, wanted, strict=True))
+            self._checked(slot, answer, data_of(inputs[slot])) if is_wanted and answer is not None else None
+            for slot, (answer, is_wanted) in enumerate(zip(answers, wanted, strict=True))
         ]
         if not any_tensor(*incoming):
             return grads
@@ -106,13 +103,13 @@ class _Backward:
             )
         return answers
 
-    def _checked(self, place: int, answer: Any, argument: Array) -> Array:
-        name, what = self._name, f"gradient {place}"
+    def _checked(self, slot: int, answer: Any, argument: Array) -> Array:
+        name, what = self._name, f"gradient {slot}"
         gradient = _as_array(name, what, answer, argument)
         common_device(name, [("its argument", argument), (what, gradient)])
         if gradient.shape != argument.shape:
             raise ValueError(f"{name}: {what} must have shape {argument.shape}, got {gradient.shape}")
-        # A copy, because the array may be one that the user keeps, and a gradient is its taker's to change.
+        # A copy, because the user may keep this array, and the caller of `gradient` may change its result.
         dtype = gradient.dtype if dtypes.is_float(gradient.dtype) else dtypes.arithmetic(argument.dtype)
         return plumbing.convert(gradient, dtype)
 
@@ -130,16 +127,16 @@ def _private_grad(grad: Any, result: Any) -> Array:
     return plumbing.convert(data_of(grad), result.dtype)
 
 
-def _as_array(name: str, what: str, value: Any, neighbour: Array | None) -> Array:
-    """An array, or a number as an array on the neighbour's device."""
+def _as_array(name: str, what: str, value: Any, reference: Array | None) -> Array:
+    """An array, or a number as an array on the reference's device."""
     if is_recorded(value):
         raise TypeError(
             f"{name}: {what} comes from a Tensor that is not an argument, whose gradient would be lost"
         )
-    value = plain_operand(name, Input(what), data_of(value), on_gpu=is_cupy(neighbour))
+    value = plain_operand(name, Input(what), data_of(value), on_gpu=is_cupy(reference))
     if is_array(value):
         return value
-    return full(np.empty(0) if neighbour is None else neighbour, (), value, dtypes.FLOAT64)
+    return full(np.empty(0) if reference is None else reference, (), value, dtypes.FLOAT64)
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

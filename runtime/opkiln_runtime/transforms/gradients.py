@@ -17,11 +17,12 @@ from ..spec import dtypes
 from ..spec.description import Input, kind_of
 from ..spec.hints import Tree
 from ..tensor import in_place
+from ..tensor.base import TensorBase
 
 Function = Callable[..., Any]
 
 
-def grad(cls: Any, f: Function, argnums: int | Sequence[int], has_aux: bool) -> Function:
+def grad(cls: type[TensorBase], f: Function, argnums: int | Sequence[int], has_aux: bool) -> Function:
     both = value_and_grad(cls, f, argnums, has_aux)
 
     @functools.wraps(f)
@@ -32,22 +33,28 @@ def grad(cls: Any, f: Function, argnums: int | Sequence[int], has_aux: bool) -> 
     return differentiated
 
 
-def value_and_grad(cls: Any, f: Function, argnums: int | Sequence[int], has_aux: bool) -> Function:
+def value_and_grad(
+    cls: type[TensorBase], f: Function, argnums: int | Sequence[int], has_aux: bool
+) -> Function:
     if not callable(f):
         raise TypeError(f"grad: f must be a function, got {kind_of(f)}")
-    places = _places(argnums)
+    positions = _positions(argnums)
 
     @functools.wraps(f)
     def differentiated(*args: Any, **options: Any) -> Any:
-        if not all(-len(args) <= place < len(args) for place in places):
+        if not all(-len(args) <= position < len(args) for position in positions):
             raise ValueError(f"grad: argnums is {argnums}, but f got {len(args)} positional argument(s)")
-        chosen = [place % len(args) for place in places]
+        chosen = [position % len(args) for position in positions]
         arguments = list(args)
-        for place in set(chosen):
-            arguments[place] = trees.map_leaves(functools.partial(_source, cls, (args, options)), args[place])
+        for position in set(chosen):
+            arguments[position] = trees.map_leaves(
+                functools.partial(_source, cls, (args, options)), args[position]
+            )
         # A copy, because f may change the lists, dicts and Tensors that it is given.
-        sources, rebuild = trees.flatten(trees.map_leaves(_twin, [arguments[place] for place in chosen]))
-        given, _ = trees.flatten([args[place] for place in chosen])
+        sources, rebuild = trees.flatten(
+            trees.map_leaves(_shallow_copy, [arguments[position] for position in chosen])
+        )
+        given, _ = trees.flatten([args[position] for position in chosen])
         has_tensors = any_tensor(*given)
         tape = GradientTape()
         tape._for_numpy = not (has_tensors or any(map(is_cupy, given)))
@@ -71,18 +78,20 @@ def value_and_grad(cls: Any, f: Function, argnums: int | Sequence[int], has_aux:
     return differentiated
 
 
-def _places(argnums: Any) -> list[int]:
-    places = argnums if isinstance(argnums, Sequence) else [argnums]
-    if not all(isinstance(place, int | np.integer) and not isinstance(place, bool) for place in places):
+def _positions(argnums: Any) -> list[int]:
+    positions = argnums if isinstance(argnums, Sequence) else [argnums]
+    if not all(
+        isinstance(position, int | np.integer) and not isinstance(position, bool) for position in positions
+    ):
         raise TypeError(f"grad: argnums must be an integer or a tuple of integers, got {argnums!r}")
-    return list(map(operator.index, places))
+    return list(map(operator.index, positions))
 
 
-def _twin(tensor: Any) -> Any:
+def _shallow_copy(tensor: Any) -> Any:
     return tensor if tensor is None else traced(type(tensor), tensor.data, tensor._key)
 
 
-def _source(cls: Any, arguments: Tree, leaf: Any) -> Any:
+def _source(cls: type[TensorBase], arguments: Tree, leaf: Any) -> Any:
     """A Tensor of its own for this differentiation, so that an enclosing one is not confused with it."""
     if leaf is None:
         return None
@@ -100,7 +109,7 @@ def _source(cls: Any, arguments: Tree, leaf: Any) -> Any:
     return source
 
 
-def _scalar(cls: Any, result: Any, has_aux: bool) -> Any:
+def _scalar(cls: type[TensorBase], result: Any, has_aux: bool) -> Any:
     """The number that f returned, as a Tensor."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"grad: with has_aux, f must return a pair (value, aux), got {kind_of(result)}")
