@@ -6,8 +6,7 @@ import pytest
 import opkiln as ok
 from autograd_peer import assert_close, normal
 from devices import host
-from opkiln_runtime.array_ops import indexing
-from opkiln_runtime.backends import cuda
+from opkiln_runtime.array_ops import gpu_scatter, indexing
 
 LOOPS = {
     "for": lambda x: list(x),
@@ -31,7 +30,7 @@ def filled(monkeypatch, device):
         return counted
 
     monkeypatch.setattr(indexing, "_zeros", counting(indexing._zeros))
-    monkeypatch.setattr(cuda, "scatter_add", counting(cuda.scatter_add))
+    monkeypatch.setattr(gpu_scatter, "scatter_add", counting(gpu_scatter.scatter_add))
     return sizes
 
 
