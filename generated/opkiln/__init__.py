@@ -20,7 +20,18 @@ from opkiln_runtime import (
 )
 
 from . import optim
-from ._autodiff import concatenate, custom_gradient, grad, matmul, stack, value_and_grad
+from ._autodiff import (
+    concatenate,
+    custom_gradient,
+    grad,
+    hessian,
+    jacobian,
+    jvp,
+    matmul,
+    stack,
+    value_and_grad,
+    vjp,
+)
 from ._ops.abs import abs, abs_backward
 from ._ops.add import add, add_backward
 from ._ops.add_rms_norm import add_rms_norm, add_rms_norm_backward
@@ -140,8 +151,11 @@ __all__ = [
     "hardsigmoid_backward",
     "hardswish",
     "hardswish_backward",
+    "hessian",
     "huber_loss",
     "huber_loss_backward",
+    "jacobian",
+    "jvp",
     "layer_norm",
     "layer_norm_backward",
     "leaky_relu",
@@ -228,6 +242,7 @@ __all__ = [
     "tanh",
     "tanh_backward",
     "value_and_grad",
+    "vjp",
     "where",
     "where_backward",
 ]

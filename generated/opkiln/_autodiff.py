@@ -29,12 +29,44 @@ def value_and_grad(
     return _rt.value_and_grad(Tensor, f, argnums, has_aux)
 
 
-def custom_gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """``(fun(*primals), pull_back)``, and then ``aux`` with ``has_aux``.
+
+    ``pull_back(cotangent)`` gives a tuple with a gradient for each primal. While it lives, the values that
+    it has saved are read-only.
+    """
+    return _rt.vjp(Tensor, fun, primals, has_aux)
+
+
+def jvp(
+    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """``fun(*primals)`` and its derivative along ``tangents``, and then ``aux`` with ``has_aux``."""
+    return _rt.jvp(Tensor, fun, primals, tangents, has_aux)
+
+
+def jacobian(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As ``grad``, for any result. A block has the axes of the result, and then those of the argument."""
+    return _rt.jacobian("jacobian", Tensor, fun, argnums, has_aux)
+
+
+def hessian(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The Jacobian of the Jacobian of ``fun``."""
+    first = _rt.jacobian("hessian", Tensor, fun, argnums, has_aux)
+    return _rt.jacobian("hessian", Tensor, first, argnums, has_aux)
+
+
+def custom_gradient(f: Callable[..., Any], backward: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Gives a function of arrays a backward, so that it takes Tensors too.
 
-    ``f`` returns ``(result, backward)``. ``backward(grad)`` returns a gradient for each positional argument.
+    ``backward(grad, result, *args)`` gets Tensors and returns a gradient for each positional argument. It has
+    derivatives itself. Without it, ``f`` returns ``(result, backward)``, and ``backward(grad)`` gets arrays.
     """
-    return _rt.custom_gradient(Tensor, f)
+    return _rt.custom_gradient(Tensor, f, backward)
 
 
 def matmul(a: Any, b: Any) -> Any:

@@ -24,7 +24,7 @@ from .spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, Tre
 from .spec.sources import require_generator
 from .tensor.base import TensorBase
 from .transforms.custom import custom_gradient
-from .transforms.gradients import grad, value_and_grad
+from .transforms.gradients import grad, jacobian, jvp, value_and_grad, vjp
 from .transforms.higher import record_backward
 from .transforms.recomputation import Recomputation
 
@@ -59,6 +59,8 @@ __all__ = [
     "frozen",
     "get_num_threads",
     "grad",
+    "jacobian",
+    "jvp",
     "like",
     "limit",
     "matmul",
@@ -72,5 +74,6 @@ __all__ = [
     "stack",
     "unwrap",
     "value_and_grad",
+    "vjp",
     "wrap",
 ]

@@ -88,7 +88,7 @@ def path(records: Iterable[Record], sources: set[object]) -> Path:
     return found
 
 
-def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None) -> Grads:
+def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None) -> None:
     """Consumes the path, and leaves the sources' gradients in `grads`. With `cls`, it runs on Tensors."""
     pending: dict[object, _Pending] = {}
     while path:
@@ -132,15 +132,16 @@ def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None
                     grads[key] = part
     while pending:
         _add_pieces(grads, *pending.popitem())
-    return grads
 
 
 def _add_pieces(grads: Grads, key: object, pieces: Sequence[Piece]) -> None:
     total = pieces[0].scatter(pieces)
-    if key in grads:
-        is_recorded = isinstance(total, Traced)
-        total = grads[key] + total if is_recorded else plumbing.add(grads[key], total, overwrite=True)
-    grads[key] = total
+    grads[key] = add(grads[key], total, overwrite=True) if key in grads else total
+
+
+def add(a: Any, b: Any, overwrite: bool = False) -> Any:
+    """The sum of two gradients, which are both arrays or both Tensors."""
+    return a + b if isinstance(a, Traced) else plumbing.add(a, b, overwrite)
 
 
 def _with_history(cls: type[Traced], saved: Sequence[Any], inputs: Keys) -> list[Any]:
@@ -160,9 +161,11 @@ def _checked(
     return parts
 
 
-def as_tensors(cls: type[Traced], found: Grads, sources: Sequence[Traced], given: Array) -> list[Any]:
-    """Each source's gradient in its dtype, copied if it shares memory with another or with `given`."""
-    owners = {id(given if given is None or given.base is None else given.base)}
+def as_tensors(
+    cls: type[Traced], found: Grads, sources: Sequence[Traced], given: Sequence[Array]
+) -> list[Any]:
+    """Each source's gradient in its dtype, copied if it shares memory with another or with one `given`."""
+    owners = {id(array if array.base is None else array.base) for array in given} if given else set()
     tensors = []
     for source in sources:
         grad: Any = found.get(source._key)

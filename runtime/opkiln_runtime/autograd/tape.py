@@ -14,7 +14,7 @@ from ..spec.description import kind_of
 from ..spec.hints import Operand
 from . import backprop, matrices, trees
 from .backprop import Keys, Record
-from .traced import Traced, is_recording, open_tapes, traced
+from .traced import Traced, data_of, is_recording, open_tapes, traced
 
 _PLAIN = (np.ndarray, float, int, type(None))
 _new, _new_tuple = object.__new__, tuple.__new__  # they skip a call of Python code
@@ -141,19 +141,21 @@ class GradientTape(Block):
         """
         if self._spent:
             raise RuntimeError(f"gradient: {self._spent}")
+        seeds = ((target, grad),)
         if isinstance(sources, Traced):
-            return self._gradients(target, (sources,), grad)[0]
+            return self._gradients(seeds, (sources,))[0]
         if type(sources) is list and trees.are_leaves(sources):
-            return self._gradients(target, sources, grad)
-        leaves, rebuild = trees.flatten(sources)
-        return rebuild(self._gradients(target, leaves, grad))
+            return self._gradients(seeds, sources)
+        sources = trees.listed(sources)
+        return trees.refill(sources, self._gradients(seeds, [leaf for _, leaf in trees.items(sources)]))
 
     def _spend(self, why: str) -> None:
         self._spent = why
         self._records.clear()
         self._is_open = False
 
-    def _gradients(self, target: Any, sources: Sequence[Traced], grad: Operand) -> list[Any]:
+    def _gradients(self, seeds: Sequence[tuple[Any, Operand]], sources: Sequence[Traced]) -> list[Any]:
+        """Each seed is a target with its gradient."""
         keys = set()
         for source in sources:
             if not isinstance(source, Traced):
@@ -163,19 +165,24 @@ class GradientTape(Block):
             raise ValueError(
                 "gradient: a source must have requires_grad=True, or be computed from one in a tape"
             )
-        seed = backprop.seed(target, grad)
-        cls, path = type(target), []
+        cls, is_nested = type(seeds[0][0]), open_tapes.get() and is_recording()
+        grads: backprop.Grads = {}
+        path, given = [], []
+        for target, grad in seeds:
+            seed = backprop.seed(target, grad)
+            if is_nested:
+                seed = grad if isinstance(grad, Traced) else traced(cls, seed)
+            if grad is not None:
+                given.append(data_of(seed))
+            key = target._key
+            grads[key] = backprop.add(grads[key], seed) if key in grads else seed
         try:
             path = backprop.path(self._records, keys)
             if not self.persistent:
                 self._spend("this tape has given its gradient; use GradientTape(persistent=True) for several")
-            if open_tapes.get() and is_recording():
-                start = grad if isinstance(grad, Traced) else traced(cls, seed)
-                found, seed = backprop.run(path, {target._key: start}, keys, cls), start.data
-            else:
-                found = backprop.run(path, {target._key: seed}, keys, None)
+            backprop.run(path, grads, keys, cls if is_nested else None)
         except BaseException as error:
             path.clear()  # the traceback would keep it, and with it the guards
             clear_runtime_frames(error.__traceback__)
             raise
-        return backprop.as_tensors(cls, found, sources, None if grad is None else seed)
+        return backprop.as_tensors(cls, grads, sources, given)

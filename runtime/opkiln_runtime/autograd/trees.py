@@ -56,12 +56,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Callable[[Iterable[Any]], Any]]:
-    """The leaves, and a function that builds the same tree from others."""
-    tree = listed(tree)
+def present(tree: Any) -> list[Any]:
+    """The leaves that are not None."""
+    return [leaf for _, leaf in items(tree) if leaf is not None]
 
-    def rebuild(leaves: Iterable[Any]) -> Any:
-        remaining = iter(leaves)
-        return map_leaves(lambda _: next(remaining), tree)
 
-    return [leaf for _, leaf in items(tree)], rebuild
+def refill(tree: Any, leaves: Iterable[Any]) -> Any:
+    """The same tree, with `leaves` for those that are not None."""
+    remaining = iter(leaves)
+    return map_leaves(lambda leaf: None if leaf is None else next(remaining), tree)

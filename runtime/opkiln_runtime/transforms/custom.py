@@ -1,8 +1,9 @@
-"""Functions of plain arrays whose backward is written by hand."""
+"""Functions of plain arrays whose backward is written by hand, on arrays or on Tensors."""
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,8 +11,7 @@ import numpy as np
 from ..array_ops import structure
 from ..autograd import aliases, trees
 from ..autograd.tape import record, unwrap
-from ..autograd.traced import Traced, any_tensor, data_of, is_recorded, wrap
-from ..dispatch import plumbing
+from ..autograd.traced import Traced, any_tensor, data_of, is_recorded, traced, wrap
 from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, full, is_array, is_cupy
 from ..spec import dtypes
@@ -21,23 +21,36 @@ from ..spec.hints import Array, Tree
 Function = Callable[..., Any]
 
 
-def custom_gradient(cls: type[Traced], f: Function) -> Function:
+class NotDifferentiableError(TypeError):
+    """A backward on plain arrays was asked for its own derivative."""
+
+
+def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None = None) -> Function:
     if not callable(f):
         raise TypeError(f"custom_gradient: f must be a function, got {kind_of(f)}")
+    if not (on_tensors is None or callable(on_tensors)):
+        raise TypeError(f"custom_gradient: backward must be a function, got {kind_of(on_tensors)}")
     name = getattr(f, "__name__", "custom_gradient")
 
     @functools.wraps(f)
     def differentiable(*args: Any, **options: Any) -> Any:
         _, keys = unwrap(name, [value if isinstance(value, Traced) else None for value in args])
         arrays = [value.data if isinstance(value, Traced) else _constant(name, value) for value in args]
-        result, backward = _forward(name, f, arrays, _constant(name, options))
+        options = _constant(name, options)
+        answer = f(*arrays, **options)
+        result, backward = (
+            (answer, functools.partial(on_tensors, **options)) if on_tensors else _pair(name, answer)
+        )
+        result = _as_results(name, result, arrays)
         if keys is None:
             return _note_views(wrap(cls, result), args) if any_tensor(*args) else result
-        # The backward may have closed over any argument or result, so all are guarded.
+        # The backward may read any argument or result, so all are guarded.
         saved = [*arrays, *_parts(result)]
-        tensors = record(cls, name, keys, result, saved, _Backward(name, backward, len(args)))
+        adapter = _Backward(cls, name, backward, len(args), on_tensors is not None)
+        tensors = record(cls, name, keys, result, saved, adapter)
         for tensor in _parts(tensors):
             tensor.requires_grad = dtypes.is_float(tensor.dtype)
+            adapter.result_keys.append(tensor._key)
         return _note_views(tensors, args)
 
     return differentiable
@@ -59,72 +72,87 @@ def _constant(name: str, value: Tree) -> Tree:
     return trees.map_leaves(data_of, value) if tensors else value
 
 
-def _forward(name: str, f: Function, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, Function]:
-    answer = f(*args, **options)
+def _pair(name: str, answer: Any) -> tuple[Any, Function]:
     if not (isinstance(answer, tuple) and len(answer) == 2 and callable(answer[1])):
         raise TypeError(
             f"{name}: a custom_gradient function must return (result, backward), got {kind_of(answer)}"
         )
-    result, backward = answer
+    return answer
+
+
+def _as_results(name: str, result: Any, args: Sequence[Any]) -> Any:
     reference = next(filter(is_array, args), None)
     arrays = tuple(_as_array(name, "the result", part, reference) for part in _parts(result))
     for array in arrays:
         structure.check_anomaly(name, array)
-    return arrays if isinstance(result, tuple) else arrays[0], backward
+    return arrays if isinstance(result, tuple) else arrays[0]
 
 
+@dataclass
 class _Backward:
     """The user's backward, in the form that a tape calls."""
 
-    def __init__(self, name: str, function: Function, arguments: int) -> None:
-        self._name, self._function, self._arguments = name, function, arguments
+    cls: type[Traced]
+    name: str
+    function: Function
+    arguments: int
+    takes_tensors: bool
+    result_keys: list[object] = field(default_factory=list)
 
     def __call__(self, grad: Any, wanted: Sequence[bool], *saved: Any) -> list[Any]:
-        inputs, results = saved[: self._arguments], saved[self._arguments :]
+        inputs, results = saved[: self.arguments], [*map(data_of, saved[self.arguments :])]
         incoming = _parts(grad)
-        given = tuple(map(_private_grad, incoming, results))
-        answers = self._one_each(self._function(given if len(given) > 1 else given[0]))
+        given = [*map(_private_grad, incoming, results)]
+        if self.takes_tensors:
+            outputs = [traced(self.cls, *pair) for pair in zip(results, self.result_keys, strict=True)]
+            operands = [traced(self.cls, x) if is_array(x) else x for x in inputs]
+            answer = self.function(wrap(self.cls, _packed(given)), _packed(outputs), *operands)
+        else:
+            answer = self.function(_packed([*map(data_of, given)]))
         grads = [
-            self._checked(slot, answer, data_of(inputs[slot])) if is_wanted and answer is not None else None
-            for slot, (answer, is_wanted) in enumerate(zip(answers, wanted, strict=True))
+            self._checked(slot, part, data_of(inputs[slot])) if is_wanted and part is not None else None
+            for slot, (part, is_wanted) in enumerate(zip(self._one_each(answer), wanted, strict=True))
         ]
         if not any_tensor(*incoming):
-            return grads
+            return [*map(data_of, grads)]
+        if self.takes_tensors:
+            return [wrap(self.cls, part) for part in grads]
         # Another tape is recording. It must not take these gradients for constants.
         origins = [*incoming, *inputs]
-        return [g if g is None else structure.derived(self._name, origins, g, self._refuse) for g in grads]
+        return [g if g is None else structure.derived(self.name, origins, g, self._refuse) for g in grads]
 
     def _one_each(self, answer: Any) -> Sequence[Any]:
         answers = answer if isinstance(answer, tuple | list) else [answer]
-        if len(answers) != self._arguments:
+        if len(answers) != self.arguments:
             raise ValueError(
-                f"{self._name}: the backward must give {self._arguments} gradient(s), "
+                f"{self.name}: the backward must give {self.arguments} gradient(s), "
                 f"one for each argument, got {len(answers)}"
             )
         return answers
 
-    def _checked(self, slot: int, answer: Any, argument: Array) -> Array:
-        name, what = self._name, f"gradient {slot}"
-        gradient = _as_array(name, what, answer, argument)
-        common_device(name, [("its argument", argument), (what, gradient)])
+    def _checked(self, slot: int, answer: Any, argument: Array) -> Any:
+        name, what = self.name, f"gradient {slot}"
+        keeps_history = self.takes_tensors and isinstance(answer, Traced)
+        gradient = answer if keeps_history else _as_array(name, what, answer, argument)
+        common_device(name, [("its argument", argument), (what, data_of(gradient))])
         if gradient.shape != argument.shape:
             raise ValueError(f"{name}: {what} must have shape {argument.shape}, got {gradient.shape}")
         # A copy, because the user may keep this array, and the caller of `gradient` may change its result.
         dtype = gradient.dtype if dtypes.is_float(gradient.dtype) else dtypes.arithmetic(argument.dtype)
-        return plumbing.convert(gradient, dtype)
+        return structure.astype(gradient, dtype)
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError(
-            f"{self._name}: a custom_gradient's backward works on plain arrays, so it has no gradient itself"
+        raise NotDifferentiableError(
+            f"{self.name}: a custom_gradient's backward works on plain arrays, so it has no gradient itself; "
+            "write it on Tensors, as custom_gradient(f, backward)"
         )
 
 
-def _private_grad(grad: Any, result: Any) -> Array:
+def _private_grad(grad: Any, result: Array) -> Any:
     """A result's gradient, which the backward may change in place: the tape shares its own between ops."""
-    result = data_of(result)
     if grad is None:
         return full(result, result.shape, 0, result.dtype)
-    return plumbing.convert(data_of(grad), result.dtype)
+    return structure.astype(grad, result.dtype)
 
 
 def _as_array(name: str, what: str, value: Any, reference: Array | None) -> Array:
@@ -137,6 +165,10 @@ def _as_array(name: str, what: str, value: Any, reference: Array | None) -> Arra
     if is_array(value):
         return value
     return full(np.empty(0) if reference is None else reference, (), value, dtypes.FLOAT64)
+
+
+def _packed(parts: Sequence[Any]) -> Any:
+    return tuple(parts) if len(parts) > 1 else parts[0]
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

@@ -1,135 +1,166 @@
-"""Gradients as functions of plain arrays, as in JAX."""
+"""Derivatives as functions of plain arrays, as in JAX.
+
+Forward mode has no rules of its own. A backward is linear in its `grad`, so differentiating it in `grad`
+transposes it, and the transpose of a vector-Jacobian product is a Jacobian-vector product.
+"""
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from ..array_ops import structure
-from ..autograd import aliases, trees
+from ..array_ops import joining, structure
+from ..autograd import trees
 from ..autograd.tape import GradientTape
-from ..autograd.traced import Traced, any_tensor, data_of, is_recording, traced
-from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import full, is_array, is_cupy
-from ..spec import dtypes
-from ..spec.description import Input, kind_of
-from ..spec.hints import Tree
-from ..tensor import in_place
+from ..autograd.traced import data_of
+from ..spec.description import kind_of
+from ..spec.hints import Operand, Tree
 from ..tensor.base import TensorBase
+from .custom import NotDifferentiableError
+from .trace import Argnums, Function, Trace, check, filled, gradients
 
-Function = Callable[..., Any]
+Tensors = Sequence[TensorBase]
+LinearMap = Callable[[Mapping[int, Operand]], Tensors]  # its inputs by index; an absent one is zero
+
+_FORWARD_COST = 8  # a pass in forward mode costs about as much as this many backwards
 
 
-def grad(cls: type[TensorBase], f: Function, argnums: int | Sequence[int], has_aux: bool) -> Function:
+def grad(cls: type[TensorBase], f: Function, argnums: Argnums, has_aux: bool) -> Function:
     both = value_and_grad(cls, f, argnums, has_aux)
 
     @functools.wraps(f)
-    def differentiated(*args: Any, **options: Any) -> Any:
+    def differentiated(*args: Any, **options: Any) -> Tree:
         value, grads = both(*args, **options)
         return (grads, value[1]) if has_aux else grads
 
     return differentiated
 
 
-def value_and_grad(
-    cls: type[TensorBase], f: Function, argnums: int | Sequence[int], has_aux: bool
-) -> Function:
-    if not callable(f):
-        raise TypeError(f"grad: f must be a function, got {kind_of(f)}")
-    positions = _positions(argnums)
+def value_and_grad(cls: type[TensorBase], f: Function, argnums: Argnums, has_aux: bool) -> Function:
+    check("grad", f, argnums)
 
     @functools.wraps(f)
-    def differentiated(*args: Any, **options: Any) -> Any:
-        if not all(-len(args) <= position < len(args) for position in positions):
-            raise ValueError(f"grad: argnums is {argnums}, but f got {len(args)} positional argument(s)")
-        chosen = [position % len(args) for position in positions]
-        arguments = list(args)
-        for position in set(chosen):
-            arguments[position] = trees.map_leaves(
-                functools.partial(_source, cls, (args, options)), args[position]
-            )
-        # A copy, because f may change the lists, dicts and Tensors that it is given.
-        sources, rebuild = trees.flatten(
-            trees.map_leaves(_shallow_copy, [arguments[position] for position in chosen])
-        )
-        given, _ = trees.flatten([args[position] for position in chosen])
-        has_tensors = any_tensor(*given)
-        tape = GradientTape()
-        tape._for_numpy = not (has_tensors or any(map(is_cupy, given)))
-        tape._matrices = {
-            s._key for s, leaf in zip(sources, given, strict=True) if isinstance(leaf, np.matrix)
-        }
+    def differentiated(*args: Any, **options: Any) -> Tree:
+        trace = Trace("grad", cls, argnums, args, options)
         try:
-            with tape:
-                result = f(*arguments, **options)
-                value = _scalar(cls, result, has_aux)
-            grads = rebuild(_gradients(tape, value, sources))
+            trace.run(f, has_aux)
+            value = trace.value
+            if not isinstance(value, TensorBase):
+                raise TypeError(f"grad: f must return one number, got {kind_of(value)}")
+            if value.shape:
+                raise ValueError(
+                    f"grad: f must return one number, got shape {value.shape}; take its sum() or mean()"
+                )
+            grads = trees.refill(trace.inputs, trace.pull_back({0: None}))
         finally:
-            tape._records.clear()  # a traceback would keep the tape, and with it the guards
-
-        answer = (
-            (value, result[1]) if has_aux else value,
-            tuple(grads) if isinstance(argnums, Sequence) else grads[0],
-        )
-        return answer if is_recording() or has_tensors else trees.map_leaves(data_of, answer)
+            trace.release()
+        return trace.answer(((value, trace.aux) if has_aux else value, grads))
 
     return differentiated
 
 
-def _positions(argnums: Any) -> list[int]:
-    positions = argnums if isinstance(argnums, Sequence) else [argnums]
-    if not all(
-        isinstance(position, int | np.integer) and not isinstance(position, bool) for position in positions
-    ):
-        raise TypeError(f"grad: argnums must be an integer or a tuple of integers, got {argnums!r}")
-    return list(map(operator.index, positions))
+def vjp(cls: type[TensorBase], f: Function, primals: Sequence[Tree], has_aux: bool) -> tuple[Any, ...]:
+    check("vjp", f, ())
+    trace = Trace("vjp", cls, range(len(primals)), primals, {})
+    trace.tape.persistent = True
+    trace.run(f, has_aux)
+
+    def pull_back(cotangent: Tree) -> Tree:
+        grads = _matched("vjp", "the cotangent", cotangent, "the result", trace.value)
+        return trace.answer(trees.refill(trace.inputs, trace.pull_back(grads)), *grads.values())
+
+    value, aux = trace.answer((trees.map_leaves(structure.identity, trace.value), trace.aux))
+    return (value, pull_back, aux) if has_aux else (value, pull_back)
 
 
-def _shallow_copy(tensor: Any) -> Any:
-    return tensor if tensor is None else traced(type(tensor), tensor.data, tensor._key)
+def jvp(
+    cls: type[TensorBase], f: Function, primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool
+) -> tuple[Any, ...]:
+    check("jvp", f, ())
+    for name, value in (("primals", primals), ("tangents", tangents)):
+        if not isinstance(value, tuple | list):
+            raise TypeError(f"jvp: {name} must be a tuple or a list, got {kind_of(value)}")
+    trace = Trace("jvp", cls, range(len(primals)), primals, {})
+    given = _matched("jvp", "tangents", tangents, "primals", trace.inputs)
+    try:
+        trace.run(f, has_aux)
+        pushed = trees.refill(trace.value, _forward_mode(trace)(given))
+    finally:
+        trace.release()
+    return trace.answer(
+        (trace.value, pushed, trace.aux) if has_aux else (trace.value, pushed), *given.values()
+    )
 
 
-def _source(cls: type[TensorBase], arguments: Tree, leaf: Any) -> Any:
-    """A Tensor of its own for this differentiation, so that an enclosing one is not confused with it."""
-    if leaf is None:
-        return None
-    if isinstance(leaf, Traced):
-        source = structure.identity(leaf)
-    else:
-        source = cls(plain_operand("grad", Input("an argument in argnums"), leaf))
-    if not dtypes.is_float(source.dtype):
-        raise TypeError(
-            f"grad: an argument in argnums must be {dtypes.FLOAT_NAMES}, got dtype {source.dtype}"
-        )
-    source._key = source._key or object()  # no Leaf, so f may use `+=` on it, as it could on an array
-    if is_array(leaf) or (isinstance(leaf, Traced) and not in_place.may_be_scalar(leaf)):
-        aliases.views_of(source).memory.arguments = arguments
-    return source
+def jacobian(op: str, cls: type[TensorBase], f: Function, argnums: Argnums, has_aux: bool) -> Function:
+    check(op, f, argnums)
+
+    @functools.wraps(f)
+    def differentiated(*args: Any, **options: Any) -> Tree:
+        trace = Trace(op, cls, argnums, args, options)
+        trace.tape.persistent = True
+        try:
+            trace.run(f, has_aux)
+            rows = [trees.refill(trace.inputs, row) for row in _jacobian_blocks(trace)]
+        finally:
+            trace.release()
+        blocks = trees.refill(trace.value, rows)
+        return trace.answer((blocks, trace.aux) if has_aux else blocks)
+
+    return differentiated
 
 
-def _scalar(cls: type[TensorBase], result: Any, has_aux: bool) -> Any:
-    """The number that f returned, as a Tensor."""
-    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-        raise TypeError(f"grad: with has_aux, f must return a pair (value, aux), got {kind_of(result)}")
-    value = result[0] if has_aux else result
-    if not (isinstance(value, Traced | float | int | np.generic) or is_array(value)):
-        raise TypeError(f"grad: f must return one number, got {kind_of(value)}")
-    if (shape := np.shape(data_of(value))) != ():
-        raise ValueError(f"grad: f must return one number, got shape {shape}; take its sum() or mean()")
-    return value if isinstance(value, Traced) else cls(value)
+def _forward_mode(trace: Trace) -> LinearMap:
+    """The map from the sources' tangents to the outputs'."""
+    cotangents = [filled(output, 1) for output in trace.outputs]  # any values will do
+    for cotangent in cotangents:
+        cotangent._key = object()
+    with GradientTape(persistent=True) as tape:
+        grads = trace.pull_back(dict(enumerate(cotangents)))
+    return lambda tangents: gradients(tape, [(grads[i], v) for i, v in tangents.items()], cotangents)
 
 
-def _gradients(tape: GradientTape, value: Any, sources: Sequence[Any]) -> list[Any]:
-    """A gradient for each source, with zeros for one that is unused. A None stays None."""
-    found = iter(tape.gradient(value, [source for source in sources if source is not None]))
+def _jacobian_blocks(trace: Trace) -> Sequence[Tensors]:
+    """For each output and each source, a block with the axes of both."""
+    outputs, sources = trace.outputs, trace.sources
+    if sum(y.size for y in outputs) > _FORWARD_COST * (1 + sum(x.size for x in sources)):
+        with suppress(NotDifferentiableError):
+            columns = list(_on_basis(_forward_mode(trace), sources, len(outputs)))
+            return [
+                [_block(column[i], -1, y, x) for column, x in zip(columns, sources, strict=True)]
+                for i, y in enumerate(outputs)
+            ]
+    rows = _on_basis(trace.pull_back, outputs, len(sources))
+    return [
+        [_block(row[i], 0, y, x) for i, x in enumerate(sources)] for row, y in zip(rows, outputs, strict=True)
+    ]
 
-    def gradient_of(source: Any) -> Any:
-        if source is None:
-            return None
-        if (gradient := next(found)) is not None:
-            return gradient
-        return traced(type(source), full(source.data, source.shape, 0, source.dtype))
 
-    return list(map(gradient_of, sources))
+def _on_basis(linear: LinearMap, inputs: Tensors, count: int) -> Iterator[Sequence[Tensors]]:
+    """Applies the map, which has `count` results, to each unit vector. Indexed by input, result, vector."""
+    for index, x in enumerate(inputs):
+        results = []
+        for element in np.ndindex(x.shape):
+            unit = filled(x, 0)
+            unit[element] = 1
+            results.append(linear({index: unit}))
+        yield [[result[i] for result in results] for i in range(count)]
+
+
+def _block(vectors: Tensors, axis: int, y: TensorBase, x: TensorBase) -> TensorBase:
+    shape = (*y.shape, *x.shape)
+    block = joining.stack(vectors, axis) if vectors else filled(x[None][:0], 0)
+    return (block if block.dtype == x.dtype else block.astype(x.dtype)).reshape(shape)
+
+
+def _matched(op: str, name: str, tree: Tree, other: str, reference: Tree) -> dict[int, Operand]:
+    """The leaves of `tree`, by the index of the leaf of `reference` that has the same path."""
+    given, expected = ({path: x for path, x in trees.items(t) if x is not None} for t in (tree, reference))
+    if given.keys() != expected.keys():
+        raise TypeError(f"{op}: {name} must have the structure of {other}: the same lists, tuples and dicts")
+    for path, leaf in expected.items():
+        if (shape := np.shape(data_of(given[path]))) != leaf.shape:
+            raise ValueError(f"{op}: {name} must have the shapes of {other}, got {shape} for {leaf.shape}")
+    return {index: given[path] for index, path in enumerate(expected)}

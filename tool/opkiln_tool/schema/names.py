@@ -17,6 +17,7 @@ _MODULES = frozenset({"optim", "torch"})
 _BUILTIN_EXPORTS = frozenset(
     {"GradientTape", "Tensor", "concatenate", "cpu_info", "custom_gradient", "detect_anomaly", "grad"}
     | {"get_num_threads", "matmul", "release_memory", "set_num_threads", "stack", "value_and_grad"}
+    | {"hessian", "jacobian", "jvp", "vjp"}
 )
 _TENSOR_ATTRIBUTES = frozenset(
     {"T", "astype", "data", "detach", "device", "dtype", "item", "mT", "ndim", "numpy", "ravel", "reshape"}
