@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from mpmath import mp, mpf
@@ -15,6 +16,7 @@ from mpmath import mp, mpf
 HEADER = Path(__file__).parents[1] / "runtime/opkiln_runtime/include/coefficients.h"
 WORKING_DIGITS = 90  # the normal equations square a condition number that reaches 1e25
 NODES = 120
+DIP = 2.8125  # lgamma has its first two negative zeros between -DIP and -2.375
 
 Curve = Callable[[mpf], mpf]
 
@@ -69,6 +71,35 @@ def atanh_rest(z: mpf) -> mpf:
     return 2 * (mp.atanh(s) - s) / s**3
 
 
+def stirling_rest(z: mpf) -> mpf:
+    t = 1 / mp.sqrt(z)
+    return t * (mp.loggamma(1 + t) - (t + 0.5) * mp.log(t) + t - mp.log(2 * mp.pi) / 2)
+
+
+def digamma_rest(z: mpf) -> mpf:
+    t = 1 / mp.sqrt(z)
+    return (mp.digamma(1 + t) - mp.log(t) - 0.5 / t) / z
+
+
+@cache
+def roots() -> dict[str, mpf]:
+    """The t at which digamma(1 + t) is 0, and the two at which lgamma(t - 2.8125) is."""
+
+    def lgamma_root(near: float) -> mpf:
+        return mp.findroot(lambda x: mp.gamma(x) + 1, (near, near + 0.001)) + DIP
+
+    return {
+        "DIGAMMA_ROOT": mp.findroot(mp.digamma, 1.46) - 1,
+        "LGAMMA_LEFT_ROOT": lgamma_root(-2.748),
+        "LGAMMA_RIGHT_ROOT": lgamma_root(-2.457),
+    }
+
+
+def lgamma_dip(t: mpf) -> mpf:
+    zeros = (t - roots()["LGAMMA_LEFT_ROOT"]) * (t - roots()["LGAMMA_RIGHT_ROOT"])
+    return mp.log(-mp.gamma(t - DIP)) / zeros
+
+
 def problems(precision: Precision) -> list[Problem]:
     """Each weight turns an error of the fitted part into a relative error of the whole function."""
 
@@ -77,6 +108,11 @@ def problems(precision: Precision) -> list[Problem]:
 
     def terms(single: int, double: int) -> int:
         return int(pick(single, double))
+
+    def fraction(name: str, meaning: str, target: Curve, high: float, single: int, double: int) -> Problem:
+        """A fraction that is the whole function, but for exact factors."""
+        count = terms(single, double)
+        return Problem(name, meaning, target, lambda x: 1 / abs(target(x)), zero, mpf(high), count, count)
 
     zero = mpf(0)
     # A hazard at 0 must round the way that the kernels' bell curve does, or erfc(0) misses 1 and ndtr(0)
@@ -160,6 +196,57 @@ def problems(precision: Precision) -> list[Problem]:
             terms(5, 11),
             at_zero=erfc_hazard(zero) - nudge,
             crowding=2,
+        ),
+        Problem(
+            "atan_rest",
+            "(atan(r) - r) / r^3 at x = r^2",
+            lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+            lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+            zero,
+            mpf(1),
+            terms(3, 6),
+            terms(3, 7),
+        ),
+        Problem(
+            "sin_pi_rest",
+            "(sin(pi r) / pi - r) / r^3 at x = r^2",
+            lambda z: (mp.sincpi(mp.sqrt(z)) - 1) / z,
+            lambda z: z / mp.sincpi(mp.sqrt(z)),
+            zero,
+            mpf("0.25"),
+            terms(4, 8),
+        ),
+        fraction(
+            "lgamma_near", "lgamma(1 + x) / (x (x - 1))", lambda t: mp.loggamma(1 + t) / t / (t - 1), 3, 5, 9
+        ),
+        fraction("lgamma_dip", f"lgamma(x - {DIP}) over its two zeros", lgamma_dip, 0.4375, 5, 10),
+        Problem(
+            "stirling_rest",
+            "t (lgamma(1 + t) - (t + 1/2) log(t) + t - log(2 pi) / 2) at x = 1 / t^2",
+            stirling_rest,
+            lambda z: mp.sqrt(z) / mp.loggamma(1 + 1 / mp.sqrt(z)),
+            zero,
+            mpf("0.1112"),
+            terms(2, 5),
+            terms(2, 5),
+        ),
+        fraction(
+            "digamma_near",
+            "digamma(1 + x) / (x - DIGAMMA_ROOT)",
+            lambda t: mp.digamma(1 + t) / (t - roots()["DIGAMMA_ROOT"]),
+            3,
+            4,
+            8,
+        ),
+        Problem(
+            "digamma_rest",
+            "t^2 (digamma(1 + t) - log(t) - 1 / (2 t)) at x = 1 / t^2",
+            digamma_rest,
+            lambda z: z / mp.digamma(1 + 1 / mp.sqrt(z)),
+            zero,
+            mpf("0.1112"),
+            terms(2, 5),
+            terms(3, 6),
         ),
     ]
 
@@ -260,12 +347,16 @@ def constants(precision: Precision) -> list[str]:
     lines = []
     for name, value in [
         ("LN2", mp.ln2),
+        ("LOG10_2", mp.log10(2)),
         ("LOG_ROOT_PI", mp.log(mp.pi) / 2),
         ("LOG_ROOT_TWO_PI", mp.log(2 * mp.pi) / 2),
     ]:
         high = precision.shorten(value)
         low = precision.literal(value - high)
         lines.append(f"constexpr double {name}_HIGH = {float(high)!r}, {name}_LOW = {low};")
+    for name, value in roots().items():
+        low = precision.literal(value - precision.round(value))
+        lines.append(f"constexpr double {name}_HIGH = {precision.literal(value)}, {name}_LOW = {low};")
     left = mp.pi / 2
     for part in ("HIGH", "MIDDLE", "LOW"):
         lines.append(f"constexpr double HALF_PI_{part} = {precision.literal(left)};")

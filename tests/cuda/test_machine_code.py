@@ -83,7 +83,11 @@ def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dt
     for source, variant in variants:
         cubin, name = compiler.kernel(source, variant, 90), compiler.kernel_name(source)
         code, used = sass.instructions(cubin, name), sass.resources(cubin, name)
-        if op in ("sin", "cos"):  # the library's reduction of a huge angle has a table, in a subroutine
+        if op in (
+            "sin",
+            "cos",
+            "tan",
+        ):  # the library's reduction of a huge angle has a table, in a subroutine
             code = sass.vector_loop(cubin, name)
         else:
             assert used.stack == 0, (name, variant)

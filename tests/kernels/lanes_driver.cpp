@@ -59,6 +59,8 @@ static Function find_function() {
   UNARY(log) UNARY(log1p) UNARY(log1p_unit) UNARY(sin) UNARY(cos)
   UNARY(erf) UNARY(erfc) UNARY(normal_density) UNARY(normal_tail)
   UNARY(sigmoid) UNARY(tanh) UNARY(softplus) UNARY(gelu)
+  UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(lgamma) UNARY(digamma) UNARY(log_ndtr) UNARY(log_ndtr_slope)
+  BINARY(atan2) BINARY(mod) BINARY(floor_divide)
   UNARY(sum_lanes) UNARY(max_lanes) UNARY(min_lanes)
   BINARY(copysign) BINARY(minimum) BINARY(maximum) BINARY(tame) BINARY(div) BINARY(pow)
   CASE("lane_numbers", lane_numbers() + num(0) * x)

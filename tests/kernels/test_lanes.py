@@ -255,6 +255,13 @@ APPROXIMATE = {
     "log1p_unit": (mpmath.log1p, 0, 1, 1.6),
     "sin": (mpmath.sin, -np.inf, np.inf, 1.5),
     "cos": (mpmath.cos, -np.inf, np.inf, 1.5),
+    "exp2": (bounded(lambda x: mpmath.power(2, x), 3000), -np.inf, np.inf, 1.3),
+    "log2": (lambda x: mpmath.log(x, 2), 0, np.inf, 2),
+    "log10": (mpmath.log10, 0, np.inf, 2.3),
+    "lgamma": (mpmath.loggamma, 0, np.inf, 5.5),
+    "digamma": (mpmath.digamma, 0, np.inf, 5.5),
+    "log_ndtr": (lambda x: mpmath.log(mpmath.ncdf(x)) if x < 0 else mpmath.log1p(-ndtr(-x)), -1e6, np.inf, 5),
+    "log_ndtr_slope": (lambda x: mpmath.npdf(x) / mpmath.ncdf(x), -1e6, 60, 5),
     "erf": (bounded(mpmath.erf, 40), -np.inf, np.inf, 1.6),
     "erfc": (bounded(mpmath.erfc, 40), -np.inf, np.inf, 5.5),
     "normal_density": (bounded(mpmath.npdf, 60), 0, np.inf, 1.6),
@@ -265,6 +272,7 @@ APPROXIMATE = {
     "gelu": (lambda x: x * ndtr(x) if x > -60 else 0, -np.inf, np.inf, 6),
 }
 MAY_FLUSH = {"exp", "exp_negative", "erfc", "normal_density", "normal_tail", "sigmoid", "softplus", "gelu"}
+MAY_FLUSH |= {"log_ndtr", "log_ndtr_slope"}
 
 
 def in_two_parts(function, *arguments):
@@ -316,6 +324,13 @@ LIMITS = {
     "log1p_unit": [None, -0.0, 0, None],
     "sin": [np.nan, -0.0, 0, np.nan],
     "cos": [np.nan, 1, 1, np.nan],
+    "exp2": [0, 1, 1, np.inf],
+    "log2": [np.nan, -np.inf, -np.inf, np.inf],
+    "log10": [np.nan, -np.inf, -np.inf, np.inf],
+    "lgamma": [np.inf] * 4,
+    "digamma": [np.nan, np.inf, -np.inf, np.inf],
+    "log_ndtr": [-np.inf, None, None, -0.0],
+    "log_ndtr_slope": [np.inf, None, None, 0],
     "erf": [-1, -0.0, 0, 1],
     "erfc": [2, 1, 1, 0],
     "normal_density": [None, None, None, 0],
@@ -342,6 +357,69 @@ def test_subnormal_arguments_are_not_flushed(driver):
     x = finfo(driver.real).smallest_subnormal * np.array([1, 3, 12345, -1, -7], driver.real)
     for name in ("expm1", "expm1_negative", "log1p", "sin", "tanh"):
         assert_identical(driver(name, x), x, name)
+
+
+def test_powers_of_two_and_ten_are_exact(driver):
+    limits = finfo(driver.real)
+    whole = np.arange(limits.minexp - limits.nmant, limits.maxexp)
+    assert_identical(driver("exp2", whole), np.ldexp(1.0, whole))
+    assert_identical(driver("log2", np.ldexp(1.0, whole)), whole)
+    decades = range(int(np.log10(limits.max)) + 1)
+    assert_identical(driver("log10", [float(10**n) for n in decades]), decades)
+
+
+def test_remainders_and_quotients_are_numpys(driver):
+    ordinary = np.random.default_rng(4).normal(0, [[100], [1]], (2, 2000)).astype(driver.real)
+    random = bit_patterns(driver.real, 4096).reshape(2, -1)
+    x, y = np.concatenate([all_pairs(edges(driver.real)), ordinary, ordinary.round(1), random], axis=1)
+    assert_identical(driver("mod", x, y), x % y)
+    actual, expected = driver("floor_divide", x, y), x // y
+    rounds = (np.abs(expected) > 2.0 ** (finfo(driver.real).nmant - 2)) & np.isfinite(expected)
+    assert_identical(actual[~rounds], expected[~rounds])
+    np.testing.assert_array_max_ulp(actual[rounds], expected[rounds], 2)
+
+
+def test_atan2_is_right_in_every_quadrant(driver):
+    y, x = all_pairs(edges(driver.real))
+    special = ~np.isfinite(np.maximum(abs(x), abs(y))) | (x == 0) | (y == 0)
+    expected = np.arctan2(y, x, dtype=np.float64).astype(driver.real)
+    assert_identical(driver("atan2", y, x)[special], expected[special])
+    y, x = np.random.default_rng(5).normal(size=(2, 1000)).astype(driver.real)
+    assert ulp_errors(driver("atan2", y, x), in_two_parts(mpmath.atan2, y, x)).max() <= 2.3
+
+
+@cache
+def negative_sample(name, dtype):
+    """Arguments, exact results, and the ULP that a move of each argument by 4 ULP changes."""
+    random = np.random.default_rng(6)
+    flat = [random.normal(centre, 0.01, 40) for centre in (-0.504, -1.573, -2.611, -3.635, -4.653)]
+    x = np.concatenate([random.uniform(-6, 0, 200), -(2 ** random.uniform(-30, 14, 100)), *flat]).astype(
+        dtype
+    )
+    function = {"lgamma": lambda x: mpmath.loggamma(x).real, "digamma": mpmath.digamma}[name]
+    exact, moved = in_two_parts(function, x), in_two_parts(function, x + 4 * np.spacing(x))
+    return x, exact, np.abs((moved - exact).sum(0) / np.spacing(exact[0].astype(dtype)))
+
+
+def test_gamma_functions_hold_for_negative_arguments(driver):
+    for name in ("lgamma", "digamma"):
+        x, exact, allowance = negative_sample(name, driver.real)
+        assert (ulp_errors(driver(name, x), exact) <= 8 + allowance).all(), name
+    poles = [-1, -2, -3, -1e30]
+    assert_identical(driver("lgamma", [*poles, 1, 2]), [np.inf] * 4 + [0, 0])
+    assert np.isnan(driver("digamma", poles)).all()
+
+
+def test_gamma_functions_keep_their_digits_beside_their_zeros(driver):
+    lgamma = [1, 2, -2.4570247382208006, -2.7476826467274127]
+    cases = [("lgamma", lambda x: mpmath.loggamma(x).real, lgamma)]
+    for name, function, zeros in [
+        *cases,
+        ("digamma", mpmath.extraprec(60)(mpmath.digamma), [1.4616321449683623]),
+    ]:
+        zeros = np.array(zeros, driver.real)
+        x = (zeros + np.spacing(zeros) * np.array([[-99], [-1], [1], [99]], driver.real)).ravel()
+        assert ulp_errors(driver(name, x), in_two_parts(function, x)).max() <= 6, name
 
 
 def test_pow_has_the_special_cases_of_c(driver):

@@ -20,6 +20,9 @@ SUBJECTS = {s.label: s for name in (*SCHEMA.ops, *SCHEMA.optimizers) for s in su
 ACTIVATIONS = {"relu", "sigmoid", "tanh", "silu", "mish", "softplus", "gelu", "leaky_relu", "elu", "celu"}
 ACTIVATIONS |= {"selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6"}
 IN_EVERY_DTYPE = ACTIVATIONS | {"prelu", "softmax", "log_softmax", "logsumexp"}
+# Less common functions, whose maths test_lanes.py checks. Each gets float32 on one device.
+ONCE = {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "ceil", "exp2"}
+ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr", "mod", "floor_divide"}
 
 
 def variants():
@@ -30,6 +33,8 @@ def variants():
         one_more = others[zlib.crc32(label.encode()) % len(others)]
         for dtype, device in itertools.product(DTYPES, devices):
             quick = subject.entry.name in IN_EVERY_DTYPE or dtype == "float32" or (dtype, device) == one_more
+            if label in ONCE:
+                quick = (dtype, device) == ("float32", one_more[1])
             yield pytest.param(label, dtype, device, marks=() if quick else pytest.mark.slow)
 
 

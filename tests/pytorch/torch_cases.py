@@ -44,6 +44,8 @@ optimizers:
       - m = beta2 * m + (1 - beta2) * grad
 """
 
+POSITIVE = {"log", "log1p", "log2", "log10", "xlogy", "pow", "rsqrt", "sqrt", "div", "lgamma", "digamma"}
+
 
 @cache
 def user_package():
@@ -78,8 +80,12 @@ class Case(NamedTuple):
                 continue
             own = {"plain": shape, "weight": shape[-1:], "channel": shape[1:2]}[role.kind]
             values = torch.randn(own, generator=generator, dtype=torch.float64) * 2
-            if self.name in ("log", "log1p", "pow", "rsqrt", "sqrt", "div"):
+            if self.name in POSITIVE:
                 values = values.abs() + 0.5
+            if self.name in ("asin", "acos", "atanh", "tan"):
+                values = values.sin() * 0.9
+            if self.name == "acosh":
+                values = values.abs() + 1.5
             tensors.append(values.to(device, dtype).requires_grad_())
         return tensors
 

@@ -66,7 +66,7 @@ def test_questions_about_values_are_answered_inside_a_tape(device):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (np.arctan, "np.arctan does not take a Tensor"),
+        (np.cbrt, "np.cbrt does not take a Tensor"),
         (np.cumsum, "np.cumsum does not take a Tensor"),
         (np.linalg.norm, "np.linalg.norm does not take a Tensor"),
         (np.add.reduce, "np.add.reduce does not take a Tensor"),

@@ -11,7 +11,8 @@ from opkiln_tool.schema.problems import SchemaError
 
 KNOWN = {*ARITIES, *builtin().ops}
 SAME = {"absolute", "fabs", "amax", "amin", "rint", "clamp", "detach", "gather", "sgn"}
-SAME |= {"expit", "log_expit", "logsigmoid"}
+SAME |= {"expit", "log_expit", "logsigmoid", "remainder", "gammaln", "psi"}
+SAME |= {"arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"}
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ def test_a_slip_or_another_name_gets_the_function(typed, meant):
 
 
 @pytest.mark.parametrize(
-    "name", ["cumsum", "ceil", "sort", "prod", "erfinv", "lgamma", "asinh", "glu", "i0e"]
+    "name", ["cumsum", "trunc", "sort", "prod", "erfinv", "polygamma", "cot", "glu", "i0e"]
 )
 def test_a_known_function_is_called_unsupported(name):
     with pytest.raises(SchemaError, match=f'op "f": unsupported function "{name}"'):

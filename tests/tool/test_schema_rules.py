@@ -89,7 +89,7 @@ def test_formulas_that_are_allowed(formula, lines):
     ("formula", "expected"),
     [
         ("x ^ 2", 'did you mean "**"?'),
-        ("x % 2", 'no operator "%"'),
+        ("x << 2", 'no operator "<<"'),
         ("np.exp(x)", 'did you mean "exp(...)"?'),
         ("math.pi * x", 'did you mean "pi" alone?'),
         ("2x", 'a product needs its "*"'),

@@ -189,7 +189,10 @@ def test_a_kernel_that_is_slightly_off_in_one_place_fails(formula, dtype):
 def test_reference_slopes_are_the_difference_quotients(name):
     m, reference = precise(200), PRIMITIVES[name].reference
     numbers = np.random.default_rng(0).uniform(0.1, 3, (len(PRIMITIVES[name].rules), 12))
-    if name not in ("sqrt", "rsqrt", "log", "log1p", "pow"):
+    numbers = {"asin": numbers / 4, "acos": numbers / 4, "atanh": numbers / 4, "acosh": numbers + 1}.get(
+        name, numbers
+    )
+    if name not in ("sqrt", "rsqrt", "log", "log1p", "log2", "log10", "pow", "acosh"):
         numbers[0, ::2] *= -1
     args = list(map(m.cast, numbers))
     value, *slopes = reference(m, *args)

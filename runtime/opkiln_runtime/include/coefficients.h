@@ -9,8 +9,12 @@ namespace ok::detail {
 #if OK_DOUBLE
 
 constexpr double LN2_HIGH = 0.6931471805598903, LN2_LOW = 5.497923018708371e-14;
+constexpr double LOG10_2_HIGH = 0.3010299956640665, LOG10_2_LOW = -8.532344317057107e-14;
 constexpr double LOG_ROOT_PI_HIGH = 0.5723649429246507, LOG_ROOT_PI_LOW = 4.941005757140082e-14;
 constexpr double LOG_ROOT_TWO_PI_HIGH = 0.9189385332047095, LOG_ROOT_TWO_PI_LOW = -3.678716505667335e-14;
+constexpr double DIGAMMA_ROOT_HIGH = 0.46163214496836236, DIGAMMA_ROOT_LOW = -1.5522348162858677e-17;
+constexpr double LGAMMA_LEFT_ROOT_HIGH = 0.0648173532725874, LGAMMA_LEFT_ROOT_LOW = -6.591111361318042e-18;
+constexpr double LGAMMA_RIGHT_ROOT_HIGH = 0.35547526177919936, LGAMMA_RIGHT_ROOT_LOW = 1.843554041574456e-17;
 constexpr double HALF_PI_HIGH = 1.5707963267948966;
 constexpr double HALF_PI_MIDDLE = 6.123233995736766e-17;
 constexpr double HALF_PI_LOW = -1.4973849048591698e-33;
@@ -79,11 +83,83 @@ OK_FN F erfc_hazard_bottom(F x) {
                 0.0004383685398935802, 2.113134091347118e-05);
 }
 
+// (atan(r) - r) / r^3 at x = r^2 on [0, 1]: 0.055
+OK_FN F atan_rest_top(F x) {
+  return horner(x, -0.3333333333333315, -0.7466494592201424, -0.5854334037715289, -0.19087216060209952,
+                -0.023701805128843113, -0.0007487765255512948);
+}
+OK_FN F atan_rest_bottom(F x) {
+  return horner(x, 1.0, 2.8399483776598964, 3.03169780935668, 1.5078477671767512, 0.35043720397285155,
+                0.0330919523956987, 0.0008298384912804575);
+}
+
+// (sin(pi r) / pi - r) / r^3 at x = r^2 on [0, 0.25]: 0.003
+OK_FN F sin_pi_rest(F x) {
+  return horner(x, -1.6449340668482264, 0.811742425283346, -0.19075182412166503, 0.026147847807757765,
+                -0.002346080911619823, 0.00014842790847675364, -6.97224718825995e-06, 2.451631417633714e-07);
+}
+
+// lgamma(1 + x) / (x (x - 1)) on [0, 3]: 0.087
+OK_FN F lgamma_near_top(F x) {
+  return horner(x, 0.5772156649015329, 1.7649964900171695, 2.1032873886021943, 1.2384604992521857,
+                0.3777259545665533, 0.057308813342703456, 0.0037867903835546142, 7.84621473888637e-05,
+                1.0602284748534348e-07);
+}
+OK_FN F lgamma_near_bottom(F x) {
+  return horner(x, 1.0, 3.4826633800430193, 4.854305337113821, 3.4697721580093392, 1.356416023837122,
+                0.28704598491641004, 0.03061085426122157, 0.0013982612899692934, 1.844506556833748e-05);
+}
+
+// lgamma(x - 2.8125) over its two zeros on [0, 0.4375]: 0.648
+OK_FN F lgamma_dip_top(F x) {
+  return horner(x, 7.429086648746839, 68.150803663193, 129.2377879471708, -261.9979382751953,
+                -563.3031246387932, 576.7034309448069, 505.96865571096237, -500.2203616361908,
+                6.012694083670923, 34.21662683065607);
+}
+OK_FN F lgamma_dip_bottom(F x) {
+  return horner(x, 1.0, 11.381172099097913, 33.66652618703097, -26.221547015348527, -181.75172348993064,
+                39.903740100497195, 323.85548242220324, -132.66131733022178, -135.18210117736405,
+                66.59367050427917);
+}
+
+// t (lgamma(1 + t) - (t + 1/2) log(t) + t - log(2 pi) / 2) at x = 1 / t^2 on [0, 0.1112]: 0.006
+OK_FN F stirling_rest_top(F x) {
+  return horner(x, 0.0833333333333317, 0.6799869677934585, 1.3698842167534075, 0.6840280637227785,
+                0.04340192355080255);
+}
+OK_FN F stirling_rest_bottom(F x) {
+  return horner(x, 1.0, 8.1931769468475, 16.702192690745548, 8.694189051250794, 0.6999855397272333);
+}
+
+// digamma(1 + x) / (x - DIGAMMA_ROOT) on [0, 3]: 0.139
+OK_FN F digamma_near_top(F x) {
+  return horner(x, 1.2503801375034054, 2.0055941563614814, 1.1703891699321087, 0.3144057694676966,
+                0.03999006313102596, 0.0021851395872672153, 3.7572300667978964e-05, 3.8054169542888174e-08);
+}
+OK_FN F digamma_near_bottom(F x) {
+  return horner(x, 1.0, 2.2875343514927535, 1.8978718941822899, 0.7435722459654809, 0.14683603118753577,
+                0.014178676203043894, 0.0005844030827297879, 7.055763814866274e-06);
+}
+
+// t^2 (digamma(1 + t) - log(t) - 1 / (2 t)) at x = 1 / t^2 on [0, 0.1112]: 0.002
+OK_FN F digamma_rest_top(F x) {
+  return horner(x, -0.08333333333333207, -1.0384795412745738, -3.567350852739272, -3.705433042388587,
+                -0.8402793911672398);
+}
+OK_FN F digamma_rest_bottom(F x) {
+  return horner(x, 1.0, 12.56175449528727, 44.016766636153996, 48.31869425917095, 13.356371440128866,
+                0.34644959170959455);
+}
+
 #else
 
 constexpr double LN2_HIGH = 0.693145751953125, LN2_LOW = 1.42860677e-06;
+constexpr double LOG10_2_HIGH = 0.301025390625, LOG10_2_LOW = 4.60503907e-06;
 constexpr double LOG_ROOT_PI_HIGH = 0.5723724365234375, LOG_ROOT_PI_LOW = -7.49359879e-06;
 constexpr double LOG_ROOT_TWO_PI_HIGH = 0.9189453125, LOG_ROOT_TWO_PI_LOW = -6.77929529e-06;
+constexpr double DIGAMMA_ROOT_HIGH = 0.461632133, DIGAMMA_ROOT_LOW = 1.24381501e-08;
+constexpr double LGAMMA_LEFT_ROOT_HIGH = 0.0648173541, LGAMMA_LEFT_ROOT_LOW = -8.10473799e-10;
+constexpr double LGAMMA_RIGHT_ROOT_HIGH = 0.355475247, LGAMMA_RIGHT_ROOT_LOW = 1.48729189e-08;
 constexpr double HALF_PI_HIGH = 1.57079637;
 constexpr double HALF_PI_MIDDLE = -4.37113883e-08;
 constexpr double HALF_PI_LOW = -1.71512451e-15;
@@ -133,6 +209,59 @@ OK_FN F erfc_hazard_top(F x) {
 }
 OK_FN F erfc_hazard_bottom(F x) {
   return horner(x, 1, 1.34882057, 0.852508366, 0.288908511, 0.0460962914);
+}
+
+// (atan(r) - r) / r^3 at x = r^2 on [0, 1]: 0.530
+OK_FN F atan_rest_top(F x) {
+  return horner(x, -0.333331376, -0.186181083, -0.00292005343);
+}
+OK_FN F atan_rest_bottom(F x) {
+  return horner(x, 1, 1.1584295, 0.275997251);
+}
+
+// (sin(pi r) / pi - r) / r^3 at x = r^2 on [0, 0.25]: 0.106
+OK_FN F sin_pi_rest(F x) {
+  return horner(x, -1.64493334, 0.811715961, -0.190444589, 0.0247196201);
+}
+
+// lgamma(1 + x) / (x (x - 1)) on [0, 3]: 0.195
+OK_FN F lgamma_near_top(F x) {
+  return horner(x, 0.577215672, 0.891389191, 0.387219489, 0.0432214551, 0.000315756828);
+}
+OK_FN F lgamma_near_bottom(F x) {
+  return horner(x, 1, 1.96917915, 1.23822582, 0.270251125, 0.0148508325);
+}
+
+// lgamma(x - 2.8125) over its two zeros on [0, 0.4375]: 0.994
+OK_FN F lgamma_dip_top(F x) {
+  return horner(x, 7.42908621, 14.386982, -45.8406563, -5.16304636, 21.9792233);
+}
+OK_FN F lgamma_dip_bottom(F x) {
+  return horner(x, 1, 4.14421463, -5.87522507, -14.9081621, 16.0555954);
+}
+
+// t (lgamma(1 + t) - (t + 1/2) log(t) + t - log(2 pi) / 2) at x = 1 / t^2 on [0, 0.1112]: 0.007
+OK_FN F stirling_rest_top(F x) {
+  return horner(x, 0.0833332464, 0.0189760495);
+}
+OK_FN F stirling_rest_bottom(F x) {
+  return horner(x, 1, 0.260993242);
+}
+
+// digamma(1 + x) / (x - DIGAMMA_ROOT) on [0, 3]: 1.318
+OK_FN F digamma_near_top(F x) {
+  return horner(x, 1.25038004, 1.05005884, 0.166900814, 0.00140780769);
+}
+OK_FN F digamma_near_bottom(F x) {
+  return horner(x, 1, 1.52333379, 0.573007226, 0.0473286323);
+}
+
+// t^2 (digamma(1 + t) - log(t) - 1 / (2 t)) at x = 1 / t^2 on [0, 0.1112]: 0.001
+OK_FN F digamma_rest_top(F x) {
+  return horner(x, -0.0833333135, -0.0767723694);
+}
+OK_FN F digamma_rest_bottom(F x) {
+  return horner(x, 1, 1.02124882, 0.0550548136);
 }
 
 #endif

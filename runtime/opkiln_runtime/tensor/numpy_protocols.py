@@ -24,6 +24,8 @@ _OPS = {
     "around": "round",
     "amax": "max",
     "amin": "min",
+    "remainder": "mod",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 # What to write for functions of NumPy and SciPy that take no Tensor.
 _SPELLINGS = {

@@ -8,6 +8,7 @@ from .signature import Signature, Words
 from .text import render
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "**": "pow", "neg": "neg", "abs": "abs"}
+_OPERATORS |= {"%": "mod", "//": "floordiv"}
 
 
 def emit(schema: Schema, analyses: Sequence[Analysis], header: list[str], builtin: bool) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Templates, headers and layout: what the emitters share. Users' text passes through here to stay text."""
 
+import re
 import textwrap
 from collections.abc import Iterable
 from functools import cache
@@ -25,8 +26,13 @@ def _templates() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.globals.update(listing=listing, pack=pack, docstring=docstring)
-    environment.filters.update(literal=literal, ascii=ascii_line)
+    environment.filters.update(literal=literal, ascii=ascii_line, import_order=_import_order)
     return environment
+
+
+def _import_order(names: Iterable[str]) -> list[str]:
+    """As linters sort imports: log2 comes before log10."""
+    return sorted(names, key=lambda name: re.sub(r"[1-9][0-9]*", lambda n: f"1{n[0].zfill(64)}", name))
 
 
 def render(template: str, **values: Any) -> str:

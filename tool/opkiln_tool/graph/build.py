@@ -37,6 +37,7 @@ ARITIES = {name: len(primitive.rules) for name, primitive in PRIMITIVES.items() 
 ARITIES |= {"where": 3, "pick": 2, "mean": 1} | dict.fromkeys(REDUCTIONS, 1)
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
+_OPERATORS |= {ast.Mod: "mod", ast.FloorDiv: "floor_divide"}
 _COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
 _UNKNOWN = leaf("param", "?", Level.UNIFORM)  # stands in after an error, so that later ones are found too
@@ -258,6 +259,8 @@ class Scope:
     def function(self, name: str, trees: Sequence[ast.expr]) -> Node:
         if name == "where":
             return _as_wide("where", self.condition(trees[0]), self.number(trees[1]), self.number(trees[2]))
+        if name == "clip":
+            return make("clip", self.number(trees[0]), *map(self.bound, trees[1:], (-math.inf, math.inf)))
         args = [self.number(tree) for tree in trees]
         self.builder.along_rows |= name not in PRIMITIVES
         if name == "mean":
@@ -270,6 +273,10 @@ class Scope:
             return self.problem(trees[1], "pick's second argument must be an input of kind: index")
         picked = make("sum", where(make("picked", args[1]), args[0], 0))
         return picked + where(make("in_row", args[1]), 0, math.nan)
+
+    def bound(self, tree: ast.expr, absent: float) -> Node:
+        value = self.value(tree)
+        return const(absent) if value is None else self.as_number(value, tree)
 
     def inline(self, tree: ast.Call, op: Op, schema: Schema) -> Node:
         if places := [place for place, caller in enumerate(self.callers) if caller is op]:

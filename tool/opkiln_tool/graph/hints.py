@@ -21,38 +21,35 @@ _OTHER_NAMES = {
     "log_expit": "log_sigmoid",
     "detach": "stop_gradient",
     "gather": "pick",
+    "remainder": "mod",
+    "gammaln": "lgamma",
+    "psi": "digamma",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _SPELLED_OUT = {
-    "ceil": "-floor(-x)",
-    "cosh": "(exp(x) + exp(-x)) / 2",
     "divide": "a / b",
-    "exp2": "2 ** x",
     "exp10": "10 ** x",
     "hardtanh": "clip(x, -1, 1)",
     "isnan": "x != x",
-    "log2": "log(x) / log(2)",
-    "log10": "log(x) / log(10)",
     "logit": "log(x) - log1p(-x)",
     "multiply": "a * b",
     "negative": "-x",
     "power": "a ** b",
     "reciprocal": "1 / x",
-    "sinh": "(expm1(x) - expm1(-x)) / 2",
     "softmin": "softmax(-x)",
     "sqr": "x * x",
     "square": "x * x",
     "subtract": "a - b",
-    "tan": "sin(x) / cos(x)",
     "trunc": "sign(x) * floor(abs(x))",
 }
 # Functions of scipy.special, PyTorch and textbooks. NumPy is asked for its own.
 _ELSEWHERE = re.compile(
     r"""
-    a?(cos|sin|tan|cot|sec|csc)h? | (cos|sin|tan|cot)(dg|pi|m1) | atan2 | agm | airye? | (log)?beta\w*
+    a?(cot|sec|csc)h? | (cos|sin|tan|cot)(dg|pi|m1) | agm | airye? | (log)?beta\w*
     | [ijky][01nv]e? | (spherical_|scaled_)?(modified_)?bessel\w* | eval_\w+ | \w+_polynomial_\w+ | ellip\w+
-    | (l|r|di|tri|log|poly|mvl|multi|i)?gamma(c|ln|sgn|inc\w*)? | psi | zetac? | binom | comb | factorial\w?
+    | (r|tri|log|poly|mvl|multi|i)?gamma(c|ln|sgn|inc\w*)? | zetac? | binom | comb | factorial\w?
     | erf(i|cx|c?inv) | exp(1|i|n|rel) | \w+dtr\w* | dawsn | entr | rel_entr | kl_div | (pseudo_)?huber
-    | xlog(y|1py) | (inv_)?boxcox\w* | lambertw | powm1 | sh?ich?i | spence | softmax2d | wofz | hyp\w+
+    | xlog1py | (inv_)?boxcox\w* | lambertw | powm1 | sh?ich?i | spence | softmax2d | wofz | hyp\w+
     | cum(max|min) | logcumsumexp | topk | kthvalue | mode | (std|var)_mean | aminmax | (nan)?median
     | norm | normalize | renorm | (batch|group|instance|local_response)_norm | cosine_similarity | c?dist
     | glu | reglu | \wrelu | (hard|soft|tanh)shrink | threshold | gumbel_softmax | (alpha_)?dropout\w*

@@ -4,6 +4,7 @@ This runs after all differentiation, and marks the growing factor `u` of such a 
 which is 0 where `z` is 0, unless `u` is NaN.
 """
 
+import math
 from collections.abc import Sequence
 
 from .nodes import REDUCTIONS, ZERO, Node, make, remake, rewrite
@@ -54,7 +55,8 @@ def _grows(node: Node, growing: set[Node]) -> bool:
     """Whether the node can grow as a power of an input. Not `grad`: a loss scaler must see it overflow."""
     marks = [arg in growing for arg in node.args]
     if node.op == "clip":
-        return any(marks[1:])
+        is_open = any(bound.op == "const" and math.isinf(bound.value) for bound in node.args[1:])
+        return any(marks if is_open else marks[1:])
     if node.op in ("add", "sub", "mul", *REDUCTIONS, *_CHOICES):
         return any(marks)
     if node.op in ("pow", "written"):

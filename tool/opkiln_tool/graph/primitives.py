@@ -5,10 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from . import expansions, references
 from .nodes import ONE, Node, make, where
 
 Rule = Callable[..., Node]
 Reference = Callable[..., tuple[Any, ...]]
+
+_LOG_OF_E = {2: 1.4426950408889634, 10: 0.4342944819032518}  # by base
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Primitive:
     keeps_zero: bool = False  # 0 in the first argument gives 0
     keeps_growth: bool = False  # unbounded, but no faster than a power of the first argument
     costly: bool = False  # worth keeping from one pass over a row to the next, or looking up
+    cancels: bool = False  # near some of its zeros, only as exact as a small move of the argument allows
 
 
 def _same(d: Node, *_: Node) -> Node:
@@ -78,57 +82,25 @@ def _exponent_slope(d: Node, _: Node, a: Node, b: Node) -> Node:
     return d * (factor * make("log", a) * where(a > 0, factor, 1))
 
 
-def _tail(x: Node) -> Node:
-    """exp(-|x|), on which sigmoid, softplus and their slopes all meet."""
-    return make("exp", -make("abs", x))
+def _atan2_slope(along: Node, across: Node) -> Node:
+    """along / (along ** 2 + across ** 2). Any constant scale gives the same, and this one cannot overflow."""
+    scale = make("stop_gradient", expansions.larger_size(along, across))
+    u, v = along / scale, across / scale
+    return u / (u * u + v * v) / scale
 
 
-def _peak(x: Node) -> Node:
-    """sigmoid(|x|)."""
-    return make("div_normal", 1, 1 + _tail(x))
+def _atan2_reaches(y: Node, x: Node) -> Node:
+    size = expansions.larger_size(y, x)
+    return make("ne", size, 0) & make("ne", size, math.inf)
 
 
-def _tanh(x: Node) -> Node:
-    m = make("expm1", -make("abs", 2 * x))
-    return make("copysign", make("div_normal", m, 2 + m), x)
-
-
-def _ndtr(x: Node) -> Node:
-    tail = make("normal_tail", make("abs", x))
-    return where(x < 0, tail, 1 - tail)
-
-
-def _gaussian(x: Node) -> Node:
-    """The slope of erf."""
-    return 2 / math.sqrt(math.pi) * make("exp", -(x * x))
-
-
-def _logistic(m: Any, x: Any) -> Any:
-    return m.div(1, 1 + m.exp(-x))
-
-
-def _normal(m: Any, x: Any) -> Any:
-    return m.div(m.exp(-x * x * 0.5), m.sqrt(2 * m.pi))
-
-
-def _erf_slope(m: Any, x: Any) -> Any:
-    return m.div(2 * m.exp(-x * x), m.sqrt(m.pi))
-
-
-def _power(m: Any, a: Any, b: Any) -> tuple[Any, ...]:
-    y = m.pow(a, b)
-    return y, m.where(b == 0, 0, b * m.pow(a, b - 1)), m.where((a == 0) & (b >= 0), 0, y * m.log(a))
-
-
-def _winner(m: Any, a: Any, b: Any, a_wins: Any) -> tuple[Any, ...]:
-    share = m.where(a == b, 0.5, m.where(a_wins, 1, 0))
-    return m.where(a_wins | m.isnan(a), a, b), share, 1 - share
-
-
-def _clipped(m: Any, x: Any, low: Any, high: Any) -> tuple[Any, ...]:
-    raised = _winner(m, x, low, x > low)[0]
-    chosen = ((x >= low) & (x <= high), (x < low) & (low < high), (x > high) | (high < low))
-    return _winner(m, raised, high, raised < high)[0], *(m.where(mask, 1, 0) for mask in chosen)
+def _log_primitive(base: int) -> Primitive:
+    return Primitive(
+        (lambda d, y, x: d * _LOG_OF_E[base] / x,),
+        lambda m, x: (m.div(m.log(x), m.log(m.cast(base))), m.div(m.div(1, m.log(m.cast(base))), x)),
+        keeps_growth=True,
+        costly=True,
+    )
 
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -151,10 +123,19 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "pow": Primitive(
         (_power_slope, _exponent_slope),
-        _power,
+        references.power,
         reaches=(lambda a, b: make("ne", b, 0), lambda a, b: make("ne", a, 0) | (b < 0)),
         public=False,
         costly=True,
+    ),
+    "mod": Primitive(
+        (_same, lambda d, y, a, b: -(d * make("floor_divide", a, b))),
+        lambda m, a, b: (m.mod(a, b), 1, -m.floor_divide(a, b)),
+        keeps_zero=True,
+        costly=True,
+    ),
+    "floor_divide": Primitive(
+        (None, None), lambda m, a, b: (m.floor_divide(a, b), None, None), keeps_growth=True, costly=True
     ),
     "abs": Primitive(
         _slope(lambda x, y: make("sign", x)),
@@ -170,17 +151,17 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     "minimum": Primitive(
         (_shared_at_ties,) * 2,
-        lambda m, a, b: _winner(m, a, b, a < b),
+        lambda m, a, b: references.winner(m, a, b, a < b),
         reaches=(lambda a, b: ~(a > b), lambda a, b: ~(a < b)),
     ),
     "maximum": Primitive(
         (_shared_at_ties,) * 2,
-        lambda m, a, b: _winner(m, a, b, a > b),
+        lambda m, a, b: references.winner(m, a, b, a > b),
         reaches=(lambda a, b: ~(a < b), lambda a, b: ~(a > b)),
     ),
     "clip": Primitive(
         (_same,) * 3,
-        _clipped,
+        references.clipped,
         reaches=(
             lambda x, low, high: make("ge", x, low) & make("le", x, high),
             lambda x, low, high: (x < low) & (low < high),
@@ -212,63 +193,159 @@ PRIMITIVES: dict[str, Primitive] = {
         keeps_growth=True,
         costly=True,
     ),
+    "exp2": Primitive(
+        # From half the power, which stays finite as long as the derivative does.
+        _slope(lambda x, y: 2 * expansions.LN2 * make("exp2", x - 1)),
+        lambda m, x: (m.pow(2, x), m.log(m.cast(4)) * m.pow(2, x - 1)),
+        tail=True,
+        costly=True,
+    ),
+    "log2": _log_primitive(2),
+    "log10": _log_primitive(10),
+    "xlogy": Primitive(
+        (lambda d, _, x, y: d * make("log", y), lambda d, _, x, y: d * (x / y)),
+        references.xlogy,
+        reaches=(lambda x, y: ~expansions.is_masked_log(x, y),) * 2,
+        lowering=lambda x, y: where(make("eq", x, 0) & make("eq", y, y), 0, x * make("log", y)),
+        keeps_zero=True,
+        keeps_growth=True,
+    ),
     "sin": Primitive(
         _slope(lambda x, y: make("cos", x)), lambda m, x: (m.sin(x), m.cos(x)), keeps_zero=True, costly=True
     ),
     "cos": Primitive(_slope(lambda x, y: -make("sin", x)), lambda m, x: (m.cos(x), -m.sin(x)), costly=True),
+    "atan2": Primitive(
+        (lambda d, _, y, x: d * _atan2_slope(x, y), lambda d, _, y, x: -(d * _atan2_slope(y, x))),
+        references.atan2,
+        reaches=(_atan2_reaches,) * 2,
+        costly=True,
+    ),
+    "asin": Primitive(
+        _slope(lambda x, y: make("rsqrt", expansions.one_minus_square(x))),
+        lambda m, x: (m.asin(x), m.div(1, m.sqrt((1 - x) * (1 + x)))),
+        lowering=lambda x: make("atan2", x, make("sqrt", expansions.one_minus_square(x))),
+        keeps_zero=True,
+    ),
+    "acos": Primitive(
+        _slope(lambda x, y: -make("rsqrt", expansions.one_minus_square(x))),
+        lambda m, x: (m.acos(x), m.div(-1, m.sqrt((1 - x) * (1 + x)))),
+        lowering=lambda x: make("atan2", make("sqrt", expansions.one_minus_square(x)), x),
+    ),
+    "sinh": Primitive(
+        _slope(lambda x, y: make("cosh", x)),
+        lambda m, x: (m.sinh(x), m.cosh(x)),
+        lowering=lambda x: expansions.sinh_and_cosh(x)[0],
+        keeps_zero=True,
+    ),
+    "cosh": Primitive(
+        _slope(lambda x, y: make("sinh", x)),
+        lambda m, x: (m.cosh(x), m.sinh(x)),
+        lowering=lambda x: expansions.sinh_and_cosh(x)[1],
+    ),
+    "asinh": Primitive(
+        _slope(lambda x, y: expansions.asinh_slope(x)),
+        lambda m, x: (m.asinh(x), m.div(1, m.sqrt(1 + x * x))),
+        lowering=expansions.asinh,
+        keeps_zero=True,
+        keeps_growth=True,
+    ),
+    "acosh": Primitive(
+        _slope(lambda x, y: make("rsqrt", x - 1) * make("rsqrt", x + 1)),
+        lambda m, x: (m.acosh(x), m.div(1, m.sqrt(x - 1) * m.sqrt(x + 1))),
+        lowering=expansions.acosh,
+        keeps_growth=True,
+    ),
+    "atanh": Primitive(
+        (lambda d, y, x: d / expansions.one_minus_square(x),),
+        lambda m, x: (m.atanh(x), m.div(1, (1 - x) * (1 + x))),
+        lowering=expansions.atanh,
+        keeps_zero=True,
+    ),
+    "lgamma": Primitive(
+        _slope(lambda x, y: make("digamma", x)),
+        lambda m, x: (m.lgamma(x), m.digamma(x)),
+        keeps_growth=True,
+        costly=True,
+        cancels=True,
+    ),
+    "digamma": Primitive(
+        _slope(lambda x, y: expansions.trigamma(x)),
+        lambda m, x: (m.digamma(x), m.trigamma(x)),
+        keeps_growth=True,
+        costly=True,
+        cancels=True,
+    ),
+    "sin_pi_over_pi": Primitive(  # for |x| <= 1/2, so it needs none of sin's argument reduction
+        _slope(lambda x, y: make("cos", math.pi * x)),
+        spelling=lambda x: make("sin", math.pi * x) / math.pi,
+        public=False,
+        costly=True,
+    ),
     "erf": Primitive(
-        _slope(lambda x, y: _gaussian(x)),
-        lambda m, x: (m.erf(x), _erf_slope(m, x)),
+        _slope(lambda x, y: expansions.gaussian(x)),
+        lambda m, x: (m.erf(x), references.erf_slope(m, x)),
         keeps_zero=True,
         costly=True,
     ),
     "erfc": Primitive(
-        _slope(lambda x, y: -_gaussian(x)),
-        lambda m, x: (m.erfc(x), -_erf_slope(m, x)),
+        _slope(lambda x, y: -expansions.gaussian(x)),
+        lambda m, x: (m.erfc(x), -references.erf_slope(m, x)),
         tail=True,
         costly=True,
     ),
     "tanh": Primitive(
         _slope(lambda x, y: 4 * make("sigmoid_slope", 2 * x)),
         lambda m, x: (m.tanh(x), m.div(1, m.cosh(x) * m.cosh(x))),
-        lowering=_tanh,
+        lowering=expansions.tanh,
         keeps_zero=True,
     ),
     "sigmoid": Primitive(
         _slope(lambda x, y: make("sigmoid_slope", x)),
-        lambda m, x: (_logistic(m, x), m.div(0.5, 1 + m.cosh(x))),
-        lowering=lambda x: where(x < 0, _tail(x) * _peak(x), _peak(x)),
+        lambda m, x: (references.logistic(m, x), m.div(0.5, 1 + m.cosh(x))),
+        lowering=lambda x: where(x < 0, expansions.tail(x) * expansions.peak(x), expansions.peak(x)),
         tail=True,
     ),
     "sigmoid_slope": Primitive(
         _slope(lambda x, y: -(y * make("tanh", 0.5 * x))),
-        lowering=lambda x: _tail(x) * _peak(x) * _peak(x),
+        lowering=lambda x: expansions.tail(x) * expansions.peak(x) * expansions.peak(x),
         spelling=lambda x: make("sigmoid", x) * make("sigmoid", -x),
         public=False,
         tail=True,
     ),
     "softplus": Primitive(
         _slope(lambda x, y: make("sigmoid", x)),
-        lambda m, x: (m.where(x > 0, x, 0) + m.log1p(m.exp(-abs(x))), _logistic(m, x)),
-        lowering=lambda x: where(x < 0, 0, x) + make("log1p_unit", _tail(x)),
+        lambda m, x: (m.where(x > 0, x, 0) + m.log1p(m.exp(-abs(x))), references.logistic(m, x)),
+        lowering=lambda x: where(x < 0, 0, x) + make("log1p_unit", expansions.tail(x)),
         tail=True,
         keeps_growth=True,
     ),
     "ndtr": Primitive(
         _slope(lambda x, y: make("npdf", x)),
-        lambda m, x: (m.ndtr(x), _normal(m, x)),
-        lowering=_ndtr,
+        lambda m, x: (m.ndtr(x), references.normal(m, x)),
+        lowering=expansions.ndtr,
         tail=True,
     ),
     "npdf": Primitive(
         _slope(lambda x, y: -(x * y)),
         lowering=lambda x: make("normal_density", make("abs", x)),
-        # The density is 0 beyond 40, and an infinite x would make its slope NaN.
-        spelling=lambda x: (
-            make("exp", -0.5 * make("pow", make("clip", x, -40, 40), 2)) / math.sqrt(2 * math.pi)
-        ),
+        spelling=expansions.npdf,
         public=False,
         tail=True,
+    ),
+    "log_ndtr": Primitive(
+        _slope(lambda x, y: make("log_ndtr_slope", x)),
+        references.log_ndtr,
+        tail=True,
+        keeps_growth=True,
+        costly=True,
+    ),
+    "log_ndtr_slope": Primitive(
+        _slope(lambda x, y: -(y * (x + y))),
+        spelling=expansions.log_ndtr_slope,
+        public=False,
+        tail=True,
+        keeps_growth=True,
+        costly=True,
     ),
     # Functions of maths.h that appear only after lowering, when nothing is differentiated any more.
     **dict.fromkeys(

@@ -65,7 +65,7 @@ class Op:
     loss: Loss | None
     axis: Literal["one", "last", "any"]  # `axis=-1`; pinned; NumPy's `axis=None, keepdims=False`
     dtype_argument: bool
-    operator: str | None  # the Tensor operator that calls it: + - * / ** neg abs
+    operator: str | None  # the Tensor operator that calls it: + - * / // % ** neg abs
     location: Location
 
     @property

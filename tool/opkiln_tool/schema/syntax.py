@@ -6,15 +6,24 @@ from collections.abc import Iterator
 
 from .document import quoted
 
-_OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.UAdd, ast.USub, ast.Not)
+_OPERATORS = (
+    ast.Add,
+    ast.Sub,
+    ast.Mult,
+    ast.Div,
+    ast.FloorDiv,
+    ast.Mod,
+    ast.Pow,
+    ast.UAdd,
+    ast.USub,
+    ast.Not,
+)
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _REFUSED_OPERATORS: dict[type[ast.AST], tuple[str, str]] = {
     ast.BitXor: ("^", '; did you mean "**"?'),
     ast.BitAnd: ("&", '; did you mean "and"?'),
     ast.BitOr: ("|", '; did you mean "or"?'),
     ast.Invert: ("~", '; did you mean "not"?'),
-    ast.FloorDiv: ("//", '; write "floor(a / b)"'),
-    ast.Mod: ("%", '; write "a - b * floor(a / b)"'),
     ast.MatMult: ("@", "; take matrix products outside the op"),
     ast.LShift: ("<<", ""),
     ast.RShift: (">>", ""),

@@ -1,27 +1,36 @@
 """The number systems that a reference is taken in. Both work on NumPy arrays and follow IEEE at the edges."""
 
-import math
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import mpmath
 import numpy as np
 
+from opkiln_runtime import scalars
+
 Array = Any
 
-_ELEMENTARY = ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "cosh", "tanh", "floor", "rint")
+# From 2 to this power on, a function is its limit to any number of digits, and mpmath would not finish.
+_SATURATES = dict.fromkeys(["exp", "expm1", "sin", "cos", "sinh", "cosh", "digamma", "trigamma"], 1300)
+_SATURATES |= dict.fromkeys(["tanh", "erf", "erfc", "ndtr"], 32)
 _PI = "3.14159265358979323846264338327950288"
 
 
 class Arithmetic:
-    """`+ - *`, `abs` and comparisons are the arrays' own. The other functions are attributes."""
+    """`+ - *`, `abs` and comparisons are the arrays' own. The other functions are found by name."""
 
     pi: Array
-    exp: Callable[[Array], Array]
-    sqrt: Callable[[Array], Array]
-    div: Callable[[Array, Array], Array]
-    pow: Callable[[Array, Array], Array]
+
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = vars(self)[name] = self._find(name)
+        return function
+
+    def _find(self, name: str) -> Callable[..., Array]:
+        raise NotImplementedError
 
     def cast(self, values: Array) -> Array:
         raise NotImplementedError
@@ -47,25 +56,27 @@ class Arithmetic:
 
 
 class Machine(Arithmetic):
-    """One of NumPy's own float types."""
+    """One of NumPy's own float types. The functions are NumPy's, or else the runtime's on numbers."""
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
         self.pi = self.cast(np.longdouble(_PI))
-        self.div, self.pow = np.divide, np.power
-        vars(self).update({name: getattr(np, name) for name in _ELEMENTARY})
 
     def cast(self, values: Array) -> Array:
         return np.asarray(values, self.dtype)
 
-    def erf(self, x: Array) -> Array:
-        return self._each(math.erf, x)
+    def _find(self, name: str) -> Callable[..., Array]:
+        return getattr(np, "divide" if name == "div" else name, None) or partial(
+            self._each, getattr(scalars, name)
+        )
 
-    def erfc(self, x: Array) -> Array:
-        return self._each(math.erfc, x)
-
-    def ndtr(self, x: Array) -> Array:
-        return self.cast(0.5) * self._each(math.erfc, np.asarray(x, np.float64) * -math.sqrt(0.5))
+    def trigamma(self, x: Array) -> Array:
+        """The sum of 1 / (x + k) ** 2 over all k >= 0, with Euler and Maclaurin's remainder from 64 on."""
+        x = np.asarray(x, np.float64)
+        start = np.where(x < 0, 1 - x, x)
+        u = 1 / (start + 64)
+        total = sum((start + k) ** -2 for k in range(64)) + u + u**2 / 2 + u**3 / 6 - u**5 / 30 + u**7 / 42
+        return self.cast(np.where(x < 0, (np.pi / np.sin(np.pi * (x - np.rint(x)))) ** 2 - total, total))
 
     def _each(self, function: Callable[[float], float], x: Array) -> Array:
         numbers = np.asarray(x, np.float64)
@@ -91,47 +102,52 @@ class Precise(Arithmetic):
         mp.prec = bits
         self._convert = np.frompyfunc(mp.convert, 1, 1)
         self.pi = np.full(1, +mp.pi, object)
-        # Past these a result is its limit to any number of digits, and mpmath would work on without end.
-        self._vast, far = mp.ldexp(1, 1300), mp.ldexp(1, 32)
-        inf, nan, root_2 = mp.inf, mp.nan, mp.sqrt(2)
-
-        def saturating(function: Any, bound: Any, below: Any, above: Any) -> Callable[[Any], Any]:
-            return lambda x: below if x < -bound else above if x > bound else function(x)
-
-        erfc = saturating(mp.erfc, far, 2, 0)
-        self._exp = saturating(mp.exp, self._vast, 0, inf)
-        functions = {
-            "sqrt": lambda x: nan if x < 0 else mp.sqrt(x),
-            "exp": self._exp,
-            "expm1": saturating(mp.expm1, self._vast, -1, inf),
-            "log": lambda x: nan if x < 0 else mp.log(x),
-            "log1p": lambda x: nan if x < -1 else mp.log1p(x),
-            "sin": saturating(mp.sin, self._vast, nan, nan),
-            "cos": saturating(mp.cos, self._vast, nan, nan),
-            "cosh": saturating(mp.cosh, self._vast, inf, inf),
-            "tanh": saturating(mp.tanh, far, -1, 1),
-            "floor": mp.floor,
-            "rint": mp.nint,
-            "erf": saturating(mp.erf, far, -1, 1),
-            "erfc": erfc,
-            "ndtr": lambda x: erfc(-x / root_2) * 0.5,
-        }
-        vars(self).update({name: self._lift(function, 1) for name, function in functions.items()})
-        self.div = self._lift(lambda a, b: a / b if b else a * inf, 2)
-        self.pow = self._lift(self._power, 2)
+        self.div = self._lift(lambda a, b: a / b if b else a * mp.inf)
+        self.pow = self._lift(self._power)
 
     def cast(self, values: Array) -> Array:
         return self._convert(np.atleast_1d(values))
 
-    def _lift(self, function: Callable[..., Any], count: int) -> Callable[..., Array]:
+    def _find(self, name: str) -> Callable[..., Array]:
+        """mpmath's function, which is NaN off the real line, and float64's at infinities and poles."""
         mp = self._mp
+        function = self._not_in_mpmath().get(name) or getattr(mp, name)
+        bound = mp.ldexp(1, _SATURATES[name]) if name in _SATURATES else mp.inf
+        at_edge = getattr(Machine(np.float64), name)
+
+        def real(*numbers: Any) -> Any:
+            if all(abs(x) < bound for x in numbers):
+                with suppress(ValueError, ZeroDivisionError):
+                    value = function(*numbers)
+                    return mp.nan if value.imag else value.real
+            with np.errstate(all="ignore"):
+                return float(at_edge(*map(float, numbers)))
+
+        return self._lift(real)
+
+    def _not_in_mpmath(self) -> dict[str, Callable[..., Any]]:
+        mp, root_2 = self._mp, self._mp.sqrt(2)
+
+        def mod(a: Any, b: Any) -> Any:
+            # The exact remainder takes as many bits as the quotient has.
+            return a % b if mp.mag(a / b) < 2**14 else mp.nan
+
+        return {
+            "rint": mp.nint,
+            "ndtr": lambda x: mp.erfc(-x / root_2) / 2,
+            "lgamma": lambda x: mp.loggamma(x).real,
+            "trigamma": lambda x: mp.psi(1, x) if x > 0 else (mp.pi / mp.sinpi(x)) ** 2 - mp.psi(1, 1 - x),
+            "mod": mod,
+            "floor_divide": lambda a, b: mp.floor(mp.fdiv(a, b, rounding="f")),
+        }
+
+    def _lift(self, function: Callable[..., Any]) -> Callable[..., Array]:
+        convert = self._mp.convert
 
         def each(*numbers: Any) -> Any:
-            numbers = tuple(map(mp.convert, numbers))
-            return mp.nan if count == 1 and mp.isnan(numbers[0]) else mp.convert(function(*numbers))
+            return convert(function(*map(convert, numbers)))
 
-        lifted: Callable[..., Array] = np.frompyfunc(each, count, 1)
-        return lifted
+        return lambda *arrays: np.frompyfunc(each, len(arrays), 1)(*arrays)
 
     def _power(self, base: Any, exponent: Any) -> Any:
         mp = self._mp
@@ -141,7 +157,7 @@ class Precise(Arithmetic):
             return base ** int(exponent)
         if base < 0 and not mp.isint(exponent):
             return mp.nan
-        size = self._exp(exponent * mp.log(abs(base)))
+        size = self.exp(exponent * mp.log(abs(base)))
         return -size if base < 0 and not mp.isint(exponent / 2) else size
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..graph.primitives import PRIMITIVES
 from .arithmetic import Arithmetic, Array, Machine, Shaken, precise
 from .measure import HELD_UP_TO, DType, Finding, arithmetic_of, assignments, distance, spacing, stored, ulp
 from .running import Runner
@@ -52,7 +53,8 @@ class Points:
         self._unary_builtin = subject.builtin and len(inputs) == 1
         self._binding: Array = self._unary_builtin | ~(abs(inputs) > HELD_UP_TO).any(0)
         usual = all(p.default == {**settings, **subject.choices}[p.name] for p in subject.entry.params)
-        self._tight = self._unary_builtin and usual and dtype.itemsize > 2
+        cancels = any(PRIMITIVES[node.op].cancels for node in subject.nodes if node.op in PRIMITIVES)
+        self._tight = self._unary_builtin and usual and dtype.itemsize > 2 and not cancels
         largest = np.max([abs(columns[grad.value]) for grad in subject.grads] or [1.0], axis=0)
         self._scales = [1.0] * results + [largest] * (len(self._dtypes) - results)
 

@@ -11,6 +11,7 @@ from ..graph.primitives import PRIMITIVES
 from .arithmetic import Arithmetic, Array
 
 _ROUND_NOTHING = {"neg", "abs", "sign", "floor", "round", "stop_gradient", "minimum", "maximum", "clip"}
+_ROUND_NOTHING |= {"floor_divide"}
 _LOGIC = {"and": np.logical_and, "or": np.logical_or, "not": np.logical_not}
 
 

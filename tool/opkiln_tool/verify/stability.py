@@ -19,6 +19,8 @@ _ONE_PLUS = {
 }
 _LOG_OF = {
     "sigmoid": "log(sigmoid(u)) underflows for negative u and cancels for positive u; write log_sigmoid(u)",
+    "ndtr": "log(ndtr(u)) underflows for negative u and cancels for positive u; write log_ndtr(u)",
+    "cosh": "log(cosh(u)) overflows for large u; write logaddexp(u, -u) - log(2) there",
 }
 
 
@@ -50,6 +52,8 @@ def _advise_log(inner: Node) -> str | None:
         if rest.op == "exp":
             return "log(1 + exp(u)) cancels for negative u and overflows for large u; write softplus(u)"
         return "log(1 + u) loses the digits of a small u; write log1p(u)"
+    if inner.op == "add" and all(term.op == "exp" for term in inner.args):
+        return "log(exp(u) + exp(v)) overflows; write logaddexp(u, v)"
     if inner.op == "sub" and inner.args[0] is ONE:
         return "log(1 - u) loses the digits of a small u; write log1p(-u)"
     if _is_unshifted_total(inner):
@@ -62,6 +66,10 @@ def _advise_log(inner: Node) -> str | None:
 def _advise_difference(a: Node, b: Node) -> str | None:
     if a.op == "exp" and b is ONE:
         return "exp(u) - 1 cancels near u = 0; write expm1(u)"
+    if a.op == "cosh" and b is ONE:
+        return "cosh(u) - 1 cancels near u = 0; write 2 * sinh(u / 2) ** 2"
+    if a.op == b.op == "exp" and b.args[0] is -a.args[0]:
+        return "exp(u) - exp(-u) cancels near u = 0; write 2 * sinh(u)"
     if a is ONE and (root := _root(b)) and root.op == "tanh":
         return "1 - tanh(u) ** 2 cancels for large u; write 4 * sigmoid(2 * u) * sigmoid(-2 * u)"
     if a is ONE:

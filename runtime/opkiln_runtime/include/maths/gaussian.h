@@ -5,6 +5,7 @@
 #pragma once
 
 #include "maths/exponential.h"
+#include "maths/logarithm.h"
 
 namespace ok {
 namespace detail {
@@ -41,6 +42,14 @@ OK_FN F erfc_positive(F a) {
                     fma(a, bottom, erfc_hazard_top(a)));
 }
 
+// density(a) / tail(a), for a >= 0 or NaN. Past the fraction's range its asymptotic series takes over.
+OK_FN F normal_hazard(F a) {
+  B far = a > by_precision(13, 37);
+  F near = at_most(a, num(37));
+  F ratio = div(where(far, num(1), normal_hazard_top(near)), where(far, a, normal_hazard_bottom(near)));
+  return fma(ratio, where(far, horner(ratio * ratio, 1, -2, 10, -74, 706, -8162), num(1)), a);
+}
+
 }  // namespace detail
 
 // exp(-a * a / 2) / sqrt(2 pi), for a >= 0 or NaN. Error 1.2 / 1.2.
@@ -53,6 +62,21 @@ OK_COSTLY F normal_tail(F a) {
   a = detail::clamp_normal(a);
   F bottom = detail::normal_hazard_bottom(a);
   return div_normal(detail::density_times(bottom, a), fma(a, bottom, detail::normal_hazard_top(a)));
+}
+
+// Error 4.0 / 3.1, over a sample. Results under 2^-142 / 2^-1038 may be 0.
+OK_FN F log_ndtr(F x) {
+  F a = abs(x), offset = num(detail::LOG_ROOT_TWO_PI_HIGH + detail::LOG_ROOT_TWO_PI_LOW);
+  // Near 0 the logarithm magnifies the tail's error, and erf's polynomial has less.
+  F scaled = a * num(0.35355339059327376), square = a * a * num(0.5);
+  F tail = where(a < num(0.7), num(0.5) - fma(scaled, detail::erf_rest(square), scaled), normal_tail(a));
+  return where(x < num(0), -fma(a * num(0.5), a, offset + log(detail::normal_hazard(a))), log1p(-tail));
+}
+
+// The derivative of log_ndtr. Error 4.0 / 2.4, over a sample.
+OK_FN F log_ndtr_slope(F x) {
+  F a = abs(x);
+  return where(x < num(0), detail::normal_hazard(a), div_normal(normal_density(a), num(1) - normal_tail(a)));
 }
 
 // Error 4.9 / 3.7. Results under 2^-142 / 2^-1038 may be 0.
