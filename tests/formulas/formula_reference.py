@@ -48,11 +48,19 @@ def softplus(x):
 
 
 NAMES = "sign floor sqrt exp expm1 log log1p sin cos tanh erf erfc"
+NAMES += " ceil log10 tan asin acos atan sinh cosh asinh acosh atanh digamma"
 ELEMENTWISE = {name: each(getattr(mp, name)) for name in NAMES.split()} | {
     "abs": each(abs),
     "round": each(mp.nint),
     "rsqrt": each(lambda x: 1 / mp.sqrt(x)),
     "ndtr": each(mp.ncdf),
+    "log_ndtr": each(lambda x: mp.log(mp.ncdf(x))),
+    "exp2": each(lambda x: 2**x),
+    "log2": each(lambda x: mp.log(x, 2)),
+    "lgamma": each(lambda x: mp.loggamma(x).real),
+    "atan2": each(mp.atan2, 2),
+    "logaddexp": each(lambda a, b: mp.log(mp.exp(a) + mp.exp(b)), 2),
+    "xlogy": each(lambda x, y: x * mp.log(y), 2),
     "sigmoid": each(sigmoid),
     "softplus": each(softplus),
     "minimum": each(min, 2),
@@ -71,7 +79,7 @@ OPERATORS = {
         ["add", "sub", "mul", "truediv", "pow", "lt", "le", "gt", "ge", "eq", "ne"],
         strict=True,
     )
-}
+} | {ast.Mod: each(operator.mod, 2), ast.FloorDiv: each(lambda a, b: mp.floor(a / b), 2)}
 
 
 def evaluate(lines, values, axis, functions):
