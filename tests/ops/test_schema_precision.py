@@ -3,15 +3,18 @@
 import itertools
 import zlib
 from functools import lru_cache
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 import opkiln as ok
+from devices import FLOAT_NAMES, float_type
 from opkiln_tool.generate import analyse_schema
 from opkiln_tool.schema.validate import data_file
+from opkiln_tool.verify import batches, points
+from opkiln_tool.verify.arithmetic import Machine
 from opkiln_tool.verify.check import cases
-from opkiln_tool.verify.measure import DTYPES
 from opkiln_tool.verify.running import Runner
 from opkiln_tool.verify.subjects import subjects
 
@@ -28,23 +31,31 @@ ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr",
 def variants():
     """Each variant costs its compilation, so most ops get float32 and one more unless `slow` is on."""
     devices = ("cpu", "cuda")
-    others = [(dtype, device) for dtype in DTYPES if dtype != "float32" for device in devices]
+    others = [(dtype, device) for dtype in FLOAT_NAMES if dtype != "float32" for device in devices]
     for label, subject in SUBJECTS.items():
         one_more = others[zlib.crc32(label.encode()) % len(others)]
-        for dtype, device in itertools.product(DTYPES, devices):
+        for dtype, device in itertools.product(FLOAT_NAMES, devices):
             quick = subject.entry.name in IN_EVERY_DTYPE or dtype == "float32" or (dtype, device) == one_more
             if label in ONCE:
                 quick = (dtype, device) == ("float32", one_more[1])
             yield pytest.param(label, dtype, device, marks=() if quick else pytest.mark.slow)
 
 
+@pytest.fixture(autouse=True)
+def reference(dtype, monkeypatch):
+    """Where there is no mpmath, long double has digits enough to judge every dtype but float64."""
+    if dtype != "float64" and find_spec("mpmath") is None:
+        for module in (points, batches):
+            monkeypatch.setattr(module, "precise", lambda _: Machine(np.longdouble))
+
+
 @lru_cache(1)  # the devices come one after the other, and share the reference
 def referenced(label, dtype, density):
-    return list(cases(SUBJECTS[label], DTYPES[dtype], density))
+    return list(cases(SUBJECTS[label], float_type(dtype), density))
 
 
 def findings(label, dtype, device, density=1):
-    runner = Runner(ok, device.xp, SUBJECTS[label], DTYPES[dtype])
+    runner = Runner(ok, device.xp, SUBJECTS[label], float_type(dtype))
     with np.errstate(all="ignore"):
         return [found for case in referenced(label, dtype, density) for found in case.findings(runner)]
 

@@ -1,13 +1,16 @@
 """tool/check_gpu passes only what has run and was right."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+import bare_python
 from check_gpu import stages
 from check_gpu.runs import Finished, Runner
 from check_gpu.stages import Settings, Verdict
@@ -157,3 +160,35 @@ def test_with_no_gpu_nothing_runs_and_nothing_passes(tmp_path):
     assert done.returncode == 3, done.stderr
     assert done.stdout.count("| not run |") == 3 and "**INCOMPLETE** on no GPU" in done.stdout
     assert (tmp_path / "verdict.md").read_text() == done.stdout
+
+
+# Their references are written in mpmath, or they test YAML itself.
+NEED_MORE = {"test_formula_language", "test_random_formulas", "test_textbook", "test_generated_text"}
+# Of precision, the bridge, the tape and the benchmark.
+SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "follow_pytorchs_stream"]
+SAMPLE += ["test_repr_names_a_gpu", "test_the_command_prints_its_tables"]
+
+
+def on_a_bare_machine(folder, *arguments):
+    pytest.importorskip("torch")
+    selection = " or ".join(f"({part})" for part in SAMPLE)
+    command = [bare_python.make(folder / "python"), ROOT / "tool/check_gpu", folder / "logs"]
+    command += ["--stand-in", "--jobs", "1", "-k", selection, *arguments]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
+    assert done.returncode == 3, done.stdout + done.stderr + (folder / "logs/tests.log").read_text()
+    return done.stdout
+
+
+@pytest.mark.skipif(not find_spec("cupy"), reason="CuPy is not installed")
+def test_the_tests_need_only_cupy_pytorch_and_pytest(tmp_path):
+    verdict = on_a_bare_machine(tmp_path, "--stage", "tests")
+    assert f"| tests | passed | {len(SAMPLE)} passed" in verdict
+    assert set(re.findall(r"(\w+)\.py` \| needs", verdict)) <= NEED_MORE
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("cupy"), reason="CuPy is not installed")
+def test_every_stage_runs_through_on_the_stand_in(tmp_path):
+    verdict = on_a_bare_machine(tmp_path, "--benchmark-seconds", "600")
+    assert "| tests | passed |" in verdict and "| sanitizer | incomplete | not run" in verdict
+    assert "| benchmark | incomplete | 35 of 35 rows right" in verdict

@@ -230,6 +230,14 @@ def test_a_gpu_under_autocast_has_pytorchs_dtypes():
 
 
 @real_gpu
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "rsqrt", "softplus", "tanh", "sigmoid"])
+def test_a_gpu_under_autocast_follows_the_namesakes_rule(name):
+    x = torch.tensor([0.5, 12], device="cuda", dtype=torch.float16)
+    with torch.autocast("cuda"):
+        close(getattr(ot, name)(x), getattr(F if name == "softplus" else torch, name)(x))
+
+
+@real_gpu
 def test_a_gpu_takes_pytorchs_optimiser_step():
     weights = []
     for module in (ot.optim, torch.optim):

@@ -2,13 +2,12 @@
 
 import collections
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import opkiln as ok
 from autograd_peer import assert_close, assert_like_torch, both_orders, normal
-from devices import FLOATS, host
+from devices import FLOATS, float_type, host
 
 OPERATORS = {
     "a + b": lambda a, b: a + b,
@@ -133,7 +132,7 @@ def test_a_transposed_weight_gets_a_gradient_in_its_own_layout(device):
     ("left", "right", "result"),
     [
         *((dtype, dtype, dtype) for dtype in FLOATS),
-        (np.float16, ml_dtypes.bfloat16, np.float32),
+        (np.float16, "bfloat16", np.float32),
         (np.float32, np.float64, np.float64),
     ],
 )
@@ -141,6 +140,7 @@ def test_matmul_rounds_once_and_gives_each_gradient_its_inputs_dtype(device, lef
     # Small whole numbers, so that every sum is exact in float32 and most are not in a half type.
     x, y = np.round(30 * normal(2, 4, 8)), np.round(30 * normal(8, 3))
     incoming = np.round(30 * normal(2, 4, 3))
+    right = float_type(right)
     a, b = device.tensor(x, left), device.tensor(y, right)
     with ok.GradientTape() as tape:
         product = a @ b

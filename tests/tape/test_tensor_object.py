@@ -6,12 +6,11 @@ import math
 import operator
 import pickle
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import opkiln as ok
-from devices import host
+from devices import float_type, host
 
 
 def test_a_tensor_shares_its_arrays_memory(device):
@@ -118,12 +117,15 @@ def test_inside_a_tape_augmented_assignment_is_recorded(device):
         (ok.Tensor(np.eye(2, dtype=np.int8)), "Tensor([[1, 0],\n        [0, 1]], dtype=int8)"),
         (ok.Tensor(2), "Tensor(2., dtype=float64)"),
         (ok.Tensor(np.zeros((0, 3))), "Tensor([], shape=(0, 3), dtype=float64)"),
-        (ok.Tensor(np.array([1, 2.5], ml_dtypes.bfloat16)), "Tensor([1. , 2.5], dtype=bfloat16)"),
         (ok.Tensor(np.ones(2000)), "Tensor([1., 1., 1., ..., 1., 1., 1.], shape=(2000,), dtype=float64)"),
     ],
 )
 def test_repr(tensor, text):
     assert repr(tensor) == text
+
+
+def test_repr_of_bfloat16():
+    assert repr(ok.Tensor(np.array([1, 2.5], float_type("bfloat16")))) == "Tensor([1. , 2.5], dtype=bfloat16)"
 
 
 def test_repr_names_a_gpu(cuda):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from devices import FLOAT_NAMES, float_type
 from opkiln_tool.cli import main
 from opkiln_tool.generate import analyse_schema
 from opkiln_tool.graph.primitives import PRIMITIVES
@@ -17,7 +18,7 @@ from opkiln_tool.loading import load
 from opkiln_tool.verify import samples
 from opkiln_tool.verify.arithmetic import Machine, precise
 from opkiln_tool.verify.check import check
-from opkiln_tool.verify.measure import DTYPES, ulp
+from opkiln_tool.verify.measure import ulp
 from opkiln_tool.verify.stability import advice
 from opkiln_tool.verify.subjects import subjects
 
@@ -86,7 +87,7 @@ def test_checks_every_dtype_and_choice_unless_told(verify):
     status, text = verify(ops, "--op", "f", dtype=None)
     rows = {tuple(line.split()[:3]) for line in text.splitlines() if " ok " in line}
     assert status == 0
-    assert rows == {(f"f[{choice}]", "cpu", dtype) for choice in (False, True) for dtype in DTYPES}
+    assert rows == {(f"f[{choice}]", "cpu", dtype) for choice in (False, True) for dtype in FLOAT_NAMES}
 
 
 @pytest.mark.parametrize(
@@ -167,10 +168,10 @@ def test_a_straight_through_backward_is_held_to_its_own_text(verify):
     assert verify(one_op("sign(x)", "grad * (exp(x) - 1)"))[0] == 1
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", FLOAT_NAMES)
 @pytest.mark.parametrize("formula", ["2 * x", "x - mean(x)"])
 def test_a_kernel_that_is_slightly_off_in_one_place_fails(formula, dtype):
-    schema, kind = HEAD + one_op(formula), DTYPES[dtype]
+    schema, kind = HEAD + one_op(formula), float_type(dtype)
     package, (subject,) = load(schema), subjects(analyse_schema(schema), "f")
 
     def damaged(x, grad):
@@ -206,7 +207,7 @@ def test_reference_slopes_are_the_difference_quotients(name):
 def test_every_sixteen_bit_input_is_sampled():
     (subject,) = subjects(analyse_schema(HEAD + one_op("x")), "f")
     with np.errstate(all="ignore"):
-        x = samples.points(subject, DTYPES["float16"], {}, 2**16)["x"].astype(np.float16)
+        x = samples.points(subject, float_type("float16"), {}, 2**16)["x"].astype(np.float16)
     assert len(set(x[~np.isnan(x)].view(np.uint16))) == 2**16 - 2 * 1023
 
 
@@ -217,9 +218,10 @@ def test_other_params_stay_within_their_limits():
 
 
 def test_the_ulp_stops_shrinking_at_the_floor():
-    assert ulp(np.array([1.5, 2.0**-96, 0]), DTYPES["float32"]).tolist() == [2.0**-23, 2.0**-119, 2.0**-119]
-    assert ulp(0.0, DTYPES["float64"], grad=-4.0) == 2.0 ** (-958 - 52)
-    assert ulp(0.0, DTYPES["float16"]) == 2.0**-24
+    units = ulp(np.array([1.5, 2.0**-96, 0]), float_type("float32"))
+    assert units.tolist() == [2.0**-23, 2.0**-119, 2.0**-119]
+    assert ulp(0.0, float_type("float64"), grad=-4.0) == 2.0 ** (-958 - 52)
+    assert ulp(0.0, float_type("float16")) == 2.0**-24
 
 
 @pytest.mark.parametrize(

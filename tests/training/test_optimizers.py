@@ -1,13 +1,12 @@
 import copy
 import pickle
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import opkiln as ok
 from autograd_peer import assert_close, normal
-from devices import host
+from devices import float_type, host
 
 SETTINGS = [
     ("SGD", {"lr": 0.1}),
@@ -43,8 +42,9 @@ def test_a_hundred_steps_follow_pytorch_through_a_schedule_and_skipped_params(de
         assert_close(param, expected, 1e-12)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float16, "bfloat16"])
 def test_half_params_have_float32_state_and_survive_zero_gradients(device, dtype):
+    dtype = float_type(dtype)
     w = device.put([1.0, 0.0, -3.0], dtype)
     optimizer = ok.optim.AdamW([w], lr=0.25, weight_decay=1.0)
     for _ in range(3):

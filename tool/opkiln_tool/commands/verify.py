@@ -45,14 +45,14 @@ def run(arguments: argparse.Namespace) -> int:
     from ..schema.validate import data_file
     from ..verify import report
     from ..verify.check import Outcome, check
-    from ..verify.measure import DTYPES
+    from ..verify.measure import float_type
     from ..verify.subjects import subjects
 
     default = DEFAULT_SCHEMA if DEFAULT_SCHEMA.exists() else data_file(DEFAULT_SCHEMA.name)
     analysed = analyse_schema(arguments.schema or default)
     names = _names(arguments.op, [*analysed.ops, *analysed.optimizers], analysed.schema.file_name)
     devices = _devices(arguments.device)
-    dtypes = [DTYPES[name] for name in _DTYPES if name in (arguments.dtype or _DTYPES)]
+    dtypes = [float_type(name) for name in _DTYPES if name in (arguments.dtype or _DTYPES)]
     if arguments.plot:
         _prepare_plots(arguments.plot)
     try:

@@ -4,19 +4,22 @@ import re
 import textwrap
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import jinja2
-
 from ..schema.model import Schema
+
+if TYPE_CHECKING:
+    import jinja2
 
 GENERATOR_VERSION = 1
 WIDTH = 110
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def _templates() -> "jinja2.Environment":
+    import jinja2  # analysing a schema does not need it
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         undefined=jinja2.StrictUndefined,

@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import limits
 from .document import Node, Source
 from .problems import Location, Problem, SchemaError, suggestion
 from .read_json import JsonReader
-from .read_yaml import YamlReader
+
+if TYPE_CHECKING:
+    from .read_yaml import YamlReader
 
 SchemaSource = Path | str | Mapping[str, Any]
 
@@ -39,8 +41,15 @@ def read(source: SchemaSource) -> tuple[Node, list[Problem]]:
         _refuse(name, "the schema is inside a Markdown code fence; remove the ``` lines")
     suffix = Path(name).suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_JSON.match(text))
-    reader = JsonReader(Source(name, text)) if is_json else YamlReader(Source(name, text))
+    reader = (JsonReader if is_json else _yaml_reader())(Source(name, text))
     return reader.read(), reader.problems
+
+
+def _yaml_reader() -> "type[YamlReader]":
+    """The built-in schema is JSON, and is read where there is no PyYAML."""
+    from .read_yaml import YamlReader
+
+    return YamlReader
 
 
 def _refuse(name: str, message: str) -> NoReturn:

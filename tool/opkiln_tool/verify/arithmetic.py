@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-import mpmath
 import numpy as np
 
 from opkiln_runtime import scalars
@@ -98,6 +97,8 @@ class Precise(Arithmetic):
     """mpmath's numbers, which neither overflow nor underflow, in arrays of objects."""
 
     def __init__(self, bits: int) -> None:
+        import mpmath
+
         self._mp = mp = mpmath.mp.clone()
         mp.prec = bits
         self._convert = np.frompyfunc(mp.convert, 1, 1)

@@ -1,22 +1,26 @@
 """Units in the last place, and what one check found."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from .arithmetic import Array
 
 DType: TypeAlias = np.dtype[Any]
-DTYPES: dict[str, DType] = {
-    np.dtype(kind).name: np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
-}
-
-finfo: Callable[[DType], Any] = ml_dtypes.finfo  # NumPy's does not know bfloat16
 
 HELD_UP_TO = 1e4  # past this size of input, a user's formula gets a warning and no failure
+
+
+def float_type(name: str) -> DType:
+    """Imports ml_dtypes only for bfloat16."""
+    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+
+
+def finfo(dtype: DType) -> Any:
+    return (import_module("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(dtype)
 
 
 def arithmetic_of(dtype: DType) -> DType:
