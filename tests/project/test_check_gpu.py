@@ -43,7 +43,7 @@ def test_workers_run_each_test_once(project):
     """)
     (outcome,) = stages.tests(runner, Settings(jobs=2))
     assert (outcome.verdict, outcome.summary) == (Verdict.PASSED, "20 passed, 1 skipped")
-    assert "| 1 tests | needs no_such_package |" in outcome.details and "| square | 361 |" in outcome.details
+    assert "| 1 | needs no_such_package |" in outcome.details and "| square | 361 |" in outcome.details
 
 
 LOSES_ITS_CONTEXT = """

@@ -88,13 +88,16 @@ def tests(runner: Runner, settings: Settings) -> list[Outcome]:
     arguments = ["-m", marker, "-k", settings.keyword, "--mentions=cuda|cupy|device|gpu|stand_in"]
     (run,) = runner.run_tests(arguments, settings.jobs, [[]])
     outcome = _judge("tests", run)
-    # A module that is skipped whole counts once, whatever it holds, so it is named.
-    reasons = Counter(
-        (each.detail, "tests" if "::" in each.name else f"`{each.name}`") for each in run.having("skipped")
-    )
-    skips = [(f"{n} tests" if what == "tests" else what, why) for (why, what), n in sorted(reasons.items())]
+    skipped = run.having("skipped")
+    skips = [(f"all of `{each.name}`", each.detail) for each in skipped if "::" not in each.name]
+    reasons = Counter(each.detail for each in skipped if "::" in each.name)
+    skips += [(str(count), reason) for reason, count in reasons.most_common()]
     notes = [note for result in run.results for note in result.notes]
-    parts = [outcome.details, _table(["skipped", "because"], skips), _table(["measured", "value"], notes)]
+    parts = [
+        outcome.details,
+        _table(["skipped tests", "reason"], skips),
+        _table(["measured", "value"], notes),
+    ]
     return [outcome._replace(details="\n\n".join(filter(None, parts)))]
 
 
