@@ -163,7 +163,8 @@ def test_with_no_gpu_nothing_runs_and_nothing_passes(tmp_path):
 
 
 # Their references are written in mpmath, or they test YAML itself.
-NEED_MORE = {"test_formula_language", "test_random_formulas", "test_textbook", "test_generated_text"}
+NEED_MORE = {"test_formula_language", "test_random_formulas", "test_special_functions", "test_textbook"}
+NEED_MORE |= {"test_generated_text"}
 # Of precision, the bridge, the tape and the benchmark.
 SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "follow_pytorchs_stream"]
 SAMPLE += ["test_repr_names_a_gpu", "test_the_command_prints_its_tables"]
