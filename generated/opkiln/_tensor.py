@@ -201,16 +201,46 @@ class Tensor(_rt.TensorBase):
         """log(sum(exp(x))) along the axis, without overflow."""
         return _ok.logsumexp(self, axis=axis, out=out)
 
-    def max(self, axis: _rt.Axes = None, keepdims: bool = False, *, out: Tensor | None = None) -> Tensor:
+    def max(
+        self,
+        axis: _rt.Axes = None,
+        keepdims: bool = False,
+        *,
+        out: Tensor | None = None,
+        dtype: _rt.DTypeLike = None,
+    ) -> Tensor:
         """The largest value over the axes, by default all. Ties share the gradient."""
+        if dtype is not None:
+            _result = self.astype(dtype, copy=False).max(axis=axis, keepdims=keepdims, out=out)
+            return _result.astype(dtype, copy=False)
         return _ok.max(self, axis=axis, keepdims=keepdims, out=out)
 
-    def mean(self, axis: _rt.Axes = None, keepdims: bool = False, *, out: Tensor | None = None) -> Tensor:
+    def mean(
+        self,
+        axis: _rt.Axes = None,
+        keepdims: bool = False,
+        *,
+        out: Tensor | None = None,
+        dtype: _rt.DTypeLike = None,
+    ) -> Tensor:
         """The mean over the axes, by default all."""
+        if dtype is not None:
+            _result = self.astype(dtype, copy=False).mean(axis=axis, keepdims=keepdims, out=out)
+            return _result.astype(dtype, copy=False)
         return _ok.mean(self, axis=axis, keepdims=keepdims, out=out)
 
-    def min(self, axis: _rt.Axes = None, keepdims: bool = False, *, out: Tensor | None = None) -> Tensor:
+    def min(
+        self,
+        axis: _rt.Axes = None,
+        keepdims: bool = False,
+        *,
+        out: Tensor | None = None,
+        dtype: _rt.DTypeLike = None,
+    ) -> Tensor:
         """The smallest value over the axes, by default all. Ties share the gradient."""
+        if dtype is not None:
+            _result = self.astype(dtype, copy=False).min(axis=axis, keepdims=keepdims, out=out)
+            return _result.astype(dtype, copy=False)
         return _ok.min(self, axis=axis, keepdims=keepdims, out=out)
 
     def mish(self, *, out: Tensor | None = None) -> Tensor:
@@ -285,8 +315,18 @@ class Tensor(_rt.TensorBase):
         """x, with a gradient of 0."""
         return _ok.stop_gradient(self, out=out)
 
-    def sum(self, axis: _rt.Axes = None, keepdims: bool = False, *, out: Tensor | None = None) -> Tensor:
+    def sum(
+        self,
+        axis: _rt.Axes = None,
+        keepdims: bool = False,
+        *,
+        out: Tensor | None = None,
+        dtype: _rt.DTypeLike = None,
+    ) -> Tensor:
         """The sum over the axes, by default all."""
+        if dtype is not None:
+            _result = self.astype(dtype, copy=False).sum(axis=axis, keepdims=keepdims, out=out)
+            return _result.astype(dtype, copy=False)
         return _ok.sum(self, axis=axis, keepdims=keepdims, out=out)
 
     def tan(self, *, out: Tensor | None = None) -> Tensor:

@@ -114,6 +114,8 @@ def test_a_type_checker_sees_every_op_and_method(tmp_path):
     lines += [
         "reveal_type((t @ t + 1).gelu())",
         "reveal_type(ok.relu(np.ones(3)))",
+        "reveal_type((np.ones(3) * t).var())",
+        "ok.mul(np.ones(3), t).gelu(), ok.relu([1.0]).shape, np.sum(t)",
         "ok.elu(t, alpha='1')",
         "t.glu",
     ]
@@ -122,5 +124,6 @@ def test_a_type_checker_sees_every_op_and_method(tmp_path):
     assert [kind.rpartition(".")[2] for kind in re.findall(r'Revealed type is "([\w.]+)', output)] == [
         "Tensor",
         "ndarray",
+        "Tensor",
     ]
     assert re.findall(r"error: .*\[([\w-]+)\]", output) == ["arg-type", "attr-defined"]

@@ -66,16 +66,14 @@ def test_questions_about_values_are_answered_inside_a_tape(device):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (np.cbrt, "np.cbrt does not take a Tensor"),
-        (np.cumsum, "np.cumsum does not take a Tensor"),
-        (np.linalg.norm, "np.linalg.norm does not take a Tensor"),
-        (np.add.reduce, "np.add.reduce does not take a Tensor"),
-        (lambda t: np.einsum("ij->", t), "np.einsum does not take a Tensor"),
+        (np.i0, "np.i0 does not take a Tensor"),
+        (np.subtract.reduce, "np.subtract.reduce does not take a Tensor"),
         (lambda t: np.exp(t, where=False), "np.exp takes a Tensor, but not .* where="),
-        (lambda t: np.sum(t, 0, np.float32), "np.sum takes a Tensor, but not .* 3 positional"),
-        (lambda t: np.reshape(t, 6, order="F"), "np.reshape takes a Tensor, but not .* order="),
-        (lambda t: np.round(t, 2), "np.round takes a Tensor only with decimals=0"),
-        (lambda t: np.dot(t, 2.0), "np.dot takes a Tensor only where it is a matrix product"),
+        (lambda t: np.sum(t, 0, None, t[0]), "np.sum takes a Tensor, but not .* 4 positional"),
+        (lambda t: np.take(t, [0], out=t[0]), "np.take takes a Tensor, but not with out="),
+        (lambda t: np.reshape(t, 6, order="A"), "order must be 'C' or 'F'"),
+        (lambda t: np.pad(t, 1, "mean"), "np.pad takes a Tensor only with a mode that copies"),
+        (lambda t: np.pad(t, 1, constant_values=t[0, 0]), "would drop the gradient"),
         (np.asarray, "np.asarray would drop the gradient"),
         (lambda t: np.array([t[0, 0], t[0, 1]]), "np.asarray would drop the gradient"),
     ],
@@ -88,13 +86,13 @@ def test_the_rest_raise_by_name(device, call, message):
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (scipy("expit"), r"^expit .*opkiln\.sigmoid\(t\)"),
-        (scipy("log_expit"), r"opkiln\.log_sigmoid"),
+        (np.fft.fft, r"np\.fft\.fft .*opkiln\.custom_gradient"),
+        (np.linalg.svd, r"np\.linalg\.svd .*opkiln\.custom_gradient"),
+        (lambda t: np.linalg.norm(t, 2), r"SVD.*opkiln\.custom_gradient"),
         (scipy("softmax"), r"opkiln\.softmax"),
-        (scipy("gammaln"), r"opkiln\.custom_gradient"),
+        (scipy("j0"), r"^j0 .*opkiln\.custom_gradient"),
         (np.ones(2).dot, "array @ t"),
         (lambda t: np.array([t[0], t[1]]), r"opkiln\.stack"),
-        (lambda t: np.vstack([t, t]), r"opkiln\.concatenate"),
         (lambda t: t.__setitem__(0, 1), r"opkiln\.where"),
     ],
 )
@@ -126,7 +124,8 @@ def test_no_numpy_function_gives_a_wrong_value_or_silently_drops_a_gradient():
                 expected = function(*[square.copy()] * count)
                 result = function(*[t] * count)
             if getattr(result, "dtype", None) == np.float64 and function.__name__ not in constant:
-                assert result.requires_grad, function.__name__
+                assert getattr(result, "requires_grad", False), function.__name__
+                assert result.shape == np.shape(expected), function.__name__
                 assert_close(result, expected)
                 taken.add(function.__name__)
     assert {"exp", "sum", "dot", "maximum"} <= taken

@@ -63,7 +63,7 @@ def test_half_rows_are_summed_before_they_are_rounded(device):
 
 
 def test_the_pieces_that_wait_are_never_much_larger_than_the_gradient(cpu, monkeypatch):
-    counts, scatter = [], indexing._scatter
-    monkeypatch.setattr(indexing, "_scatter", lambda *call: counts.append(len(call[1])) or scatter(*call))
+    counts, scatter = [], indexing.scatter
+    monkeypatch.setattr(indexing, "scatter", lambda *call: counts.append(len(call[1])) or scatter(*call))
     ok.grad(lambda x: sum(x[1:].sum() for _ in range(10)))(np.ones(100))
     assert counts == [2] * 5

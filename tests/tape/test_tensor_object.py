@@ -35,7 +35,7 @@ def test_every_op_of_one_input_is_a_method():
     for name in ops:
         backward = inspect.signature(getattr(ok, f"{name}_backward")).parameters.values()
         inputs = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in backward) - 1
-        assert hasattr(ok.Tensor, name) == (inputs == 1), name
+        assert hasattr(ok.Tensor, name) == (inputs == 1 or hasattr(np.ndarray, name)), name
 
 
 @pytest.mark.parametrize("name", ["lt", "le", "gt", "ge", "eq", "ne"])

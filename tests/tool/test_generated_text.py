@@ -180,6 +180,9 @@ def refused(source):
 def test_a_built_in_op_cannot_take_a_name_that_the_package_or_its_tensor_has():
     generated = {*builtin().ops, *(f"{name}_backward" for name in builtin().ops)}
     names = {*ok.__all__, *(name for name in dir(TensorBase) if name[0] != "_")} - generated
+    # An op may replace a method that only calls NumPy's function, so schemas that have such ops stay valid.
+    names -= {"argsort", "conj", "copy", "cumprod", "cumsum", "diagonal", "dot", "flatten", "prod", "real"}
+    names -= {"repeat", "sort", "squeeze", "std", "take", "trace", "var"}
     assert [n for n in names if not refused(schema({n: {"formula": "x"}}, package="opkiln"))] == []
     assert not refused(schema({"shape": {"formula": "x"}, "stack": {"formula": "x"}}))
 

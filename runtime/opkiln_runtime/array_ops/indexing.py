@@ -43,7 +43,7 @@ def take(x: Any, index: Any) -> Any:
             result = data[parts]
 
     def backward(grad: Any, *_: object) -> list[Piece]:
-        return [Piece(grad, parts, size, functools.partial(_scatter, shape))]
+        return [Piece(grad, parts, size, functools.partial(scatter, shape))]
 
     if not arrays:
         return viewed("indexing", x, result, backward)
@@ -51,8 +51,8 @@ def take(x: Any, index: Any) -> Any:
     return derived("indexing", [x], result, backward, [None, *arrays])
 
 
-def _scatter(shape: Shape, pieces: Sequence[Piece]) -> Any:
-    """Zeros of `shape`, with each piece added at its index. Repeated positions add up, in a fixed order."""
+def scatter(shape: Shape, pieces: Sequence[tuple[Any, ...]]) -> Any:
+    """Zeros of `shape`, plus each piece's values at its index. Repeats add up, in a fixed order."""
     inputs, indices, *_ = zip(*pieces, strict=True)
     arrays = tuple(map(data_of, inputs))
     with device_context(arrays[0]):

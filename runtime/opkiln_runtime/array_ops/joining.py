@@ -6,13 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.traced import data_of
+from ..autograd import trees
+from ..autograd.traced import Traced, any_tensor, data_of, traced
 from ..dispatch import plumbing
 from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import common_device, device_context, full, is_array, is_cupy, namespace
+from ..dispatch.arrays import (
+    common_device,
+    device_context,
+    device_of,
+    full,
+    is_array,
+    is_cupy,
+    namespace,
+    to_device,
+)
 from ..spec import dtypes
 from ..spec.description import Input, kind_of
-from ..spec.hints import Array, Shape
+from ..spec.hints import Array, Operand, Shape
 from .indexing import take
 from .structure import check_axis, derived
 
@@ -39,6 +49,28 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
         if piece.shape != pieces[0].shape:
             raise ValueError(f"stack: shapes must be the same, got {pieces[0].shape} and {piece.shape}")
     return _joined("stack", arrays, pieces, axis, range(len(pieces)))
+
+
+def to_tensors(*values: Operand) -> list[Any]:
+    """The values as Tensors like the first one among them. Numbers and lists go to its device."""
+    first = next(leaf for _, leaf in trees.items(values) if isinstance(leaf, Traced))
+
+    def convert(value: Operand) -> Any:
+        if isinstance(value, Traced):
+            return value
+        if isinstance(value, list | tuple) and any_tensor(*trees.present(value)):
+            return stack([*map(convert, value)])
+        if isinstance(value, np.matrix):
+            raise TypeError(
+                "an np.matrix means something else than a Tensor here; convert it with np.asarray"
+            )
+        if type(value) in (int, float):  # as in an op, a Python number widens nothing
+            value = full(first.data, (), value, dtypes.promote([first.data.dtype]))
+        elif not is_array(value):
+            value = to_device(np.asarray(value), device_of(first.data))
+        return traced(type(first), plain_operand("NumPy on Tensors", Input("an operand"), value))
+
+    return [*map(convert, values)]
 
 
 def _without(shape: Shape, axis: int) -> Shape:

@@ -1,10 +1,15 @@
 """The types in generated signatures."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-ArrayT = TypeVar("ArrayT")
-"""A NumPy array, a CuPy array or a Tensor. An op gives back the kind that it was given."""
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from opkiln import Tensor
+
+ArrayT = TypeVar("ArrayT", Any, "NDArray[Any]", "Tensor")
+"""An op gives a Tensor for Tensors and an array for arrays. Any is for CuPy, lists and mixed operands."""
 
 # CuPy has no type information, so whatever may be a CuPy array is Any.
 Array: TypeAlias = Any

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from ..spec.buffers import HOST
 from ..spec.description import Input
 from ..spec.hints import Array, Axes, DTypeLike, Operand, Shape
 from . import in_place, numpy_protocols
+
+T = TypeVar("T")
 
 
 def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
@@ -45,7 +48,7 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
         operand = self
         if is_recorded(self) or is_recorded(other):
             in_place.check(symbol, self)
-            if symbol == "**=" or (symbol in ("*=", "/=") and is_recorded(other)):
+            if symbol == "**=" or (symbol in ("*=", "/=", "%=") and is_recorded(other)):
                 operand = +self  # the backward reads the old values
         result = function(operand, operand if other is self else other)
         if result.shape != self.shape:
@@ -60,6 +63,16 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
         return self
 
     return method
+
+
+class _Method:
+    """An array's method that is NumPy's function of the same name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, tensor: T, owner: type) -> Callable[..., T]:
+        return self._function if tensor is None else functools.partial(self._function, tensor)
 
 
 class TensorBase(Traced):
@@ -140,19 +153,49 @@ class TensorBase(Traced):
         moved.requires_grad = self.requires_grad  # outside a tape, a param stays a param
         return moved
 
-    def astype(self, dtype: DTypeLike) -> Self:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Self:
         """A copy in another dtype, rounded once."""
         parsed = dtypes.parse(dtype)
         if parsed is None or not dtypes.is_loadable(parsed):
             raise TypeError(f"astype: dtype must be {dtypes.FLOAT_NAMES}, integer or boolean, got {dtype!r}")
-        return structure.astype(self, parsed)
+        return structure.astype(self, parsed) if copy or parsed != self.dtype else self
 
-    def reshape(self, *shape: int | Sequence[int]) -> Self:
-        return structure.reshape(self, _integers("reshape", "shape", shape))
+    def reshape(self, *shape: int | Sequence[int], order: str = "C") -> Self:
+        sizes = _integers("reshape", "shape", shape)
+        if order not in ("C", "F"):
+            raise TypeError(f"reshape: order must be 'C' or 'F' for a Tensor, got {order!r}")
+        return structure.reshape(self, sizes) if order == "C" else structure.reshape(self.T, sizes[::-1]).T
 
-    def ravel(self) -> Self:
-        dense = self if self.data.flags.c_contiguous else +self  # NumPy's is a view only then
-        return dense.reshape(self.size)
+    def ravel(self, order: str = "C") -> Self:
+        is_view = (
+            self.data.flags.f_contiguous if order == "F" else self.data.flags.c_contiguous
+        )  # as in NumPy
+        return (self if is_view else +self).reshape(self.size, order=order)
+
+    def flatten(self, order: str = "C") -> Self:
+        return +self.reshape(self.size, order=order)
+
+    def clip(self, min: Operand = None, max: Operand = None) -> Self:
+        return np.clip(self, min, max)  # type: ignore[return-value]
+
+    def sort(self, axis: int = -1, kind: str | None = None) -> None:
+        """Sorts in place, as an array's method does. ``np.sort(t)`` gives a new Tensor."""
+        _in_place(np.sort, "sort")(self, axis)
+
+    def copy(self, order: str = "C") -> Self:
+        return +self if order in ("K", "A") else self.flatten(order).reshape(self.shape, order=order)
+
+    @property
+    def real(self) -> Self:
+        return self
+
+    squeeze, take, repeat = _Method(np.squeeze), _Method(np.take), _Method(np.repeat)
+    var, std, prod = _Method(np.var), _Method(np.std), _Method(np.prod)
+    cumsum, cumprod, conj = _Method(np.cumsum), _Method(np.cumprod), _Method(np.conj)
+    dot, trace, diagonal = _Method(np.dot), _Method(np.trace), _Method(np.diagonal)
+
+    def argsort(self, axis: int | None = -1, kind: Literal["stable"] | None = None) -> Array:
+        return np.argsort(self, axis, kind=kind)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> Self:
         """The axes in the given order, as in NumPy; reversed if none is given."""
@@ -246,6 +289,7 @@ class TensorBase(Traced):
     __xor__ = __rxor__ = _logical(operator.xor, "^")
     __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
     __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
+    __imod__, __ifloordiv__ = _in_place(operator.mod, "%="), _in_place(operator.floordiv, "//=")
     __ipow__ = _in_place(operator.pow, "**=")
     __hash__ = object.__hash__
 
@@ -269,7 +313,7 @@ class TensorBase(Traced):
         is_locked = isinstance(self.data, np.ndarray) and not self.data.flags.writeable
         return type(self), (self.data.copy() if is_locked else self.data, self.requires_grad)
 
-    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def _as_array(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         self._refuse_if_recorded(
             "np.asarray",
             "write array @ t for array.dot(t), opkiln.stack([t0, t1]) for np.array([t0, t1]), and an op "
@@ -278,6 +322,14 @@ class TensorBase(Traced):
         if not isinstance(self.data, np.ndarray):
             raise TypeError(f"np.asarray would move a Tensor from {self.device} unasked; call its numpy()")
         return np.array(self.data, dtype=dtype, copy=copy)
+
+    # A type checker that saw `__array__` would take `array * tensor` for an array. With `__buffer__` in its
+    # place, a Tensor is still an `ArrayLike`.
+    if TYPE_CHECKING:
+
+        def __buffer__(self, flags: int, /) -> memoryview: ...
+    else:
+        __array__ = _as_array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"

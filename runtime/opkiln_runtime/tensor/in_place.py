@@ -48,7 +48,8 @@ def check(op: str, tensor: Traced) -> None:
         problem = "an argument that shares memory with another"
     else:
         return
-    raise TypeError(f"{op}: a tape cannot record this on {problem}; write t = t {op[:-1]} ... instead")
+    instead = f"t {op[:-1]} ..." if op.endswith("=") else f"np.{op}(t)"
+    raise TypeError(f"{op}: a tape cannot record this on {problem}; write t = {instead} instead")
 
 
 def update(tensor: Traced, result: Traced) -> Traced:
