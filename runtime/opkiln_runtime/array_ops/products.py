@@ -16,7 +16,7 @@ from ..jobs.space import broadcast
 from ..spec import dtypes
 from ..spec.description import Input
 from ..spec.hints import Array, Shape
-from .structure import check_anomaly, derived, reshape, sum_to, swapaxes
+from .structure import check_anomaly, derived, reshape, sum_to
 
 _LEFT, _RIGHT = Input("a"), Input("b")
 
@@ -93,6 +93,8 @@ def _blas(a: Array, b: Array) -> Array:
         return namespace(a).matmul(a, b)
     if b.ndim > 1 and a.nbytes * b.shape[-1] > native.POOLED_BYTES * a.shape[-1]:
         return native.pooled(np.matmul, a, b)
+    if a.ndim == b.ndim == 2 and min(a.size, b.size) > 1:  # dot is faster, but skips a lone 0 * inf
+        return a.dot(b)
     return np.asarray(np.matmul(a, b))
 
 
@@ -125,7 +127,10 @@ def _with_layout(a: Any, b: Any, transposed: bool) -> Any:
 
 
 def _swapped(value: Any) -> Any:
-    return swapaxes(value, -1, -2) if isinstance(value, Traced) else value.swapaxes(-1, -2)
+    """As `swapaxes`, without tracking the view: nothing here is updated in place."""
+    if not isinstance(value, Traced):
+        return value.swapaxes(-1, -2)
+    return derived("transpose", [value], value.data.swapaxes(-1, -2), lambda grad, _: _swapped(grad))
 
 
 def _shaped(value: Any, shape: Shape) -> Any:

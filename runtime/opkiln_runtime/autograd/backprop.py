@@ -12,6 +12,7 @@ from ..dispatch import anomaly, plumbing
 from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, full, is_array
 from ..spec import dtypes
+from ..spec.buffers import Like
 from ..spec.description import Input, kind_of
 from ..spec.hints import Array, Operand, Wanted
 from .traced import Traced, data_of, traced
@@ -145,8 +146,12 @@ def add(a: Any, b: Any, overwrite: bool = False) -> Any:
 
 
 def _with_history(cls: type[Traced], saved: Sequence[Any], inputs: Keys) -> list[Any]:
-    keys = (*inputs, *[None] * len(saved))
-    return [traced(cls, v, key) if is_array(v) else v for v, key in zip(saved, keys, strict=False)]
+    values = [*saved]
+    for slot, value in enumerate(values):
+        kind = type(value)
+        if kind is np.ndarray or (kind is not Like and is_array(value)):
+            values[slot] = traced(cls, value, inputs[slot] if slot < len(inputs) else None)
+    return values
 
 
 def _checked(
