@@ -146,6 +146,13 @@ def test_a_sum_takes_a_dtype():
     assert ok.grad(lambda x: np.sum(x, dtype=np.float64))(x.data).dtype == np.float32
 
 
+def test_masks_and_indices_keep_numpys_meaning():
+    x = ok.Tensor([1.0, -1.0, 2.0])
+    assert np.diff(x > 0).sum() == 2
+    assert x[np.append(x.argmax(), 0)].tolist() == [2, 1]
+    assert np.bincount(x > 0).tolist() == [1, 2]
+
+
 def test_views_and_copies_are_numpys():
     def f(x):
         h = 2 * x

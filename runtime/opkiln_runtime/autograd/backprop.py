@@ -57,7 +57,7 @@ def seed(target: object, grad: Operand) -> Array:
     """The array that the backward starts from."""
     if not isinstance(target, Traced):
         raise TypeError(f"gradient: target must be a Tensor, got {kind_of(target)}")
-    data = target.data
+    data, grad = target.data, grad.data if isinstance(grad, Traced) else grad
     if grad is None:
         if data.size != 1:
             raise ValueError(f"gradient: a target of shape {data.shape} needs grad, an array of that shape")
@@ -66,7 +66,7 @@ def seed(target: object, grad: Operand) -> Array:
         return full(data, data.shape, 1, data.dtype)
     if type(grad) is np.ndarray is type(data) and grad.dtype is data.dtype and grad.shape == data.shape:
         return grad
-    start = plain_operand("gradient", Input("grad"), data_of(grad), on_gpu=not isinstance(data, np.ndarray))
+    start = plain_operand("gradient", Input("grad"), grad, on_gpu=not isinstance(data, np.ndarray))
     common_device("gradient", [("target", data), ("grad", start)])
     if getattr(start, "shape", ()) != data.shape:
         raise ValueError(

@@ -30,6 +30,8 @@ _QUERIES |= {"allclose", "isclose", "array_equal", "zeros_like", "ones_like", "e
 _QUERIES |= {"argwhere", "flatnonzero", "count_nonzero", "argpartition", "searchsorted", "digitize"}
 _QUERIES |= {"iscomplexobj", "isrealobj", "triu_indices_from", "tril_indices_from", "diag_indices_from"}
 
+# An op would make floats of integers and booleans, which these are often given as indices or masks.
+_EXACT = {"diff", "prod", "cumprod", "pad", "hstack", "vstack", "column_stack", "append"}
 _signature = functools.cache(inspect.signature)
 
 
@@ -46,12 +48,14 @@ def dispatch(
         result = wrap(cls, result if is_array(result) else np.asarray(result))
     elif name in _QUERIES or (name == "where" and len(args) == 1):
         return _on_arrays(original, args, options)
+    elif name in _EXACT and not _has_floats(args, options):
+        return _on_arrays(original, args, options)
     elif function := _counterpart(cls._ops, _RENAMED.get(name, name)):
         if not _accepts(function, args, options):
             given = ", ".join([f"{len(args)} positional", *(f"{option}=" for option in options)])
             raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {given}")
         result = function(*args, **options)
-    elif not any(map(_is_float_tensor, trees.present((args, options)))):
+    elif not _has_floats(args, options):
         return _on_arrays(original, args, options)  # integers and booleans have no gradient to lose
     else:
         label = f"np.{name}" if hasattr(np, name.partition(".")[0]) else name
@@ -63,8 +67,8 @@ def dispatch(
     return options.get("out", result)
 
 
-def _is_float_tensor(value: object) -> bool:
-    return isinstance(value, Traced) and dtypes.is_float(value.data.dtype)
+def _has_floats(*arguments: object) -> bool:
+    return any(isinstance(x, Traced) and dtypes.is_float(x.data.dtype) for x in trees.present(arguments))
 
 
 def _on_arrays(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
