@@ -43,12 +43,11 @@ def dispatch(
         options = {key: x for key, x in options.items() if x is not None or key not in ("out", "dtype")}
         if type(options.get("out")) is tuple:  # a ufunc's form
             options["out"] = options["out"][0]
+    is_query = name in _QUERIES or (name == "where" and len(args) == 1)
     if name in _COMPARISONS:
         result = _on_arrays(original, args, options)
         result = wrap(cls, result if is_array(result) else np.asarray(result))
-    elif name in _QUERIES or (name == "where" and len(args) == 1):
-        return _on_arrays(original, args, options)
-    elif name in _EXACT and not _has_floats(args, options):
+    elif is_query or (name in _EXACT and not _has_floats(args, options)):
         return _on_arrays(original, args, options)
     elif function := _counterpart(cls._ops, _RENAMED.get(name, name)):
         if not _accepts(function, args, options):
