@@ -63,10 +63,7 @@ def run(device, name, x, grad):
 
 @pytest.mark.parametrize("width", [1, 3, 1025, 50_257, 1_000_000])
 @pytest.mark.parametrize("define", [softmax, log_softmax, logsumexp, rms_norm, layer_norm, cross_entropy])
-def test_error_does_not_grow_with_the_width(request, device, define, width):
-    if (define, width) == (layer_norm, 1) and (device.name == "cuda" or "sse2" not in ok.cpu_info()):
-        reason = "a fused multiply-add leaves the rounding error of grad / sqrt(eps), where the gradient is 0"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_error_does_not_grow_with_the_width(device, define, width):
     random = np.random.default_rng(width)
     rows = 1 if width > 100_000 else max(16, 20_000 // width)  # one row's error in NumPy is a matter of luck
     x = random.normal(1, 3, (rows, width)).astype(np.float32)
@@ -75,6 +72,17 @@ def test_error_does_not_grow_with_the_width(request, device, define, width):
     for got, expected, plain in zip(run(device, define.__name__, x, grad), exact, stepwise, strict=True):
         limit = max(4 * np.spacing(np.float32(abs(expected).max())), 2 * abs(plain - expected).max())
         assert abs(got - expected).max() <= limit
+
+
+def test_layer_norm_of_one_element_is_its_bias_and_has_no_gradient(device):
+    x, grad = map(device.put, np.random.default_rng(0).normal(size=(2, 100, 1)).astype(np.float32))
+    weight, bias = device.put([0.7], np.float32), device.put([0.25], np.float32)
+    source = ok.Tensor(x, requires_grad=True)
+    with ok.GradientTape() as tape:
+        y = ok.layer_norm(source, weight, bias)
+    assert (host(y) == 0.25).all()
+    assert not host(tape.gradient(y, source, grad=grad)).any()
+    assert not host(ok.layer_norm_backward(x, weight, bias, grad)[0]).any()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

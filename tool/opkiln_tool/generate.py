@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 from .emit import bindings, kernels, package, torch_bindings
 from .emit.text import header
-from .graph.analysis import Analysis, UpdateAnalysis, analyse, analyse_update
+from .graph.analysis import Analysis, analyse
+from .graph.updates import UpdateAnalysis, analyse_update
 from .schema import load
 from .schema.digest import digest
 from .schema.model import Op, Optimizer, Schema
 from .schema.problems import Problem, SchemaError
+from .schema.read import SchemaSource
 from .schema.unused import unused_locals
 
-Source = Path | str | Mapping[str, Any]
 BUILTIN_PACKAGE = "opkiln"
 
 
@@ -32,7 +31,7 @@ class Package:
     warnings: list[Problem]
 
 
-def analyse_schema(source: Source) -> Analysed:
+def analyse_schema(source: SchemaSource) -> Analysed:
     """Reads and analyses a schema. Raises SchemaError with all of its problems."""
     schema, problems, broken = load.load_partly(source)
     library = schema if schema.package == BUILTIN_PACKAGE else load.builtin()
@@ -56,7 +55,7 @@ def analyse_schema(source: Source) -> Analysed:
     return Analysed(schema, ops, optimizers)
 
 
-def generate(source: Source) -> Package:
+def generate(source: SchemaSource) -> Package:
     return emit(analyse_schema(source))
 
 
@@ -79,10 +78,11 @@ def emit(analysed: Analysed) -> Package:
         files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
             name, lines, rule.optimizer.update, programs
         )
-    return Package(schema.package, dict(sorted(files.items())), unused_locals(schema))
+    warnings = [*unused_locals(schema), *(warning for op in analysed.ops.values() for warning in op.warnings)]
+    return Package(schema.package, dict(sorted(files.items())), sorted(warnings))
 
 
 def _not_caused_by(broken: Iterable[str], problems: Iterable[Problem]) -> list[Problem]:
-    """An op that failed to parse has been reported. That others call it is no news."""
+    """Suppresses follow-on errors: the calls of an op that failed to parse."""
     echoes = tuple(f'{kind} function "{name}"' for name in broken for kind in ("unknown", "unsupported"))
     return [problem for problem in problems if not problem.message.startswith(echoes)]

@@ -13,13 +13,14 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from .generate import BUILTIN_PACKAGE, Package, Source, generate
+from .generate import BUILTIN_PACKAGE, Package, generate
 from .output import compare, write
+from .schema.read import SchemaSource
 
 _lock = threading.RLock()
 
 
-def load(schema: Source) -> ModuleType:
+def load(schema: SchemaSource) -> ModuleType:
     """The package of a schema, given as a path, as JSON or YAML text, or as a dict.
 
     Loading a changed schema gives a new module and leaves the old one working.

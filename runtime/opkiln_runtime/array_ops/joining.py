@@ -21,7 +21,7 @@ from ..dispatch.arrays import (
     to_device,
 )
 from ..spec import dtypes
-from ..spec.description import Input, kind_of
+from ..spec.description import Read, kind_of
 from ..spec.hints import Array, Operand, Shape
 from .indexing import take
 from .structure import check_axis, derived
@@ -68,7 +68,7 @@ def to_tensors(*values: Operand) -> list[Any]:
             value = full(first.data, (), value, dtypes.promote([first.data.dtype]))
         elif not is_array(value):
             value = to_device(np.asarray(value), device_of(first.data))
-        return traced(type(first), plain_operand("NumPy on Tensors", Input("an operand"), value))
+        return traced(type(first), plain_operand("NumPy on Tensors", Read("an operand"), value))
 
     return [*map(convert, values)]
 
@@ -85,7 +85,7 @@ def _pieces(op: str, arrays: Sequence[Any]) -> list[Array]:
         raise ValueError(f"{op}: arrays must hold at least one array, got none")
     on_gpu = any(is_cupy(data_of(value)) for value in arrays)
     named = {f"arrays[{index}]": value for index, value in enumerate(arrays)}
-    named = {name: plain_operand(op, Input(name), data_of(value), on_gpu) for name, value in named.items()}
+    named = {name: plain_operand(op, Read(name), data_of(value), on_gpu) for name, value in named.items()}
     common_device(op, named.items())
     present = list(filter(is_array, named.values()))
     dtype = dtypes.promote(piece.dtype for piece in present)

@@ -14,11 +14,11 @@ from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, device_context, like, namespace
 from ..jobs.space import broadcast
 from ..spec import dtypes
-from ..spec.description import Input
+from ..spec.description import Read
 from ..spec.hints import Array, Shape
 from .structure import check_anomaly, derived, reshape, sum_to
 
-_LEFT, _RIGHT = Input("a"), Input("b")
+_LEFT, _RIGHT = Read("a"), Read("b")
 
 
 def matmul(a: Any, b: Any) -> Any:

@@ -13,7 +13,7 @@ from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, full, is_array
 from ..spec import dtypes
 from ..spec.buffers import Like
-from ..spec.description import Input, kind_of
+from ..spec.description import Read, kind_of
 from ..spec.hints import Array, Operand, Wanted
 from .traced import Traced, data_of, traced
 
@@ -66,7 +66,7 @@ def seed(target: object, grad: Operand) -> Array:
         return full(data, data.shape, 1, data.dtype)
     if type(grad) is np.ndarray is type(data) and grad.dtype is data.dtype and grad.shape == data.shape:
         return grad
-    start = plain_operand("gradient", Input("grad"), grad, on_gpu=not isinstance(data, np.ndarray))
+    start = plain_operand("gradient", Read("grad"), grad, on_gpu=not isinstance(data, np.ndarray))
     common_device("gradient", [("target", data), ("grad", start)])
     if getattr(start, "shape", ()) != data.shape:
         raise ValueError(

@@ -1,12 +1,12 @@
 """An op's launchers, as generated code calls them. They take Tensors as well as arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..dispatch.array_launcher import ArrayLauncher
-from ..spec.description import Op, Reduction
+from ..spec.description import Reduction
 from ..spec.hints import Array
-from ..spec.kernel import OpKernels
+from ..spec.kernel import Kernel, OpKernels
 from .traced import data_of, is_recorded, note_overwritten
 
 
@@ -26,16 +26,24 @@ class _TensorLauncher(ArrayLauncher):
         return tuple(r if o is None else o for o, r in zip(out, results, strict=True)) if several else out
 
 
-class Kernels:
-    def __init__(self, op: Op, *entries: Any, **named: Any) -> None:
-        """Takes what `OpKernels` takes."""
-        self.spec = spec = OpKernels(op, *entries, **named)
-        self.forward = self._saving = _TensorLauncher(spec.forward)
-        self.backward = self.backward_saved = _TensorLauncher(spec.backward)
-        if spec.saving is not spec.forward:
-            self._saving, self.backward_saved = map(_TensorLauncher, (spec.saving, spec.backward_saved))
-        self._counter = _TensorLauncher(spec.counter) if spec.counter else None
-        self._results = len(op.results)
+class Launchers:
+    def __init__(
+        self,
+        forward: Kernel,
+        backward: Kernel,
+        gradients: Sequence[Callable[[Any], Any]],
+        saving: Kernel | None = None,
+        backward_saved: Kernel | None = None,
+        count: Kernel | None = None,
+    ) -> None:
+        self.spec = OpKernels(
+            forward, backward, saving or forward, backward_saved or backward, count, gradients
+        )
+        self.forward, self.backward = _TensorLauncher(forward), _TensorLauncher(backward)
+        self._saving = _TensorLauncher(saving) if saving else self.forward
+        self.backward_saved = _TensorLauncher(backward_saved) if backward_saved else self.backward
+        self._counter = _TensorLauncher(count) if count else None
+        self._results = len(forward.writes)
 
     def count(self, inputs: Sequence[Any], params: Sequence[Any], **options: Any) -> Array | None:
         """What a loss divides by, where only its targets can tell."""

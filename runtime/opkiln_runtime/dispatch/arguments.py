@@ -8,38 +8,38 @@ import numpy as np
 
 from ..spec import dtypes
 from ..spec.buffers import Like
-from ..spec.description import Input, as_number, kind_of
+from ..spec.description import Kind, OpSpec, Read, as_number, kind_of, whole_number
 from ..spec.hints import Array
 from .arrays import is_array, is_cupy
 
 
-def plain_operand(op: str, role: Input, value: Any, on_gpu: bool = False) -> Any:
+def plain_operand(op: str, read: Read, value: Any, on_gpu: bool = False) -> Any:
     """An exact `ndarray` in native byte order, a CuPy array, a `Like`, a float or None."""
-    if value is None and (role.default is not None or role.optional):
+    if value is None and (read.default is not None or read.optional):
         return None
     if type(value) is Like:
         return Like(value.shape, np.dtype(value.dtype.type))
     if type(value) in (float, int, bool) or (on_gpu and isinstance(value, np.generic)):
-        if role.kind != "index":
-            return as_number(op, role.name, value)
+        if read.kind is not Kind.INDEX:
+            return as_number(op, read.name, value)
         value = np.asarray(value)
-    elif isinstance(value, tuple) and role.kind == "weight" and all(type(item) is int for item in value):
-        raise TypeError(f"{op}: {role.name} must be an array, got {value}, which looks like a shape")
+    elif isinstance(value, tuple) and read.kind is Kind.WEIGHT and all(type(item) is int for item in value):
+        raise TypeError(f"{op}: {read.name} must be an array, got {value}, which looks like a shape")
     elif isinstance(value, list | tuple):
-        value = _from_list(op, role, value)
+        value = _from_list(op, read, value)
     elif isinstance(value, np.generic | np.ndarray) and not _is_masked(value):
         value = np.asarray(value)
-    elif isinstance(value, int | float) and role.kind != "index":
-        return as_number(op, role.name, value)
+    elif isinstance(value, int | float) and read.kind is not Kind.INDEX:
+        return as_number(op, read.name, value)
     elif not is_cupy(value):
         raise TypeError(
-            f"{op}: {role.name} must be a NumPy or CuPy array, a Tensor or a number, got {kind_of(value)}"
+            f"{op}: {read.name} must be a NumPy or CuPy array, a Tensor or a number, got {kind_of(value)}"
         )
-    if role.kind == "index" and value.dtype.kind not in "iu":
-        raise TypeError(f"{op}: {role.name} must hold integer indices, got dtype {value.dtype}")
+    if read.kind is Kind.INDEX and value.dtype.kind not in "iu":
+        raise TypeError(f"{op}: {read.name} must hold integer indices, got dtype {value.dtype}")
     if not dtypes.is_loadable(value.dtype):
         raise TypeError(
-            f"{op}: {role.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, got dtype {value.dtype}"
+            f"{op}: {read.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, got dtype {value.dtype}"
         )
     return value if value.dtype.isnative else value.astype(value.dtype.type)
 
@@ -49,12 +49,12 @@ def _is_masked(value: Any) -> bool:
     return type(value) is not np.ndarray and hasattr(type(value), "mask")
 
 
-def _from_list(op: str, role: Input, values: Sequence[Any]) -> Array:
+def _from_list(op: str, read: Read, values: Sequence[Any]) -> Array:
     try:
         array = np.array(values)
     except ValueError:
-        raise ValueError(f"{op}: {role.name} must be rectangular, got lists of different lengths") from None
-    if role.kind == "index":
+        raise ValueError(f"{op}: {read.name} must be rectangular, got lists of different lengths") from None
+    if read.kind is Kind.INDEX:
         return array if array.size else array.astype(np.int64)
     return array.astype(np.float64) if dtypes.is_loadable(array.dtype) else array
 
@@ -72,26 +72,32 @@ def plain_outs(op: str, out: Any, count: int) -> tuple[Any, ...]:
     return outs
 
 
-def plain_options(op: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def plain_options(op: OpSpec, options: Mapping[str, Any]) -> dict[str, Any]:
     """Options as Python's own ints, bools, strings and tuples, and dtypes. Plain ones do not change."""
     plain = dict(options)
     for name, value in options.items():
         if name == "axis" and value is not None:
-            plain[name] = _plain_axes(op, value)
+            plain[name] = _plain_axes(op.name, value)
+        elif name == "sizes":
+            plain[name] = tuple(
+                whole_number(op.name, *pair) for pair in zip(op.size_params, value, strict=True)
+            )
         elif name == "keepdims":
             if isinstance(value, type | np.dtype | str):  # what NumPy's methods take in that position
-                raise TypeError(f"{op}: keepdims must be a bool, got {value!r}; convert with astype instead")
+                raise TypeError(
+                    f"{op.name}: keepdims must be a bool, got {value!r}; convert with astype instead"
+                )
             plain[name] = bool(value)
         elif name == "wanted" and value is not None:
             if not isinstance(value, tuple | list):
-                raise TypeError(f"{op}: wanted must be a tuple of bools, got {kind_of(value)}")
+                raise TypeError(f"{op.name}: wanted must be a tuple of bools, got {kind_of(value)}")
             plain[name] = tuple(map(bool, value))
         elif name == "reduction" and not (isinstance(value, str) and value in ("mean", "sum", "none")):
-            raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', got {value!r}")
+            raise ValueError(f"{op.name}: reduction must be 'mean', 'sum' or 'none', got {value!r}")
         elif name == "dtype" and value is not None:
             dtype = dtypes.parse(value)
             if dtype is None or not dtypes.is_float(dtype):
-                raise TypeError(f"{op}: dtype must be {dtypes.FLOAT_NAMES}, got {value!r}")
+                raise TypeError(f"{op.name}: dtype must be {dtypes.FLOAT_NAMES}, got {value!r}")
             plain[name] = value if type(value) in (str, type) else dtype
     return plain
 

@@ -74,7 +74,7 @@ class ArrayLauncher(Launcher):
         return (
             tuple([plain_operand(name, *pair, on_gpu) for pair in zip(reads, operands, strict=True)]),
             tuple([as_number(name, *pair) for pair in zip(self.kernel.op.params, params, strict=True)]),
-            plain_options(name, options),
+            plain_options(self.kernel.op, options),
         )
 
     def _check_outs(self, space: Space, outs: Sequence[Any]) -> None:

@@ -17,8 +17,9 @@ from ..backends.cpu import native, structs
 from ..jobs.job import Job
 from ..jobs.space import Options, Space
 from ..spec.buffers import HOST, Buffer, Layout, Like, Outline
+from ..spec.description import Writes
 from ..spec.hints import Array
-from ..spec.kernel import Kernel, Writes
+from ..spec.kernel import Kernel
 from . import anomaly
 from .plan import Allocator, Plan, find_hazards, overlaps
 
@@ -172,7 +173,7 @@ class Launcher(ABC):
             hazards,
             executable,
             device,
-            job.space.width,
+            job.space.classes,
             [(slot, job.defaults[slot]) for slot, value in enumerate(operands) if value is None],
             self.allocator(Layout((size,), (1,), _BYTE), device, 0) if size else None,
         )
@@ -201,7 +202,7 @@ class Launcher(ABC):
             values.append(self.address(workspace))
         bad_slot = plan.executable.run(values, params, self.stream(plan.device))
         if bad_slot is not None:
-            raise self._bad_index(bad_slot, self.to_numpy(operands[bad_slot]), plan.width, params)
+            raise self._bad_index(bad_slot, self.to_numpy(operands[bad_slot]), plan.classes(bad_slot), params)
         return tuple(results)
 
     def _check_finite(self, results: Sequence[Array]) -> None:

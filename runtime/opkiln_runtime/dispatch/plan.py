@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     hazards: list[Hazard]
     executable: Executable
     device: int
-    width: int  # of a row
+    classes: Callable[[int], int]  # the length of the row in which the index in a slot picks
     defaults: list[tuple[int, float]]  # the slot and the value of each operand that is None
     workspace: Allocator | None
 

@@ -4,16 +4,16 @@ from pathlib import Path
 
 from ..jobs.job import ADD, COPY
 from ..spec import dtypes
-from ..spec.description import Input, Op, Result
+from ..spec.description import OpSpec, Read, Write, Writes
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
-from ..spec.kernel import Kernel, Source, Write, Writes
+from ..spec.kernel import Kernel, Source
 from .array_launcher import ArrayLauncher
 
 
 def _launcher(source: Source, *names: str) -> ArrayLauncher:
-    inputs = [Input(name) for name in names]
-    op = Op(source.stem, str(Path(source.folder, "_ops", source.stem)), inputs, [Result("result")])
+    inputs = [Read(name) for name in names]
+    op = OpSpec(source.stem, str(Path(source.folder, "_ops", source.stem)), inputs, [])
     return ArrayLauncher(Kernel(op, source.entry, inputs, [Write(Writes.COPY)]))
 
 

@@ -37,6 +37,23 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+
+// The element type of an operand with no memory, whose addresses count from 0 and are its values.
+struct Numbering {};
+
+// Whether results of that type are stored from an Exact.
+template <class T>
+constexpr bool IS_WHOLE = false;
+template <>
+constexpr inline bool IS_WHOLE<i32> = true;
+template <>
+constexpr inline bool IS_WHOLE<i64> = true;
 
 namespace detail {
 

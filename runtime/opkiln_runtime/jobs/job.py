@@ -11,12 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ..spec.buffers import Layout, Like, Outline, dense_strides
-from ..spec.description import Entry, Input, Kind, Reduction
-from ..spec.dtypes import FLOAT64, DType
+from ..spec.description import Entry, Kind, Read, Reduction, Writes
+from ..spec.dtypes import FLOAT64, DType, c_name
 from ..spec.hints import Shape
-from ..spec.kernel import Source, Writes
-from .space import Output, Placed, Space
+from ..spec.kernel import Source
+from .space import Output, Space, with_size
+from .sweeps import Sweeps, plan_sweeps
 
 # The runtime's own kernels, which include/plumbing.h has.
 _OWN = str(Path(__file__).parents[1] / "kernels")
@@ -34,12 +37,20 @@ class View(NamedTuple):
     per_row: bool = False  # it has one value for each row, and the kernel treats it so
     summed: bool = False  # a result with a stride of 0 wherever it is summed; see `Job.partial_sums`
     number: bool = False  # a Python number, which the launcher hands over as a double
+    is_numbering: bool = False  # it has no memory: its addresses count from 0, and are its values
+    length: int | None = None  # of its own rows, in a loop with sweeps
+
+    @property
+    def c_name(self) -> str:
+        return "Numbering" if self.is_numbering else c_name(self.dtype)
 
 
 class Loop(NamedTuple):
     """A kernel over a space with as few axes as possible, the fastest in memory last. It has at least two.
 
-    For a row kernel the last axis is the row. An absent view reads as 0 and is not written.
+    For a row kernel the last axis is the row. If the row has several axes that do not merge, its last is
+    called a run, and its others are the first `run_axes` of the shape. With `sweeps`, the last axis has the
+    longest view's length. An absent view reads as 0 and is not written.
     """
 
     source: Source
@@ -47,6 +58,12 @@ class Loop(NamedTuple):
     shape: Shape
     views: tuple[View | None, ...]
     along_rows: bool
+    run_axes: int = 0
+    sweeps: Sweeps | None = None
+
+    @property
+    def runs(self) -> int:
+        return math.prod(self.shape[: self.run_axes])
 
     @property
     def is_empty(self) -> bool:
@@ -56,26 +73,37 @@ class Loop(NamedTuple):
 
 
 def make_loop(
-    source: Source, real: DType, shape: Shape, views: Sequence[View | None], axes: Sequence[int], row: bool
+    source: Source,
+    real: DType,
+    shape: Shape,
+    views: Sequence[View | None],
+    axes: Sequence[int],
+    row: Sequence[int] | None = None,
 ) -> Loop:
-    """A loop over `axes` in that order, with neighbours merged where every view allows. A row is the last."""
+    """A loop over `axes` in that order, and then over those of a `row`. Neighbours merge if they can."""
     present = [view for view in views if view]
-    groups: list[tuple[int, int]] = []  # the size of each merged axis, and its fastest part
-    for axis in axes[:-1] if row else axes:
-        if shape[axis] == 1:
-            continue
-        if groups and all(v.strides[groups[-1][1]] == v.strides[axis] * shape[axis] for v in present):
-            groups[-1] = (groups[-1][0] * shape[axis], axis)
-        else:
-            groups.append((shape[axis], axis))
-    if row:
-        groups.append((shape[axes[-1]], axes[-1]))
-    groups[:0] = [(1, 0)] * (2 - len(groups))
+
+    def merge(axes: Sequence[int]) -> list[tuple[int, int | None]]:
+        """The size of each merged axis, and its fastest part."""
+        groups: list[tuple[int, int]] = []
+        for axis in (axis for axis in axes if shape[axis] != 1):
+            if groups and all(v.strides[groups[-1][1]] == v.strides[axis] * shape[axis] for v in present):
+                groups[-1] = (groups[-1][0] * shape[axis], axis)
+            else:
+                groups.append((shape[axis], axis))
+        return [*groups] or [(1, None)]
+
+    groups, runs = merge(axes), []
+    if row is not None:
+        *runs, run = [(0, None)] if any(shape[axis] == 0 for axis in row) else merge(row)
+        groups = [*runs, *groups, run]
+    groups[:0] = [(1, None)] * (2 - len(groups))
 
     def merged(view: View) -> View:
-        return view._replace(strides=tuple(0 if size == 1 else view.strides[axis] for size, axis in groups))
+        return view._replace(strides=tuple(0 if axis is None else view.strides[axis] for _, axis in groups))
 
-    return Loop(source, real, tuple(size for size, _ in groups), tuple(v and merged(v) for v in views), row)
+    sizes = tuple(size for size, _ in groups)
+    return Loop(source, real, sizes, tuple(v and merged(v) for v in views), row is not None, len(runs))
 
 
 class Job:
@@ -90,8 +118,8 @@ class Job:
         self.results: list[Layout | None] = []
         self.temporaries: list[Layout] = []
         self.loops: list[Loop] = []  # a backend runs them in order, and `partial_sums` adds to them
-        # A per-row output must not alias an input, which may be broadcast.
-        self.allows_in_place = not any(output and output.per_row for output in outputs)
+        # A per-row output must not alias an input, which may be broadcast. Nor may one whose elements move.
+        self.allows_in_place = not (kernel.parts or any(output and output.per_row for output in outputs))
         self._first_temporary = len(operands) + len(outputs)
         self._order = self._memory_order(operands)
         self._result_order = self._order if order is None else order
@@ -99,19 +127,23 @@ class Job:
         views = [
             self._read(slot, *pair) for slot, pair in enumerate(zip(kernel.reads, operands, strict=True))
         ]
-        is_loss = space.op.loss and kernel.writes[0].kind is Writes.RESULT
-        self._divisor = views[-1] if is_loss else None
+        counts = (view for read, view in zip(kernel.reads, views, strict=True) if read.kind is Kind.COUNT)
+        self._divisor = next(counts, None) if kernel.writes[0].kind is Writes.RESULT else None
         pairs = zip(outputs, outs, strict=True)
         views += [self._write(slot, *pair) for slot, pair in enumerate(pairs, len(operands))]
-        # A kernel with no pass over a row reads nothing in it, and an empty row has nothing to read.
-        if space.op.axis and not (source.entry.passes and all(space.shape[axis] for axis in space.row_axes)):
-            views[: len(operands)] = [
-                view if view and view.per_row else None for view in views[: len(operands)]
-            ]
-        if space.op.axis:
-            self._add_row_loop(source, views)
-        else:
-            self.loops.append(make_loop(source, space.real, space.shape, views, self._order, row=False))
+        shape, rows, sweeps = space.shape, space.row_axes, None
+        if kernel.parts:
+            views = [view if view and view.length != 0 else None for view in views]
+            lengths = {slot: view.length for slot, view in enumerate(views) if view and view.length}
+            sweeps = plan_sweeps(space, lengths)
+            shape = with_size(shape, rows[0], max(lengths.values(), default=1))
+        elif space.op.axis and not (source.entry.passes and space.width):
+            # A kernel with no pass over a row reads nothing in it, and an empty row has nothing to read.
+            for slot, read in enumerate(kernel.reads):
+                views[slot] = views[slot] if read.per_row or read.kind is Kind.SEED else None
+        others = [axis for axis in self._order if axis not in rows]
+        loop = make_loop(source, space.real, shape, views, others, rows if space.op.axis else None)
+        self.loops.append(loop._replace(sweeps=sweeps))
 
     def temporary(self, layout: Layout) -> int:
         self.temporaries.append(layout)
@@ -125,12 +157,13 @@ class Job:
         `inner`, one element's partial sums are next to each other, the last axis of `counts` fastest.
         """
         rank = len(loop.shape) - view.per_row
+        extents = [*loop.shape[:-1], view.length or loop.shape[-1]][:rank]
+        if view.per_row:
+            extents[: loop.run_axes] = [1] * loop.run_axes
         kept = [axis for axis in range(rank) if view.strides[axis]]
         summed = [axis for axis in range(rank) if axis not in (*kept, *counts)]
         summed += [axis for axis in counts if axis not in kept]
-        sizes = [
-            counts.get(axis, size) if axis in summed else size for axis, size in enumerate(loop.shape[:rank])
-        ]
+        sizes = [counts.get(axis, size) if axis in summed else size for axis, size in enumerate(extents)]
         room = list(sizes)
         if inner and len(summed) == 1:  # so that a tile's partial sums do not all fall into one cache set
             room[summed[0]] += 16
@@ -143,77 +176,53 @@ class Job:
         divisor = self._divisor and self._divisor._replace(strides=(0,) * len(shape), per_row=True)
         total = View(view.slot, view.dtype, (*(view.strides[axis] for axis in kept), 0), per_row=True)
         self.loops.append(
-            make_loop(FOLD, loop.real, shape, [partial, divisor, total], range(len(shape)), True)
+            make_loop(FOLD, loop.real, shape, [partial, divisor, total], range(len(kept)), [len(kept)])
         )
-        return View(slot, loop.real, (*strides, *[0] * view.per_row), view.per_row)
+        if view.per_row:
+            strides = (*[0] * loop.run_axes, *strides[loop.run_axes :], 0)
+        return View(slot, loop.real, strides, view.per_row, length=view.length)
 
     def _memory_order(self, operands: Sequence[Outline]) -> list[int]:
         """The space's axes from slowest to fastest, after the first operand that fills it."""
-        shape, rows = self.space.shape, self.space.row_axes
+        space, shape = self.space, self.space.shape
         order = list(range(len(shape)))
-        for value in operands:
-            if isinstance(value, Layout) and value.shape == shape:
-                steps = [abs(value.strides[axis]) for axis in order if shape[axis] > 1]
-                if all(steps):
-                    moving = sorted((a for a in order if shape[a] > 1), key=lambda a: -abs(value.strides[a]))
+        for value, placed in zip(operands, space.places, strict=True):
+            if isinstance(value, Layout) and placed == space.whole:
+                strides = space.spread(placed, value.strides)
+                if all(strides[axis] for axis in order if shape[axis] > 1):
+                    moving = sorted((a for a in order if shape[a] > 1), key=lambda a: -abs(strides[a]))
                     order = [moving.pop(0) if shape[axis] > 1 else axis for axis in order]
                     break
-        return order if len(rows) < 2 else [*(axis for axis in order if axis not in rows), *rows]
+        return order
 
-    def _spread(self, placed: Placed, strides: Sequence[int]) -> Shape:
-        """An array's strides along the space's axes."""
-        spread = [0] * len(self.space.shape)
-        for size, axis, stride in zip(placed.shape, placed.axes, strides, strict=True):
-            spread[axis] = 0 if size == 1 else stride
-        return tuple(spread)
-
-    def _default(self, read: Input) -> float | None:
+    def _default(self, read: Read) -> float | None:
         if read.kind is Kind.COUNT and self.space.reduction is Reduction.MEAN:
-            return float(math.prod(self.space.unreduced(read.per_row).shape))
+            return float(math.prod(self.space.unreduced().shape))
         return read.default
 
-    def _read(self, slot: int, read: Input, value: Outline) -> View | None:
+    def _read(self, slot: int, read: Read, value: Outline) -> View | None:
+        space, placed = self.space, self.space.places[slot]
+        length = space.length(placed) if space.kernel.parts and not read.per_row else None
+        if read.kind is Kind.NUMBERING:
+            placed = space.rows() if read.per_row else space.whole
+            strides = space.spread(placed, dense_strides(placed.shape, 1))
+            return View(slot, np.dtype(np.uint8), strides, read.per_row, is_numbering=True)
         if isinstance(value, Layout):
-            return View(slot, value.dtype, self._spread(self.space.places[slot], value.strides), read.per_row)
+            return View(slot, value.dtype, space.spread(placed, value.strides), read.per_row, length=length)
         if isinstance(value, Like) or (value is None and self._default(read) is None):
             return None
-        return View(slot, FLOAT64, (0,) * len(self.space.shape), read.per_row, number=True)
+        return View(slot, FLOAT64, (0,) * len(space.shape), read.per_row, number=True, length=length)
 
     def _write(self, slot: int, output: Output | None, out: Layout | None) -> View | None:
         if output is None:
             self.results.append(None)
             return None
-        placed, dtype, per_row, summed = output
+        space, (placed, dtype, per_row, unreduced) = self.space, output
         order = [placed.axes.index(axis) for axis in self._result_order if axis in placed.axes]
         buffer = Layout(placed.shape, dense_strides(placed.shape, dtype.itemsize, order), dtype)
         self.results.append(buffer)
-        strides = self._spread(placed, buffer.strides if out is None or not buffer.bytes else out.strides)
-        walked = self.space.rows().axes if per_row else range(len(strides))
-        summed = summed or any(self.space.shape[axis] != 1 and not strides[axis] for axis in walked)
-        return View(slot, dtype, strides, per_row, summed)
-
-    def _add_row_loop(self, source: Source, views: list[View | None]) -> None:
-        """Makes the row one axis. A view in which its axes cannot merge goes by way of a copy."""
-        space = self.space
-        rows = [axis for axis in space.row_axes if space.shape[axis] != 1]
-        afterwards: list[Loop] = []
-        for place, view in enumerate(views):
-            pairs = zip(rows, rows[1:], strict=False)  # noqa: RUF007
-            if view and any(view.strides[a] != view.strides[b] * space.shape[b] for a, b in pairs):
-                strides = dense_strides(space.shape, space.real.itemsize, self._order)
-                views[place] = dense = View(
-                    self.temporary(Layout(space.shape, strides, space.real)), space.real, strides
-                )
-                ends = [view, dense] if place < source.reads else [dense, view]
-                copy = make_loop(COPY, space.real, space.shape, ends, self._order, row=False)
-                (self.loops if place < source.reads else afterwards).append(copy)
-
-        def with_row(view: View) -> View:
-            return view._replace(strides=(*view.strides, view.strides[rows[-1]] if rows else 0))
-
-        shape = (*space.shape, math.prod(space.shape[axis] for axis in rows))
-        axes = [*(axis for axis in self._order if axis not in space.row_axes), len(space.shape)]
-        loop = make_loop(
-            source, space.real, shape, [view and with_row(view) for view in views], axes, row=True
-        )
-        self.loops += [loop, *afterwards]
+        strides = space.spread(placed, buffer.strides if out is None or not buffer.bytes else out.strides)
+        length = space.length(unreduced or placed) if space.kernel.parts and not per_row else None
+        walked = space.rows().axes if per_row or space.kernel.parts else range(len(strides))
+        summed = bool(unreduced) or any(space.shape[axis] != 1 and not strides[axis] for axis in walked)
+        return View(slot, dtype, strides, per_row, summed, length=length)

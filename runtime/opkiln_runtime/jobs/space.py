@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, TypeAlias, assert_never
 import numpy as np
 
 from ..spec import dtypes
-from ..spec.description import Axis, Input, Kind, Reduction
+from ..spec.description import Axis, Kind, Read, Reduction, Write, Writes
 from ..spec.dtypes import DType
 from ..spec.hints import Shape
-from ..spec.kernel import Kernel, Write, Writes
+from ..spec.kernel import Kernel
+from ..spec.parts import Measures, Parts, Rows, Size, Window
 
-Options: TypeAlias = Mapping[str, Any]  # a call's axis, keepdims, dtype, reduction and wanted
+Options: TypeAlias = Mapping[str, Any]  # a call's axis, keepdims, dtype, reduction, sizes and wanted
 
 
 class Placed(NamedTuple):
@@ -28,11 +29,15 @@ class Output(NamedTuple):
     placed: Placed
     dtype: DType
     per_row: bool = False  # the kernel gives one value for each row
-    summed: bool = False  # even over no axes, it must pass through a fold, because it has a divisor
+    unreduced: Placed | None = None  # of a loss. Even over no axes it is summed, because it has a divisor.
 
 
 class Space:
     """The shape that an op's plain inputs broadcast to, with everything that follows from it.
+
+    With groups, axis 1 counts the groups and axis 2 the channels in one; an array's channels lie along axis
+    2. With parts, the row's axis has the first plain input's length, and every array has a length of its own
+    there.
 
     Of an operand it reads only `shape` and `dtype`.
     """
@@ -41,8 +46,9 @@ class Space:
         self.kernel, self.op, self.operands, self._options = kernel, kernel.op, operands, options
         pairs = list(zip(kernel.reads, operands, strict=True))
         plain = {read.name: value for read, value in pairs if read.kind is Kind.PLAIN}
-        self.shape = self._broadcast(plain)
-        self.row_axes = self._row_axes(options.get("axis", -1)) if self.op.axis else ()
+        self.lengths: list[Size] = []  # with parts: the results' lengths, and then all others
+        self.windows: list[Window] = []
+        self.whole, self.shape, self.row_axes = self._layout(plain)
         self.keepdims: bool = options.get("keepdims", False)
         self.reduction = Reduction(options.get("reduction", Reduction.NONE))
 
@@ -51,13 +57,47 @@ class Space:
         self.input_dtype = dtypes.promote(given)
         asked = options.get("dtype")
         self.dtype: DType = self.input_dtype if asked is None else np.dtype(dtypes.parse(asked))
+
+        self.places = [self._place(read, value) for read, value in pairs[: len(self.op.inputs)]]
+        if kernel.parts:
+            self.lengths, self.windows = self._measure(kernel.parts)
+        self.places += [self._place(read, value) for read, value in pairs[len(self.op.inputs) :]]
+
         others = [value.dtype for value in operands if hasattr(value, "dtype")]
+        others += [self._result_dtype(result) for result in self.op.results]
+        if self.op.counts_positions and any(length > 2**24 for length in (self.width, *self.lengths)):
+            others.append(dtypes.FLOAT64)
         self.real = dtypes.arithmetic(self.input_dtype, self.dtype, *others)
-        self.places = [self._place(read, value) for read, value in pairs]
 
     @property
     def width(self) -> int:
         return math.prod(self.shape[axis] for axis in self.row_axes)
+
+    def classes(self, slot: int) -> int:
+        """The length of the row in which an index picks."""
+        return self.lengths[self.kernel.parts.classes[slot]] if self.kernel.parts else self.width
+
+    def length(self, placed: Placed) -> Size:
+        """That of an array's own rows, in an op with parts."""
+        return self.aligned(placed)[self.row_axes[0]]
+
+    def aligned(self, placed: Placed) -> Shape:
+        """The array's shape, with all of the space's axes."""
+        shape = [1] * len(self.shape)
+        for size, axis in zip(placed.shape, placed.axes, strict=True):
+            shape[axis] = size
+        if self.op.axis is Axis.GROUPS and shape[2] != 1:
+            shape[1:3] = self.shape[1:3]
+        return tuple(shape)
+
+    def spread(self, placed: Placed, strides: Sequence[int]) -> Shape:
+        """The array's strides along the space's axes."""
+        spread = [0] * len(self.shape)
+        for size, axis, stride in zip(placed.shape, placed.axes, strides, strict=True):
+            spread[axis] = 0 if size == 1 else stride
+        if self.op.axis is Axis.GROUPS and 2 in placed.axes:
+            spread[1] += spread[2] * self.shape[2]
+        return tuple(spread)
 
     def outputs(self) -> list[Output | None]:
         """One for each of the kernel's writes. None for a gradient that is not computed."""
@@ -71,12 +111,12 @@ class Space:
     def _output(self, write: Write) -> Output | None:
         match write.kind:
             case Writes.RESULT:
-                summed = self.reduction is not Reduction.NONE
-                return Output(self.result(write.per_row), self.dtype, write.per_row, summed)
+                unreduced = None if self.reduction is Reduction.NONE else self.unreduced(write.slot)
+                return Output(self.result(write.slot), self._result_dtype(write), write.per_row, unreduced)
             case Writes.STATISTIC:
                 return Output(self.rows(), self.real, per_row=True)
             case Writes.COUNT:
-                return Output(self.result(write.per_row), self.real, write.per_row, summed=True)
+                return Output(self.result(0), self.real, write.per_row, self.unreduced())
             case Writes.UPDATE:
                 return Output(self.whole, self.operands[write.slot].dtype)
             case Writes.COPY:
@@ -84,46 +124,67 @@ class Space:
             case Writes.GRADIENT:
                 dtype = getattr(self.operands[write.slot], "dtype", None)
                 if dtype is not None and dtypes.is_float(dtype):
-                    return Output(self.places[write.slot], dtype)
+                    return Output(self.places[write.slot], dtype, write.per_row)
                 # Beside a float array, numbers and integers have no gradient. Alone they are float64.
                 is_alone = self.kernel.reads[write.slot].kind is Kind.PLAIN and not self.has_floats
                 return Output(self.places[write.slot], self.input_dtype) if is_alone else None
         assert_never(write.kind)
 
-    def _trailing(self, shape: Shape) -> Placed:
-        return Placed(shape, tuple(range(len(self.shape) - len(shape), len(self.shape))))
+    def _result_dtype(self, write: Write) -> DType:
+        return np.dtype(dtypes.parse(write.dtype)) if write.dtype else self.dtype
 
-    @property
-    def whole(self) -> Placed:
-        return Placed(self.shape, tuple(range(len(self.shape))))
+    def _trailing(self, shape: Shape) -> Placed:
+        return Placed(shape, self.whole.axes[len(self.whole.axes) - len(shape) :])
 
     def rows(self, keepdims: bool = False) -> Placed:
         """Where an array with one value for each row lies."""
         axes = tuple(axis for axis in range(len(self.shape)) if keepdims or axis not in self.row_axes)
         return Placed(tuple(1 if axis in self.row_axes else self.shape[axis] for axis in axes), axes)
 
-    def unreduced(self, per_row: bool) -> Placed:
-        return self.rows(self.keepdims) if per_row else self.whole
+    def full(self, length: int | None) -> Placed:
+        """Where an array of whole rows lies. With parts, its rows have the length at that index."""
+        if length is None or not self.kernel.parts:
+            return self.whole
+        return Placed(with_size(self.shape, self.row_axes[0], self.lengths[length]), self.whole.axes)
 
-    def result(self, per_row: bool) -> Placed:
-        return self.unreduced(per_row) if self.reduction is Reduction.NONE else Placed((), ())
+    def unreduced(self, index: int = 0) -> Placed:
+        return self.rows(self.keepdims) if self.op.results[index].per_row else self.full(index)
+
+    def result(self, index: int) -> Placed:
+        return self.unreduced(index) if self.reduction is Reduction.NONE else Placed((), ())
 
     def _refuse(self, message: str) -> ValueError:
         return ValueError(f"{self.op.name}: {message}")
 
-    def _broadcast(self, plain: Mapping[str, Any]) -> Shape:
-        shapes = {name: getattr(value, "shape", ()) for name, value in plain.items()}
-        shape = broadcast(*shapes.values())
+    def _layout(self, plain: Mapping[str, Any]) -> tuple[Placed, Shape, tuple[int, ...]]:
+        """Where an array that fills the space lies, the space's shape, and the axes of a row."""
+        given = {name: getattr(value, "shape", ()) for name, value in plain.items()}
+        shapes, rank = [*given.values()], max(map(len, given.values()))
+        row_axes = self._row_axes(self._options.get("axis", -1), max(shapes, key=len)) if self.op.axis else ()
+        if self.kernel.parts:
+            shapes = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+            shapes = [with_size(shape, row_axes[0], shapes[0][row_axes[0]]) for shape in shapes]
+        shape = broadcast(*shapes)
         if shape is None:
-            got = " and ".join(map(str, shapes.values()))
-            raise self._refuse(f"{' and '.join(shapes)} must broadcast together, got shapes {got}")
-        return shape
+            got = " and ".join(map(str, given.values()))
+            raise self._refuse(f"{' and '.join(given)} must broadcast together, got shapes {got}")
+        if self.op.axis is not Axis.GROUPS:
+            return Placed(shape, tuple(range(rank))), shape, row_axes
+        name, [groups] = self.op.size_params[0], self._options["sizes"]
+        if rank < 2:
+            raise self._refuse(f"{next(iter(given))} must have channels on axis 1, got shape {shape}")
+        if groups < 1 or shape[1] % groups != 0:
+            raise self._refuse(f"{name} must be positive and divide the {shape[1]} channels, got {groups}")
+        row_axes = tuple(range(2, rank + 1))
+        return Placed(shape, (0, *row_axes)), (shape[0], groups, shape[1] // groups, *shape[2:]), row_axes
 
-    def _row_axes(self, axis: int | tuple[int, ...] | None) -> tuple[int, ...]:
-        rank = len(self.shape)
+    def _row_axes(self, axis: int | tuple[int, ...] | None, shape: Shape) -> tuple[int, ...]:
+        rank = len(shape)
         if self.op.axis is not Axis.ANY:
-            if not isinstance(axis, int):
-                raise TypeError(f"{self.op.name}: axis must be an integer, got {axis!r}")
+            if self.kernel.parts and isinstance(axis, tuple) and len(axis) != 1:
+                raise self._refuse(f"axis must be one axis, because the op takes parts of a row, got {axis}")
+            if axis is None or axis == ():
+                raise TypeError(f"{self.op.name}: axis must be an integer or a tuple of them, got {axis!r}")
             if rank == 0:
                 raise self._refuse(f"{self.op.inputs[0].name} must have at least one axis, got shape ()")
         axes = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
@@ -131,34 +192,43 @@ class Space:
             if rank == 0:
                 raise self._refuse(f"axis must be None for shape (), which has no axes, got {one}")
             if not -rank <= one < rank:
-                raise self._refuse(
-                    f"axis must be from {-rank} to {rank - 1} for shape {self.shape}, got {one}"
-                )
+                raise self._refuse(f"axis must be from {-rank} to {rank - 1} for shape {shape}, got {one}")
         distinct = sorted({one % rank for one in axes})
         if len(distinct) < len(axes):
             raise self._refuse(f"axis must name each axis once, got {axis}")
         return tuple(distinct)
 
-    def _place(self, read: Input, value: Any) -> Placed:
+    def _measure(self, parts: Parts) -> Measures:
+        pairs = zip(self.op.inputs, self.places, strict=True)
+        lengths = [self.length(placed) for read, placed in pairs if not read.per_row]
+        try:
+            return parts.measure(Rows(self.op.name), *lengths, *self._options.get("sizes", ()))
+        except ZeroDivisionError:
+            raise self._refuse(f"a bound of a slice divides by 0, for rows of lengths {lengths}") from None
+
+    def _place(self, read: Read, value: Any) -> Placed:
         shape: Shape = getattr(value, "shape", ())
-        if value is None or read.kind is Kind.COUNT:
+        if value is None or read.kind in (Kind.COUNT, Kind.SEED):
             return Placed((), ())
-        if not read.broadcast and read.kind is not Kind.CHANNEL and shape != self.shape:
+        full = self.whole.shape
+        if self.kernel.parts and len(shape) >= (behind := len(full) - self.row_axes[0]):
+            full = with_size(full, self.row_axes[0], shape[-behind])
+        if not read.broadcast and read.kind in (Kind.PLAIN, Kind.WEIGHT) and shape != full:
             raise self._refuse(
-                f"{read.name} must have shape {self.shape}, and does not broadcast, got shape {shape}"
+                f"{read.name} must have shape {full}, and does not broadcast, got shape {shape}"
             )
         match read.kind:
             case Kind.CHANNEL:
                 return self._place_channel(read.name, shape)
             case Kind.PLAIN | Kind.WEIGHT:
-                if broadcast(shape, self.shape) != self.shape:
-                    raise self._refuse(f"{read.name} must broadcast to shape {self.shape}, got shape {shape}")
+                if broadcast(shape, full) != full:
+                    raise self._refuse(f"{read.name} must broadcast to shape {full}, got shape {shape}")
                 return self._trailing(shape)
             case Kind.GRAD:
-                placed, why = self.result(read.per_row), "that of the result"
+                placed, why = self.result(read.result), "that of the result"
             case Kind.STATE:
                 placed, why = self.whole, "that of the param"
-            case Kind.INDEX | Kind.STATISTIC:
+            case _:
                 placed, why = self.rows(), "one for each row"
         if shape != placed.shape:
             raise self._refuse(f"{read.name} must have shape {placed.shape} ({why}), got shape {shape}")
@@ -172,11 +242,15 @@ class Space:
             if shape != (1,):
                 raise self._refuse(f"{name} must have length 1 when {x} has one axis, got shape {shape}")
             return Placed(shape, (0,))
-        if shape not in ((1,), self.shape[1:2]):
+        if shape not in ((1,), self.whole.shape[1:2]):
             raise self._refuse(
-                f"{name} must have length 1 or {self.shape[1]} ({x}.shape[1]), got shape {shape}"
+                f"{name} must have length 1 or {self.whole.shape[1]} ({x}.shape[1]), got shape {shape}"
             )
-        return Placed(shape, (1,))
+        return Placed(shape, self.whole.axes[1:2])
+
+
+def with_size(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis:][1:])
 
 
 def broadcast(*shapes: Shape) -> Shape | None:

@@ -12,7 +12,7 @@ from ..dispatch.arrays import common_device, device_context, device_of, extent, 
 from ..dispatch.guards import check_writable
 from ..spec import dtypes
 from ..spec.buffers import is_broadcast
-from ..spec.description import Input, kind_of
+from ..spec.description import Read, kind_of
 from ..spec.hints import Array, Tree
 from .rule import Rule
 
@@ -42,7 +42,7 @@ class Slot:
         if data.shape != self.shape:
             raise ValueError(f"{op}: {what} must keep its shape {self.shape}, got {data.shape}")
         if not (type(grad) is type(data) and grad.dtype == data.dtype):
-            grad = plain_operand(op, Input(f"the gradient of {what}"), grad)
+            grad = plain_operand(op, Read(f"the gradient of {what}"), grad)
         if (shape := getattr(grad, "shape", ())) != self.shape:
             raise ValueError(f"{op}: the gradient of {what} must have shape {self.shape}, got {shape}")
         state = self.state[0] if self.state else data
@@ -58,7 +58,7 @@ class Slot:
                 f"{self.op}: param {self.label} must be an array or Tensor of {dtypes.FLOAT_NAMES}, got {got}"
             )
         if type(data) is not np.ndarray and isinstance(data, np.ndarray):
-            plain_operand(self.op, Input(f"param {self.label}"), data)  # refuses what a kernel would
+            plain_operand(self.op, Read(f"param {self.label}"), data)  # refuses what a kernel would
         if is_broadcast(data.shape, data.strides):
             raise ValueError(
                 f"{self.op}: param {self.label} must have memory for each element, got a broadcast array"

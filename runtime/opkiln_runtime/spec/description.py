@@ -5,7 +5,7 @@ Packages that users have generated call these, so their arguments change only wi
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,16 +16,19 @@ T = TypeVar("T")
 
 
 class Kind(StrEnum):
-    """What a kernel reads. The first four are the schema's kinds of input."""
+    """What a kernel reads. The first five are the schema's kinds of input."""
 
     PLAIN = "plain"
     WEIGHT = "weight"
     CHANNEL = "channel"
     INDEX = "index"
+    ROW = "row"
     GRAD = "grad"  # the gradient of a result
     COUNT = "count"  # what a loss divides by
     STATISTIC = "statistic"  # a per-row value that the forward saved
     STATE = "state"  # an optimiser's array, with its param's shape
+    SEED = "seed"  # 32 bits of a seed
+    NUMBERING = "numbering"  # has no memory: its value is the element's index in C order, or the row's
 
 
 class Axis(StrEnum):
@@ -34,6 +37,7 @@ class Axis(StrEnum):
     ONE = "one"
     LAST = "last"
     ANY = "any"
+    GROUPS = "groups"  # a group of the channels on axis 1, with all later axes
 
 
 class Reduction(StrEnum):
@@ -42,7 +46,7 @@ class Reduction(StrEnum):
     NONE = "none"
 
 
-class Input(NamedTuple):
+class Read(NamedTuple):
     """An operand that a kernel reads."""
 
     name: str
@@ -51,17 +55,34 @@ class Input(NamedTuple):
     broadcast: bool = True
     per_row: bool = False  # it has one value for each row
     optional: bool = False  # it may be None, even with no default
+    result: int = 0  # the index of the result whose gradient it is
 
 
-def schema_input(
-    name: str, kind: str = "plain", default: float | None = None, broadcast: bool = True
-) -> Input:
-    return Input(name, Kind(kind), default, broadcast, per_row=kind == Kind.INDEX)
+class Writes(Enum):
+    """What a kernel writes, which decides its shape and dtype."""
+
+    RESULT = auto()
+    STATISTIC = auto()
+    COUNT = auto()
+    GRADIENT = auto()  # of an input
+    UPDATE = auto()  # the new value of an input
+    COPY = auto()  # in the `dtype` and summed to the `shape` that the call asks for
 
 
-class Result(NamedTuple):
-    name: str
+class Write(NamedTuple):
+    """An operand that a kernel writes."""
+
+    kind: Writes
+    slot: int = 0  # the index of a result, or the input that a gradient or an update belongs to
     per_row: bool = False
+    dtype: str | None = None  # if the schema fixes it
+
+
+SAVE = [Write(Writes.STATISTIC, per_row=True)]
+SAVED = [Read("statistic", Kind.STATISTIC, per_row=True)]
+_SEED = [Read("seed", Kind.SEED)] * 2
+SEED_FOR_ELEMENTS = [*_SEED, Read("numbering", Kind.NUMBERING, optional=True)]
+SEED_FOR_ROWS = [*_SEED, Read("numbering", Kind.NUMBERING, per_row=True, optional=True)]
 
 
 class Entry(NamedTuple):
@@ -75,21 +96,26 @@ class Entry(NamedTuple):
     unread: tuple[int, ...]  # the slots of the operands that it ignores
 
 
-class Op:
+class OpSpec:
     def __init__(
         self,
         name: str,
         file: str,
-        inputs: Sequence[Input],
-        results: Sequence[Result],
+        inputs: Sequence[Read],
+        results: Sequence[Write],
         params: Sequence[str] = (),
-        axis: str | None = None,
+        size_params: Sequence[str] = (),
+        axis: Axis | None = None,
         loss: bool = False,
+        counts_positions: bool = False,
     ) -> None:
-        """`file` is the op's module. `axis` is None if it is elementwise."""
+        """`file` is the op's module, and `axis` is None if it is elementwise.
+
+        Shapes depend on the `size_params`. If it `counts_positions`, a reduction gives a whole number.
+        """
         self.name, self.file, self.schema_hash = name, file, schema_hash(file)
-        self.inputs, self.results, self.params, self.loss = inputs, results, params, loss
-        self.axis = None if axis is None else Axis(axis)
+        self.inputs, self.results, self.params, self.size_params = inputs, results, params, size_params
+        self.axis, self.loss, self.counts_positions = axis, loss, counts_positions
 
     def check_grads(self, grads: Any) -> Sequence[Any]:
         if not isinstance(grads, tuple | list):
@@ -115,6 +141,12 @@ def as_number(op: str, name: str, value: Any) -> float:
         return float(value)
     except OverflowError:
         raise ValueError(f"{op}: {name} is too large for a float") from None
+
+
+def whole_number(op: str, name: str, value: Any) -> int:
+    if not as_number(op, name, value).is_integer():
+        raise ValueError(f"{op}: {name} must be a whole number, got {value}")
+    return int(value)
 
 
 def limit(op: str, name: str, text: str, holds: Callable[[float], bool]) -> Callable[[Any], None]:
@@ -144,8 +176,8 @@ class Choices(Generic[T]):
         except (KeyError, TypeError):
             pass
         several = len(self._names) > 1
-        for place, (name, value) in enumerate(zip(self._names, key if several else [key], strict=True)):
-            known = list(dict.fromkeys(choice[place] if several else choice for choice in self.table))
+        for index, (name, value) in enumerate(zip(self._names, key if several else [key], strict=True)):
+            known = list(dict.fromkeys(choice[index] if several else choice for choice in self.table))
             if not isinstance(value, str | int) or value not in known:
                 raise ValueError(f"{self._op}: {name} must be {' or '.join(map(repr, known))}, got {value!r}")
         raise AssertionError("every combination of choices has its kernels")

@@ -1,6 +1,6 @@
 """The element types, and how they combine."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 # By the scalar type's name, so that ml_dtypes is imported only by those who use bfloat16.
 _FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double"}
+_FLOAT8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}  # these are read and written, like integers
 
 
 def is_float(dtype: DType) -> bool:
@@ -20,22 +21,23 @@ def is_float(dtype: DType) -> bool:
 
 
 def is_loadable(dtype: DType) -> bool:
-    return dtype.kind in "biu" or is_float(dtype)
+    return dtype.kind in "biu" or is_float(dtype) or dtype.type.__name__ in _FLOAT8
 
 
 def c_name(dtype: DType) -> str:
     """What kernels call the type."""
     if dtype.kind in "iu":
         return f"{dtype.kind}{8 * dtype.itemsize}"
-    return "bool" if dtype.kind == "b" else _FLOATS[dtype.type.__name__]
+    return "bool" if dtype.kind == "b" else (_FLOATS | _FLOAT8)[dtype.type.__name__]
 
 
-def promote(dtypes: Iterable[DType]) -> DType:
-    """The type of a result. Integers widen nothing, and alone they give float64."""
+def promote(dtypes: Collection[DType]) -> DType:
+    """The type of a result. Integers and float8 widen nothing. Alone they give float64 and float32."""
     floats = {np.dtype(dtype.type) for dtype in dtypes if is_float(dtype)}
     if len(floats) == 1:
         return floats.pop()
-    return FLOAT64 if not floats or FLOAT64 in floats else FLOAT32
+    has_fractions = floats or any(dtype.type.__name__ in _FLOAT8 for dtype in dtypes)
+    return FLOAT32 if has_fractions and FLOAT64 not in floats else FLOAT64
 
 
 def arithmetic(*dtypes: DType) -> DType:
@@ -44,10 +46,10 @@ def arithmetic(*dtypes: DType) -> DType:
 
 def parse(value: Any) -> DType | None:
     """The dtype that a user means, if any."""
-    if isinstance(value, str) and value == "bfloat16":
+    if isinstance(value, str) and (value == "bfloat16" or value in _FLOAT8):
         import ml_dtypes
 
-        value = ml_dtypes.bfloat16
+        value = getattr(ml_dtypes, value)
     try:
         return np.dtype(np.dtype(value).type)
     except (TypeError, ValueError):

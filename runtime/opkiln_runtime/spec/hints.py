@@ -18,6 +18,7 @@ Tree: TypeAlias = Any  # those, or lists, tuples and dicts of them
 Dynamic: TypeAlias = Any
 DTypeLike: TypeAlias = Any
 Operands: TypeAlias = Sequence[Operand | None]
+RowAxes: TypeAlias = int | tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 Wanted: TypeAlias = Sequence[bool]
 Shape: TypeAlias = tuple[int, ...]

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-GENERATOR_VERSIONS = (1,)  # those whose packages this runtime can serve
+GENERATOR_VERSIONS = (1, 2)  # those whose packages this runtime can serve
 
 _HEADER_BYTES = 4096
 _package_hashes: dict[str, bytes] = {}

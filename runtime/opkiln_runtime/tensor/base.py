@@ -19,7 +19,7 @@ from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, device_context, device_name, device_of, is_array, to_host
 from ..spec import dtypes
 from ..spec.buffers import HOST
-from ..spec.description import Input
+from ..spec.description import Read
 from ..spec.hints import Array, Axes, DTypeLike, Operand, Shape
 from . import in_place, numpy_protocols
 
@@ -83,7 +83,7 @@ class TensorBase(Traced):
         if isinstance(data, TensorBase):
             data._refuse_if_recorded("Tensor(t)", "use t itself, or t.detach() for a constant")
             aliases.note_detached(self, data)
-        data = plain_operand("Tensor", Input("data"), data_of(data))
+        data = plain_operand("Tensor", Read("data"), data_of(data))
         self.data = data if is_array(data) else np.asarray(data)
         self._key = None
         self.requires_grad = requires_grad

@@ -33,12 +33,12 @@ def run(
     common_device(kernel, operands)
     samples = [Like(o.shape[1:], o.dtype) if type(o) is Like else o for o in map(outline, operands)]
     space = space_of(kernel, samples, kernel_options(kernel, call.settings(kernel.op), None))
-    if any(role.kind == "channel" for role in kernel.reads):
+    if any(read.kind is Kind.CHANNEL for read in kernel.reads):
         return _one_by_one(op, size, batched, call)
 
     aligned = list(batched)
-    for slot, role in enumerate(kernel.reads):
-        if role.kind in ("plain", "weight") and (tensor := batched[slot]) is not None:
+    for slot, read in enumerate(kernel.reads):
+        if read.kind in (Kind.PLAIN, Kind.WEIGHT) and (tensor := batched[slot]) is not None:
             aligned[slot] = tensor[(slice(None), *[None] * (len(space.shape) + 1 - tensor.ndim))]
     call = call._replace(dim=[axis + 1 for axis in space.row_axes] if kernel.op.axis else None)
     results = (
@@ -46,7 +46,7 @@ def run(
     )
     if not call.wanted:
         return list(results)
-    floats = [batched[slot] for slot, role in enumerate(kernel.op.inputs) if role.kind != "index"]
+    floats = [batched[slot] for slot, read in enumerate(kernel.op.inputs) if read.kind is not Kind.INDEX]
     return [
         grad.reshape(tensor.shape) if flag and tensor is not None else grad
         for grad, flag, tensor in zip(results, call.wanted, floats, strict=True)
@@ -66,8 +66,8 @@ def _reduced(
     kernel: Kernel, op: Run, size: int, space: Space, tensors: list[Any], call: Call
 ) -> Sequence[Any]:
     """A kernel would reduce over the batch too, so it runs unreduced, and each sample is reduced here."""
-    kinds = [role.kind for role in kernel.reads]
-    shape, real = sizes(space.unreduced(kernel.op.results[0].per_row).shape), to_torch(space.real)
+    kinds = [read.kind for read in kernel.reads]
+    shape, real = sizes(space.unreduced().shape), to_torch(space.real)
     divisor: Any = 1  # of the kernel that counts, and of a sum
     if Kind.COUNT in kinds:
         count, tensors[kinds.index(Kind.COUNT)] = tensors[kinds.index(Kind.COUNT)], None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..spec.description import Op
+from ..spec.description import Axis, OpSpec
 from .layout import Settings
 
 SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"
@@ -19,19 +19,19 @@ class Call(NamedTuple):
     reduction: str
     wanted: list[bool]  # a backward's; otherwise empty. `torch.jit.trace` takes no list of bools.
 
-    def operands(self, op: Op, tensors: Sequence[Any]) -> list[Any]:
+    def operands(self, op: OpSpec, tensors: Sequence[Any]) -> list[Any]:
         """The tensors, with the inputs that are numbers in their places."""
         operands = list(tensors)
-        for slot, role in enumerate(op.inputs):
-            if tensors[slot] is None and role.default is None:
+        for slot, read in enumerate(op.inputs):
+            if tensors[slot] is None and read.default is None:
                 operands[slot] = self.numbers[slot]
         return operands
 
-    def params(self, op: Op) -> tuple[float, ...]:
+    def params(self, op: OpSpec) -> tuple[float, ...]:
         return tuple(self.numbers[len(op.inputs) :])
 
-    def settings(self, op: Op) -> Settings:
-        dim = None if self.dim is None else tuple(self.dim) if op.axis == "any" else self.dim[0]
+    def settings(self, op: OpSpec) -> Settings:
+        dim = None if self.dim is None else tuple(self.dim) if op.axis is Axis.ANY else self.dim[0]
         return dim, self.keepdim, self.dtype, self.reduction
 
 

@@ -34,7 +34,7 @@ class Eager:
         self._kernels, self._reads, self._counter = kernels, backward.reads, counter
         self._inputs, self._results, self._is_loss = len(op.inputs), len(op.results), op.loss
         self._savings: dict[tuple[bool, ...], tuple[tuple[bool, ...], list[int]]] = {}
-        plain = [slot for slot, role in enumerate(op.inputs) if role.kind is Kind.PLAIN]
+        plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
         self._may_be_numbers = plain if len(op.inputs) > 1 else []
         # A forward with its backward.
         self._without_statistics = forward.launcher, backward

@@ -8,7 +8,6 @@ import torch
 
 from ..spec.hints import Shape
 from ..spec.kernel import OpKernels
-from ..transforms import released
 from ..transforms.recomputation import Recomputation, WrittenBackward
 from . import private
 from .call import Call
@@ -20,7 +19,6 @@ def gradients(
 ) -> list[Any]:
     """The gradient of each of a backward's operands, given those of its results."""
     op, kernel = kernels.op, kernels.backward
-    released.serve_torch(kernels.gradients)
     slots = [slot for slot in range(len(tensors)) if needed[slot]]
     indices = [index for index, grad in enumerate(incoming) if call.wanted[index] and grad is not None]
     operands = call.operands(op, tensors)

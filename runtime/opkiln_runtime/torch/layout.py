@@ -66,20 +66,20 @@ def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
     if not tensors:
         raise TypeError(f"{name}: at least one input must be a torch.Tensor, got only numbers")
     first, device = tensors[0][0].name, tensors[0][1].device
-    for role, tensor in tensors:
+    for read, tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested:
             got = "a nested tensor" if tensor.is_nested else tensor.layout
-            raise TypeError(f"{name}: {role.name} must be a dense tensor, got {got}")
-        if role.kind is Kind.INDEX and tensor.dtype not in _INTEGERS:
-            raise TypeError(f"{name}: {role.name} must hold integer indices, got dtype {tensor.dtype}")
+            raise TypeError(f"{name}: {read.name} must be a dense tensor, got {got}")
+        if read.kind is Kind.INDEX and tensor.dtype not in _INTEGERS:
+            raise TypeError(f"{name}: {read.name} must hold integer indices, got dtype {tensor.dtype}")
         if tensor.dtype not in (*FLOATS, *_INTEGERS, torch.bool):
             raise TypeError(
-                f"{name}: {role.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, "
+                f"{name}: {read.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, "
                 f"got dtype {tensor.dtype}"
             )
         if tensor.device != device:
             raise ValueError(
-                f"{name}: {role.name} must be on {device}, as {first} is, got a tensor on {tensor.device}"
+                f"{name}: {read.name} must be on {device}, as {first} is, got a tensor on {tensor.device}"
             )
     if device.type not in ("cpu", "cuda", "meta"):
         raise ValueError(f"{name}: {first} must be on the CPU or on CUDA, got a tensor on {device}")

@@ -1,6 +1,6 @@
 """A tensor's storage: whether its values are really there, and how results get theirs.
 
-Kernels read tensors by address. `Tensor.numpy` is slower, lacks bfloat16, and forbids resizing the storage
+Launchers read tensors by address. `Tensor.numpy` is slower, lacks bfloat16, and forbids resizing the storage
 for ever after, which FSDP does to its weights.
 """
 

@@ -5,7 +5,7 @@ These are fixed here, and not looked up in PyTorch, so that upgrading PyTorch ch
 
 from enum import Enum, auto
 
-from ..spec.description import Op
+from ..spec.description import OpSpec
 
 # Functions of `torch.nn.functional` that work along dims. Above rank 2 they may not default to the last.
 ALONG_DIMS = frozenset(
@@ -44,7 +44,7 @@ _CUDA_AUTOCAST: dict[str, Autocast | None] = {
 }
 
 
-def autocast_rules(op: Op) -> dict[str, Autocast]:
+def autocast_rules(op: OpSpec) -> dict[str, Autocast]:
     """By device type. With no namesake, a loss is float32, and on CUDA so is an op along a dim."""
     if op.loss:
         return {"cpu": Autocast.FLOAT32, "cuda": Autocast.FLOAT32}

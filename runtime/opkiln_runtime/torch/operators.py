@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..autograd.op_launchers import Kernels
+from ..autograd.op_launchers import Launchers
 from ..spec import sources
-from ..spec.description import Choices, as_number, kind_of
+from ..spec.description import Axis, Choices, Kind, as_number, kind_of
 from ..spec.dtypes import FLOAT_NAMES
 from ..spec.kernel import OpKernels
 from . import namesakes, private
@@ -27,15 +27,15 @@ from .private import autocast_may_be_on, is_eager
 from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
 
 
-def operator(kernels: Kernels | Choices[Kernels], version: str, reads: Reads) -> Any:
+def operator(kernels: Launchers | Choices[Launchers], version: str, reads: Reads) -> Any:
     """An `Operator`, or one for each choice. `version` changes whenever the op's formula does."""
-    table = {(): kernels} if isinstance(kernels, Kernels) else kernels.table
+    table = {(): kernels} if isinstance(kernels, Launchers) else kernels.table
     op = next(iter(table.values())).spec.op
     if not op.schema_hash.startswith(version.encode()) and op.schema_hash:
         raise sources.regenerated(op.name, Path(op.file).parent.parent)
     # The module that calls this has defined the op's function, which is what `torch.fx` should record.
     function = sys._getframe(1).f_globals[op.name]
-    if isinstance(kernels, Kernels):
+    if isinstance(kernels, Launchers):
         return Operator(kernels.spec, version, reads, function, ())
     operators: Choices[Any] = copy.copy(kernels)
     operators.table = {
@@ -75,21 +75,23 @@ class Operator:
         self._function, self._choices = function, choices
         self._autocast = namesakes.autocast_rules(op)
         self._name, self._results, self._is_loss, self._axis = op.name, len(op.results), op.loss, op.axis
-        self._is_optional = [role.default is not None for role in op.inputs]
+        self._is_optional = [read.default is not None for read in op.inputs]
         self.backward = RegisteredBackward(kernels.backward_saved, kernels, reads, version)
         self.forward = RegisteredForward(self.backward, version)
         self.counter = Registered(kernels.counter, version) if kernels.counter else None
         self._eager = Eager(self.forward, self.backward, self.counter, version)
 
         # Above rank 2, PyTorch's function of the same name may default to another dim, as softmax does.
-        has_classes = any(role.kind == "index" for role in op.inputs)
-        needs_dim = op.name in namesakes.ALONG_DIMS if op.axis == "one" else op.axis == "last" and has_classes
-        plain = [slot for slot, role in enumerate(op.inputs) if role.kind == "plain"]
+        has_classes = any(read.kind is Kind.INDEX for read in op.inputs)
+        needs_dim = (
+            op.name in namesakes.ALONG_DIMS if op.axis is Axis.ONE else op.axis is Axis.LAST and has_classes
+        )
+        plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
         self._need_dim = plain if needs_dim else []
-        self._is_pinned = op.axis == "last" and not has_classes
+        self._is_pinned = op.axis is Axis.LAST and not has_classes
         # PyTorch's norms run over all the dims of their weights.
-        weights = [slot for slot, role in enumerate(op.inputs) if role.kind == "weight"]
-        self._row_weights = weights if op.axis == "last" else []
+        weights = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.WEIGHT]
+        self._row_weights = weights if op.axis is Axis.LAST else []
         # A loss that broadcasts its target is nearly always a mistake, at which PyTorch raises or warns.
         self._same_shaped = plain if op.loss and len(plain) > 1 else []
 
@@ -160,13 +162,13 @@ class Operator:
     def _checked_inputs(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """A tensor, a float or None for each input."""
         checked: list[Any] = []
-        for role, value in zip(self._op.inputs, inputs, strict=True):
-            if isinstance(value, Tensor) or (value is None and role.default is not None):
+        for read, value in zip(self._op.inputs, inputs, strict=True):
+            if isinstance(value, Tensor) or (value is None and read.default is not None):
                 checked.append(value)
-            elif role.kind == "plain" and role.default is None and isinstance(value, (int, float)):
-                checked.append(self._number(role.name, value))
+            elif read.kind is Kind.PLAIN and read.default is None and isinstance(value, (int, float)):
+                checked.append(self._number(read.name, value))
             else:
-                raise TypeError(f"{self._name}: {role.name} must be a torch.Tensor, got {kind_of(value)}")
+                raise TypeError(f"{self._name}: {read.name} must be a torch.Tensor, got {kind_of(value)}")
         if not any(isinstance(value, Tensor) for value in checked):
             first = self._op.inputs[0].name
             raise TypeError(f"{self._name}: {first} must be a torch.Tensor, got {kind_of(inputs[0])}")
@@ -211,7 +213,7 @@ class Operator:
         return dim, bool(keepdim), dtype, reduction
 
     def _checked_dim(self, inputs: Sequence[Any], dim: Any) -> int | tuple[int, ...] | None:
-        if self._axis == "any":
+        if self._axis is Axis.ANY:
             if dim is None:
                 return None
             if isinstance(dim, (tuple, list)):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..spec.description import Kind
 from ..spec.kernel import Kernel, OpKernels
 from . import batching, higher, library, private
 from .call import Call
@@ -20,7 +21,7 @@ Reads = Sequence[Sequence[int]]  # for each float input, the slots of the inputs
 
 def slots_read(kernels: OpKernels, reads: Reads, wanted: Sequence[bool]) -> set[int]:
     """The inputs whose values a backward needs. Of the others it needs the shape and the dtype."""
-    indices = {slot for slot, role in enumerate(kernels.op.inputs) if role.kind == "index"}
+    indices = {slot for slot, item in enumerate(kernels.op.inputs) if item.kind is Kind.INDEX}
     return indices.union(*(slots for slots, flag in zip(reads, wanted, strict=True) if flag))
 
 

@@ -15,7 +15,7 @@ from ..autograd.traced import Traced, any_tensor, data_of, is_recorded, traced, 
 from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, full, is_array, is_cupy
 from ..spec import dtypes
-from ..spec.description import Input, kind_of
+from ..spec.description import Read, kind_of
 from ..spec.hints import Array, Tree
 
 Function = Callable[..., Any]
@@ -161,7 +161,7 @@ def _as_array(name: str, what: str, value: Any, reference: Array | None) -> Arra
         raise TypeError(
             f"{name}: {what} comes from a Tensor that is not an argument, whose gradient would be lost"
         )
-    value = plain_operand(name, Input(what), data_of(value), on_gpu=is_cupy(reference))
+    value = plain_operand(name, Read(what), data_of(value), on_gpu=is_cupy(reference))
     if is_array(value):
         return value
     return full(np.empty(0) if reference is None else reference, (), value, dtypes.FLOAT64)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..array_ops import structure
-from ..autograd.op_launchers import Kernels
+from ..autograd.op_launchers import Launchers
 from ..autograd.tape import GradientTape, record, unwrap
 from ..autograd.traced import Traced, data_of, traced, wrap
 from ..dispatch.arrays import device_context, full, is_array, namespace
@@ -43,7 +43,7 @@ class _Tensors:
             return traced(self._cls, namespace(self._neighbour).arange(count))
 
     def reshape(self, x: Any, shape: Sequence[int]) -> Any:
-        return structure.reshape(x, shape)
+        return x if x.shape == tuple(shape) else structure.reshape(x, shape)
 
     def broadcast_to(self, x: Any, shape: Shape) -> Any:
         return structure.broadcast_to(x, shape)
@@ -64,7 +64,7 @@ class _Tensors:
 
 
 def _recomputation(
-    cls: type[Traced], kernels: Kernels, operands: Sequence[Any], params: Sequence[Any], options: Options
+    cls: type[Traced], kernels: Launchers, operands: Sequence[Any], params: Sequence[Any], options: Options
 ) -> Recomputation:
     plain, numbers, options = kernels.backward.plain([*map(data_of, operands)], params, options)
     space = Space(kernels.spec.backward, plain, options)
@@ -77,7 +77,7 @@ def _recomputation(
 
 
 def record_backward(
-    cls: Any, kernels: Kernels, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any
+    cls: Any, kernels: Launchers, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any
 ) -> Any:
     """Runs an op's backward on Tensors, and records it on the open tapes."""
     name = f"{kernels.spec.op.name}_backward"
@@ -99,12 +99,12 @@ def record_backward(
         ]
         with GradientTape() as tape:
             call = _recomputation(cls, kernels, inputs, params, options)
-            total = call.number(0)
+            seeds = []
             for place, grad in zip(places, incoming if len(places) > 1 else [incoming], strict=True):
                 if grad is not None:
                     weight = call.aligned(wrap(cls, grad), kernels.spec.backward.differentiated[place])
-                    total = total + (call.whole(kernels.spec.gradients[place](call)) * weight).sum()
-        found = dict(zip(map(id, sources), tape.gradient(total, sources), strict=True))
+                    seeds.append((call.whole(kernels.spec.gradients[place](call)), call.whole(weight)))
+        found = dict(zip(map(id, sources), tape._gradients(seeds, sources), strict=True))
         parts = [found.get(id(value)) for value in inputs]
         return parts if recorded else list(map(data_of, parts))
 

@@ -54,7 +54,7 @@ class Recomputation:
         if self._xp.is_array(value):
             return self.aligned(self._xp.as_real(value), slot)
         if value is None and read.kind is Kind.COUNT:
-            return self.number(math.prod(self._space.unreduced(read.per_row).shape))
+            return self.number(math.prod(self._space.unreduced().shape))
         return self.number((read.default or 0) if value is None else value)
 
     def aligned(self, x: Value, slot: int) -> Value:

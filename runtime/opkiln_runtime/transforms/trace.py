@@ -13,7 +13,7 @@ from ..autograd.traced import Traced, any_tensor, data_of, is_recording, traced
 from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import full, is_array, is_cupy
 from ..spec import dtypes
-from ..spec.description import Input, kind_of
+from ..spec.description import Read, kind_of
 from ..spec.hints import Operand, Tree
 from ..tensor import in_place
 from ..tensor.base import TensorBase
@@ -90,7 +90,7 @@ class Trace:
         if isinstance(leaf, Traced):
             source = structure.identity(leaf)
         else:
-            source = self.cls(plain_operand(self.op, Input("an argument in argnums"), leaf))
+            source = self.cls(plain_operand(self.op, Read("an argument in argnums"), leaf))
         if not dtypes.is_float(source.dtype):
             raise TypeError(
                 f"{self.op}: an argument in argnums must be {dtypes.FLOAT_NAMES}, got dtype {source.dtype}"

@@ -1,75 +1,212 @@
 """An op's Python module: its functions, its tape shim, and its description for the runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from ..graph.analysis import Analysis, Program, UpdateAnalysis, UpdateVariant, Variant
+from ..graph.analysis import Analysis, Variant
 from ..graph.nodes import Node
-from ..schema.model import Formula, Input, Param
-from . import python
+from ..graph.updates import UpdateAnalysis, UpdateVariant
+from ..schema.model import Axis, Formula, Input, Param
+from . import python, tables
+from .python import Function
 from .signature import Signature, Words, param_argument
-from .text import literal, pack, render
+from .sizes import Sizes
+from .text import call, docstring, lines, literal, pack, render
 
 
 def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, str]:
     op, signature = analysis.op, Signature(analysis)
-    functions = [_gradient_functions(variant, signature.floats) for variant in analysis.variants]
-    definitions = [function for _, written in functions for function in written]
+    functions, launchers = _launchers(analysis)
+    values = {**_calls(analysis, signature), **_shim(analysis, signature)}
+    words = signature.words
+    imports = [
+        *(["import opkiln as _opkiln"] if any("_opkiln" in f.body[0] for f in functions) else []),
+        "import opkiln_runtime as _rt",
+        f"from {'opkiln._tensor' if builtin else 'opkiln'} import {words.imported('Tensor')}",
+        f"from opkiln_runtime import {words.imported('ArrayT')}",
+    ]
     text = render(
         "op.py",
         header=header,
-        builtin=builtin,
-        analysis=analysis,
-        op=op,
+        name=op.name,
         sig=signature,
-        w=signature.words,
-        summary=op.doc or f"The op ``{op.name}``.",
-        formula=formula_lines("Formula", op.formula),
-        inputs=[_describe_input(item) for item in op.inputs],
-        detached=_is_detached(analysis),
-        results=[
-            f"_rt.Result({literal(name)}{', per_row=True' * per_row})"
-            for name, per_row in zip(op.outputs or ["result"], analysis.per_row, strict=True)
-        ],
-        numbers=[param.name for param in op.params if not param.choices],
-        kernels=_selector(op.params),
-        variants=[
-            (_key(variant), [*_entries(variant.programs), *_extras(variant), f"gradients={pack(names)}"])
-            for variant, (names, _) in zip(analysis.variants, functions, strict=True)
-        ],
-        functions=definitions,
-        uses_ops=any("_opkiln" in line for function in definitions for line in function.body),
-        counts=any("count" in variant.programs for variant in analysis.variants),
-        statistics=any(variant.statistics for variant in analysis.variants),
-        saved=[_saved(analysis, item) for item in analysis.float_inputs],
-        forwarded=forwarded(analysis),
+        Tensor=words["Tensor"],
+        doc=docstring(4, op.doc or f"The op ``{op.name}``.", formula_lines("Formula", op.formula)),
+        backward_doc=_backward_doc(op.name, signature.floats),
+        functions=functions,
+        limits=_limits(op.name, op.params),
+        op_description=tables.describe_op(analysis),
+        tables=tables.shared_tables(analysis),
+        launchers=launchers,
+        imports=words.preamble("E741, E743", imports),
+        **values,
     )
     return {f"_ops/{op.name}.py": text}
 
 
+def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
+    """The parts of the template that its functions share."""
+    op = analysis.op
+    names, grads = [item.name for item in op.inputs], _grads(analysis)
+    params = pack(param.name for param in op.params if not param.choices)
+    kernels = "_KERNELS" + choice_subscript(op.params)
+    options = "".join(f", {option.by_keyword}" for option in signature.options)
+    options += f", sizes={pack(analysis.size_params)}" if analysis.size_params else ""
+    seed = ["*_seed"] if analysis.is_random else []
+    prepare = [f'_seed = _rt.seed_operands("{op.name}", seed)'] if seed else []
+    if _counts(analysis):
+        prepare.append(f"_count = {kernels}.count({pack(names + seed)}, {params}{options})")
+    return {
+        "kernels": kernels,
+        "params": params,
+        "options": options,
+        "wanted": ", wanted=wanted" if len(signature.floats) > 1 else "",
+        "check_limits": lines(f"_check_{param.name}({param.name})" for param in op.params if param.limit),
+        "check_grads": f"{op.grad_name} = _OP.check_grads({op.grad_name})" if op.outputs else "",
+        "choose_seed": "seed = _rt.fresh_seed() if seed is None else seed" if seed else "",
+        "prepare": lines(prepare),
+        "operands": pack(names + _extras(analysis)),
+        "backward_operands": pack(names + grads + _extras(analysis)),
+        "inputs_have_tensor": _any_tensor(names, signature.words),
+        "operands_have_tensor": _any_tensor(names + grads, signature.words),
+        "shim_arguments": ", ".join([*names, *(item.name for item in signature.keywords), "out"]),
+        "run_saving": f"_result, _statistics = {kernels}.forward_saving(_operands, {params}{options})"
+        if _has_statistics(analysis)
+        else f"_result = {kernels}.forward.run(_operands, {params}, out{options})",
+    }
+
+
+def _shim(analysis: Analysis, signature: Signature) -> dict[str, object]:
+    """The parts of the template that record a call."""
+    op, floats = analysis.op, signature.floats
+    names, grads = [item.name for item in op.inputs], _grads(analysis)
+    indices = [name for name in names if name not in floats]
+    mutable = [param.name for param in op.params if not param.choices]
+    mutable += ["axis"] if analysis.axis in (Axis.ONE, Axis.ANY) else []
+    statistics = ["*_statistics"] if _has_statistics(analysis) else []
+    passed = forwarded(analysis)
+    detaches = [dtype and not dtype.has_gradient for dtype in op.result_dtypes]
+    results = [f"_tensors[{index}]{'.detach()' if flag else ''}" for index, flag in enumerate(detaches)]
+    return {
+        "is_detached": _is_detached(analysis),
+        "floats": pack(floats),
+        "snapshot_indices": lines(f"{name} = _rt.snapshot({name})" for name in indices),
+        "freeze_settings": lines(f"{name} = _rt.frozen({name})" for name in mutable),
+        "backward_arguments": ", ".join(
+            f"{n}: _rt.Dynamic" for n in [op.grad_name, "wanted", *floats, *indices]
+        ),
+        "grad_has_tensor": _any_tensor(grads, signature.words),
+        "saved_operands": (statistics or _counts(analysis))
+        and pack(names + grads + _extras(analysis) + statistics),
+        "backward_call": ", ".join([*names, op.grad_name, *(item.by_keyword for item in signature.keywords)]),
+        "saved": ", ".join([*(_saved(analysis, item) for item in analysis.float_inputs), *indices]),
+        "backward": f"_rt.forwarding(_backward, {pack(map(str, passed))})" if passed else "_backward",
+        "assign_results": "_tensors = " if any(detaches) else "return ",
+        "return_results": f"return {pack(results)}" if any(detaches) else "",
+    }
+
+
+def _grads(analysis: Analysis) -> list[str]:
+    return [f"*{analysis.op.grad_name}" if analysis.op.outputs else analysis.op.grad_name]
+
+
+def _extras(analysis: Analysis) -> list[str]:
+    """The operands after the inputs and the gradients."""
+    count = ["_count" if _counts(analysis) else "None"] if analysis.op.loss else []
+    return [*count, "*_seed"] if analysis.is_random else count
+
+
+def _counts(analysis: Analysis) -> bool:
+    return any("count" in variant.programs for variant in analysis.variants)
+
+
+def _has_statistics(analysis: Analysis) -> bool:
+    return any(variant.statistics for variant in analysis.variants)
+
+
+def _any_tensor(names: Sequence[str], words: Words) -> str:
+    """For one or two names, `isinstance` saves a call on every op."""
+    if len(names) > 2 or len("".join(names)) >= 40 or words.hides("isinstance") or names[-1].startswith("*"):
+        return f"_rt.any_tensor({', '.join(names)})"
+    return " or ".join(f"isinstance({name}, {words['Tensor']})" for name in names)
+
+
+def _backward_doc(name: str, floats: Sequence[str]) -> str:
+    summary = f"``{name}`` in {', '.join(floats)}, given the gradient of its result."
+    if len(floats) == 1:
+        return docstring(4, f"The gradient of {summary}")
+    return docstring(
+        4,
+        f"The gradients of {summary}",
+        "One that is not ``wanted`` is None and is not computed. So is that of an absent input, a number or "
+        "an integer array.",
+    )
+
+
+def _launchers(analysis: Analysis) -> tuple[list[Function], str]:
+    """The functions that the op's description refers to, and the expression for its launchers."""
+    op, functions, by_choice = analysis.op, [], {}
+    for variant in analysis.variants:
+        sizes = Sizes(variant) if analysis.has_parts else None
+        writer = python.GradientWriter(variant, sizes)
+        names: dict[Node, str] = {}  # equal gradients share a function
+        for item, gradient in zip(analysis.float_inputs, variant.gradients, strict=True):
+            if gradient not in names:
+                names[gradient] = f"_gradient{variant.suffix}_of_{item.name}"
+                writer.gradient(names[gradient], gradient)
+        kernels = [*tables.describe_kernels(analysis, variant, sizes)]
+        gradients = pack(names[gradient] for gradient in variant.gradients)
+        by_choice[_key(variant)] = call("_rt.Launchers", *kernels, gradients=gradients)
+        functions += writer.functions
+        if sizes:
+            lengths = [*(item.name for item in op.inputs if not item.kind.is_per_row), *analysis.size_params]
+            arguments = ["_rows: _rt.Rows", *(f"{name}: _rt.Size" for name in lengths)]
+            functions.append(
+                Function(f"_measure{variant.suffix}", arguments, sizes.body(lengths), "_rt.Measures")
+            )
+    if switches := [literal(param.name) for param in op.params if param.choices]:
+        return functions, call("_rt.Choices", literal(op.name), pack(switches), by_choice)
+    return functions, by_choice["()"]
+
+
 def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str]:
-    optimizer = analysis.optimizer
-    words = Words([optimizer.name, *(param.name for param in optimizer.params)])
-    arguments = [param_argument(param, words) for param in optimizer.params]
-    numbers = ["step", *(param.name for param in optimizer.params if not param.choices)]
+    optimizer, params = analysis.optimizer, analysis.optimizer.params
+    words = Words([optimizer.name, *(param.name for param in params)])
+    numbers = ["step", *(param.name for param in params if not param.choices)]
+    typed = [f"{name}: _rt.Dynamic" for name in numbers]
+    variants = {
+        _key(v): pack(
+            [tables.describe_entry(v.programs["update"]), str(len(v.scalars)), f"_scalars{v.suffix}"]
+        )
+        for v in analysis.variants
+    }
+    arguments = ["self", "params: _rt.Tree", *(str(param_argument(param, words)) for param in params)]
     text = render(
         "optimizer.py",
         header=header,
-        optimizer=optimizer,
-        w=words,
-        summary=optimizer.doc or f"The optimiser ``{optimizer.name}``.",
-        formula=formula_lines("Update", optimizer.update),
-        arguments=arguments,
-        numbers=numbers,
-        variants=[
-            (
-                v.suffix,
-                _key(v),
-                *_entries(v.programs),
-                len(v.scalars),
-                python.scalars(v.scalars, v.names, numbers),
-            )
+        name=optimizer.name,
+        doc=docstring(
+            4,
+            optimizer.doc or f"The optimiser ``{optimizer.name}``.",
+            formula_lines("Update", optimizer.update),
+        ),
+        functions=[
+            Function(f"_scalars{v.suffix}", typed, python.scalars(v.scalars, v.names, numbers))
             for v in analysis.variants
         ],
+        limits=_limits(optimizer.name, params),
+        rule=call(
+            "_rt.Rule",
+            literal(optimizer.name),
+            "__file__",
+            state=[*map(literal, optimizer.state)],
+            numbers=[*map(literal, numbers[1:])],
+            limits={literal(param.name): f"_check_{param.name}" for param in params if param.limit},
+            switches=[literal(param.name) for param in params if param.choices],
+            variants=variants,
+        ),
+        arguments=arguments,
+        settings=[param.name for param in params],
+        imports=words.preamble("E741, E742", ["import opkiln_runtime as _rt"]),
     )
     return {f"_ops/{optimizer.name}.py": text}
 
@@ -80,16 +217,14 @@ def formula_lines(title: str, formula: Formula) -> list[str]:
     return [f"{title}::", "", *(f"    {line}" for line in formula)]
 
 
-def _describe_input(item: Input) -> str:
-    kind = [literal(item.kind)] * (item.kind != "plain")
-    default = [f"default={literal(item.default)}"] * (item.default is not None)
-    broadcast = ["broadcast=False"] * (not item.broadcast)
-    return f"_rt.Input({', '.join([literal(item.name), *kind, *default, *broadcast])})"
+def _limits(owner: str, params: Sequence[Param]) -> Iterator[str]:
+    for name, limit in ((param.name, str(param.limit)) for param in params if param.limit):
+        yield f'_check_{name} = _rt.limit("{owner}", "{name}", {literal(limit)}, lambda {name}: {limit})'
 
 
-def _selector(params: Sequence[Param]) -> str:
+def choice_subscript(params: Sequence[Param]) -> str:
     switches = [param.name for param in params if param.choices]
-    return f"_KERNELS[{', '.join(switches)}]" if switches else "_KERNELS"
+    return f"[{', '.join(switches)}]" if switches else ""
 
 
 def _key(variant: Variant | UpdateVariant) -> str:
@@ -97,37 +232,12 @@ def _key(variant: Variant | UpdateVariant) -> str:
     return choices[0] if len(choices) == 1 else pack(choices)
 
 
-def _entries(programs: Mapping[str, Program]) -> list[str]:
-    return [
-        f"{kind}=_rt.Entry({literal(program.name)}, passes={len(program.schedule.passes)}, "
-        f"keeps={len(program.schedule.kept)}, cost={program.schedule.cost}, "
-        f"terms={program.schedule.terms}, unread={program.unread})"
-        for kind, program in programs.items()
-    ]
-
-
-def _extras(variant: Variant) -> list[str]:
-    return [f"statistics={len(variant.statistics)}"] * bool(variant.statistics)
-
-
-def _gradient_functions(variant: Variant, floats: Sequence[str]) -> tuple[list[str], list[python.Function]]:
-    """The function that gives each gradient, and the functions. Equal gradients share one."""
-    names: dict[Node, str] = {}
-    for name, gradient in zip(floats, variant.gradients, strict=True):
-        names.setdefault(gradient, f"_gradient{variant.suffix}_of_{name}")
-    writer = python.GradientWriter(variant)
-    for node, name in names.items():
-        writer.gradient(name, node)
-    return [names[gradient] for gradient in variant.gradients], writer.functions
-
-
 def saved_for(analysis: Analysis, item: Input) -> list[int]:
-    """The places of the gradients for whose sake a tape keeps this input."""
-    counts = any("count" in variant.programs for variant in analysis.variants)
+    """The indices of the gradients for whose sake a tape keeps this input."""
     return [
-        place
-        for place in range(len(analysis.float_inputs))
-        if counts or any(item.name in variant.reads[place] for variant in analysis.variants)
+        index
+        for index in range(len(analysis.float_inputs))
+        if _counts(analysis) or any(item.name in variant.reads[index] for variant in analysis.variants)
     ]
 
 
@@ -137,19 +247,22 @@ def _saved(analysis: Analysis, item: Input) -> str:
     if len(readers) == len(analysis.float_inputs):
         return item.name
     outline = f"_rt.like({item.name})"
-    needed = " or ".join(f"_keys[{place}]" for place in readers)
+    needed = " or ".join(f"_keys[{index}]" for index in readers)
     return f"{item.name} if {needed} else {outline}" if readers else outline
 
 
 def _is_detached(analysis: Analysis) -> bool:
-    """Whether the op cuts the gradient off. Zeros would turn an infinite slope beneath it into NaN."""
+    """Whether no result has a gradient. The tape then detaches it, since 0 * inf would give NaN."""
+    op = analysis.op
+    if all(dtype and not dtype.has_gradient for dtype in op.result_dtypes):
+        return True
     results = (result for variant in analysis.variants for result in variant.results)
-    return not (analysis.op.backward or analysis.op.loss) and all(r.op == "stop_gradient" for r in results)
+    return not (op.backward or op.loss) and all(result.op == "stop_gradient" for result in results)
 
 
-def forwarded(analysis: Analysis) -> list[str]:
-    """The places of the gradients that are the incoming gradient itself."""
+def forwarded(analysis: Analysis) -> list[int]:
+    """The indices of the gradients that are the incoming gradient itself."""
     if analysis.op.outputs or analysis.op.loss or analysis.axis:
         return []
-    places = range(len(analysis.float_inputs))
-    return [str(place) for place in places if all(v.gradients[place].op == "grad" for v in analysis.variants)]
+    indices = range(len(analysis.float_inputs))
+    return [index for index in indices if all(v.gradients[index].op == "grad" for v in analysis.variants)]

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..graph.analysis import Program
-from ..graph.nodes import FACTS, Level, Node, walk
+from ..graph.nodes import DType, Node, is_query
 from ..graph.passes import Pass
-from .parts import Part, split
+from ..graph.programs import Program
+from .outlining import Chunk, split
 from .printer import ARITHMETIC, BITWISE, Assignment, Printer, Syntax, Text
 from .text import render
 
@@ -21,35 +21,38 @@ def _constant(value: float | bool) -> Text:
     return Text(f"num({'NOT_A_NUMBER' if math.isnan(value) else repr(value).replace('inf', 'INF')})")
 
 
+def _call(node: Node, args: list[str]) -> str:
+    if node.op == "exact" and node.args[0].op == "const":
+        return f"exact_{args[0]}"
+    if node.op == "draw":
+        args = [*args, str(node.value)]
+    return f"{node.op}({', '.join(args)})"
+
+
 # The underscore keeps an author's `float` or `linux` from meaning something else to the compiler.
-_SYNTAX = Syntax(
-    infix=ARITHMETIC | BITWISE,
-    prefix={"neg": "-", "not": "!"},
-    constant=_constant,
-    call=lambda node, args: f"{node.op}({', '.join(args)})",
-    variable="{}_",
-)
+_SYNTAX = Syntax(ARITHMETIC | BITWISE, {"neg": "-", "not": "!"}, _constant, _call, variable="{}_")
+_TYPES = {DType.BOOL: "B", DType.REAL: "F", DType.WHOLE: "F", DType.EXACT: "Exact", DType.BITS: "auto"}
+
+_Code = list[Assignment | Chunk]
 
 
 @dataclass(frozen=True)
 class _Loop:
-    before: list[Assignment | Part]
-    lines: list[Assignment | Part]
-    keeps: list[tuple[int, str]]
-    reducers: list[str]  # empty in the pass that stores
-    terms: list[str]
-    stores: list[tuple[int, str]]
-    table: tuple[int, int] | None  # the place of its key, and the number of its values
+    before: _Code
+    opening: str  # up to the lambda
+    code: _Code
+    endings: list[str]  # the lambda's last statements
+    closing: str
 
 
 @dataclass(frozen=True)
 class _Body:
     name: str
-    operands: list[str]
+    operands: str
+    cursor: str  # the type of a loop's argument
     loops: list[_Loop]
-    after: list[Assignment | Part]
-    checks: list[tuple[int, str]]
-    stores: list[tuple[int, str]]
+    after: _Code
+    endings: list[str]
 
 
 def emit(
@@ -57,7 +60,7 @@ def emit(
 ) -> dict[str, str]:
     values = {"header": header, "formula": list(formula), "kernels": [_Writer(p).body() for p in programs]}
     return {
-        f"_{target}/{name}.{suffix}": render("kernels.cpp", target=target, **values)
+        f"_{target}/{name}.{suffix}": render("kernels.cpp", target=target, types=_TYPES, **values)
         for target, suffix in TARGETS.items()
     }
 
@@ -67,66 +70,85 @@ class _Writer:
         self.program = program
         self.printer = Printer(_SYNTAX, program.names)
         self.known: dict[Node, None] = {}
-        self.part_names = map("part{}".format, itertools.count(1))
-        self.row_loads = {node: f"row.param<{place}>()" for place, node in enumerate(program.params)}
-        self.element_loads: dict[Node, str] = {}
-        for place, node in enumerate(program.reads):
+        self.chunk_names = map("chunk{}".format, itertools.count(1))
+        for node in program.reads:
             self.printer.name(node)
-            self.load(node, f"load<{place}>()")
-        roots = [*(write.node for write in program.writes), *program.checks.values()]
-        for node in walk(roots, set(program.reads)):
-            if node.op in ("width", "position"):
-                self.load(node, f"{node.op}()")
-            elif node.op in FACTS:
-                self.load(node, f"{node.op}<{program.reads.index(node.args[0])}>()")
+        loads = {node: text for node in (*program.reads, *program.nodes) if (text := self.load(node))}
+        self.row_loads = {node: f"row.{text}" for node, text in loads.items() if not node.length}
+        self.element_loads = {node: f"at.{text}" for node, text in loads.items() if node.length}
 
-    def load(self, node: Node, call: str) -> None:
-        if node.level is Level.ELEMENT:
-            self.element_loads[node] = f"at.{call}"
-        else:
-            self.row_loads[node] = f"row.{call}"
+    def load(self, node: Node) -> str | None:
+        """The method that gives a node, if the target has one."""
+        program = self.program
+        if node in program.reads:
+            return f"load<{program.reads.index(node)}>()"
+        if node in program.params:
+            return f"param<{program.params.index(node)}>()"
+        if node.op == "size":
+            return f"size<{program.sizes.index(node)}>()"
+        if node.op in ("width", "position"):
+            return f"{node.op}()"
+        if node.op == "exact" and not node.args[0].args:
+            inner = self.load(node.args[0])
+            return inner and f"exact_{inner}"
+        if is_query(node) and node.op != "access":
+            return f"{node.op}<{program.reads.index(node.args[0])}>()"
+        return None
 
     def body(self) -> _Body:
         program = self.program
-        loops = [self.loop(number, step) for number, step in enumerate(program.schedule.passes, 1)]
+        loops = [self.loop(number, step) for number, step in enumerate(program.schedule.passes)]
         after = self.per_row(program.schedule.after)
-        places, nodes = self.writes(per_row=True)
-        _, texts = self.printer.block([*nodes, *program.checks.values()], self.known)
-        checks = zip(map(program.reads.index, program.checks), texts[len(nodes) :], strict=True)
-        operands = [self.printer.name(node).removesuffix("_") for node in program.reads]
-        operands += [write.name for write in program.writes]
-        return _Body(
-            program.name, operands, loops, after, list(checks), list(zip(places, texts, strict=False))
-        )
+        slots = {slot: w.node for slot, w in enumerate(program.writes, len(program.reads)) if not w.length}
+        _, texts = self.printer.block([*program.checks.values(), *slots.values()], self.known)
+        calls = [f"require<{program.reads.index(index)}>" for index in program.checks]
+        calls += [f"store<{slot}>" for slot in slots]
+        endings = [f"row.{call}({text});" for call, text in zip(calls, texts, strict=True)]
+        storing = [number for number, step in enumerate(program.schedule.passes) if step.stores]
+        if program.has_parts and storing:
+            endings.insert(0, f"row.map_parts<{storing[0]}>({', '.join(f'pass{n + 1}' for n in storing)});")
+        names = [self.printer.name(node).removesuffix("_") for node in program.reads]
+        names += [write.name for write in program.writes]
+        operands = ", ".join(f"{slot} {name}" for slot, name in enumerate(names))
+        return _Body(program.name, operands, "Part" if program.has_parts else "At", loops, after, endings)
 
-    def writes(self, per_row: bool) -> tuple[list[int], list[Node]]:
-        numbered = enumerate(self.program.writes, len(self.program.reads))
-        chosen = {place: write.node for place, write in numbered if write.per_row == per_row}
-        return list(chosen), list(chosen.values())
-
-    def per_row(self, nodes: Sequence[Node]) -> list[Assignment | Part]:
+    def per_row(self, nodes: Sequence[Node]) -> _Code:
         loads = {node: text for node, text in self.row_loads.items() if node not in self.known}
         lines, _ = self.printer.block(nodes, self.known, loads, named=nodes)
-        code = split(lines, (line.name for line in lines if line.node in nodes), self.part_names)
+        code = split(lines, (line.name for line in lines if line.node in nodes), self.chunk_names)
         self.known |= dict.fromkeys(line.node for line in code if isinstance(line, Assignment))
         return code
 
     def loop(self, number: int, step: Pass) -> _Loop:
-        before = self.per_row(step.before)
-        places, roots = (
-            ([], [node.args[0] for node in step.reductions]) if step.reductions else self.writes(False)
-        )
-        slot = self.program.schedule.kept.index
-        wrappers = {node: f"at.recall<{slot(node)}>({{}})" for node in step.recalls}
-        table = None
-        if self.program.table:
-            key, values = self.program.table
-            table = self.program.reads.index(key), len(values)
-            wrappers |= {node: f"at.look_up<{place}>({{}})" for place, node in enumerate(values)}
-        lines, texts = self.printer.block(roots, self.known, self.element_loads, step.keeps, wrappers)
-        self.row_loads |= {node: f"pass{number}[{place}]" for place, node in enumerate(step.reductions)}
-        keeps = [(slot(node), self.printer.name(node)) for node in step.keeps]
-        reducers = [node.op.title() for node in step.reductions]
-        loads = [line for line in lines if line.node in self.element_loads]
-        code = [*loads, *split(lines[len(loads) :], [*texts, *(name for _, name in keeps)], self.part_names)]
-        return _Loop(before, code, keeps, reducers, texts, list(zip(places, texts, strict=False)), table)
+        program, name = self.program, f"pass{number + 1}"
+        before, slots, loads = self.per_row(step.before), program.stored_slots(step), self.element_loads
+        if program.has_parts:  # the loop knows its loads and stores by their order
+            accesses = program.accesses(step)
+            loads = {n: f"at.{'load' if n.op == 'access' else n.op}<{k}>()" for k, n in enumerate(accesses)}
+            slots = [*range(len(accesses), len(accesses) + len(slots))]
+            self.printer.hint({node: node.args[0].value for node in accesses if node.args})
+        kept = program.schedule.kept.index
+        wrappers = {node: f"at.recall<{kept(node)}>({{}})" for node in step.recalls}
+        if program.table:
+            wrappers |= {node: f"at.look_up<{k}>({{}})" for k, node in enumerate(program.table.values)}
+        lines, texts = self.printer.block(program.roots(step), self.known, loads, step.keeps, wrappers)
+        self.row_loads |= {node: f"{name}[{index}]" for index, node in enumerate(step.reductions)}
+
+        keeps = {kept(node): self.printer.name(node) for node in step.keeps}
+        count = sum(line.node in loads for line in lines)
+        code = [*lines[:count], *split(lines[count:], [*texts, *keeps.values()], self.chunk_names)]
+        endings = [f"at.keep<{index}>({variable});" for index, variable in keeps.items()]
+        if step.reductions:
+            reducers = ", ".join(str(node.op).title() for node in step.reductions)
+            method = f"reduce_part<{number}, {reducers}>" if program.has_parts else f"reduce<{reducers}>"
+            endings.append(f"return terms({', '.join(texts)});")
+            return _Loop(before, f"const auto {name} = row.{method}(", code, endings, ")")
+        endings += [f"at.store<{slot}>({text});" for slot, text in zip(slots, texts, strict=True)]
+        if program.has_parts:
+            return _Loop(before, f"const auto {name} = ", code, endings, "")
+        if program.table:
+            key, values = program.table
+            return _Loop(
+                before, f"row.map_with_table<{program.reads.index(key)}, {len(values)}>(", code, endings, ")"
+            )
+        return _Loop(before, "row.map(", code, endings, ")")

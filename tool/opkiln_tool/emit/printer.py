@@ -71,6 +71,10 @@ class Printer:
             self.names[node] = self.fresh(hint)
         return self.names[node]
 
+    def hint(self, names: Mapping[Node, str]) -> None:
+        """Names for the nodes that the author did not name."""
+        self.hints = {**names, **self.hints}
+
     def fresh(self, hint: str | None) -> str:
         while True:
             self.tried[hint] += 1

@@ -7,13 +7,13 @@ from ..graph.analysis import Variant
 from ..graph.derive import Written
 from ..graph.limits import take_limits
 from ..graph.liveness import differentiable
-from ..graph.nodes import FACTS, REDUCTIONS, Level, Node, walk
+from ..graph.nodes import REDUCTIONS, Node, is_query, walk
 from .printer import ARITHMETIC, BITWISE, Assignment, Binding, Printer, Syntax, Text
-from .text import listing, literal
+from .sizes import Sizes
+from .text import literal
 
 # Without **, which for two numbers may raise or give a complex result.
 _OPERATORS = ARITHMETIC | BITWISE | {"div": ("/", Binding.PRODUCT)}
-_SHAPES = {Level.ROW: "per_row", Level.ELEMENT: "whole"}
 AMBIGUOUS = frozenset("lIO")  # linters refuse these as names
 
 
@@ -35,36 +35,37 @@ def scalars(roots: Sequence[Node], names: Mapping[Node, str], arguments: Sequenc
     leaves = {node: node.value for node in walk(roots) if isinstance(node.value, str)}
     printer = Printer(_syntax(call), names, {*arguments, *AMBIGUOUS}, dict(leaves))
     lines, texts = printer.block(roots, leaves, named=roots)
-    return _body(lines, "return [", texts, "]")
+    return _body(lines, f"[{', '.join(texts)}]")
 
 
-def _body(lines: Sequence[Assignment], head: str, items: Sequence[str], tail: str) -> list[str]:
-    ending = [line[4:] for line in listing(4, head, items, tail).split("\n")] if tail else [head + items[0]]
-    return [*(f"{line.name} = {line.text}" for line in lines), *ending]
+def _body(lines: Sequence[Assignment], result: str) -> list[str]:
+    return [*(f"{line.name} = {line.text}" for line in lines), f"return {result}"]
 
 
 class Function(NamedTuple):
     name: str
     arguments: list[str]
     body: list[str]
+    result: str = "_rt.Dynamic"
 
 
 class GradientWriter:
-    """Writes a variant's gradients as functions of `_call`, from ops that a tape can differentiate."""
+    """Writes a variant's gradients as functions of a `Recomputation`, from ops that have gradients."""
 
-    def __init__(self, variant: Variant) -> None:
-        self.variant = variant
+    def __init__(self, variant: Variant, sizes: Sizes | None) -> None:
+        self.variant, self._sizes = variant, sizes
         self.functions: list[Function] = []
         self._written: dict[Written, str] = {}
 
     def gradient(self, name: str, root: Node) -> None:
         lines, texts = self._block([differentiable(root)], self._printer(), ())
-        self._define(name, [], _body(lines, "return ", texts, ""))
+        self._define(name, [], _body(lines, texts[0]))
 
-    def _define(self, name: str, arguments: list[str], body: list[str]) -> None:
+    def _define(self, name: str, arguments: Sequence[str], body: list[str]) -> None:
         if any("_ops." in line for line in body):
             body = ["_ops = _call.ops(_opkiln)", *body]
-        self.functions.append(Function(name, arguments, body))
+        typed = ["_call: _rt.Recomputation", *(f"{argument}: _rt.Dynamic" for argument in arguments)]
+        self.functions.append(Function(name, typed, body))
 
     def _printer(self) -> Printer:
         return Printer(_syntax(self._call), self.variant.names, set(AMBIGUOUS))
@@ -74,28 +75,54 @@ class GradientWriter:
     ) -> tuple[list[Assignment], list[str]]:
         return printer.block(roots, known, {node: text for node in walk(roots) if (text := self._load(node))})
 
-    def _call(self, node: Node, args: list[str]) -> str:
-        numbers = [place for place, arg in enumerate(node.args) if not arg.is_condition]
-        if node.op == "written":
-            value = f"_call.{_SHAPES[node.level]}({args[0]})"
-            return f"_call.written({', '.join([self._written_function(node.value), value, *args[1:]])})"
-        if node.op == "stop_gradient":  # the op would hand zeros on, for an infinite slope to spoil
-            return f"_call.detached({args[0]})"
-        if all(node.args[place].op == "const" for place in numbers):  # alone, they would be taken as float64
-            args[numbers[0]] = f"_call.number({args[numbers[0]]})"
-        return f"{'_call' if node.op in REDUCTIONS else '_ops'}.{node.op}({', '.join(args)})"
+    def _method(self, name: str, *args: object, length: Node | None = None) -> str:
+        """A call on the `Recomputation`. It needs a length only if the op has several."""
+        more = [f"length={self._sizes.index(length)}"] if self._sizes and length else []
+        return f"_call.{name}({', '.join([*map(str, args), *more])})"
 
-    def _load(self, node: Node) -> str | None:
+    def _spread(self, text: str, length: Node | None) -> str:
+        return self._method("whole" if length else "per_row", text, length=length)
+
+    def _call(self, node: Node, args: list[str]) -> str:
+        sizes = self._sizes
+        if node.op == "written":
+            function = self._written_function(node.value)
+            return self._method("written", function, self._spread(args[0], node.length), *args[1:])
+        if node.op == "stop_gradient":  # detach, since the op's gradient of 0 times inf would give NaN
+            return self._method("detached", *args)
+        if node.op in ("exact", "whole"):
+            return self._method("exact", *args) if node.op == "exact" else f"({args[0]})"
+        if sizes and node.op in ("take", "put"):
+            return self._method(str(node.op), *args, sizes.window(node.value))
+        if sizes and node.op == "join":
+            pairs = zip(args, node.value, strict=True)
+            return f"({' + '.join(self._method('put', arg, sizes.window(window)) for arg, window in pairs)})"
+        if sizes and node.op == "fold":
+            return self._method("fold", *args, *map(sizes.index, node.value))
+        numbers = [index for index, arg in enumerate(node.args) if not arg.is_condition]
+        if all(node.args[index].op == "const" for index in numbers):  # alone, they would be taken as float64
+            args[numbers[0]] = f"_call.number({args[numbers[0]]})"
+        if node.op in REDUCTIONS:
+            return self._method(str(node.op), *args, length=node.value)
+        return f"_ops.{node.op}({', '.join(args)})"
+
+    def _load(self, node: Node, *options: str) -> str | None:
         backward = self.variant.programs["backward"]
-        if node.op in FACTS:
-            return f"_call.{node.op}({backward.reads.index(node.args[0])})"
+        if node.op == "exact":
+            return self._load(node.args[0], "exact=True") if is_query(node) else None
+        if is_query(node):
+            return self._method(str(node.op), backward.reads.index(node.args[0]), length=node.value)
         if node.args or node.op in ("const", "truth", "argument"):
             return None
         if node in backward.reads:
-            return f"_call.operand({backward.reads.index(node)})"
-        return (
-            f"_call.param({backward.params.index(node)})" if node in backward.params else f"_call.{node.op}()"
-        )
+            return self._method("operand", backward.reads.index(node), *options)
+        if node in backward.params:
+            return self._method("param", backward.params.index(node), *options)
+        if node.op == "random":
+            return self._method("random", node.value, length=node.length)
+        if node.op == "position":
+            return self._method("position", *options, length=node.length)
+        return self._method("width", *options, length=node.value if node.op == "size" else None)
 
     def _written_function(self, written: Written) -> str:
         """The name of the function that gives the gradients of an inlined op with a written backward."""
@@ -103,10 +130,15 @@ class GradientWriter:
             name = self._written[written] = f"_written{self.variant.suffix}_{len(self._written) + 1}"
             printer, leaves = self._printer(), [written.grad, *written.arguments]
             arguments = [printer.name(node) for node in leaves]
-            formulas = [formula for formula in written.formulas if formula]
-            limited = take_limits(formulas)
-            lines, texts = self._block([differentiable(limited[node]) for node in formulas], printer, leaves)
-            parts = (f"_call.{_SHAPES[written.level]}({text})" for text in texts)
-            items = [next(parts) if formula else "None" for formula in written.formulas]
-            self._define(name, arguments, _body(lines, "return [", items, "]"))
+            formulas = {index: formula for index, formula in enumerate(written.formulas) if formula}
+            limited = take_limits([*formulas.values()])
+            lines, texts = self._block(
+                [differentiable(limited[f]) for f in formulas.values()], printer, leaves
+            )
+            parts = {
+                index: self._spread(text, written.length(index))
+                for index, text in zip(formulas, texts, strict=True)
+            }
+            items = [parts.get(index, "None") for index in range(len(written.formulas))]
+            self._define(name, arguments, _body(lines, f"[{', '.join(items)}]"))
         return self._written[written]

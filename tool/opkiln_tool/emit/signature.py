@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..graph.analysis import Analysis
-from ..schema.model import Input, Param
+from ..schema.model import Axis, Input, InputKind, Param
 from .python import AMBIGUOUS
 from .text import literal
 
@@ -29,6 +29,12 @@ class Words:
         self.needs_builtins |= word in self._BUILTINS
         return f"_builtins.{word}" if word in self._BUILTINS else f"_{word}"
 
+    def preamble(self, ambiguous_rules: str, imports: Iterable[str]) -> str:
+        """A module's first lines. Call it last, once every word has been asked for."""
+        noqa = [f"# ruff: noqa: {ambiguous_rules}"] if self.ambiguous else []
+        builtins = ["import builtins as _builtins", ""] if self.needs_builtins else []
+        return "\n".join([*noqa, *builtins, *imports])
+
     def imported(self, *words: str) -> str:
         return ", ".join(word if self[word] == word else f"{word} as {self[word]}" for word in words)
 
@@ -47,11 +53,12 @@ class Argument:
         return f"{self.name}={self.name}"
 
 
-def param_argument(param: Param, words: Words, whole: bool = False) -> Argument:
+def param_argument(param: Param, words: Words, whole: bool = False, is_size: bool = False) -> Argument:
     default = param.default
-    if whole and isinstance(default, float) and default.is_integer():
+    if (whole or is_size) and isinstance(default, float) and default.is_integer():
         default = int(default)
     kind = "float" if not param.choices else "bool" if isinstance(param.choices[0], bool) else "str"
+    kind = "int" if is_size else kind
     return Argument(param.name, words[kind], None if default is None else literal(default))
 
 
@@ -67,25 +74,28 @@ class Signature:
         # A param that a loss compares with its targets is a class index, and reads best as one.
         ignore = op.loss.ignore if op.loss else None
         indices = {node.id for node in ast.walk(ignore.tree) if isinstance(node, ast.Name)} if ignore else ()
-        self.params = [param_argument(param, words, param.name in indices) for param in op.params]
-        self.options = self._options(analysis.axis)
+        sizes = analysis.size_params
+        self.params = [param_argument(p, words, p.name in indices, p.name in sizes) for p in op.params]
+        self.options = self._options(analysis.axis, analysis.has_parts)
         self.settings = [*self.params, *self.options]
+        self.seed = [Argument("seed", f"{words['int']} | None", "None")] if analysis.is_random else []
+        self.keywords = [*self.settings, *self.seed]
         self.result = self._tuple(self.array, len(op.outputs))
         self.gradient = self._tuple(self.array if len(self.floats) == 1 else "_rt.Dynamic", len(self.floats))
 
     def _input(self, item: Input) -> Argument:
         if item.default is not None:
             return Argument(item.name, "_rt.Operand | None", "None")
-        if item.kind != "plain":
+        if item.kind is not InputKind.PLAIN:
             return Argument(item.name, "_rt.Operand")
-        may_be_number = item.broadcast and sum(other.kind == "plain" for other in self.op.inputs) > 1
+        may_be_number = item.broadcast and sum(other.kind is InputKind.PLAIN for other in self.op.inputs) > 1
         return Argument(item.name, f"{self.array} | {self.words['float']}" if may_be_number else self.array)
 
-    def _options(self, axis: str | None) -> list[Argument]:
+    def _options(self, axis: Axis | None, has_parts: bool) -> list[Argument]:
         words, options = self.words, []
-        if axis == "one":
-            options.append(Argument("axis", words["int"], "-1"))
-        if axis == "any":
+        if axis is Axis.ONE:
+            options.append(Argument("axis", words["int"] if has_parts else "_rt.RowAxes", "-1"))
+        if axis is Axis.ANY:
             options += [Argument("axis", "_rt.Axes", "None"), Argument("keepdims", words["bool"], "False")]
         if self.op.dtype_argument:
             options.append(Argument("dtype", "_rt.DTypeLike", "None"))
@@ -103,7 +113,7 @@ class Signature:
     def forward(self) -> list[str]:
         """Params are keyword-only, unless the op has one input."""
         positional = len(self.settings) if len(self.inputs) == 1 else 0
-        keyword_only = [*self.settings[positional:], self._out(len(self.op.outputs))]
+        keyword_only = [*self.keywords[positional:], self._out(len(self.op.outputs))]
         return [*map(str, [*self.inputs, *self.settings[:positional]]), "*", *map(str, keyword_only)]
 
     @property
@@ -114,14 +124,16 @@ class Signature:
     def backward(self) -> list[str]:
         grad = Argument(self.op.grad_name, "_rt.Operands" if self.op.outputs else "_rt.Operand")
         positional = [*(replace(item, default=None) for item in self.inputs), grad]
-        wanted = [Argument("wanted", "_rt.Wanted | None", "None")] * (len(self.floats) > 1)
-        return [*map(str, positional), "*", *map(str, [*self.settings, *wanted, self._out(len(self.floats))])]
+        seed = [Argument("seed", self.words["int"]) for _ in self.seed]
+        wanted = [Argument("wanted", "_rt.Wanted | None", "None")] if len(self.floats) > 1 else []
+        keywords = [*self.settings, *seed, *wanted, self._out(len(self.floats))]
+        return [*map(str, positional), "*", *map(str, keywords)]
 
     @property
     def shim(self) -> list[str]:
         untyped = [Argument(item.name, "_rt.Dynamic") for item in (*self.inputs, self._out(1))]
         return [
             *map(str, untyped[:-1]),
-            *(str(replace(s, default=None)) for s in self.settings),
+            *(str(replace(s, default=None)) for s in self.keywords),
             str(untyped[-1]),
         ]

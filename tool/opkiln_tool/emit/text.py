@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from ..schema.model import Schema
+from .wrapping import WIDTH, wrap_code
 
 if TYPE_CHECKING:
     import jinja2
 
-GENERATOR_VERSION = 1
-WIDTH = 110
+GENERATOR_VERSION = 2
 
 
 @cache
@@ -28,8 +28,12 @@ def _templates() -> "jinja2.Environment":
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.globals.update(listing=listing, pack=pack, docstring=docstring)
-    environment.filters.update(literal=literal, ascii=ascii_line, import_order=_import_order)
+    environment.globals.update(
+        listing=listing, pack=pack, docstring=docstring, generator_version=GENERATOR_VERSION
+    )
+    environment.filters.update(
+        literal=literal, ascii=ascii_line, commas=", ".join, lines=lines, import_order=_import_order
+    )
     return environment
 
 
@@ -39,7 +43,8 @@ def _import_order(names: Iterable[str]) -> list[str]:
 
 
 def render(template: str, **values: Any) -> str:
-    return _templates().get_template(f"{template}.jinja").render(values)
+    text = _templates().get_template(f"{template}.jinja").render(values)
+    return wrap_code(text) if template.endswith(".py") else text
 
 
 def header(schema: Schema, pointer: str, digest: str) -> list[str]:
@@ -68,6 +73,23 @@ def pack(items: Iterable[str]) -> str:
     """A tuple display."""
     words = list(items)
     return f"({words[0]},)" if len(words) == 1 else f"({', '.join(words)})"
+
+
+def lines(statements: Iterable[str]) -> str:
+    """Statements in a function's body, from the second on with their indentation."""
+    return "\n    ".join(statements)
+
+
+def call(function: str, *positional: object, **keywords: object) -> str:
+    """A call. Lists and dicts hold source text, and a keyword whose value is None is left out."""
+
+    def source(value: object) -> str:
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{key}: {item}" for key, item in value.items()) + "}"
+        return f"[{', '.join(value)}]" if isinstance(value, list) else str(value)
+
+    named = (f"{name}={source(value)}" for name, value in keywords.items() if value is not None)
+    return f"{function}({', '.join([*map(source, positional), *named])})"
 
 
 def listing(indent: int, head: str, items: Iterable[str], tail: str = ")") -> str:

@@ -1,9 +1,10 @@
 """A package's `torch` subpackage: a typed function for each op, and a class for each optimiser."""
 
-from ..graph.analysis import Analysis, UpdateAnalysis
-from ..schema.model import Input, Schema
+from ..graph.analysis import Analysis
+from ..graph.updates import UpdateAnalysis
+from ..schema.model import Axis, Input, InputKind, Schema
 from . import torch_released
-from .bindings import formula_lines
+from .bindings import choice_subscript, formula_lines
 from .signature import Argument, Signature, Words, param_argument
 from .text import literal, pack, render
 
@@ -31,19 +32,17 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
     options = _options(analysis, words)
     settings = [*native.params, *options]
     # PyTorch's max and min also return indices when they are given a dim.
-    selects = analysis.axis == "any" and all(v.results[0].op in ("max", "min") for v in analysis.variants)
+    selects = analysis.axis is Axis.ANY and all(v.results[0].op in ("max", "min") for v in analysis.variants)
     selects = selects and "indices" not in (argument.name for argument in (*inputs, *settings))
     positional = len(settings) if len(inputs) == 1 else 0
-    keyword_only = [
-        *settings[positional:],
-        *[Argument("indices", f"{words['bool']} | None", "None")] * selects,
-    ]
+    keyword_only = [*settings[positional:], *native.seed]
+    if selects:
+        keyword_only.append(Argument("indices", f"{words['bool']} | None", "None"))
     arguments = [
         *map(str, [*inputs, *settings[:positional]]),
-        *["*"] * bool(keyword_only),
+        *(["*"] if keyword_only else []),
         *map(str, keyword_only),
     ]
-    switches = [param.name for param in op.params if param.choices]
     text = render(
         "torch_op.py",
         header=header,
@@ -56,11 +55,11 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
         if len(op.outputs) > 1
         else _TENSOR,
         selects=selects,
-        operator=f"_OPERATOR[{', '.join(switches)}]" if switches else "_OPERATOR",
+        operator="_OPERATOR" + choice_subscript(op.params),
         call=[
             pack(item.name for item in op.inputs),
             pack(param.name for param in op.params if not param.choices),
-            *(f"{option.name.removeprefix('_')}={option.name}" for option in options),
+            *(f"{option.name.removeprefix('_')}={option.name}" for option in (*options, *native.seed)),
         ],
         version=literal(digest[:_VERSION_DIGITS]),
         reads=_reads(analysis),
@@ -86,7 +85,11 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
         w=words,
         summary=optimizer.doc or f"The optimiser ``{optimizer.name}``.",
         formula=formula_lines("Update", optimizer.update),
-        arguments=[*settings[:positional], *["*"] * (len(settings) > positional), *settings[positional:]],
+        arguments=[
+            *settings[:positional],
+            *(["*"] if len(settings) > positional else []),
+            *settings[positional:],
+        ],
         settings=[f"{literal(name)}: {name}" for name in names],
         has_betas=has_betas,
     )
@@ -96,18 +99,20 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
 def _input(item: Input, analysis: Analysis, words: Words) -> Argument:
     if item.default is not None:
         return Argument(item.name, f"{_TENSOR} | None", "None")
-    several = sum(other.kind == "plain" for other in analysis.op.inputs) > 1
-    may_be_number = item.kind == "plain" and item.broadcast and several
+    several = sum(other.kind is InputKind.PLAIN for other in analysis.op.inputs) > 1
+    may_be_number = item.kind is InputKind.PLAIN and item.broadcast and several
     return Argument(item.name, f"{_TENSOR} | {words['float']}" if may_be_number else _TENSOR)
 
 
 def _options(analysis: Analysis, words: Words) -> list[Argument]:
     op, options = analysis.op, []
     # With classes or weights, PyTorch may mean other dims than the last, so a call can say which it means.
-    may_differ = any(item.kind in ("index", "weight") for item in op.inputs)
-    if analysis.axis == "one" or (analysis.axis == "last" and may_differ):
+    may_differ = any(item.kind in (InputKind.INDEX, InputKind.WEIGHT) for item in op.inputs)
+    if analysis.axis is Axis.ONE and not analysis.has_parts:
+        options.append(Argument("dim", "_rt.Axes", "None"))
+    elif analysis.axis is Axis.ONE or (analysis.axis is Axis.LAST and may_differ and not analysis.has_parts):
         options.append(Argument("dim", f"{words['int']} | None", "None"))
-    if analysis.axis == "any":
+    if analysis.axis is Axis.ANY:
         taken = "keepdim" in [item.name for item in op.inputs] + [param.name for param in op.params]
         options.append(Argument("dim", "_rt.Axes", "None"))
         options.append(Argument("_keepdim" if taken else "keepdim", words["bool"], "False"))

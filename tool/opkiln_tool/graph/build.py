@@ -1,250 +1,95 @@
-"""Builds a formula's graph: resolves its names, checks its calls and inlines other ops."""
+"""Builds a formula's calls: the language's functions, and other ops, which are inlined."""
 
 from __future__ import annotations
 
 import ast
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import reduce
-from typing import NoReturn
+from dataclasses import replace
 
 from ..schema import limits
-from ..schema.model import Choice, Formula, Input, Line, Op, Param, Schema
-from ..schema.problems import Location, Problem, SchemaError, suggestion
+from ..schema.model import Axis, Input, InputKind, Line, Op, Param
+from ..schema.problems import suggestion
+from . import movement, whole_numbers
 from .derive import written_step
+from .expressions import UNKNOWN, Builder, Expressions, Value, Word, as_wide, choice_value
 from .hints import missing_function
 from .nodes import (
     FALSE,
-    POSITION,
+    PER_ROW,
     REDUCTIONS,
+    UNIFORM,
     WIDTH,
-    Level,
+    ZERO,
+    Axes,
     Node,
+    broadcast,
     const,
     intern,
     leaf,
     make,
-    remake,
-    rewrite,
-    truth,
+    meet,
+    position,
+    reduction,
+    size,
+    substitute,
     where,
 )
 from .primitives import PRIMITIVES
 
-CONSTANTS = {"pi": const(math.pi), "inf": const(math.inf), "width": WIDTH, "position": POSITION}
+# The number of arguments of each function. None is any number from one on.
+_ROW_FUNCTIONS: dict[str, int | None] = dict.fromkeys([*REDUCTIONS, "mean", "argmax", "argmin", "len"], 1)
+_ROW_FUNCTIONS |= {"pick": 2, "split": 2, "interleave": 2, "concat": None}
 ARITIES = {name: len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
-ARITIES |= {"where": 3, "pick": 2, "mean": 1} | dict.fromkeys(REDUCTIONS, 1)
+FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, **_ROW_FUNCTIONS}
 
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
-_OPERATORS |= {ast.Mod: "mod", ast.FloorDiv: "floor_divide"}
-_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
-_UNKNOWN = leaf("param", "?", Level.UNIFORM)  # stands in after an error, so that later ones are found too
 
 
-@dataclass(frozen=True)
-class Word:
-    """A string: a literal, or the value of a param that has `choices`."""
-
-    text: str
-    choices: tuple[Choice, ...] = ()
+def scope_of(builder: Builder, owner: Op | None, values: Mapping[str, Value], length: Node = WIDTH) -> Scope:
+    return Scope(builder, builder.schema, (owner,) if owner else (), dict(values), length)
 
 
-Value = Node | Word | tuple[Node, ...] | None
-
-
-def choice_value(param: Param, choice: Choice) -> Value:
-    return truth(choice) if isinstance(choice, bool) else Word(choice, param.choices)
-
-
-@dataclass
-class Builder:
-    """Builds the formulas of one op or optimiser, and notes what it learns about them on the way."""
-
-    schema: Schema
-    library: Schema  # the built-in ops
-    subject: str
-    problems: list[Problem] = field(default_factory=list)
-    names: dict[Node, str] = field(default_factory=dict)  # what the author called each node
-    inlined: dict[tuple[str, str], Op] = field(default_factory=dict)
-    along_rows: bool = False
-    steps: int = 0
-
-    def scope(self, owner: Op | None, values: Mapping[str, Value]) -> Scope:
-        return Scope(self, self.schema, (owner,) if owner else (), dict(values))
-
-
-@dataclass
-class Scope:
-    """The names that one formula sees. Inputs, params and locals shadow ops, which shadow built-in names."""
-
-    builder: Builder
-    schema: Schema
-    callers: tuple[Op, ...]  # ends with the op whose formula this is
-    values: dict[str, Value]
-    line: Line | None = None
-    assigned: frozenset[str | None] = frozenset()  # by any line of the formula
-    arguments: dict[str, Value] = field(default_factory=dict)  # the values before its first line
-
-    def run(self, formula: Formula) -> Node:
-        """Assigns the formula's locals and gives the value of its last line."""
-        self.assigned = frozenset(line.target for line in formula)
-        self.arguments = dict(self.values)
-        for line in formula:
-            self.line = line
-            value = self.value(line.tree)
-            if line.target:
-                self.values[line.target] = value
-                if isinstance(value, Node) and value.args:
-                    self.builder.names.setdefault(value, line.target)
-        return self.as_number(value, line.tree)
-
-    def result(self, name: str) -> Node:
-        assert self.line
-        return self.as_number(self.values[name], self.line.tree)
-
+class Scope(Expressions):
     def ignored(self, op: Op) -> Node:
         """The condition under which a loss leaves a result out."""
         if not (op.loss and op.loss.ignore):
             return FALSE
         return self.afterwards({}, op.loss.ignore).condition(op.loss.ignore.tree)
 
-    def written_backward(self, op: Op, grad: Value) -> dict[str, Node]:
-        return {name: self.afterwards({op.grad_name: grad}).run(lines) for name, lines in op.backward.items()}
+    def written_backward(self, op: Op, grads: Sequence[Node]) -> dict[str, Node]:
+        incoming = {op.grad_name: tuple(grads) if op.outputs else grads[0]}
+        return {name: self.afterwards(incoming).run(lines)[0] for name, lines in op.backward.items()}
 
     def afterwards(self, more: Mapping[str, Value], line: Line | None = None) -> Scope:
         """What `ignore` and a written backward see: the formula's locals, and the arguments as they came."""
-        return Scope(self.builder, self.schema, self.callers, {**self.values, **self.arguments, **more}, line)
-
-    def locate(self, tree: ast.expr) -> Location:
-        assert self.line
-        return self.line.locate(tree)
-
-    def problem(self, tree: ast.expr, message: str) -> Node:
-        """Notes a mistake, and gives a value to go on with."""
-        subject = self.callers[-1].subject if self.callers else self.builder.subject
-        self.builder.problems.append(Problem(self.locate(tree), subject, message))
-        return _UNKNOWN
-
-    def give_up(self, tree: ast.expr, message: str) -> NoReturn:
-        top = self.callers[0].location if len(self.callers) > 1 else self.locate(tree)
-        raise SchemaError([*self.builder.problems, Problem(top, self.builder.subject, message)])
-
-    def number(self, tree: ast.expr) -> Node:
-        return self.as_number(self.value(tree), tree)
-
-    def as_number(self, value: Value, tree: ast.expr) -> Node:
-        if isinstance(value, Node):
-            return where(value, 1, 0) if value.is_condition else value
-        if isinstance(value, tuple):
-            return self.problem(tree, f"this op has several results: write {ast.unparse(tree)}[0] and so on")
-        if isinstance(value, Word) and value.choices:
-            example = f"{ast.unparse(tree)} == {value.choices[0]!r}"
-            return self.problem(tree, f"expected a number, got a choice; compare it, as in {example}")
-        return self.problem(tree, f"expected a number, got {'None' if value is None else 'a string'}")
-
-    def condition(self, tree: ast.expr) -> Node:
-        value = self.value(tree)
-        if isinstance(value, Node) and value.is_condition:
-            return value
-        return make("ne", self.as_number(value, tree), 0)
-
-    def value(self, tree: ast.expr) -> Value:
-        self.builder.steps += 1
-        if self.builder.steps > limits.INLINED_STEPS:
-            self.give_up(
-                tree, f"the formula has more than {limits.INLINED_STEPS} steps once its calls are inlined"
-            )
-        match tree:
-            case ast.Constant(bool(flag)):
-                return truth(flag)
-            case ast.Constant(str(text)):
-                return Word(text)
-            case ast.Constant(int(number) | float(number)):
-                return const(number)
-            case ast.Constant(None):
-                return None
-            case ast.Name(name):
-                return self.name(tree, name)
-            case ast.UnaryOp(ast.Not(), operand):
-                return ~self.condition(operand)
-            case ast.UnaryOp(sign, operand):
-                return -self.number(operand) if isinstance(sign, ast.USub) else self.number(operand)
-            case ast.BinOp(left, operator, right):
-                return _as_wide(_OPERATORS[type(operator)], self.number(left), self.number(right))
-            case ast.BoolOp(operator, operands):
-                join = Node.__and__ if isinstance(operator, ast.And) else Node.__or__
-                return reduce(join, map(self.condition, operands))
-            case ast.Compare(left, operators, rights):
-                sides = [(side, self.value(side)) for side in (left, *rights)]
-                return reduce(Node.__and__, map(self.compare, operators, sides, sides[1:]))
-            case ast.IfExp(test, taken, otherwise):
-                return _as_wide("where", self.condition(test), self.number(taken), self.number(otherwise))
-            case ast.Subscript(whole, ast.Constant(int(place))):
-                parts = self.value(whole)
-                if isinstance(parts, tuple) and place < len(parts):
-                    return parts[place]
-                return self.problem(
-                    tree, "only the gradient of an op with that many results takes this index"
-                )
-            case ast.Call(ast.Name(name)):
-                return self.call(tree, name)
-        return self.problem(tree, f"a formula cannot say {ast.unparse(tree)}")
-
-    def name(self, tree: ast.expr, name: str) -> Value:
-        if name in self.values:
-            return self.values[name]
-        if name in CONSTANTS:
-            self.builder.along_rows |= name in ("width", "position")
-            return CONSTANTS[name]
-        if name in self.assigned:
-            return self.problem(tree, f'"{name}" is used before the line that assigns it')
-        if name in ("grad", "upstream") and self.callers and name not in self.functions():
-            called = self.callers[-1].grad_name
-            return self.problem(tree, f'unknown name "{name}"; a "backward" reads the gradient as "{called}"')
-        if name in self.functions():
-            return self.problem(tree, f'"{name}" is a function: call it, as in {name}(x)')
-        hint = suggestion(name, [*self.values, *CONSTANTS]) or '; is it missing from "inputs" or "params"?'
-        return self.problem(tree, f'unknown name "{name}"{hint}')
-
-    def compare(self, operator: ast.cmpop, *sides: tuple[ast.expr, Value]) -> Node:
-        op = _COMPARISONS[type(operator)]
-        (left, a), (right, b) = sides
-        if a is _UNKNOWN or b is _UNKNOWN:
-            return make(op, _UNKNOWN, 0)
-        if not (isinstance(a, Word) and isinstance(b, Word) and op in ("eq", "ne")):
-            return make(op, self.as_number(a, left), self.as_number(b, right))
-        for tree, word, other in ((left, a, b), (right, b, a)):
-            if other.choices and not word.choices:
-                self.choice(tree, word.text, other.choices)
-        return truth((a.text == b.text) == (op == "eq"))
-
-    def choice(self, tree: ast.expr, choice: object, choices: Sequence[Choice]) -> Choice:
-        if isinstance(choice, str | bool) and choice in choices:
-            return choice
-        hint = suggestion(choice, map(str, choices)) if isinstance(choice, str) else ""
-        self.problem(tree, f"expected one of {', '.join(map(repr, choices))}, got {ast.unparse(tree)}{hint}")
-        return choices[0]
+        return replace(
+            self, values={**self.values, **self.arguments, **more}, line=line, assigned=frozenset()
+        )
 
     def functions(self) -> set[str]:
-        return {*ARITIES, *self.schema.ops, *self.builder.library.ops}
+        return {*FUNCTIONS, *self.schema.ops, *self.builder.library.ops}
 
     def call(self, tree: ast.Call, name: str) -> Value:
         own = bool(self.callers) and self.callers[-1].name == name
-        library = self.builder.library
+        library, count = self.builder.library, len(tree.args)
         if name in self.values:
             return self.bad_call(tree, f'"{name}" is a value here, so it cannot be called; rename it')
         if name in self.schema.ops and not own:
-            return self.inline(tree, self.schema.ops[name], self.schema)
-        if name in ARITIES and len(tree.args) == ARITIES[name] and not tree.keywords:
-            return self.function(name, tree.args)
-        if name in _PAIRWISE and len(tree.args) == 2:
+            return self.inline(tree, self.schema.ops[name], in_library=False)
+        if name in FUNCTIONS and not tree.keywords and FUNCTIONS[name] in (count, None if count else 0):
+            return (
+                self.row_function(name, tree.args)
+                if name in _ROW_FUNCTIONS
+                else self.function(name, tree.args)
+            )
+        if name in _PAIRWISE and count == 2:
             message = f'{name} takes one argument and runs along the row; did you mean "{_PAIRWISE[name]}"?'
         elif name in library.ops and not (own and self.schema.package == library.package):
-            return self.inline(tree, library.ops[name], library)
-        elif name in ARITIES:
-            message = f"{name} takes {ARITIES[name]} arguments by position, got {ast.unparse(tree)}"
+            return self.inline(tree, library.ops[name], in_library=True)
+        elif name in FUNCTIONS:
+            wanted = "one or more" if FUNCTIONS[name] is None else FUNCTIONS[name]
+            message = f"{name} takes {wanted} arguments by position, got {ast.unparse(tree)}"
         elif own:
             message = f'"{name}" calls itself'
         else:
@@ -258,76 +103,132 @@ class Scope:
 
     def function(self, name: str, trees: Sequence[ast.expr]) -> Node:
         if name == "where":
-            return _as_wide("where", self.condition(trees[0]), self.number(trees[1]), self.number(trees[2]))
+            return as_wide("where", self.condition(trees[0]), self.number(trees[1]), self.number(trees[2]))
+        if name == "rand":
+            self.builder.streams += 1
+            return leaf("random", self.builder.streams - 1, Axes(True, self.length))
         if name == "clip":
-            return make("clip", self.number(trees[0]), *map(self.bound, trees[1:], (-math.inf, math.inf)))
-        args = [self.number(tree) for tree in trees]
-        self.builder.along_rows |= name not in PRIMITIVES
-        if name == "mean":
-            return make("sum", args[0]) / WIDTH
-        if name != "pick":
-            return make(name, *args)
-        if args[1] is _UNKNOWN:
-            return _UNKNOWN
-        if args[1].op != "index":
-            return self.problem(trees[1], "pick's second argument must be an input of kind: index")
-        picked = make("sum", where(make("picked", args[1]), args[0], 0))
-        return picked + where(make("in_row", args[1]), 0, math.nan)
+            return make(
+                "clip", self.number(trees[0]), *map(self.clip_bound, trees[1:], (-math.inf, math.inf))
+            )
+        return make(name, *map(self.number, trees))
 
-    def bound(self, tree: ast.expr, absent: float) -> Node:
+    def clip_bound(self, tree: ast.expr, absent: float) -> Node:
         value = self.value(tree)
         return const(absent) if value is None else self.as_number(value, tree)
 
-    def inline(self, tree: ast.Call, op: Op, schema: Schema) -> Node:
-        if places := [place for place, caller in enumerate(self.callers) if caller is op]:
-            cycle = [caller.name for caller in self.callers[places[0] :]]
+    def row_function(self, name: str, trees: Sequence[ast.expr]) -> Value:
+        self.builder.along_rows = True
+        self.builder.moves += name in ("split", "concat", "interleave")
+        first = self.number(trees[0])
+        length = first.length or self.length
+        match name:
+            case "len":
+                return size(movement.length_of(first))
+            case "mean":
+                return reduction("sum", first, length) / size(length)
+            case "argmax" | "argmin":
+                return whole_numbers.first_extreme(name.removeprefix("arg"), first, length)
+            case "pick":
+                return self.pick(first, length, trees[1])
+            case "split":
+                known = len(self.builder.problems)
+                parts = self.count(trees[1], "the number of parts", limits.SPLIT_PARTS)
+                return movement.split(first, parts) if len(self.builder.problems) == known else UNKNOWN
+            case "concat":
+                return movement.concat([first, *map(self.number, trees[1:])])
+            case "interleave":
+                return movement.interleave(first, self.number(trees[1]))
+        return reduction(name, first, length)
+
+    def pick(self, row: Node, length: Node, tree: ast.expr) -> Node:
+        index = self.number(tree)
+        if index is UNKNOWN:
+            return UNKNOWN
+        if index.op != "index":
+            return self.problem(tree, "pick's second argument must be an input of kind: index")
+        picked = reduction("sum", where(whole_numbers.compare("eq", position(length), index), row, 0), length)
+        return picked + where(intern("in_row", (index,), length, PER_ROW), 0, math.nan)
+
+    def inline(self, tree: ast.Call, op: Op, in_library: bool) -> Value:
+        builder, schema = self.builder, self.builder.library if in_library else self.schema
+        if depths := [depth for depth, caller in enumerate(self.callers) if caller is op]:
+            cycle = [caller.name for caller in self.callers[depths[0] :]]
             return self.bad_call(tree, f"ops call each other: {' -> '.join([*cycle, op.name])}")
         if len(self.callers) >= limits.INLINING_DEPTH:
             self.give_up(tree, f"calls of other ops are nested more than {limits.INLINING_DEPTH} deep")
-        if op.outputs:
-            return self.bad_call(tree, f'"{op.name}" has several results, so a formula cannot call it')
-        self.builder.inlined[schema.package, op.name] = op
+        builder.inlined[schema.package, op.name] = op
         arguments = self.bind(tree, op)
         if arguments is None:
-            return _UNKNOWN
-        outer, self.builder.along_rows = self.builder.along_rows, runs_along_rows(op)
-        scope = Scope(self.builder, schema, (*self.callers, op), dict(arguments))
+            return UNKNOWN
+        if op.groups and not self.has_groups(arguments[op.groups]):
+            message = f'{op.name} runs over groups, so its caller needs "groups", and must pass that param'
+            return self.problem(tree, message)
+        plain = (arguments[item.name] for item in op.inputs if item.kind is InputKind.PLAIN)
+        length = next((v.length for v in plain if isinstance(v, Node) and v.length), self.length)
+        outer, builder.along_rows = builder.along_rows, runs_along_rows(op)
+        scope = Scope(builder, schema, (*self.callers, op), dict(arguments), length)
         if op.backward:
-            result, ignored = scope.run_with_written_backward(op)
+            results, ignored = scope.run_with_written_backward(op)
         else:
-            result, ignored = scope.run(op.formula), scope.ignored(op)
-        self.builder.along_rows |= outer
-        return where(ignored, 0, result)
+            results, ignored = scope.run(op.formula, op.outputs), scope.ignored(op)
+        builder.along_rows |= outer
+        pairs = zip(results, op.result_dtypes, strict=True)
+        values = tuple(whole_numbers.rounded(where(ignored, 0, result), dtype) for result, dtype in pairs)
+        return values if op.outputs else values[0]
 
-    def run_with_written_backward(self, op: Op) -> tuple[Node, Node]:
-        """An inlined op's result as one step with gradients of its own, and what it ignores."""
+    def has_groups(self, count: Value) -> bool:
+        groups = self.callers[0].groups if self.callers else None
+        return isinstance(count, Node) and not count.args and groups is not None and count.value == groups
+
+    def run_with_written_backward(self, op: Op) -> tuple[list[Node], Node]:
+        """An inlined op's results as steps with gradients of their own, and what it ignores."""
         builder, given = self.builder, dict(self.values)
+        streams, moves = builder.streams, builder.moves
         # Numbers, params and indices stay as they are, since a formula may depend on what they are.
         nodes = {
             name: node
             for name, node in given.items()
-            if isinstance(node, Node) and (node.args or node.op in ("input", "slope", "grad", "argument"))
+            if isinstance(node, Node) and (node.args or node.op in ("input", "channel", "grad", "argument"))
         }
-        widest = max([Level.ROW, *(node.level for node in given.values() if isinstance(node, Node))])
-        for level in dict.fromkeys([widest, Level.ELEMENT]):  # a row op sees every argument at full width
-            leaves = {name: leaf("argument", name, node.level and level) for name, node in nodes.items()}
-            self.values = {**given, **leaves}
-            result, ignored = self.run(op.formula), self.ignored(op)
-            grad = leaf(
-                "argument", op.grad_name, max(result.level, Level.ROW) if builder.along_rows else level
-            )
-            formulas = self.written_backward(op, grad)
-            if not builder.along_rows:
-                break
+        widest = broadcast(*(node for node in given.values() if isinstance(node, Node)))._replace(rows=True)
+
+        def run(axes: Axes | None) -> tuple[dict[str, Node], list[Node], Node, list[Node], dict[str, Node]]:
+            """The formula and its backward, on leaves with these axes, or else each with its argument's."""
+            leaves = {
+                name: leaf("argument", name, UNIFORM if node.is_uniform else axes or node.axes)
+                for name, node in nodes.items()
+            }
+            self.values, builder.streams = {**given, **leaves}, streams
+            results, ignored = self.run(op.formula, op.outputs), self.ignored(op)
+            lengths = [r.length if builder.along_rows else meet(r.length, widest.length) for r in results]
+            names = [f"{op.grad_name}_{name}" for name in op.outputs] or [op.grad_name]
+            grads = [leaf("argument", name, Axes(True, n)) for name, n in zip(names, lengths, strict=True)]
+            return leaves, results, ignored, grads, self.written_backward(op, grads)
+
+        found = run(widest)
+        if builder.moves > moves:
+            found = run(None)
+        elif builder.along_rows and not widest.length:  # a row op sees every argument at full width
+            found = run(Axes(True, self.length))
+        leaves, results, ignored, grads, formulas = found
+
         values = {leaves[name]: node for name, node in nodes.items()}
-        actual = rewrite([result, ignored], lambda node, args: values.get(node) or remake(node, args))
+        actual = substitute([*results, ignored], values)
         for node in (node for node in actual if node in builder.names and actual[node].args):
             builder.names.setdefault(actual[node], builder.names[node])
-        written = {leaves[name]: formula for name, formula in formulas.items() if name in leaves}
-        step = written_step(result, actual[result], grad, values, written, level)
-        if step.level > max(widest, actual[result].level):
-            step = make("max", step)  # one value per row again; the equal elements share its gradient
-        return step, actual[ignored]
+        steps = []
+        for result, grad in zip(results, grads, strict=True):
+            # A backward is linear in its gradients, so each result takes its own share.
+            alone = substitute(formulas.values(), {other: ZERO for other in grads if other is not grad})
+            written = {leaves[name]: alone[formula] for name, formula in formulas.items() if name in leaves}
+            step = written_step(result, actual[result], grad, values, written)
+            if step.length and not (widest.length or actual[result].length):
+                step = reduction(
+                    "max", step, step.length
+                )  # per row again; the equal elements share its gradient
+            steps.append(step)
+        return steps, actual[ignored]
 
     def bind(self, tree: ast.Call, op: Op) -> dict[str, Value] | None:
         """The value of each of the op's inputs and params in this call; None if the call is wrong."""
@@ -352,7 +253,7 @@ class Scope:
             value = self.value(given) if slot.name in trees else None
             if value is None and slot.default is None:
                 self.problem(tree, f'{op.name} needs its argument "{slot.name}"')
-            elif value is _UNKNOWN:
+            elif value is UNKNOWN:
                 continue  # it has been reported
             elif isinstance(slot, Param) and slot.choices:
                 choice = slot.default if value is None else _literal(value)
@@ -362,7 +263,7 @@ class Scope:
                 values[slot.name] = number = default if value is None else self.as_number(value, given)
                 if isinstance(slot, Param):
                     self.check_limit(given, op, slot, number)
-                elif slot.kind == "index" and number.op != "index":
+                elif slot.kind is InputKind.INDEX and number.op != "index":
                     self.problem(given, f'{op.name} needs an input of kind: index as "{slot.name}"')
         return values if len(values) == len(slots) and len(self.builder.problems) == known else None
 
@@ -373,14 +274,7 @@ class Scope:
 
 def runs_along_rows(op: Op) -> bool:
     """Whether the op has rows whatever its formula says."""
-    return op.axis != "one" or any(item.kind == "index" for item in op.inputs)
-
-
-def _as_wide(op: str, *args: Node) -> Node:
-    """As `make`, but x ** 0 and where(x > 0, 1, 1) stay as wide as x, since the result's shape follows."""
-    node = make(op, *args)
-    is_narrowed = node.level < Level.ELEMENT and args[0].level is Level.ELEMENT
-    return intern(op, args, None, Level.ELEMENT) if is_narrowed else node
+    return op.axis is not Axis.ONE or any(item.kind.is_per_row for item in op.inputs)
 
 
 def _literal(value: Value) -> object:
@@ -393,5 +287,5 @@ def allows(builder: Builder, param: Param, value: Node) -> bool:
     """False only if the value surely breaks the param's limit."""
     if param.limit is None:
         return True
-    scope = Scope(builder, builder.schema, (), {param.name: value}, param.limit)
+    scope = Scope(builder, builder.schema, (), {param.name: value}, line=param.limit)
     return scope.condition(param.limit.tree) is not FALSE

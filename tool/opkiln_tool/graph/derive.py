@@ -1,10 +1,11 @@
 """Gradients.
 
-A formula is cut wherever one value serves a whole row, and wherever an inlined op has a written backward.
-Inside each piece slopes are taken in forward mode, and the incoming gradient is multiplied in last: it adds
-one rounding, and a slope reaches its limit before it meets anything infinite. From piece to piece gradients
-flow backwards. An elementwise formula is a single piece. Forward mode visits a piece once for each value that
-enters it, so a very large formula with many such values is cut at every step, which is plain reverse mode.
+A formula is cut wherever a per-row value is broadcast, elements move, or an inlined op has a written
+backward. Inside each piece slopes are taken in forward mode, and the incoming gradient is multiplied in last:
+it adds one rounding, and a slope reaches its limit before it meets anything infinite. From piece to piece
+gradients flow backwards. An elementwise formula is a single piece. Forward mode visits a piece once for each
+value that enters it, so a very large formula with many such values is cut at every step, which is plain
+reverse mode.
 """
 
 from collections import defaultdict
@@ -12,19 +13,33 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from .movement import (
+    any_onto,
+    anywhere,
+    fold,
+    moved_condition,
+    source_length,
+    transposed,
+    transposed_condition,
+)
 from .nodes import (
     FALSE,
+    MOVEMENTS,
     ONE,
+    PER_ROW,
     REDUCTIONS,
     TRUE,
-    WIDTH,
     ZERO,
-    Level,
+    Axes,
     Node,
     intern,
     leaf,
     make,
+    meet,
+    members,
+    reduction,
     remake,
+    size,
     walk,
     where,
 )
@@ -50,7 +65,11 @@ class Flow(NamedTuple):
 
 
 NOTHING = Flow(FALSE, ZERO)
-LIVE = leaf("argument", "_live", Level.ELEMENT)  # 1 where a gradient reaches an inlined op, else 0
+
+
+def live_leaf(axes: Axes) -> Node:
+    """An argument that is 1 where a gradient reaches an inlined op, and else 0."""
+    return leaf("argument", "_live", axes)
 
 
 class Written(NamedTuple):
@@ -63,7 +82,11 @@ class Written(NamedTuple):
     grad: Node
     arguments: tuple[Node, ...]
     formulas: tuple[Node | None, ...]  # the gradient of each argument, if it has one
-    level: Level  # at which those gradients have one value
+
+    def length(self, index: int) -> Node | None:
+        """The length of the gradient of the argument at that index, before it is summed to the argument's."""
+        formula = self.formulas[index]
+        return meet(self.arguments[index].length, formula and formula.length)
 
     @property
     def mixes(self) -> bool:
@@ -71,51 +94,78 @@ class Written(NamedTuple):
 
 
 def written_step(
-    formula: Node, result: Node, grad: Node, values: dict[Node, Node], written: dict[Node, Node], level: Level
+    formula: Node, result: Node, grad: Node, values: dict[Node, Node], written: dict[Node, Node]
 ) -> Node:
     """`result`, which is `formula` at the `values` of its leaves. Gradients not `written` are derived."""
-    varying = [node for node in values if node.level]
-    derived = gradients([formula], [Flow(TRUE, grad)], [node for node in varying if node not in written])
+    varying = [node for node in values if not node.is_uniform]
+    derived = gradients(
+        [formula], [Flow(TRUE, grad)], [grad.length], [node for node in varying if node not in written]
+    )
     formulas = {node: written.get(node) or derived.pop(0) for node in varying}
     read = set(walk(formulas.values()))
     leaves = tuple(node for node in values if node in formulas or node in read)
-    step = Written(grad, leaves, tuple(map(formulas.get, leaves)), level)
+    step = Written(grad, leaves, tuple(map(formulas.get, leaves)))
     return (
-        intern("written", (result, *map(values.__getitem__, leaves)), step, grad.level) if varying else result
+        intern("written", (result, *map(values.__getitem__, leaves)), step, grad.axes) if varying else result
     )
 
 
-def gradients(results: Sequence[Node], flows: Sequence[Flow], inputs: Sequence[Node]) -> list[Node]:
-    """The gradient of each input, element by element, given the gradient that flows into each result."""
+def gradients(
+    results: Sequence[Node], flows: Sequence[Flow], lengths: Sequence[Node | None], inputs: Sequence[Node]
+) -> list[Node]:
+    """The gradient of each input, element by element, given each result's gradient and the length of that."""
     order = walk(results)
     cuts = _cuts(order)
     if (len(cuts) + len(results)) * (len(cuts) + len(inputs)) * len(order) > _MOST_VISITS:
-        cuts = {node for node in order if node.args and node.level and not node.is_condition}
+        cuts = {node for node in order if node.args and not node.is_uniform and not node.is_condition}
     sources = cuts | set(inputs)
-    arriving: dict[Node, list[Flow]] = defaultdict(list)
+    arriving: dict[Node, list[tuple[Flow, Node | None]]] = defaultdict(list)
 
-    def spread(root: Node, flow: Flow, level: Level) -> None:
-        """Hands the gradient of `root`, which has one value at `level`, to the sources under it."""
+    def spread(root: Node, flow: Flow, length: Node | None) -> None:
+        """Hands the gradient of `root`, which is broadcast to `length`, to the sources under it."""
         piece = walk([root], sources)
         for source in (node for node in piece if node in sources):
-            part = _product(_tangent(piece, source, sources), flow)
-            arriving[source].append(_row_total(part) if source.level < level else part)
+            arriving[source].append((_product(_tangent(piece, source, sources), flow), length))
 
-    for result, flow in zip(results, flows, strict=True):
-        spread(result, flow, result.level)
+    for result, flow, length in zip(results, flows, lengths, strict=True):
+        spread(result, flow, length)
     for cut in (node for node in reversed(order) if node in cuts):
-        sources.remove(cut)  # nothing that is left to do lies above it
-        flow = _add(arriving[cut])
+        sources.remove(cut)  # all its consumers are done
+        flow = summed(arriving[cut], cut.length)
         if flow.live is FALSE:
             continue
         if cut.op == "written":
-            for place in range(1, len(cut.args)):
-                spread(cut.args[place], written_flow(cut, place, flow), cut.value.level)
+            for index in range(1, len(cut.args)):
+                spread(cut.args[index], written_flow(cut, index, flow), cut.value.length(index - 1))
         elif cut.op in REDUCTIONS:
-            spread(cut.args[0], flow if cut.op == "sum" else _shared_by_ties(cut, flow), Level.ELEMENT)
+            spread(cut.args[0], flow if cut.op == "sum" else _shared_by_ties(cut, flow), cut.value)
+        elif cut.op in MOVEMENTS:
+            for index, arg in enumerate(cut.args):
+                spread(arg, _transposed(cut, index, flow), source_length(cut, index))
         else:
-            spread(cut, flow, cut.level)
-    return [_add(arriving[item]).masked() for item in inputs]
+            spread(cut, flow, cut.length)
+    return [summed(arriving[item], item.length).masked() for item in inputs]
+
+
+def summed(parts: Iterable[tuple[Flow, Node | None]], target: Node | None) -> Flow:
+    """The sum of gradients of various lengths, for a value of length `target` that was broadcast to them."""
+    if target is None:
+        return _add(_row_total(flow, length) if length else flow for flow, length in parts)
+    by_length: dict[frozenset[Node], tuple[Node, list[Flow]]] = {}
+    for flow, length in parts:
+        whole = meet(length, target) or target
+        by_length.setdefault(members(whole), (whole, []))[1].append(flow)
+    return _add(_folded(_add(flows), length, target) for length, flows in by_length.values())
+
+
+def _folded(flow: Flow, length: Node, target: Node) -> Flow:
+    if members(length) == members(target) or flow.live is FALSE:
+        return flow
+    return Flow(any_onto([flow.live], target), fold(flow.masked(), length, target))
+
+
+def _transposed(node: Node, index: int, flow: Flow) -> Flow:
+    return Flow(transposed_condition(node, index, flow.live), transposed(node, index, flow.value))
 
 
 def written_flow(node: Node, place: int, flow: Flow) -> Flow:
@@ -154,6 +204,8 @@ def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[
             flow = _add([parts[0], Flow(live, term if node.op == "add" else -term)])
         elif node.op == "sum" and node in reads_grad:
             flow = Flow(anywhere(parts[0].live), value)
+        elif node.op in MOVEMENTS and node in reads_grad:
+            flow = Flow(moved_condition(node, [part.live for part in parts]), value)
         else:
             flow = NOTHING if node is ZERO else Flow(TRUE, value)
         flows[node], plain[node] = flow, flow.masked() if node in reads_grad else value
@@ -162,16 +214,18 @@ def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[
 
 
 def _cuts(order: Sequence[Node]) -> set[Node]:
-    cuts = {node for node in order if node.op in (*REDUCTIONS, "written")}
+    cuts = {node for node in order if node.op in (*REDUCTIONS, *MOVEMENTS, "written")}
     for node in order:
-        if node.level is Level.ELEMENT:
-            cuts.update(arg for arg in node.args if arg.level is Level.ROW and arg.args)
+        if node.length:
+            cuts.update(arg for arg in node.args if arg.axes == PER_ROW and arg.args)
     return {node for node in cuts if not node.is_condition}
 
 
 def _mixes(formulas: Iterable[Node], grads: Iterable[Node]) -> bool:
     """Whether one element's value can depend on another's incoming gradient."""
-    return not set(grads).isdisjoint(walk(node for node in walk(formulas) if node.op in REDUCTIONS))
+    return not set(grads).isdisjoint(
+        walk(node for node in walk(formulas) if node.op in (*REDUCTIONS, *MOVEMENTS))
+    )
 
 
 def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow:
@@ -188,9 +242,9 @@ def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow
 
 
 def _chain(node: Node, place: int, slope: Flow) -> Flow:
-    primitive = PRIMITIVES[node.op]
-    rule = primitive.rules[place]
-    if rule is None or slope.live is FALSE:
+    primitive = PRIMITIVES.get(node.op)
+    rule = primitive and primitive.rules[place]
+    if primitive is None or rule is None or slope.live is FALSE:
         return NOTHING
     flow = Flow(slope.live, rule(slope.value, node, *node.args))
     return flow.only(primitive.reaches[place](*node.args)) if primitive.reaches else flow
@@ -217,7 +271,7 @@ def _add(flows: Iterable[Flow]) -> Flow:
 
 def _product(slope: Flow, flow: Flow) -> Flow:
     factor, sign = (-slope.value, -1) if slope.value.op == "neg" else (slope.value, 1)
-    if factor.op == "div" and factor.args[0] is ONE and factor.level >= flow.value.level:
+    if factor.op == "div" and factor.args[0] is ONE and factor.axes.rank >= flow.value.axes.rank:
         value = flow.value / factor.args[1]  # one rounding, and no overflow when the divisor is tiny
     else:
         value = factor * flow.value
@@ -226,29 +280,20 @@ def _product(slope: Flow, flow: Flow) -> Flow:
 
 def _shared_by_ties(extreme: Node, flow: Flow) -> Flow:
     tied = make("eq", extreme.args[0], extreme)
-    return Flow(flow.live & tied, flow.value / make("sum", where(tied, 1, 0)))
+    return Flow(flow.live & tied, flow.value / reduction("sum", where(tied, 1, 0), extreme.value))
 
 
-def anywhere(condition: Node) -> Node:
-    """Whether the condition holds for any element of the row."""
-    return make("max", where(condition, 1, 0)) > 0 if condition.level is Level.ELEMENT else condition
-
-
-def _row_total(flow: Flow) -> Flow:
-    if flow.live.level < Level.ELEMENT:
-        return Flow(flow.live, _sum(flow.value))
-    return Flow(anywhere(flow.live), make("sum", flow.masked()))
-
-
-def _sum(term: Node) -> Node:
-    """sum(term), with per-row factors moved outside, so that it need not wait a pass for them."""
-    inside, outside = _factor(term)
-    return outside * (WIDTH if inside is ONE else make("sum", inside))
+def _row_total(flow: Flow, length: Node) -> Flow:
+    if flow.live.length:
+        return Flow(anywhere(flow.live), reduction("sum", flow.masked(), length))
+    # Per-row factors move outside the sum, so that it need not wait a pass for them.
+    inside, outside = _factor(flow.value)
+    return Flow(flow.live, outside * (size(length) if inside is ONE else reduction("sum", inside, length)))
 
 
 def _factor(term: Node, depth: int = 8) -> tuple[Node, Node]:
     """A product as its part that changes along the row, and its part that does not."""
-    if term.level < Level.ELEMENT:
+    if not term.length:
         return ONE, term
     if depth and term.op == "neg":
         inside, outside = _factor(term.args[0], depth - 1)

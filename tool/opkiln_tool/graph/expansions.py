@@ -115,3 +115,8 @@ def trigamma(x: Node) -> Node:
     total = sum(term * term for term in terms) + inverse * inverse * (0.5 + inverse * series) + inverse
     pole = 1 / make("sin_pi_over_pi", x - make("round", x))
     return where(x < 0, pole * pole - total, total)
+
+
+def round_to_bits(x: Node, step: Node, smallest: Node) -> Node:
+    unit = make("exp2", make("floor", make("log2", make("maximum", make("abs", x), smallest)))) * step
+    return make("round", x / unit) * unit

@@ -7,7 +7,7 @@ which is 0 where `z` is 0, unless `u` is NaN.
 import math
 from collections.abc import Sequence
 
-from .nodes import REDUCTIONS, ZERO, Node, make, remake, rewrite
+from .nodes import MOVEMENTS, REDUCTIONS, ZERO, Node, make, remake, rewrite
 from .primitives import PRIMITIVES
 
 _CHOICES = {"where": slice(1, None), "minimum": slice(None), "maximum": slice(None), "clip": slice(None)}
@@ -36,14 +36,16 @@ def take_limits(roots: Sequence[Node]) -> dict[Node, Node]:
 def _vanishes(node: Node, vanishing: set[Node]) -> bool:
     """Whether a zero here is an exponential tail, or is exact: a param, a slope or a branch that is 0."""
     if not node.args:
-        return node is ZERO or node.op in ("param", "slope")
+        return node is ZERO or node.op in ("param", "channel")
     marks = [arg in vanishing for arg in node.args]
     if node.op in ("add", "sub"):
         # 1 - smoothing is as exact a zero as smoothing is.
-        return all(marks) or (not node.level and any(marks))
-    if node.op == "mul" or node.op in _CHOICES:
+        return all(marks) or (node.is_uniform and any(marks))
+    if node.op == "put":
+        return True
+    if node.op in ("mul", *MOVEMENTS, *_CHOICES):
         return any(marks[_CHOICES.get(node.op, slice(None))])
-    if node.op == "pow" and node.level and not node.args[0].level:
+    if node.op == "pow" and not node.is_uniform and node.args[0].is_uniform:
         return True  # 2 ** x is an exponential too
     if node.op in ("pow", "written"):
         return marks[0] and not _is_inverse_power(node)
@@ -57,7 +59,7 @@ def _grows(node: Node, growing: set[Node]) -> bool:
     if node.op == "clip":
         is_open = any(bound.op == "const" and math.isinf(bound.value) for bound in node.args[1:])
         return any(marks if is_open else marks[1:])
-    if node.op in ("add", "sub", "mul", *REDUCTIONS, *_CHOICES):
+    if node.op in ("add", "sub", "mul", *REDUCTIONS, *MOVEMENTS, *_CHOICES):
         return any(marks)
     if node.op in ("pow", "written"):
         return marks[0] and not _is_inverse_power(node)

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import reduce
 
-from .derive import LIVE, Flow, anywhere, apply_written, written_flow
-from .nodes import FALSE, TRUE, Level, Node, intern, make, remake, rewrite, walk, where
+from .derive import Flow, apply_written, live_leaf, written_flow
+from .movement import any_onto, moved_condition, transposed_condition
+from .nodes import FALSE, MOVEMENTS, TRUE, Node, intern, make, remake, rewrite, walk, where
 from .primitives import PRIMITIVES
 
-_FIXED = ("index", "position", "count")  # leaves that have no gradient
+_FIXED = ("index", "position", "count", "random")  # leaves that have no gradient
 
 # The condition under which a node uses its argument at a place, given that under which it is used itself.
 Edge = Callable[[Node, int, Node], Node]
@@ -18,8 +18,7 @@ def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
     uses: dict[Node, dict[Node, None]] = defaultdict(dict, {root: {TRUE: None} for root in roots})
     live: dict[Node, Node] = {}
     for node in reversed(walk(roots)):
-        condition = reduce(Node.__or__, uses[node])
-        live[node] = condition if node.level is Level.ELEMENT else anywhere(condition)
+        live[node] = any_onto(uses[node], node.length)
         for place, arg in enumerate(node.args):
             uses[arg][edge(node, place, live[node])] = None
     return live
@@ -28,6 +27,8 @@ def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
 def _value_edge(node: Node, place: int, live: Node) -> Node:
     if node.op == "written" and place:
         return FALSE
+    if node.op in MOVEMENTS:
+        return transposed_condition(node, place, live)
     if node.op != "where" or place == 0:
         return live
     return live & (node.args[0] if place == 1 else ~node.args[0])
@@ -36,7 +37,7 @@ def _value_edge(node: Node, place: int, live: Node) -> Node:
 def _gradient_edge(node: Node, place: int, live: Node) -> Node:
     """The condition under which a gradient passes from the node to that argument."""
     primitive, arg = PRIMITIVES.get(node.op), node.args[place]
-    if node.is_condition or arg.is_condition or not arg.level or (primitive and not primitive.rules[place]):
+    if node.is_condition or arg.is_condition or arg.is_uniform or (primitive and not primitive.rules[place]):
         return FALSE
     if node.op == "written":
         return written_flow(node, place, Flow(live, node.value.grad)).live
@@ -47,8 +48,12 @@ def _gradient_edge(node: Node, place: int, live: Node) -> Node:
 
 def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
     """For each index that `pick` reads, what must hold of it: it is in range, or the pick is not used."""
-    lives = _liveness(roots, _value_edge).items()
-    return {node.args[0]: node | ~live for node, live in lives if node.op == "in_row"}
+    checks: dict[Node, Node] = {}
+    if any(node.op == "in_row" for node in walk(roots)):
+        for node, live in _liveness(roots, _value_edge).items():
+            if node.op == "in_row":
+                checks[node.args[0]] = checks.get(node.args[0], TRUE) & (node | ~live)
+    return checks
 
 
 def differentiable(root: Node) -> Node:
@@ -66,9 +71,9 @@ def differentiable(root: Node) -> Node:
         if use is FALSE or varies[old] is FALSE:
             return _cut_off(old)
         is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
-        condition = TRUE if is_sealed else use if node.op == "written" else live[node]
+        condition = TRUE if is_sealed else use if node.op in ("written", *MOVEMENTS) else live[node]
         outside = _gradient_edge(node, place, TRUE) if node.op == "where" else varies[node]
-        if old.op != "where" and varies[old] is not outside:
+        if old.op != "where" and (varies[old] is not outside or node.op in MOVEMENTS):
             condition &= varies[old]
         return _gate(condition, new)
 
@@ -87,29 +92,32 @@ def differentiable(root: Node) -> Node:
 def _masked_written(node: Node, args: list[Node], live: Node) -> Node:
     """A `written` node whose formulas drop the branches not taken, as they do in the first derivative."""
     written, flow = node.value, Flow(TRUE, node.value.grad)
-    if written.mixes and live.level is Level.ELEMENT:  # a gate outside would come after the row's sum
-        written = written._replace(arguments=(*written.arguments, LIVE), formulas=(*written.formulas, None))
-        args, flow = [*args, where(live, 1, 0)], flow.only(LIVE > 0)
+    if written.mixes and live.length:  # a gate outside would come after the row's sum
+        mask = live_leaf(node.axes)
+        written = written._replace(arguments=(*written.arguments, mask), formulas=(*written.formulas, None))
+        args, flow = [*args, where(live, 1, 0)], flow.only(mask > 0)
     formulas = [f and apply_written(f, {written.grad: flow}, {}).masked() for f in written.formulas]
-    return intern("written", tuple(args), written._replace(formulas=tuple(formulas)), node.level)
+    return intern("written", tuple(args), written._replace(formulas=tuple(formulas)), node.axes)
 
 
 def _variation(root: Node) -> dict[Node, Node]:
     """The condition under which each node changes with an operand."""
     varies: dict[Node, Node] = {}
     for node in walk([root]):
-        parts = [_gradient_edge(node, place, TRUE) & varies[arg] for place, arg in enumerate(node.args)]
-        condition = reduce(Node.__or__, parts) if parts else TRUE
-        if node.op in _FIXED or not node.level:
-            condition = FALSE
-        mixes = node.level is Level.ROW or (node.op == "written" and node.value.mixes)
-        varies[node] = anywhere(condition) if mixes else condition
+        if node.op in _FIXED or node.is_uniform:
+            varies[node] = FALSE
+        elif node.op in MOVEMENTS:
+            varies[node] = moved_condition(node, [varies[arg] for arg in node.args])
+        else:
+            parts = [_gradient_edge(node, place, TRUE) & varies[arg] for place, arg in enumerate(node.args)]
+            mixes = node.op == "written" and node.value.mixes
+            varies[node] = any_onto(parts, None if mixes else node.length) if parts else TRUE
     return varies
 
 
 def _cut_off(node: Node) -> Node:
     """Below a flat step such as floor a tape would still hand down zeros, for an infinite slope to spoil."""
-    is_plain = node.is_condition or not node.level or node.op in ("stop_gradient", *_FIXED)
+    is_plain = node.is_condition or node.is_uniform or node.op in ("stop_gradient", *_FIXED)
     return node if is_plain else make("stop_gradient", node)
 
 

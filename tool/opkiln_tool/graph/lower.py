@@ -26,7 +26,7 @@ def _lower(node: Node, args: list[Node]) -> Node:
     primitive = PRIMITIVES.get(node.op)
     if primitive and primitive.lowering:
         return primitive.lowering(*args)
-    if node.op == "written":
+    if node.op in ("written", "whole"):
         return args[0]
     if node.op == "tame" and _passes_nan(node.args[0], node.args[1]):
         return where(make("eq", args[1], 0), 0, args[0])
@@ -47,7 +47,7 @@ def _is_never_positive(node: Node) -> bool:
     if node.op == "neg":
         inner = node.args[0]
         return inner.op == "abs" or (inner.op == "mul" and inner.args[0] is inner.args[1])
-    return node.op == "sub" and node.args[1] is make("max", node.args[0])
+    return node.op == "sub" and node.args[1].op == "max" and node.args[1].args[0] is node.args[0]
 
 
 def _passes_nan(source: Node, node: Node, depth: int = 12) -> bool:
@@ -89,7 +89,7 @@ def _fuse(roots: Sequence[Node]) -> dict[Node, Node]:
     def rule(node: Node, args: list[Node]) -> Node:
         for place in (1, 0) if node.op in ("add", "sub") else ():
             product = args[place]
-            if product.op == "mul" and uses[node.args[place]] == 1 and product.level == node.level:
+            if product.op == "mul" and uses[node.args[place]] == 1 and product.axes.rank == node.axes.rank:
                 (a, b), rest = product.args, args[1 - place]
                 if node.op == "sub":
                     a, rest = (-a, rest) if place else (a, -rest)

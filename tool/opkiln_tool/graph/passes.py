@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from .nodes import FACTS, REDUCTIONS, Level, Node, walk
+from .nodes import PER_ROW, REDUCTIONS, WIDTH, DType, Node, is_query, members, walk
 from .primitives import is_costly
 
 _MOST_KEPT = 2  # each kept value costs a row of scratch memory, or of registers
@@ -13,7 +13,11 @@ _COSTLY_STEPS = 12  # about what an exponential costs, in additions
 @dataclass(frozen=True)
 class Pass:
     before: tuple[Node, ...]  # per-row values that have just become known
-    reductions: tuple[Node, ...]  # none in the last pass, which stores the full-width results
+    length: Node
+    reductions: tuple[Node, ...]
+    stores: tuple[
+        int, ...
+    ]  # indices of the full-width results. Passes that store come last, and do not reduce.
     keeps: tuple[Node, ...]
     recalls: tuple[Node, ...]
 
@@ -31,36 +35,43 @@ class Schedule:
         return max((len(step.reductions) for step in self.passes), default=0)
 
 
-def schedule(full: Sequence[Node], per_row: Sequence[Node], known: Collection[Node]) -> Schedule:
-    """Plans a kernel that stores `full` for each element and needs `per_row` at the end of each row.
+def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: Collection[Node]) -> Schedule:
+    """Plans a kernel that stores each of `full` along its length, and needs `per_row` at each row's end.
 
     A reduction runs one pass after the last reduction that it reads. Nothing as wide as the row is stored
     before the last pass, so a result may overwrite an input.
     """
-    order = walk([*full, *per_row], known)
+    stored = [node for node, _ in full]
+    order = walk([*stored, *per_row], known)
     depth = depths(order, known)
     inner = [node for node in order if node not in known]
-    reductions = [node for node in inner if node.op in REDUCTIONS]
-    outer = {node for node in order if node.level < Level.ELEMENT}
+    outer = {node for node in order if not node.length}
 
-    needed = {*full, *per_row}
-    for node in (node for node in inner if node.op not in FACTS):
+    needed = {*stored, *per_row}
+    for node in (node for node in inner if not is_query(node)):
         needed.update(arg for arg in node.args if node not in outer or depth[arg] != depth[node])
     named = [node for node in order if node in outer and node in needed and node.op not in ("const", "truth")]
 
+    # Work on rows of different lengths goes into passes of its own.
     last = max(depth.values(), default=0)
-    stages = [[node for node in reductions if depth[node] == stage + 1] for stage in range(last)]
-    roots = [[node.args[0] for node in stage] for stage in stages] + [list(full)] * bool(full)
-    keeps, recalls, cost = _carry_over(roots, outer)
+    reductions: dict[tuple[int, frozenset[Node]], list[Node]] = {}
+    for node in sorted((node for node in inner if node.op in REDUCTIONS), key=depth.__getitem__):
+        reductions.setdefault((depth[node] - 1, members(node.value)), []).append(node)
+    stores: dict[frozenset[Node], list[int]] = {}
+    for index, (_, length) in enumerate(full):
+        stores.setdefault(members(length), []).append(index)
+    work = [(stage, group[0].value, group, []) for (stage, _), group in reductions.items()]
+    work += [(last, full[indices[0]][1], [], indices) for indices in stores.values()]
 
-    def ready(stage: int) -> tuple[Node, ...]:
-        return tuple(node for node in named if depth[node] == stage)
-
+    roots = [[*(n.args[0] for n in group), *(stored[i] for i in indices)] for _, _, group, indices in work]
+    may_keep = all(length is WIDTH for _, length, _, _ in work)
+    keeps, recalls, cost = _carry_over(roots, outer, _MOST_KEPT if may_keep else 0)
+    ready = {stage: tuple(node for node in named if depth[node] == stage) for stage in range(last + 1)}
     passes = tuple(
-        Pass(ready(stage), tuple([*stages, []][stage]), tuple(keeps[stage]), tuple(recalls[stage]))
-        for stage in range(len(roots))
+        Pass(ready.pop(stage, ()), length, tuple(group), tuple(indices), tuple(keep), tuple(recall))
+        for (stage, length, group, indices), keep, recall in zip(work, keeps, recalls, strict=True)
     )
-    return Schedule(passes, () if full else ready(last), tuple(node for ks in keeps for node in ks), cost)
+    return Schedule(passes, ready.get(last, ()), tuple(node for keep in keeps for node in keep), cost)
 
 
 def depths(order: Sequence[Node], known: Collection[Node] = ()) -> dict[Node, int]:
@@ -72,7 +83,9 @@ def depths(order: Sequence[Node], known: Collection[Node] = ()) -> dict[Node, in
     return depth
 
 
-def _carry_over(roots: list[list[Node]], outer: set[Node]) -> tuple[list[list[Node]], list[list[Node]], int]:
+def _carry_over(
+    roots: list[list[Node]], outer: set[Node], most_kept: int
+) -> tuple[list[list[Node]], list[list[Node]], int]:
     """What each pass keeps and recalls: the costly values that an earlier pass computed anyway."""
     keeps: list[list[Node]] = [[] for _ in roots]
     recalls: list[list[Node]] = [[] for _ in roots]
@@ -81,7 +94,7 @@ def _carry_over(roots: list[list[Node]], outer: set[Node]) -> tuple[list[list[No
     cost = 0
     for stage, stage_roots in enumerate(roots):
         for node in walk(stage_roots, outer | computed_in.keys()):
-            if node in computed_in and (node in kept or len(kept) < _MOST_KEPT):
+            if node in computed_in and (node in kept or len(kept) < most_kept):
                 recalls[stage].append(node)
                 if node not in kept:
                     kept.add(node)
@@ -89,18 +102,20 @@ def _carry_over(roots: list[list[Node]], outer: set[Node]) -> tuple[list[list[No
         for node in walk(stage_roots, outer | {*recalls[stage]}):
             if node not in outer and node not in recalls[stage]:
                 cost += _COSTLY_STEPS if is_costly(node) else 1
-                if not node.is_condition and (is_costly(node) or any(a in computed_in for a in node.args)):
+                if node.dtype is DType.REAL and (is_costly(node) or any(a in computed_in for a in node.args)):
                     computed_in.setdefault(node, stage)
     return keeps, recalls, cost
 
 
 def statistics(results: Sequence[Node], gradients: Sequence[Node]) -> tuple[Node, ...]:
-    """The forward's per-row values at which the backward stops, or the reductions behind them if fewer."""
+    """The per-row values to save for the backward: those that it reads, or their reductions if fewer."""
     reduced: set[Node] = set()
     for node in walk(results):
         if node.op in REDUCTIONS or any(arg in reduced for arg in node.args):
             reduced.add(node)
-    candidates = {node for node in reduced if node.level is Level.ROW and not node.is_condition}
+    candidates = {
+        node for node in reduced if node.axes == PER_ROW and node.dtype in (DType.REAL, DType.WHOLE)
+    }
     reductions = {node for node in candidates if node.op in REDUCTIONS}
     frontiers = (
         [node for node in walk(gradients, stop) if node in stop] for stop in (candidates, reductions)

@@ -347,6 +347,12 @@ PRIMITIVES: dict[str, Primitive] = {
         keeps_growth=True,
         costly=True,
     ),
+    "round_to_bits": Primitive(
+        (None, None, None),
+        lambda m, x, step, smallest: (references.round_to_bits(m, x, step, smallest), None, None, None),
+        spelling=expansions.round_to_bits,
+        public=False,
+    ),
     # Functions of maths.h that appear only after lowering, when nothing is differentiated any more.
     **dict.fromkeys(
         ["exp_negative", "expm1_negative", "normal_tail", "normal_density"],
@@ -356,4 +362,4 @@ PRIMITIVES: dict[str, Primitive] = {
 
 
 def is_costly(node: Node) -> bool:
-    return node.op in PRIMITIVES and PRIMITIVES[node.op].costly
+    return node.op == "draw" or (node.op in PRIMITIVES and PRIMITIVES[node.op].costly)

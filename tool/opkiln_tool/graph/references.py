@@ -53,3 +53,9 @@ def log_ndtr(m: Any, x: Any) -> tuple[Any, ...]:
     near_value = m.where(x < 0, m.log(lower), m.log1p(-m.ndtr(-x)))
     far_value = -0.5 * x * x - m.log(m.sqrt(2 * m.pi) * abs(hazard))
     return m.where(far, far_value, near_value), m.where(far, hazard, m.div(normal(m, x), lower))
+
+
+def round_to_bits(m: Any, x: Any, step: Any, smallest: Any) -> Any:
+    power = m.pow(m.cast(2), m.floor(m.div(m.log(abs(x)), m.log(m.cast(2)))))
+    unit = m.where(abs(x) > smallest, power, smallest) * step
+    return m.round(m.div(x, unit)) * unit

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from .nodes import Level, Node, walk
+from .nodes import DType, Node, walk
 from .primitives import is_costly
 
 _MOST_VALUES = 2  # fetching more takes longer than computing them
@@ -17,11 +17,7 @@ class Table(NamedTuple):
 def find_table(roots: Sequence[Node], inputs: Sequence[Node], params: Collection[Node]) -> Table | None:
     """The table that spares an elementwise kernel the most, if one spares it anything."""
     order = [node for node in walk(roots, set(inputs)) if node not in inputs]
-    tables = [
-        Table(key, _values(roots, order, {key, *params}, inputs))
-        for key in inputs
-        if key.level is Level.ELEMENT
-    ]
+    tables = [Table(key, _values(roots, order, {key, *params}, inputs)) for key in inputs if key.length]
     useful = (table for table in tables if 0 < len(table.values) <= _MOST_VALUES)
     return max(useful, key=lambda table: sum(map(is_costly, walk(table.values))), default=None)
 
@@ -35,7 +31,7 @@ def _values(
     for node in order:
         if node.op in ("const", "truth") or (node.args and closed.issuperset(node.args)):
             closed.add(node)
-            if node.level is Level.ELEMENT and (is_costly(node) or not costly.isdisjoint(node.args)):
+            if node.length and (is_costly(node) or not costly.isdisjoint(node.args)):
                 costly.add(node)
-    values = {node for node in costly if not node.is_condition}
+    values = {node for node in costly if node.dtype is DType.REAL}
     return tuple(node for node in walk(roots, {*values, *inputs}) if node in values)

@@ -21,6 +21,8 @@ _SYNTAX_FIELDS: dict[type[ast.AST], tuple[str, ...]] = {
     ast.Call: ("func", "args", "keywords"),
     ast.keyword: ("arg", "value"),
     ast.Subscript: ("value", "slice"),
+    ast.Slice: ("lower", "upper", "step"),
+    ast.Tuple: ("elts",),
 }
 
 

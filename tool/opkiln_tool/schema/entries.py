@@ -1,14 +1,15 @@
 """Builds one op or optimiser from validated data, with the checks that need no expression graph."""
 
+import ast
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Literal, cast
+from typing import cast
 
 from .document import Node, quoted
 from .formulas import parse_formula
-from .model import Formula, Input, InputKind, Loss, Op, Optimizer, Param
+from .model import Axis, Formula, Input, InputKind, Loss, Op, Optimizer, Param, ResultDType
 from .names import BUILTIN_PACKAGE, OPTIMIZER_NAMES, name_fault, reserved_arguments
-from .params import read_param
+from .params import read_limit, read_param
 from .problems import Location, Report, suggestion
 
 Named = tuple[str, Location]
@@ -21,13 +22,12 @@ def read_doc(node: Node) -> str:
 
 def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool) -> Op:
     """`whole` is false if validation took parts out; rules that relate fields would then mislead."""
-    inputs = tuple(map(_read_input, node.items_of("inputs"))) or (
-        Input("x", "plain", None, node.key_location),
+    inputs = tuple(_read_input(item, report) for item in node.items_of("inputs")) or (
+        Input("x", InputKind.PLAIN, None, node.key_location),
     )
     outputs = _read_names(node, "outputs")
     backward = {
-        key: parse_formula(formula, report, in_backward=True) or ()
-        for key, formula in node.fields_of("backward").items()
+        key: parse_formula(formula, report) or () for key, formula in node.fields_of("backward").items()
     }
     op = Op(
         name=name,
@@ -38,10 +38,12 @@ def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool)
         formula=_read_formula(node, "formula", report),
         backward={item.name: backward[item.name] for item in inputs if item.name in backward},
         loss=_read_loss(node, report),
-        axis=cast(Literal["one", "last", "any"], node.scalar_of("axis") or "one"),
+        axis=Axis.GROUPS if node.has("groups") else Axis(str(node.scalar_of("axis") or Axis.ONE)),
         dtype_argument=node.scalar_of("dtype_argument") is True,
         operator=cast(str | None, node.scalar_of("operator")),
         location=node.key_location,
+        dtypes=_read_dtypes(node),
+        groups=cast(str | None, node.scalar_of("groups")),
     )
     input_names = [(item.name, item.location) for item in inputs]
     param_names = [(param.name, param.location) for param in op.params]
@@ -51,6 +53,9 @@ def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool)
         _check_inputs(op, report)
         _check_results(op, outputs, report)
         _check_backward(op, node.fields_of("backward"), report)
+        _check_dtypes(op, node, report)
+        if op.groups:
+            _check_groups(op, node, report)
         if op.operator:
             _check_operator(op, package, node.fields["operator"].location, report)
     return op
@@ -73,17 +78,48 @@ def read_optimizer(name: str, node: Node, report: Report, *, whole: bool) -> Opt
     )
 
 
-def _read_input(node: Node) -> Input:
+def _read_input(node: Node, report: Report) -> Input:
     name = node.fields.get("name", node)
-    kind = cast(InputKind, node.scalar_of("kind") or "plain")
+    kind = InputKind(str(node.scalar_of("kind") or InputKind.PLAIN))
     # Without a name, `validate` has reported the input, and the stand-in lets the checks go on.
     text = name.value if isinstance(name.value, str) else f"input_at_{node.start}"
     default = cast(float | None, node.scalar_of("default"))
-    return Input(text, kind, default, name.location, broadcast=node.scalar_of("broadcast") is not False)
+    domain = None
+    if node.has("domain"):
+        domain = read_limit(text, node.fields["domain"], report, "a domain compares its input")
+    return Input(text, kind, default, name.location, node.scalar_of("broadcast") is not False, domain)
+
+
+def _read_dtypes(node: Node) -> tuple[ResultDType | None, ...]:
+    """An op's own `dtype` is that of its one result."""
+    names = [owner.scalar_of("dtype") for owner in node.items_of("outputs") or [node]]
+    return tuple(ResultDType(str(name)) if name else None for name in names) if any(names) else ()
+
+
+def _check_dtypes(op: Op, node: Node, report: Report) -> None:
+    if op.outputs and node.has("dtype"):
+        message = 'with "outputs", give a dtype on each entry, as in {name: q, dtype: int8}'
+        report(node.fields["dtype"].key_location, message)
+    elif op.dtypes and op.dtype_argument:
+        report(
+            node.fields["dtype_argument"].key_location, 'an op has a "dtype" or a "dtype_argument", not both'
+        )
+    elif op.loss and not all(dtype is None or dtype.has_gradient for dtype in op.dtypes):
+        report(node.fields["loss"].key_location, "a loss must be float16, bfloat16, float32 or float64")
+
+
+def _check_groups(op: Op, node: Node, report: Report) -> None:
+    numbers = [param.name for param in op.params if not param.choices]
+    if op.groups not in numbers:
+        hint = suggestion(str(op.groups), numbers) or '; add it to "params"'
+        report(node.fields["groups"].location, f'"groups" must name the param that counts the groups{hint}')
+    if node.has("axis"):
+        report(node.fields["axis"].key_location, 'an op with "groups" has its own rows, and takes no "axis"')
 
 
 def _read_names(node: Node, key: str) -> list[Named]:
-    return [(str(item.value), item.location) for item in node.items_of(key)]
+    names = (item.fields.get("name", item) for item in node.items_of(key))
+    return [(str(name.value), name.location) for name in names]
 
 
 def _read_params(node: Node, report: Report, whole: bool) -> tuple[Param, ...]:
@@ -123,14 +159,14 @@ def _check_names(groups: dict[str, list[Named]], report: Report) -> None:
 
 
 def _check_inputs(op: Op, report: Report) -> None:
-    if not any(item.kind == "plain" and item.default is None for item in op.inputs):
+    if not any(item.kind is InputKind.PLAIN and item.default is None for item in op.inputs):
         report(
             op.inputs[0].location, "an op needs a plain input with no default, to give the result its shape"
         )
     for item in op.inputs:
-        if item.kind == "index" and item.default is not None:
+        if item.kind is InputKind.INDEX and item.default is not None:
             report(item.location, f"the index {quoted(item.name)} cannot have a default")
-        if not item.broadcast and (item.kind != "plain" or item.default is not None):
+        if not item.broadcast and (item.kind is not InputKind.PLAIN or item.default is not None):
             report(item.location, "broadcast: false is for a plain input with no default")
     for before, item in itertools.pairwise(op.inputs):
         if before.default is not None and item.default is None:
@@ -155,6 +191,11 @@ def _check_required_first(params: Sequence[Param], report: Report) -> None:
 def _check_results(op: Op, outputs: list[Named], report: Report) -> None:
     if not outputs:
         _check_assigns(op.formula[:-1], "every line but the last must assign", report)
+        if op.formula and (len(op.formula[-1].targets) > 1 or isinstance(op.formula[-1].tree, ast.Tuple)):
+            report(
+                op.formula[-1].location,
+                'the last line is one result; name several in "outputs" and assign each',
+            )
         return
     if op.loss:
         report(outputs[0][1], 'a loss has one result, so it takes no "outputs"')
@@ -170,7 +211,7 @@ def _check_assigns(lines: Formula, rule: str, report: Report) -> None:
 
 
 def _check_assigned(names: list[Named], lines: Formula, field: str, report: Report) -> None:
-    targets = {line.target for line in lines if line.target}
+    targets = {target for line in lines for target in line.targets}
     spare = targets - {name for name, _ in names}
     for name, location in names:
         if name not in targets:
@@ -183,7 +224,7 @@ def _check_backward(op: Op, written: dict[str, Node], report: Report) -> None:
         if name not in kinds:
             hint = suggestion(name, kinds) or f"; the inputs are {', '.join(map(quoted, kinds))}"
             report(node.key_location, f'"backward" names {quoted(name)}, which is not an input{hint}')
-        elif kinds[name] == "index":
+        elif kinds[name] is InputKind.INDEX:
             report(node.key_location, f"the index {quoted(name)} has no gradient")
         else:
             _check_assigns(op.backward[name][:-1], "every line but the last must assign", report)

@@ -4,6 +4,7 @@ import ast
 import re
 import unicodedata
 import warnings
+from collections.abc import Sequence
 
 from . import limits
 from .document import Node, quoted
@@ -26,7 +27,7 @@ _HINTS = {
 }
 
 
-def parse_formula(node: Node, report: Report, *, in_backward: bool = False) -> Formula | None:
+def parse_formula(node: Node, report: Report) -> Formula | None:
     """The lines of a string, a number or a list of them; None if one was reported as wrong."""
     pieces = split_lines(node.items if isinstance(node.value, list) else [node], report)
     if not pieces:
@@ -36,7 +37,7 @@ def parse_formula(node: Node, report: Report, *, in_backward: bool = False) -> F
     if len(pieces) > limits.FORMULA_LINES:
         report(node.location, f"the formula has more than {limits.FORMULA_LINES} lines; split it into ops")
         return None
-    lines = [_LineParser(piece, report).parse(in_backward) for piece in pieces]
+    lines = [_LineParser(piece, report).parse() for piece in pieces]
     return None if None in lines else tuple(line for line in lines if line)
 
 
@@ -46,16 +47,21 @@ class _LineParser:
         self._report = report
         self._failed = False
 
-    def parse(self, in_backward: bool) -> Line | None:
+    def parse(self) -> Line | None:
         statement = self._statement()
+        target: str | tuple[str, ...] | None
         match statement:
             case None:
                 return None
             case ast.Expr(value=tree):
                 target = None
             case ast.Assign(targets=[ast.Name(id=target)], value=tree):
-                if fault := name_fault(target):
-                    self._fail(0, fault)
+                self._check_names([target])
+            case ast.Assign(targets=[ast.Tuple(elts=[_, _, *_] as items)], value=tree) if all(
+                isinstance(item, ast.Name) for item in items
+            ):
+                target = tuple(map(ast.unparse, items))
+                self._check_names(target)
             case ast.AugAssign(target=ast.Name(id=name)):
                 self._fail(0, f'a formula has no "+=" or the like; write "{name} = {name} + ..."')
                 return None
@@ -65,12 +71,18 @@ class _LineParser:
         if depth(tree) > limits.FORMULA_DEPTH:
             self._fail(0, f"the line is more than {limits.FORMULA_DEPTH} operations deep; name its parts")
             return None
-        for byte, message in syntax_faults(tree, self._text, in_backward):
+        for byte, message in syntax_faults(tree, self._text):
             self._fail(self._character(byte), message)
         if self._failed:
             return None
         normalize_numbers(tree)
         return Line(target, tree, self._node.locate(self._start), self._locate)
+
+    def _check_names(self, names: Sequence[str]) -> None:
+        for name in names:
+            # `_` takes a part that is not needed.
+            if fault := name_fault(name) if name != "_" or len(names) == 1 else "":
+                self._fail(0, fault)
 
     def _statement(self) -> ast.stmt | None:
         text = self._text

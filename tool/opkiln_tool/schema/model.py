@@ -3,26 +3,73 @@
 import ast
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from enum import StrEnum
 
 from .problems import Location
 
-InputKind = Literal["plain", "weight", "channel", "index"]
 Choice = str | bool
+
+
+class InputKind(StrEnum):
+    PLAIN = "plain"
+    WEIGHT = "weight"
+    CHANNEL = "channel"
+    INDEX = "index"
+    ROW = "row"
+
+    @property
+    def is_per_row(self) -> bool:
+        return self in (InputKind.INDEX, InputKind.ROW)
+
+
+class Axis(StrEnum):
+    """Which axes make an op's row."""
+
+    ONE = "one"  # the call's `axis=-1`, which may be a tuple
+    LAST = "last"
+    ANY = "any"  # NumPy's `axis=None, keepdims=False`
+    GROUPS = "groups"  # a group of channels, with every later axis
+
+
+class ResultDType(StrEnum):
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    FLOAT8_E4M3FN = "float8_e4m3fn"
+    FLOAT8_E5M2 = "float8_e5m2"
+    INT8 = "int8"
+    UINT8 = "uint8"
+    INT32 = "int32"
+    INT64 = "int64"
+    BOOL = "bool"
+
+    @property
+    def has_gradient(self) -> bool:
+        return self in (ResultDType.FLOAT16, ResultDType.BFLOAT16, ResultDType.FLOAT32, ResultDType.FLOAT64)
+
+    @property
+    def is_wide_integer(self) -> bool:
+        return self in (ResultDType.INT32, ResultDType.INT64)
 
 
 @dataclass(frozen=True)
 class Line:
     """`target = tree`, or a bare expression. The tree holds only syntax that formulas allow."""
 
-    target: str | None
+    target: str | tuple[str, ...] | None  # several names unpack the value
     tree: ast.expr
     location: Location
     locate: Callable[[ast.expr], Location]  # where a node of the tree stands in the file
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target or ()
+
     def __str__(self) -> str:
-        text = ast.unparse(self.tree)
-        return f"{self.target} = {text}" if self.target else text
+        values = self.tree.elts if isinstance(self.tree, ast.Tuple) and len(self.targets) > 1 else [self.tree]
+        text = ", ".join(map(ast.unparse, values))
+        return f"{', '.join(self.targets)} = {text}" if self.target else text
 
 
 Formula = tuple[Line, ...]
@@ -35,6 +82,7 @@ class Input:
     default: float | None  # makes the input optional
     location: Location
     broadcast: bool = True
+    domain: Line | None = None  # where `verify` draws its values; it reads as a param's limit does
 
 
 @dataclass(frozen=True)
@@ -63,10 +111,16 @@ class Op:
     formula: Formula
     backward: Mapping[str, Formula]  # by input; the gradients of the other inputs are derived
     loss: Loss | None
-    axis: Literal["one", "last", "any"]  # `axis=-1`; pinned; NumPy's `axis=None, keepdims=False`
+    axis: Axis
     dtype_argument: bool
     operator: str | None  # the Tensor operator that calls it: + - * / // % ** neg abs
     location: Location
+    dtypes: tuple[ResultDType | None, ...] = ()  # for each result; empty if none is given
+    groups: str | None = None  # the param that counts the groups of channels
+
+    @property
+    def result_dtypes(self) -> tuple[ResultDType | None, ...]:
+        return self.dtypes or (None,) * max(len(self.outputs), 1)
 
     @property
     def subject(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from . import limits
 from .document import Node, quoted, subject_of
-from .model import Op
+from .model import Axis, Op
 from .problems import Problem
 
 BUILTIN_PACKAGE = "opkiln"
@@ -17,7 +17,7 @@ _MODULES = frozenset({"optim", "torch"})
 _BUILTIN_EXPORTS = frozenset(
     {"GradientTape", "Tensor", "concatenate", "cpu_info", "custom_gradient", "detect_anomaly", "grad"}
     | {"get_num_threads", "matmul", "release_memory", "set_num_threads", "stack", "value_and_grad"}
-    | {"hessian", "jacobian", "jvp", "vjp"}
+    | {"hessian", "jacobian", "jvp", "manual_seed", "vjp"}
 )
 _TENSOR_ATTRIBUTES = frozenset(
     {"T", "astype", "data", "detach", "device", "dtype", "item", "mT", "ndim", "numpy", "ravel", "reshape"}
@@ -50,7 +50,7 @@ def package_fault(name: str) -> str:
 
 def reserved_arguments(op: Op, package: str) -> frozenset[str]:
     """The arguments that the generator adds to this op's functions, and the functions that those call."""
-    added = {"dtype": op.dtype_argument, "reduction": op.loss is not None, "keepdims": op.axis == "any"}
+    added = {"dtype": op.dtype_argument, "reduction": op.loss is not None, "keepdims": op.axis is Axis.ANY}
     added["self"] = package == BUILTIN_PACKAGE  # whose ops are methods too
     return (
         _ARGUMENTS

@@ -49,20 +49,22 @@ def read_param(name: str, node: Node, report: Report, *, whole: bool) -> Param:
     if node.has("limit") and choices:
         report(node.fields["limit"].key_location, f'{label} has choices, so it takes no "limit"')
     elif node.has("limit"):
-        limit = _read_limit(name, node.fields["limit"], report)
+        limit = read_limit(name, node.fields["limit"], report)
     if limit and isinstance(default, float) and not _holds(limit.tree, default):
         report(default_location, f'the default {default:g} of {label} breaks its limit "{limit}"')
     return Param(name, default, choices, limit, node.key_location)
 
 
-def _read_limit(name: str, node: Node, report: Report) -> Line | None:
+def read_limit(
+    name: str, node: Node, report: Report, what: str = "a limit compares its param"
+) -> Line | None:
     lines = parse_formula(node, report)
     if lines is None:
         return None
     if len(lines) == 1 and not lines[0].target and _is_limit(lines[0].tree, name):
         return lines[0]
     example = quoted(f"0 <= {name} < 1")
-    report(lines[0].location, f'a limit compares its param with numbers, as in {example}, joined by "and"')
+    report(lines[0].location, f'{what} with numbers, as in {example}, joined by "and"')
     return None
 
 

@@ -49,7 +49,7 @@ def normalize_numbers(tree: ast.expr) -> None:
                 node.value = int(number) if number.is_integer() and number < 2**53 else number
 
 
-def syntax_faults(tree: ast.expr, text: str, in_backward: bool) -> Iterator[tuple[int, str]]:
+def syntax_faults(tree: ast.expr, text: str) -> Iterator[tuple[int, str]]:
     """The byte offset in `text` and the message, for each thing that a formula may not hold."""
     children: list[ast.expr] = []
     fault = ""
@@ -78,24 +78,24 @@ def syntax_faults(tree: ast.expr, text: str, in_backward: bool) -> Iterator[tupl
             arguments = [*tree.args, *(keyword.value for keyword in tree.keywords)]
             children = [argument for argument in arguments if not _is_none(argument)]
             fault = _call_fault(tree)
-        case ast.Subscript(value=ast.Name(), slice=ast.Constant(value=index)) if (
-            in_backward and type(index) is int and index < 2**31
+        case ast.Subscript(value=whole, slice=ast.Slice(lower, upper, step)):
+            children = [part for part in (whole, lower, upper, step) if part and not _is_none(part)]
+        case ast.Subscript(value=whole, slice=ast.Constant(value=index)) if (
+            type(index) is int and index < 2**31
         ):
-            pass
+            children = [whole]
         case ast.Subscript():
-            fault = (
-                'the only subscript is "grad[0]" and the like, in a backward; for a class index use "pick"'
-            )
+            fault = 'a subscript is one slice along the row, such as "x[:n]"; for a class index use "pick"'
         case ast.Attribute(attr=name):
             fault = f'a formula has no attributes; did you mean "{name}" alone?'
         case ast.Tuple():
-            fault = 'a line has one value; name several results in "outputs" and assign each'
+            children = tree.elts
         case _:
             fault = f"a formula cannot hold {quoted(ast.get_source_segment(text, tree) or text)}"
     if fault:
         yield offset, fault
     for child in children:
-        yield from syntax_faults(child, text, in_backward)
+        yield from syntax_faults(child, text)
 
 
 def _is_none(tree: ast.expr) -> bool:

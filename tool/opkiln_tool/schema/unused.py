@@ -12,7 +12,7 @@ def unused_locals(schema: Schema) -> list[Problem]:
     for rule in schema.optimizers.values():
         found[rule.subject] = _trace(rule.update, ["p", *rule.state])[0]
     return sorted(
-        Problem(line.location, subject, f'warning: this value of "{line.target}" is never used')
+        Problem(line.location, subject, f'warning: this value of "{line.targets[0]}" is never used')
         for subject, lines in found.items()
         for line in lines
     )
@@ -30,16 +30,16 @@ def _unused_in(op: Op) -> Iterator[Line]:
         yield from _trace(op.formula, [*needed, *op.outputs])[0]
     else:
         result = op.formula[-1]
-        yield from _trace(op.formula[:-1], needed - {result.target} | _names(result))[0]
+        yield from _trace(op.formula[:-1], needed - {*result.targets} | _names(result))[0]
 
 
 def _trace(lines: Formula, needed: Iterable[str]) -> tuple[list[Line], set[str]]:
     """The lines whose value is never read, and the names read from before the first line."""
     unused, live = [], set(needed)
     for line in reversed(lines):
-        if line.target not in live:
+        if live.isdisjoint(line.targets):
             unused.append(line)
-        live = live - {line.target} | _names(line)
+        live = live - {*line.targets} | _names(line)
     return unused, live
 
 

@@ -152,6 +152,8 @@ def _type_hint(node: Node, keys: Keys, types: list[str]) -> str:
             return "; put it in [...]"
         if len(keys) == 2 and keys[0] == "ops":
             return '; a formula goes in the field "formula"'
+    elif "string" in types and any("[" in key for key in node.fields):
+        return '; YAML reads ": " as a mapping, so write a slice with no space after its colon'
     elif "string" in types and isinstance(node.value, bool | float):
         return "; put it in quotes"
     return ""

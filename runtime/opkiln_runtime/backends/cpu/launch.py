@@ -59,7 +59,9 @@ def _pack(job: Job) -> bytes:
     for step in steps:
         is_staged = any(operand.stage >= 0 for operand in step.operands)
         kernel, copy = entry_point(step.source, step.variant), _copier() if is_staged else 0
-        packed += structs.pack(step.head._replace(kernel=kernel, copy=copy), *step.operands, *step.grids)
+        packed += structs.pack(
+            step.head._replace(kernel=kernel, copy=copy), *step.operands, *step.grids, step.numbers
+        )
     return packed
 
 

@@ -20,6 +20,8 @@ class Step(NamedTuple):
     operand_count: int
     read_count: int
     rank: int
+    run_axes: int
+    number_count: int
     tiles: int
     threads: int
     scratch_bytes: int
@@ -36,6 +38,7 @@ class Step(NamedTuple):
 class Operand(NamedTuple):
     slot: int = -1
     item_size: int = 0
+    length: int = 0
     line: int = 0
     item: int = 0
     stage: int = -1

@@ -1,6 +1,6 @@
 """Cuts a loop into tiles, and picks the variant of its kernel. Nothing here depends on the thread count.
 
-Kernels see only operands that are contiguous or constant in the direction of their vectors. The launcher
+Launchers see only operands that are contiguous or constant in the direction of their vectors. The launcher
 copies any other operand, a tile at a time, through scratch memory.
 """
 
@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from ...jobs.job import FOLD, Job, Loop, View
+from ...spec.buffers import dense_strides
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
 from . import structs
@@ -29,10 +30,18 @@ class Variant(NamedTuple):
     real: str
     across: bool
     operands: tuple[tuple[str, str], ...]  # the type and the mode of each, as in include/cpu/kernel.h
+    run_axes: int = 0
+    parts: tuple[tuple[str, str], ...] = ()  # the macros of include/parts.h
 
     def defines(self) -> list[str]:
         operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
-        values = {"REAL": self.real, "ACROSS": int(self.across), "OPERANDS": operands}
+        values = {
+            "REAL": self.real,
+            "ACROSS": int(self.across),
+            "OPERANDS": operands,
+            "RUN_AXES": self.run_axes,
+            **dict(self.parts),
+        }
         return [f"-DOK_{name}={value}" for name, value in values.items()]
 
 
@@ -42,6 +51,7 @@ class Step(NamedTuple):
     head: structs.Step
     operands: list[structs.Operand]
     grids: list[list[int]]  # the grid's shape, and each operand's strides over it
+    numbers: list[int]
     is_long: bool  # worth releasing the GIL for
 
 
@@ -74,29 +84,43 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
     grid[-1] = grid[-1] or 1  # an empty row still has its per-row results
 
     length, lines = size if across else size[::-1]
-    scratch = loop.source.entry.keeps * vector_bytes * (lines if across else -(-length // lanes))
+    scratch = loop.source.entry.keeps * vector_bytes * loop.runs * (lines if across else -(-length // lanes))
     packed: list[structs.Operand] = []
     streamed: list[int] = []
+    run_shape = loop.shape[: loop.run_axes]
+    run_steps: list[int] = []  # as the kernel sees them
     for place, operand in enumerate(operands):
         if operand is None:
             packed.append(structs.Operand())
+            run_steps += [0] * loop.run_axes
             continue
         view, mode, line, item, _ = operand
-        item_size, stage, pitch = view.dtype.itemsize, -1, 0
-        if mode == "VECTOR" and item not in (0, item_size):
+        item_size, stage, pitch = 0 if view.is_numbering else view.dtype.itemsize, -1, 0
+        if mode == "VECTOR" and item_size and item not in (0, item_size):
             # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
-            stage, pitch = round_up(scratch, 64), round_up(length * item_size, 64) | 64
-            scratch = stage + pitch * (lines if line else 1)
-        streams = mode == "VECTOR" and place >= loop.source.reads and not across
+            stage, pitch = round_up(scratch, 64), round_up((view.length or length) * item_size, 64) | 64
+            scratch = stage + pitch * loop.runs * (lines if line else 1)
+        run_steps += dense_strides(run_shape, pitch) if pitch else view.strides[: loop.run_axes]
+        streams = (
+            mode == "VECTOR" and place >= loop.source.reads and not (across or loop.run_axes or loop.sweeps)
+        )
         if streams:
             streamed.append(item_size * math.prod(loop.shape) if stage < 0 else 0)
-        packed.append(structs.Operand(view.slot, item_size, line, item, stage, pitch if line else 0, streams))
+        packed.append(
+            structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, streams)
+        )
 
-    tiles, nanoseconds = math.prod(grid), _nanoseconds(loop)
+    # The numbering's step from lane to lane. Then the sweeps' numbers, or else the shape of a row's runs and
+    # each operand's steps over them.
+    numbers = [sum(operand.item for operand in operands if operand and operand.view.is_numbering)]
+    numbers += loop.sweeps.numbers() if loop.sweeps else [*run_shape, *run_steps]
+    tiles, nanoseconds = math.prod(grid[loop.run_axes :]), _nanoseconds(loop)
     head = structs.Step(
         operand_count=len(operands),
         read_count=loop.source.reads,
         rank=len(grid),
+        run_axes=loop.run_axes,
+        number_count=len(numbers),
         tiles=tiles,
         threads=max(1, min(tiles, int(nanoseconds / _NANOSECONDS_A_THREAD))),
         scratch_bytes=round_up(scratch, 128),
@@ -107,10 +131,18 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
         across=across,
         stream=min(streamed, default=0) >= _STREAM_BYTES,
     )
-    modes = tuple((c_name(o.view.dtype), o.mode) if o else ("float", "ABSENT") for o in operands)
+    modes = tuple((o.view.c_name, o.mode) if o else ("float", "ABSENT") for o in operands)
     grids = [grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)]
-    variant = Variant(c_name(loop.real), across, modes)
-    return Step(loop.source, variant, head, packed, grids, is_long=nanoseconds > _NANOSECONDS_A_THREAD)
+    variant = Variant(
+        c_name(loop.real),
+        across,
+        modes,
+        loop.run_axes,
+        tuple(loop.sweeps.defines().items()) if loop.sweeps else (),
+    )
+    return Step(
+        loop.source, variant, head, packed, grids, numbers, is_long=nanoseconds > _NANOSECONDS_A_THREAD
+    )
 
 
 def _nanoseconds(loop: Loop) -> float:
@@ -138,14 +170,16 @@ def _with_best_rows(loop: Loop) -> Loop:
         adds = any(v.summed and v.strides[-1] and not v.strides[axis] for v in views)
         return transposes and size >= 4, adds and size >= 4, min(size, 16), axis
 
-    best = max(range(len(loop.shape) - 1), key=merit)
+    best = max(range(loop.run_axes, len(loop.shape) - 1), key=merit)
     order = [*(axis for axis in range(len(loop.shape) - 1) if axis != best), best, -1]
     moved = (v and v._replace(strides=tuple(v.strides[axis] for axis in order)) for v in loop.views)
     return loop._replace(shape=tuple(loop.shape[axis] for axis in order), views=tuple(moved))
 
 
 def _goes_across(loop: Loop) -> bool:
-    """For ops the width alone decides, so that the layout of the operands changes no bit of the result."""
+    """The width alone decides, so that the layout of a row of one axis changes no bit of the result."""
+    if loop.run_axes or loop.sweeps:
+        return False
     partial = loop.views[0]
     if loop.source is FOLD and partial and partial.strides[-2] == partial.dtype.itemsize:
         return True
@@ -158,12 +192,13 @@ def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
     adds = any(view.summed and not view.per_row and not view.strides[-2] for view in views)
     if across:
         return min(max(_TILE // 2 // width // lanes, 16 if adds else 1), _MOST_ADDED) * lanes, width
-    transposes = any(_is_strided(view) and view.strides[-2] == view.dtype.itemsize for view in views)
+    line_axis = loop.run_axes - 1 if loop.run_axes else -2
+    transposes = any(_is_strided(view) and view.strides[line_axis] == view.dtype.itemsize for view in views)
     if not loop.along_rows:
         width = min(width, 128 if transposes and rows >= 16 else 1024 if adds and rows > 1 else _TILE)
-    count = max(_TILE // width, 1)
+    count = max(_TILE // (width * loop.runs), 1)
     if transposes:  # whole cache lines, if the scratch memory for that stays modest
-        count = max(count, min(32, _STAGE_BYTES // (4 * width)))
+        count = max(count, min(32, _STAGE_BYTES // (4 * width)) // loop.runs)
     if adds and not (transposes and count < 8):
         count = min(max(count, rows // 8, 8), _MOST_ADDED)
     return min(count, rows), width
@@ -184,7 +219,7 @@ def _operand(
     if view.summed:
         by_rows, by_columns = (not view.per_row and not view.strides[axis] for axis in (-2, -1))
         counts: dict[int, int] = {}
-        if by_columns and not across:
+        if by_columns and not (across or loop.sweeps):
             mode, counts, per_tile[1] = "TOTAL", {rank - 1: grid[-1]}, 1
         elif by_rows:
             per_tile[0] = lanes if across else 1
@@ -194,6 +229,8 @@ def _operand(
     line, item = (along, down) if across else (down, along)
     if mode == "ADD" and not across:
         line = 0
+    if view.is_numbering:  # four neighbours share a block of random bits
+        mode = "VECTOR" if item == 1 and not (across or any(s % 4 for s in view.strides[:-1])) else "SPLAT"
     if not mode:
         # An axis of length 1 has no stride, and then either mode would do.
         single = loop.shape[-2 if across else -1] == 1 and not view.number

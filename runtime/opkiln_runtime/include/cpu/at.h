@@ -25,7 +25,16 @@ class At {
     }
   }
 
-  OK_METHOD F position() const { return detail::ACROSS ? num(index) : num(index) + lane_numbers(); }
+  OK_METHOD F position() const { return detail::ACROSS ? num(index) : num(row.position(index)) + lane_numbers(); }
+  OK_METHOD Exact exact_position() const { return exact_range(row.position(index), !detail::ACROSS); }
+
+  template <int place>
+  OK_METHOD Counter counter() const {
+    using namespace detail;
+    const u64 start = u64(row.data[place]), way = (index - group) / STRIDE;
+    if constexpr (MODE<place> == VECTOR) return {start + group + way / 2 * 2 * LANES, 1, true, way % 2 == 1};
+    return {start + index * (ACROSS ? row.step[place] : row.numbering_step), row.numbering_step, false, false};
+  }
 
   template <int place>
   OK_METHOD B picked() const {
@@ -33,13 +42,20 @@ class At {
       return row.splat[place] == num(index);  // rows this short are counted exactly
     } else {
       // Counted from the group's start, so that its vectors share the steps on the index.
-      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - group, int(index - group));
+      return lane_is(u64(detail::read<detail::Element<place>, 1>(row.data[place])[0]) - row.position(group), int(index - group));
     }
   }
 
   template <int place>
   OK_METHOD void store(F value) {
     if constexpr (place < detail::OPERANDS) results[place] = value, stored[place] = true;
+  }
+
+  template <int place>
+  OK_METHOD void store(Exact value) const {
+    if constexpr (detail::MODE<place> != ABSENT) {
+      if (!filling) exact_store(row.address<place>(index), value, count);
+    }
   }
 
   template <int slot>

@@ -13,6 +13,9 @@
 #ifdef OK_OPERANDS
 
 #include "cpu/at.h"
+#ifdef OK_SWEEPS
+#include "cpu/sweeps.h"
+#endif
 
 namespace ok {
 namespace detail {
@@ -42,9 +45,13 @@ class Row {
   OK_METHOD explicit Row(const Tile& tile) {
     using namespace detail;
     for (int place = 0; place < OK_PARAMS; place++) params[place] = Real(tile.params[place]);
-    cursor.scratch = (F*)tile.scratch;
+    exact_params = tile.params;
+    cursor.scratch = scratch = (F*)tile.scratch;
+    cursor.numbering_step = tile.numbers[0], cursor.numbers = tile.numbers + 1;
+    cursor.runs = 1;
+    for (int axis = 0; axis < RUN_AXES; axis++) cursor.runs *= cursor.numbers[axis];
     cursor.length = tile.width;
-    cursor.kept_pitch = (tile.width + STRIDE - 1) / STRIDE;
+    cursor.kept_pitch = cursor.runs * ((tile.width + STRIDE - 1) / STRIDE);
     cursor.stream = tile.stream;
     is_large = tile.rows * tile.width >= LEAST_TILE_FOR_TABLE;
   }
@@ -63,7 +70,27 @@ class Row {
     return num(params[place]);
   }
 
-  OK_METHOD F width() const { return num(cursor.length); }
+  template <int place>
+  OK_METHOD Exact exact_param() const {
+    return exact_num(exact_params[place]);
+  }
+
+  OK_METHOD F width() const { return num(cursor.width()); }
+  OK_METHOD Exact exact_width() const { return exact_num(cursor.width()); }
+
+  template <int place>
+  OK_METHOD Exact exact_load() const {
+    using namespace detail;
+    if constexpr (MODE<place> == ABSENT) return exact_num(0);
+    if constexpr (MODE<place> == VECTOR && ACROSS) return ok::exact_load(cursor.address<place>(0), cursor.rows);
+    return exact_num(exact_element(cursor.address<place>(0)));
+  }
+
+  // The seed's halves are the operand at `place` and the next.
+  template <int place>
+  OK_METHOD Key key() const {
+    return {u32(detail::exact_element(cursor.address<place>(0))), u32(detail::exact_element(cursor.address<place + 1>(0)))};
+  }
 
   template <int place>
   OK_METHOD F load() const {
@@ -84,7 +111,7 @@ class Row {
     if constexpr (detail::ACROSS) {
       return (load<place>() >= num(0)) & (load<place>() < width());
     } else {
-      return truth(u64(detail::read<detail::Element<place>, 1>(cursor.data[place])[0]) < u64(cursor.length));
+      return truth(u64(detail::read<detail::Element<place>, 1>(cursor.data[place])[0]) < u64(cursor.width()));
     }
   }
 
@@ -100,12 +127,88 @@ class Row {
     if constexpr (MODE<place> == SPLAT) store_one(cursor.address<place>(0), value);
   }
 
+  template <int place>
+  OK_METHOD void store(Exact value) const {
+    constexpr Mode mode = detail::MODE<place>;
+    if constexpr (mode != ABSENT) exact_store(cursor.address<place>(0), value, mode == VECTOR ? cursor.rows : 1);
+  }
+
+#ifdef OK_SWEEPS
+  template <int index>
+  OK_METHOD F size() const {
+    return num(cursor.numbers[detail::SIZE_AT<index>]);
+  }
+
+  template <int index>
+  OK_METHOD Exact exact_size() const {
+    return exact_num(cursor.numbers[detail::SIZE_AT<index>]);
+  }
+
+  template <int pass, class... Reducers, class Body>
+  OK_LOOP Terms<sizeof...(Reducers)> reduce_part(Body body) {
+    detail::Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...> totals;
+    detail::each_sweep<pass>(cursor, [&](auto&& sweep) __attribute__((always_inline)) { sweep.reduce(totals, body); });
+    return totals.by_row(totals.by_lane());
+  }
+
+  template <int first_pass, class... Bodies>
+  OK_LOOP void map_parts(Bodies... bodies) {
+    detail::each_sweep<first_pass>(cursor, [&](auto&& sweep) __attribute__((always_inline)) { sweep.map(bodies...); });
+  }
+#endif
+
   // A pass that reduces the terms which `body` gives for each element.
   template <class... Reducers, class Body>
   OK_LOOP Terms<sizeof...(Reducers)> reduce(Body body) {
     using namespace detail;
     using Totals = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
     Totals totals;
+    auto block = Totals::identity();
+    for (i64 run = 0; run < runs(); run++) {
+      seek_run(run, AllPlaces{});
+      block = reduce_run(body, totals);
+      if (RUN_AXES || cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
+    }
+    passes++;
+    return ACROSS ? block : Totals::by_row(block);
+  }
+
+  // The last pass, in which `body` stores the results that are as wide as the row.
+  template <class Body>
+  OK_METHOD void map(Body body) {
+    for (i64 run = 0; run < runs(); run++) {
+      seek_run(run, detail::AllPlaces{});
+      detail::RowTotals totals;
+      map_rest(body, totals, map_groups(body, totals));
+    }
+  }
+
+  // A map in which `slots` values depend only on the params and on the operand at `place`.
+  template <int place, int slots, class Body>
+  OK_LOOP void map_with_table(Body body) {
+    using namespace detail;
+    if constexpr (RUN_AXES > 0) return map(body);
+    RowTotals totals;
+    const Real* table = nullptr;
+    if constexpr (!ACROSS && !OK_DOUBLE && MODE<place> == VECTOR && sizeof(Element<place>) == 2) {
+      if (is_large) table = tables<slots>.find(params, [&](Real* entries) { fill<place, slots>(body, entries); });
+    }
+    const auto looking_up = [&](At& at) __attribute__((flatten)) {
+      at.slots = slots, at.table = table, at.patterns = (const Pattern*)cursor.address<place>(at.index);
+      body(at);
+    };
+    map_rest(body, totals, table ? map_groups(looking_up, totals) : map_groups(body, totals));
+  }
+
+  int bad = -1;
+
+ private:
+  OK_METHOD i64 runs() const { return detail::RUN_AXES ? cursor.runs : 1; }
+
+  // Gives the terms that `totals` has not yet absorbed.
+  template <class Body, class Totals>
+  OK_LOOP auto reduce_run(Body& body, Totals& totals) {
+    using namespace detail;
     auto block = Totals::identity();
     i64 index = 0;
     for (;; totals.absorb(block), block = Totals::identity()) {
@@ -125,37 +228,9 @@ class Row {
       block = Totals::join(block, ACROSS ? term : Totals::only(first_lanes(at.count), term));
       put_aside(at);
     }
-    if (cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
-    passes++;
-    return ACROSS ? block : Totals::by_row(block);
+    return block;
   }
 
-  // The last pass, in which `body` stores the results that are as wide as the row.
-  template <class Body>
-  OK_METHOD void map(Body body) {
-    detail::RowTotals totals;
-    map_rest(body, totals, map_groups(body, totals));
-  }
-
-  // A map in which `slots` values depend only on the params and on the operand at `place`.
-  template <int place, int slots, class Body>
-  OK_LOOP void map_with_table(Body body) {
-    using namespace detail;
-    RowTotals totals;
-    const Real* table = nullptr;
-    if constexpr (!ACROSS && !OK_DOUBLE && MODE<place> == VECTOR && sizeof(Element<place>) == 2) {
-      if (is_large) table = tables<slots>.find(params, [&](Real* entries) { fill<place, slots>(body, entries); });
-    }
-    const auto looking_up = [&](At& at) __attribute__((flatten)) {
-      at.slots = slots, at.table = table, at.patterns = (const Pattern*)cursor.address<place>(at.index);
-      body(at);
-    };
-    map_rest(body, totals, table ? map_groups(looking_up, totals) : map_groups(body, totals));
-  }
-
-  int bad = -1;
-
- private:
   // Gives the position at which the whole groups of vectors end.
   template <class Body>
   OK_LOOP i64 map_groups(Body& body, detail::RowTotals& totals) {
@@ -203,12 +278,35 @@ class Row {
     constexpr Mode mode = MODE<place>;
     if constexpr (mode != ABSENT) {
       cursor.step[place] = tile.step[place];
-      const i64 row_step = ACROSS ? (mode == VECTOR) * i64(sizeof(Element<place>)) : tile.step[place];
-      cursor.data[place] = tile.data[place] + row * row_step;
+      const i64 item = HAS_MEMORY<Element<place>> ? (mode == VECTOR) * sizeof(Element<place>) : cursor.numbering_step;
+      cursor.data[place] = cursor.row_data[place] = tile.data[place] + row * (ACROSS ? item : tile.step[place]);
       const auto* start = cursor.address<place>(0);
       // Both loads are dead code unless the kernel reads the operand as one value for each row.
       if constexpr (place < OK_READS && mode == SPLAT) cursor.splat[place] = load_one(start);
       if constexpr (place < OK_READS && mode == VECTOR && ACROSS) cursor.splat[place] = load_some(start, cursor.rows);
+    }
+  }
+
+  template <int... places>
+  OK_METHOD void seek_run(i64 run, Places<places...>) {
+    using namespace detail;
+    if constexpr (RUN_AXES > 0) {
+      cursor.run_start = run * cursor.length;
+      cursor.scratch = scratch + run * ((cursor.length + STRIDE - 1) / STRIDE);
+      i64 index[RUN_AXES + 1];
+      for (int axis = RUN_AXES - 1; axis > 0; run /= cursor.numbers[axis--]) index[axis] = run % cursor.numbers[axis];
+      index[0] = run;
+      (seek_operand_run<places>(index), ...);
+    }
+  }
+
+  template <int place>
+  OK_METHOD void seek_operand_run(const i64* index) {
+    using namespace detail;
+    if constexpr (MODE<place> != ABSENT) {
+      cursor.data[place] = cursor.row_data[place];
+      for (int axis = 0; axis < RUN_AXES; axis++) cursor.data[place] += index[axis] * cursor.numbers[RUN_AXES * (place + 1) + axis];
+      if constexpr (place < OK_READS && MODE<place> == SPLAT) cursor.splat[place] = load_one(cursor.address<place>(0));
     }
   }
 
@@ -239,7 +337,7 @@ class Row {
   template <int place>
   OK_METHOD void prefetch_operand(i64 index) const {
     using namespace detail;
-    if constexpr (place < OK_READS && MODE<place> == VECTOR && OK_PASSES > 1) {
+    if constexpr (place < OK_READS && MODE<place> == VECTOR && HAS_MEMORY<Element<place>> && OK_PASSES > 1) {
       constexpr u64 size = sizeof(Element<place>), parts = OK_PASSES + !OK_PASSES;
       const u64 done = (passes * cursor.length + index) * size / parts;
 #pragma GCC unroll 8
@@ -297,6 +395,8 @@ class Row {
 
   detail::Cursor cursor;
   Real params[OK_PARAMS + 1];
+  const double* exact_params;
+  F* scratch;
   int passes;
   bool is_large;
 };

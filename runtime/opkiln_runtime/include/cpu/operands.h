@@ -4,10 +4,11 @@
 //   OK_PARAMS     the number of scalar params
 //   OK_PASSES     the number of passes over a row
 //   OK_ACROSS     0: vectors run along a row. 1: each lane is a row of its own, which suits short rows.
+//   OK_RUN_AXES   the axes of a row before its last. Along the last lies a run, and there is a run for each index.
 #pragma once
 
 #include "cpu/accumulate.h"
-#include "cpu/storage.h"
+#include "cpu/random.h"
 
 namespace ok {
 
@@ -39,7 +40,13 @@ using Element = typename OperandAt<place>::Element;
 template <int place>
 constexpr Mode MODE = OperandAt<place>::mode;
 
+template <class T>
+constexpr bool HAS_MEMORY = true;
+template <>
+constexpr inline bool HAS_MEMORY<Numbering> = false;
+
 constexpr bool ACROSS = OK_ACROSS;
+constexpr int RUN_AXES = OK_RUN_AXES;
 constexpr int STRIDE = ACROSS ? 1 : LANES;  // positions in a row that one vector covers
 constexpr int WAYS = 4;                     // vectors in flight: one polynomial is a chain of dependent steps
 constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
@@ -64,11 +71,13 @@ OK_FN void store_some(T* to, F value, int count) {
 
 // Where the current row's operands are.
 struct Cursor {
-  char* data[OPERANDS];
+  char *data[OPERANDS], *row_data[OPERANDS];  // of the current run, and of the first
   i64 step[OPERANDS];
   F splat[OPERANDS];
   F* scratch;
+  const i64* numbers;
   i64 length, kept_pitch;
+  i64 runs, run_start, numbering_step;  // `run_start` is the position of the current run in its row
   int rows;  // across: the lanes in use
   bool first, stream;
 
@@ -76,6 +85,8 @@ struct Cursor {
   OK_METHOD Element<place>* address(i64 position) const {
     return (Element<place>*)(data[place] + position * (ACROSS ? step[place] : i64(sizeof(Element<place>))));
   }
+  OK_METHOD i64 position(i64 index) const { return RUN_AXES ? run_start + index : index; }
+  OK_METHOD i64 width() const { return RUN_AXES ? runs * length : length; }
   OK_METHOD F* kept(int slot, i64 position) const { return scratch + slot * kept_pitch + u64(position) / STRIDE; }
 };
 

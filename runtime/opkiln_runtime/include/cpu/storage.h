@@ -1,4 +1,5 @@
-// Loads arrays of any element type as F, and stores F to float arrays with one rounding.
+// Loads arrays of any element type as F, and stores F with one rounding. A value for an integer or
+// float8 array must be one that the array can hold.
 // Only `stream` asks for an aligned pointer.
 #pragma once
 
@@ -43,7 +44,13 @@ struct Format {
     }
   }
 
-  OK_FN Vector<T> narrow(F x) { return convert<Vector<T>>(x); }
+  OK_FN Vector<T> narrow(F x) {
+    if constexpr (sizeof(T) == 1) {
+      return convert<Vector<T>>(convert<Vector<i16>>(convert<Vector<i32>>(x)));
+    } else {
+      return convert<Vector<T>>(x);
+    }
+  }
 };
 
 template <>
@@ -51,6 +58,7 @@ struct Format<bool> {
   using Raw = u8;
 
   OK_FN F widen(Vector<u8> raw) { return at_most(Format<u8>::widen(raw), num(1)); }
+  OK_FN Vector<u8> narrow(F x) { return Format<u8>::narrow(x); }
 };
 
 template <class T>
@@ -73,6 +81,32 @@ template <>
 struct Format<f16> : HalfFormat<f16> {};
 template <>
 struct Format<bf16> : HalfFormat<bf16> {};
+
+// The high byte of a float16.
+template <>
+struct Format<e5m2> {
+  using Raw = u8;
+
+  OK_FN F widen(Vector<u8> raw) { return Format<f16>::widen(convert<Vector<u16>>(raw) << 8); }
+  OK_FN Vector<u8> narrow(F x) { return convert<Vector<u8>>(Format<f16>::narrow(x) >> 8); }
+};
+
+// With one more bit of exponent, it is a float16 of 1/256 of its value. Its largest pattern is NaN.
+template <>
+struct Format<e4m3> {
+  using Raw = u8;
+
+  OK_FN F widen(Vector<u8> raw) {
+    const auto bits = convert<Vector<u16>>(raw);
+    const F x = Format<f16>::widen((bits & 0x7f) << 7 | (bits & 0x80) << 8) * num(256);
+    return where(abs(x) == num(480), num(NOT_A_NUMBER), x);
+  }
+
+  OK_FN Vector<u8> narrow(F x) {
+    const auto bits = Format<f16>::narrow(where(x == x, x, num(480)) * num(1. / 256));
+    return convert<Vector<u8>>((bits >> 7 & 0x7f) | (bits >> 8 & 0x80));
+  }
+};
 
 // Eight-byte elements under float arithmetic fill two registers, and move as two halves.
 template <class T>
@@ -135,6 +169,8 @@ OK_FN F load_one(const T* from) {
     return Format<T>::widen(raw + Vector<decltype(raw)>{});
   }
 }
+
+OK_FN F load_one(const Numbering* from) { return num(double(u64(from))); }
 
 template <class T>
 OK_FN void store(T* to, F x) {

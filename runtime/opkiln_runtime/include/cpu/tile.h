@@ -9,6 +9,7 @@ struct Tile {
   char* const* data;      // the first element of each operand
   const long long* step;  // its bytes from one line to the next
   const double* params;
+  const long long* numbers;  // what else it needs to find its elements; tiling.py lists them
   void* scratch;  // for the values that one pass keeps for another
   bool stream;    // the results are aligned, and too large to be worth caching
 };

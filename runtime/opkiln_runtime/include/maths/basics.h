@@ -31,4 +31,11 @@ OK_FN F horner(F x, double lowest, Higher... higher) {
 OK_FN F keep_negative_zero(F result, F x) { return from_bits(to_bits(result) | (to_bits(x) & SIGN_BIT)); }
 
 }  // namespace detail
+
+// To the nearest even multiple of `step` times x's power of 2, or times `smallest` if that is more. x is small.
+OK_FN F round_to_bits(F x, F step, F smallest) {
+  constexpr detail::Word exponent = detail::Word(2 * detail::EXPONENT_BIAS + 1) << detail::FRACTION_BITS;
+  const F shift = at_least(from_bits(to_bits(x) & exponent), smallest) * step * num(detail::ROUNDER);
+  return copysign(x + shift - shift, x);
+}
 }  // namespace ok

@@ -1,0 +1,52 @@
+"""Seeds for the ops that draw random numbers."""
+
+import functools
+import operator
+import os
+from typing import Any
+
+import numpy as np
+
+from .description import kind_of
+
+
+@functools.cache
+def _stream() -> "np.random.PCG64":
+    return np.random.PCG64()  # from the system's entropy
+
+
+_is_seeded = False
+
+
+def _forget_in_child() -> None:
+    """Workers must not repeat each other's draws, unless the user has chosen a seed."""
+    if not _is_seeded:
+        _stream.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def manual_seed(seed: int) -> None:
+    """Resets the stream from which ops take a seed when they are given none."""
+    global _is_seeded
+    _stream().state = np.random.PCG64(checked_seed("manual_seed", seed)).state
+    _is_seeded = True
+
+
+def fresh_seed() -> int:
+    return int(_stream().random_raw())
+
+
+def checked_seed(op: str, seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
+        got = repr(seed) if isinstance(seed, int | float | np.number) else kind_of(seed)
+        raise ValueError(f"{op}: seed must be a whole number from 0 to 2**64 - 1, got {got}")
+    return operator.index(seed)
+
+
+def seed_operands(op: str, seed: Any) -> tuple[float, float, None]:
+    """Its halves, each of which a float holds exactly, and the numbering."""
+    if type(seed) is not int or not 0 <= seed < 2**64:
+        seed = checked_seed(op, seed)
+    return float(seed & 0xFFFFFFFF), float(seed >> 32), None

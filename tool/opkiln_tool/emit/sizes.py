@@ -1,0 +1,85 @@
+"""The function with which an op that takes parts of rows measures a call, and the tables that refer to it."""
+
+from collections.abc import Iterable, Sequence
+
+from ..graph.accesses import Path
+from ..graph.analysis import Variant
+from ..graph.movement import Window, lengths_in
+from ..graph.nodes import Node, walk
+from ..graph.passes import Pass
+from ..graph.programs import Program
+from .printer import ARITHMETIC, Binding, Printer, Syntax, Text
+from .text import pack
+
+
+def _call(node: Node, args: list[str]) -> str:
+    if node.op == "where":
+        return f"({args[1]} if {args[0]} else {args[2]})"
+    return f"_rows.{node.op}({', '.join(args)})"
+
+
+_SYNTAX = Syntax(
+    infix=ARITHMETIC | {"floor_divide": ("//", Binding.PRODUCT), "mod": ("%", Binding.PRODUCT)},
+    prefix={"neg": "-"},
+    constant=lambda value: Text(str(int(value)), Binding.UNARY if value < 0 else Binding.ATOM),
+    call=_call,
+    temporary="_{}",
+)
+
+
+class Sizes:
+    """Numbers a variant's lengths and windows as they are asked for. The results' lengths come first."""
+
+    def __init__(self, variant: Variant) -> None:
+        forward = variant.forward
+        self._sizes: list[Node | None] = [grad.length for grad in forward.grads]
+        self._windows: list[Window] = []
+        for length in lengths_in([*forward.results, *forward.written.values()]):
+            if length.op in ("meet", "split"):  # computing these is what checks a call
+                self.index(length)
+
+    def index(self, length: Node) -> int:
+        if length not in self._sizes:
+            self._sizes.append(length)
+        return self._sizes.index(length)
+
+    def window(self, window: Window) -> int:
+        """Windows count from 1, so that a sign can tell a put from a take."""
+        if window not in self._windows:
+            self._windows.append(window)
+        return self._windows.index(window) + 1
+
+    def table(self, program: Program, function: str) -> str:
+        """A kernel's `Parts`."""
+        passes = ", ".join(self._pass(program, step) for step in program.schedule.passes)
+        numbers = pack(str(self.index(node.value)) for node in program.sizes)
+        classes = (f"{slot}: {self.index(length)}" for slot, length in program.classes.items())
+        return f"_rt.Parts({function}, passes=[{passes}], sizes={numbers}, classes={{{', '.join(classes)}}})"
+
+    def _pass(self, program: Program, step: Pass) -> str:
+        def access(slot: object, path: Path) -> str:
+            moves = (-self.window(move.window) if move.inward else self.window(move.window) for move in path)
+            return pack(map(str, [slot, *moves]))
+
+        special = {"covers": "_rt.COVERS", "exact_position": "_rt.POSITION"}
+        loads = [
+            access(special.get(n.op) or program.reads.index(n.args[0]), n.value)
+            for n in program.accesses(step)
+        ]
+        stores = [access(slot, ()) for slot in program.stored_slots(step)]
+        return f"_rt.Pass({self.index(step.length)}, [{', '.join(loads + stores)}])"
+
+    def body(self, arguments: Iterable[str]) -> list[str]:
+        """The body of a function from the inputs' lengths and the size params to the sizes and windows."""
+        bounds = [bound for w in self._windows for bound in (w.start, w.count, w.whole)]
+        roots: Sequence[Node] = [*filter(None, self._sizes), *bounds]
+        leaves = {node: node.value for node in walk(roots) if isinstance(node.value, str)}
+        lines, texts = Printer(_SYNTAX, {}, set(arguments), dict(leaves)).block(roots, leaves)
+        text = dict(zip(roots, texts, strict=True))
+        sizes = [text[length] if length else "1" for length in self._sizes]
+        windows = [f"({text[w.start]}, {w.step}, {text[w.count]}, {text[w.whole]})" for w in self._windows]
+        return [
+            *(f"{line.name} = {line.text}" for line in lines),
+            f"_lengths = [{', '.join(sizes)}]",
+            f"return _lengths, [{', '.join(windows)}]",
+        ]

@@ -1,0 +1,106 @@
+"""An op's description for the runtime: each kernel's table of operands."""
+
+from collections.abc import Iterator
+
+from ..graph.analysis import Analysis, Variant
+from ..graph.programs import Program
+from ..schema.model import Input, InputKind
+from .sizes import Sizes
+from .text import call, literal
+
+
+def describe_op(analysis: Analysis) -> str:
+    op = analysis.op
+    results = [
+        call(
+            "_rt.Write",
+            "_rt.Writes.RESULT",
+            index,
+            per_row=per_row or None,
+            dtype=dtype and literal(str(dtype)),
+        )
+        for index, (per_row, dtype) in enumerate(zip(analysis.per_row, op.result_dtypes, strict=True))
+    ]
+    return call(
+        "_rt.OpSpec",
+        literal(op.name),
+        "__file__",
+        inputs=[*map(_describe_input, op.inputs)],
+        results=results,
+        params=[literal(param.name) for param in op.params if not param.choices] or None,
+        size_params=[*map(literal, analysis.size_params)] or None,
+        axis=analysis.axis and f"_rt.Axis.{analysis.axis.name}",
+        loss=True if op.loss else None,
+        counts_positions=analysis.counts_positions or None,
+    )
+
+
+def _describe_input(item: Input) -> str:
+    kind = [] if item.kind is InputKind.PLAIN else [f"_rt.Kind.{item.kind.name}"]
+    return call(
+        "_rt.Read",
+        literal(item.name),
+        *kind,
+        default=None if item.default is None else literal(item.default),
+        broadcast=None if item.broadcast else False,
+        per_row=item.kind.is_per_row or None,
+    )
+
+
+def describe_entry(program: Program) -> str:
+    schedule = program.schedule
+    return call(
+        "_rt.Entry",
+        literal(program.name),
+        passes=len(schedule.passes),
+        keeps=len(schedule.kept),
+        cost=schedule.cost,
+        terms=schedule.terms,
+        unread=program.unread,
+    )
+
+
+def shared_tables(analysis: Analysis) -> dict[str, list[str]]:
+    """The runs of operands that several kernels have, by the name that the module gives them."""
+    op, several = analysis.op, bool(analysis.op.outputs)
+    grads = [
+        call(
+            "_rt.Read",
+            literal(f"{op.grad_name}[{index}]" if several else op.grad_name),
+            "_rt.Kind.GRAD",
+            per_row=per_row or None,
+            optional=several or None,
+            result=index or None,
+        )
+        for index, per_row in enumerate(analysis.per_row)
+    ]
+    gradients = [
+        call("_rt.Write", "_rt.Writes.GRADIENT", slot, per_row=item.kind.is_per_row or None)
+        for slot, item in enumerate(op.inputs)
+        if item.kind is not InputKind.INDEX
+    ]
+    count = call("_rt.Read", '"count"', "_rt.Kind.COUNT", per_row=analysis.per_row[0] or None, optional=True)
+    return {"_GRADS": grads, "_GRADIENTS": gradients, **({"_COUNT": [count]} if op.loss else {})}
+
+
+def describe_kernels(analysis: Analysis, variant: Variant, sizes: Sizes | None) -> Iterator[str]:
+    """The keyword arguments of `Launchers`."""
+    seed = [f"*_rt.SEED_FOR_{'ROWS' if analysis.has_parts else 'ELEMENTS'}"] if analysis.is_random else []
+    extras = ["*_COUNT", *seed] if analysis.op.loss else seed
+    forward, backward = ["*_OP.inputs", *extras], ["*_OP.inputs", "*_GRADS", *extras]
+    count = call("_rt.Write", "_rt.Writes.COUNT", per_row=analysis.per_row[0] or None)
+    saved = len(variant.statistics)
+    kernels = {
+        "forward": ("forward", forward, "_OP.results"),
+        "backward": ("backward", backward, "_GRADIENTS"),
+        "saving": ("forward", forward, ["*_OP.results", f"*_rt.SAVE * {saved}"]),
+        "backward_saved": ("backward_saved", [*backward, f"*_rt.SAVED * {saved}"], "_GRADIENTS"),
+        "count": ("count", ["*_OP.inputs", *seed], [count]),
+    }
+    for name, (kind, reads, writes) in kernels.items():
+        if kind in variant.programs and (saved or name != "saving"):
+            program = variant.programs[kind]
+            parts = sizes and sizes.table(program, f"_measure{variant.suffix}")
+            yield f"{name}=" + call(
+                "_rt.Kernel", "_OP", describe_entry(program), reads=reads, writes=writes, parts=parts
+            )

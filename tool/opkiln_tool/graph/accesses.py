@@ -1,0 +1,101 @@
+"""Turns movements into loads, so that a kernel moves nothing but addresses.
+
+A movement commutes with every elementwise step. So it is pushed down to the operands, each of which is then
+read along a path of windows. For each call, the runtime works a path out as an offset and a step along the
+row.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..schema import limits
+from .movement import Window, put
+from .nodes import FULL, MOVEMENTS, ONE, ZERO, DType, Node, intern, make, reduction, remake, walk, where
+
+
+class Move(NamedTuple):
+    window: Window
+    inward: bool  # from the row to the window, as a put reads; otherwise the reverse, as a take does
+
+
+Path = tuple[Move, ...]
+
+
+class TooManyAccessesError(Exception):
+    pass
+
+
+def is_access(node: Node) -> bool:
+    """Along a path, it loads its argument, gives the position, or says whether the path leads anywhere."""
+    return node.op in ("access", "exact_position", "covers")
+
+
+class Accesses:
+    def __init__(self) -> None:
+        self._done: dict[Path, dict[Node, Node]] = {}
+
+    def push_down(self, root: Node, path: Path = ()) -> Node:
+        """The root, read along a path, with no movements left in it."""
+        if not root.length:
+            path = ()
+        done = self._done.setdefault(path, {})
+        if len(self._done) > limits.PATHS:
+            raise TooManyAccessesError
+        for node in walk([root], _Stops(path, done)):
+            if node not in done:
+                done[node] = self._step(node, path, done)
+        return done[root]
+
+    def image(self, node: Node) -> Node:
+        """What a node has become along the first path that reached it."""
+        return next((done[node] for done in self._done.values() if node in done), node)
+
+    def _step(self, node: Node, path: Path, done: dict[Node, Node]) -> Node:
+        if path and not node.length:
+            return self.push_down(node)
+        if node.op in MOVEMENTS:
+            return self._moved(node, path)
+        if _is_position(node):
+            length = node.length or ONE  # an axis of length 1 broadcasts
+            at = intern(
+                "exact_position", (), (*path, Move(Window(ZERO, 1, length, length), False)), FULL, DType.EXACT
+            )
+            return at if node.op == "exact" else intern("real", (at,), None, FULL, DType.REAL)
+        if node.length and not node.args:
+            return intern("access", (node,), path, FULL)
+        return remake(node, [done[arg] for arg in node.args])
+
+    def _moved(self, node: Node, path: Path) -> Node:
+        if node.op == "take":
+            return self.push_down(node.args[0], (*path, Move(node.value, inward=False)))
+        if node.op == "fold":
+            # Each call runs one of the two terms. The other has a length of 0.
+            length, target = node.value
+            same = make("eq", length, target)
+            kept = put(node.args[0], Window(ZERO, 1, where(same, target, 0), target))
+            return self.push_down(kept + reduction("sum", node.args[0], where(same, 0, length)), path)
+        windows: Iterable[Window] = node.value if node.op == "join" else [node.value]
+        paths = [(*path, Move(window, inward=True)) for window in windows]
+        parts = [self.push_down(*pair) for pair in zip(node.args, paths, strict=True)]
+        result = parts.pop() if node.op == "join" else ZERO
+        for part, inner in reversed(list(zip(parts, paths, strict=False))):
+            result = where(intern("covers", (), inner, FULL), part, result)
+        return result
+
+
+def _is_position(node: Node) -> bool:
+    return node.op == "position" or (node.op == "exact" and node.args[0].op == "position")
+
+
+@dataclass(frozen=True)
+class _Stops:
+    """The nodes whose arguments are read along another path, or have been done."""
+
+    path: Path
+    done: dict[Node, Node]
+
+    def __contains__(self, node: object) -> bool:
+        assert isinstance(node, Node)
+        is_elsewhere = bool(self.path) and not node.length
+        return is_elsewhere or node in self.done or node.op in MOVEMENTS or _is_position(node)

@@ -1,0 +1,78 @@
+"""An op's formula as a graph over its inputs and params, before any derivative."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..schema.model import Choice, Input, InputKind, Op
+from ..schema.problems import Problem, SchemaError
+from .build import scope_of
+from .choices import param_values, refuse
+from .expressions import Builder
+from .movement import input_length
+from .nodes import PER_ROW, REDUCTIONS, WIDTH, Axes, DType, Node, leaf, meet, walk, where
+from .whole_numbers import rounded
+
+
+@dataclass(frozen=True)
+class Forward:
+    inputs: Mapping[str, Node]
+    params: tuple[Node, ...]
+    values: tuple[Node, ...]  # each result, rounded to its dtype, and not yet 0 where it is ignored
+    ignored: Node
+    grads: tuple[Node, ...]  # a leaf for each result's gradient, which has that result's length
+    written: Mapping[str, Node]  # the written backward, by input
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return tuple(where(self.ignored, 0, value) for value in self.values)
+
+
+def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_parts: bool) -> Forward:
+    """In an op that takes or joins parts of rows, each input has a length of its own."""
+    inputs = {item.name: _leaf(item, input_length(item.name) if has_parts else WIDTH) for item in op.inputs}
+    first = next(inputs[item.name] for item in op.inputs if item.kind is InputKind.PLAIN)
+    params, arguments = param_values(builder, op.params, choices)
+    scope = scope_of(builder, op, arguments | inputs, first.length or WIDTH)
+    values = list(map(rounded, raw := scope.run(op.formula, op.outputs), op.result_dtypes))
+    ignored = scope.ignored(op)
+    lengths = [
+        value.length and meet(value.length, ignored.length) if builder.along_rows else WIDTH for value in raw
+    ]
+    names = [f"{op.grad_name}_{name}" for name in op.outputs] or [op.grad_name]
+    grads = [leaf("grad", name, Axes(True, length)) for name, length in zip(names, lengths, strict=True)]
+    written = scope.written_backward(op, grads)
+    if builder.problems:
+        raise SchemaError(builder.problems)
+    if ignored.length and not lengths[0]:
+        refuse(builder, op, "the result is one value per row, so loss.ignore must be one too")
+    return Forward(inputs, tuple(params), tuple(values), ignored, tuple(grads), written)
+
+
+def _leaf(item: Input, length: Node) -> Node:
+    if item.kind is InputKind.INDEX:
+        return leaf("index", item.name, PER_ROW, DType.WHOLE)
+    axes = PER_ROW if item.kind is InputKind.ROW else Axes(True, length)
+    return leaf("channel" if item.kind is InputKind.CHANNEL else "input", item.name, axes)
+
+
+def widening_warnings(op: Op, forward: Forward) -> list[Problem]:
+    """Finds an input that turns a per-row result into a full row. It was probably meant to be per row."""
+    warnings = []
+    for value in forward.values:
+        order = walk([value])
+        reduced = set(walk(node.args[0] for node in order if node.op in REDUCTIONS))
+        wide = {
+            node
+            for node in walk([value], {n for n in order if not n.length})
+            if node.length and not node.args
+        }
+        items = [item for item in op.inputs if forward.inputs[item.name] in wide]
+        is_suspect = op.loss or all(item.kind is InputKind.WEIGHT for item in items)
+        if reduced and items and len(items) == len(wide) and wide.isdisjoint(reduced) and is_suspect:
+            effect = ", and the loss adds them all up" if op.loss else ""
+            message = (
+                f'warning: "{items[0].name}" spreads a per-row value over every element of the row{effect}; '
+                "for one number for each row, give it kind: row"
+            )
+            warnings.append(Problem(items[0].location, op.subject, message))
+    return warnings

@@ -1,0 +1,175 @@
+"""Steps that move elements along a row. Each has another as its transpose, and so as its gradient.
+
+take   the elements in a window                 transposes to put
+put    zeros, with a value in a window          transposes to take
+join   a row whose windows each hold a value    transposes to a take for each
+fold   the sum over a broadcast of length 1     is the transpose of that broadcast
+
+Lengths and bounds are nodes too. They are known once a call's shapes are, and the runtime computes them.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from .nodes import (
+    FALSE,
+    ONE,
+    TRUE,
+    UNIFORM,
+    ZERO,
+    Axes,
+    DType,
+    Node,
+    const,
+    intern,
+    leaf,
+    make,
+    meet,
+    members,
+    reduction,
+    walk,
+    where,
+)
+
+
+class Window(NamedTuple):
+    """The positions `start + step * i`, for i below `count`, in a row of length `whole`."""
+
+    start: Node
+    step: int
+    count: Node
+    whole: Node
+
+
+def input_length(name: str) -> Node:
+    return leaf("length", name, UNIFORM, DType.WHOLE)
+
+
+def length_of(value: Node) -> Node:
+    return value.length or ONE
+
+
+def take(value: Node, window: Window) -> Node:
+    return intern("take", (value,), window, Axes(value.axes.rows, window.count))
+
+
+def put(value: Node, window: Window) -> Node:
+    return intern("put", (value,), window, Axes(value.axes.rows, window.whole))
+
+
+def _join(parts: Sequence[Node], windows: Sequence[Window]) -> Node:
+    return intern(
+        "join", tuple(parts), tuple(windows), Axes(any(p.axes.rows for p in parts), windows[0].whole)
+    )
+
+
+def fold(value: Node, length: Node, target: Node) -> Node:
+    """`value`, on a row of `length`, summed to the row of length `target` that was broadcast to it."""
+    if members(length) <= members(target):
+        return value
+    return intern("fold", (value,), (length, target), Axes(True, target))
+
+
+def lengths_in(roots: Iterable[Node]) -> list[Node]:
+    """Every length and bound that a graph mentions. Computing them checks a call's lengths."""
+    found: list[Node | None] = []
+    for node in walk(roots):
+        found += [node.length, node.value if node.op == "size" else None]
+        if node.op in ("take", "put", "join"):
+            windows = node.value if node.op == "join" else [node.value]
+            found += [bound for window in windows for bound in (window.start, window.count, window.whole)]
+    return [*dict.fromkeys(filter(None, found))]
+
+
+# What a formula can say
+
+
+def sliced(value: Node, start: Node | None, stop: Node | None, step: int) -> Node:
+    whole = length_of(value)
+    first = ZERO if start is None else make("bound", start, whole)
+    last = whole if stop is None else make("bound", stop, whole)
+    return take(value, Window(first, step, make("steps", first, last, step), whole))
+
+
+def split(value: Node, parts: int) -> tuple[Node, ...]:
+    whole = length_of(value)
+    count = make("split", whole, parts)
+    return tuple(take(value, Window(count * k if k else ZERO, 1, count, whole)) for k in range(parts))
+
+
+def concat(parts: Sequence[Node]) -> Node:
+    starts = [ZERO]
+    for part in parts:
+        starts.append(starts[-1] + length_of(part))
+    whole = starts.pop()
+    return _join(parts, [Window(s, 1, length_of(p), whole) for s, p in zip(starts, parts, strict=True)])
+
+
+def interleave(first: Node, second: Node) -> Node:
+    count = meet(first.length, second.length) or ONE
+    return _join([first, second], [Window(const(start), 2, count, 2 * count) for start in (0, 1)])
+
+
+# Transposes
+
+
+def source_length(node: Node, index: int) -> Node:
+    """The length to which a movement broadcasts its argument at that index."""
+    match node.op:
+        case "take":
+            return node.value.whole
+        case "put":
+            return node.value.count
+        case "join":
+            return node.value[index].count
+    return node.value[0]
+
+
+def transposed(node: Node, index: int, value: Node) -> Node:
+    """A value that lies along a movement's result, moved back to lie along its argument at that index."""
+    if node.op == "take":
+        return value if value is ZERO else put(value, node.value)
+    if node.op == "fold" or not value.length:
+        return value
+    return take(value, node.value[index] if node.op == "join" else node.value)
+
+
+def transposed_condition(node: Node, index: int, condition: Node) -> Node:
+    if node.op != "take" and not condition.length:
+        return condition
+    return make("ne", transposed(node, index, where(condition, 1, 0)), 0)
+
+
+def moved_condition(node: Node, conditions: Sequence[Node]) -> Node:
+    """Conditions on a movement's arguments, moved as they are."""
+    if all(condition is FALSE for condition in conditions):
+        return FALSE
+    if node.op != "put" and all(condition is TRUE for condition in conditions):
+        return TRUE
+    return intern(node.op, tuple(where(c, 1, 0) for c in conditions), node.value, node.axes) > 0
+
+
+def anywhere(condition: Node) -> Node:
+    """Whether the condition holds for any element of the row."""
+    return reduction("max", where(condition, 1, 0), condition.length) > 0 if condition.length else condition
+
+
+def any_onto(conditions: Iterable[Node], target: Node | None) -> Node:
+    """Where any of the conditions holds, for a value of length `target` that was broadcast to theirs."""
+    by_length: dict[frozenset[Node], Node] = {}
+    for condition in conditions:
+        key = members(meet(condition.length, target))
+        by_length[key] = by_length.get(key, FALSE) | condition
+
+    def narrowed(condition: Node) -> Node:
+        if target is None:
+            return anywhere(condition)
+        length = meet(condition.length, target) or target
+        return (
+            condition
+            if members(length) == members(target)
+            else fold(where(condition, 1, 0), length, target) > 0
+        )
+
+    return reduce(Node.__or__, map(narrowed, by_length.values()), FALSE)

@@ -1,0 +1,135 @@
+"""From an op's graph to the programs of its kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .accesses import Accesses, is_access
+from .limits import take_limits
+from .lower import lower
+from .nodes import (
+    FULL,
+    PER_ROW,
+    UNIFORM,
+    WIDTH,
+    DType,
+    Node,
+    intern,
+    leaf,
+    make,
+    position,
+    remake,
+    rewrite,
+    size,
+    walk,
+)
+from .passes import Pass, Schedule, schedule
+from .tables import Table, find_table
+from .whole_numbers import compare, exact
+
+
+@dataclass(frozen=True)
+class Write:
+    name: str
+    node: Node
+    length: Node | None  # None for one value for each row
+
+
+@dataclass(frozen=True)
+class Program:
+    """One kernel. Its operands are numbered through `reads` and on through `writes`."""
+
+    name: str
+    reads: tuple[Node, ...]
+    params: tuple[Node, ...]
+    writes: tuple[Write, ...]
+    checks: Mapping[Node, Node]  # what must hold of each index
+    schedule: Schedule
+    table: Table | None
+    names: Mapping[Node, str]
+    classes: Mapping[int, Node]  # the length of the row in which each index picks, by slot
+
+    @property
+    def nodes(self) -> list[Node]:
+        return walk([*(write.node for write in self.writes), *self.checks.values()], set(self.reads))
+
+    @property
+    def has_parts(self) -> bool:
+        return any(step.length is not WIDTH for step in self.schedule.passes)
+
+    @property
+    def sizes(self) -> list[Node]:
+        """The lengths that its arithmetic reads."""
+        return [node for node in self.nodes if node.op == "size"]
+
+    def stored_slots(self, step: Pass) -> list[int]:
+        slots = [slot for slot, write in enumerate(self.writes, len(self.reads)) if write.length]
+        return [slots[index] for index in step.stores]
+
+    def roots(self, step: Pass) -> list[Node]:
+        """What a pass reduces or stores."""
+        stored = (self.writes[slot - len(self.reads)].node for slot in self.stored_slots(step))
+        return [*(node.args[0] for node in step.reductions), *stored]
+
+    def accesses(self, step: Pass) -> list[Node]:
+        per_row = {node for node in self.nodes if not node.length}
+        return [node for node in walk(self.roots(step), per_row) if is_access(node)]
+
+    @property
+    def unread(self) -> tuple[int, ...]:
+        """The slots of the operands on which no write and no check depends."""
+        reached = set(self.nodes)
+        return tuple(place for place, node in enumerate(self.reads) if node not in reached)
+
+
+def make_program(
+    name: str,
+    params: Sequence[Node],
+    names: Mapping[Node, str],
+    reads: Sequence[Node],
+    writes: Sequence[Write],
+    checks: Mapping[Node, Node],
+    classes: Mapping[int, Node] | None = None,
+) -> Program:
+    full = [(write.node, write.length) for write in writes if write.length]
+    per_row = [write.node for write in writes if not write.length]
+    plan = schedule(full, [*per_row, *checks.values()], known=set(reads))
+    is_one_loop = all(step.length is WIDTH and step.stores for step in plan.passes)
+    table = find_table([node for node, _ in full], reads, params) if is_one_loop else None
+    return Program(
+        name, tuple(reads), tuple(params), tuple(writes), checks, plan, table, names, classes or {}
+    )
+
+
+def seed_operands(has_parts: bool) -> list[Node]:
+    """The seed's two halves, and an operand with no memory that numbers the elements, or else the rows."""
+    halves = [leaf("seed", name, UNIFORM, DType.WHOLE) for name in ("seed_low", "seed_high")]
+    return [*halves, leaf("numbering", "numbering", PER_ROW if has_parts else FULL, DType.WHOLE)]
+
+
+def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
+    """What nodes become once inf * 0 is settled, and what they become in a kernel."""
+    limited = take_limits(roots)
+    *seed, numbering = seed_operands(has_parts)
+
+    def in_kernel_terms(node: Node, args: list[Node]) -> Node:
+        if node.op == "random" and node.length:
+            at = (
+                exact(numbering * size(node.length) + position(node.length))
+                if has_parts
+                else make("counter", numbering)
+            )
+            return intern("draw", (make("key", *seed), at), node.value, node.axes)
+        if node.op == "in_row" and has_parts:
+            return make("ge", args[0], 0) & compare("lt", args[0], size(node.value))
+        return remake(node, args)
+
+    stages = [limited, rewrite([limited[root] for root in roots], in_kernel_terms)]
+    stages.append(lower([stages[1][limited[root]] for root in roots]))
+    final = {node: node for node in walk(roots)}
+    for stage in stages:
+        final = {node: stage[image] for node, image in final.items() if image in stage}
+    if has_parts:
+        accesses = Accesses()
+        moved = {root: accesses.push_down(final[root]) for root in roots}
+        final = {node: accesses.image(image) for node, image in final.items()} | moved
+    return limited, final

@@ -1,0 +1,86 @@
+"""Everything that the emitters need to know about an optimiser."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..schema.model import Choice, Op, Optimizer, Schema
+from ..schema.problems import SchemaError
+from .build import scope_of
+from .choices import combinations, param_values, refuse
+from .expressions import Builder
+from .nodes import FULL, UNIFORM, WIDTH, ZERO, Node, leaf, make, remake, rewrite
+from .programs import Program, Write, lower_for_kernels, make_program
+
+
+@dataclass(frozen=True)
+class UpdateVariant:
+    choices: Mapping[str, Choice]
+    suffix: str
+    scalars: tuple[Node, ...]  # the kernel's params, which the host computes once a step in float64
+    names: Mapping[Node, str]
+    programs: Mapping[str, Program]  # update
+
+
+@dataclass(frozen=True)
+class UpdateAnalysis:
+    optimizer: Optimizer
+    inlined: tuple[Op, ...]
+    variants: tuple[UpdateVariant, ...]
+
+
+def analyse_update(optimizer: Optimizer, schema: Schema, library: Schema) -> UpdateAnalysis:
+    builder = Builder(schema, library, optimizer.subject)
+    variants = [_variant(builder, optimizer, *pair) for pair in combinations(optimizer, builder)]
+    return UpdateAnalysis(optimizer, builder.inlined_ops, tuple(variants))
+
+
+def _variant(
+    builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice], suffix: str
+) -> UpdateVariant:
+    updated = {name: leaf("input", name, FULL) for name in ("p", *optimizer.state)}
+    grad, step = leaf("grad", "grad", FULL), leaf("nonzero_param", "step", UNIFORM)
+    _, arguments = param_values(builder, optimizer.params, choices)
+    scope = scope_of(builder, None, {**arguments, **updated, "grad": grad, "step": step})
+    results = scope.run(optimizer.update, [*updated])
+    if builder.along_rows:
+        refuse(
+            builder,
+            optimizer,
+            "an update works element by element, so it cannot reduce along a row or take parts of one",
+        )
+    if builder.streams:
+        refuse(builder, optimizer, "an update cannot draw random numbers")
+    if builder.problems:
+        raise SchemaError(builder.problems)
+    plain = rewrite(results, _value_only)
+    results = [plain[node] for node in results]
+    names = {plain[node]: name for node, name in builder.names.items() if node in plain}
+
+    scalars: dict[Node, Node] = {}
+
+    def on_host(node: Node) -> Node:
+        if not node.is_uniform or node.op in ("const", "truth"):
+            return node
+        name = node.value if not node.args else f"scalar {len(scalars)}"
+        param = scalars.setdefault(node, leaf("param", name, UNIFORM))
+        return make("ne", param, 0) if node.is_condition else param
+
+    split = rewrite(
+        results, lambda node, args: node if node.is_uniform else remake(node, [*map(on_host, args)])
+    )
+    roots = [on_host(result) if result.is_uniform else split[result] for result in results]
+    _, final = lower_for_kernels(roots, has_parts=False)
+    writes = [Write(name, final[root], WIDTH) for name, root in zip(updated, roots, strict=True)]
+    images = ((split.get(node, ZERO), name) for node, name in reversed(names.items()))
+    in_kernel = {final[image]: name for image, name in images if image in final}
+    in_kernel |= {param: names.get(node, "scalar") for node, param in scalars.items() if node.args}
+    p, *state = updated.values()
+    program = make_program(f"update{suffix}", [*scalars.values()], in_kernel, [p, grad, *state], writes, {})
+    return UpdateVariant(choices, suffix, tuple(scalars), names, {"update": program})
+
+
+def _value_only(node: Node, args: list[Node]) -> Node:
+    """An update has no gradient and no shape to keep: this drops written backwards and narrows axes."""
+    if node.op == "written":
+        return args[0]
+    return make(node.op, *args) if args else node
