@@ -44,7 +44,7 @@ OK_FN F softplus(F x) { return where(x < num(0), num(0), x) + log1p_unit(exp_neg
 
 OK_FN F gelu(F x) {
   F tail = normal_tail(abs(x)), ndtr = where(x < num(0), tail, num(1) - tail);
-  return tame(x, ndtr) * ndtr;
+  return zero_where_zero(x, ndtr) * ndtr;
 }
 
 using Function = F (*)(F, F);
@@ -59,10 +59,10 @@ static Function find_function() {
   UNARY(log) UNARY(log1p) UNARY(log1p_unit) UNARY(sin) UNARY(cos)
   UNARY(erf) UNARY(erfc) UNARY(normal_density) UNARY(normal_tail)
   UNARY(sigmoid) UNARY(tanh) UNARY(softplus) UNARY(gelu)
-  UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(lgamma) UNARY(digamma) UNARY(log_ndtr) UNARY(log_ndtr_slope)
+  UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(lgamma) UNARY(digamma) UNARY(log_ndtr) UNARY(log_ndtr_derivative)
   BINARY(atan2) BINARY(mod) BINARY(floor_divide)
   UNARY(sum_lanes) UNARY(max_lanes) UNARY(min_lanes)
-  BINARY(copysign) BINARY(minimum) BINARY(maximum) BINARY(tame) BINARY(div) BINARY(pow)
+  BINARY(copysign) BINARY(minimum) BINARY(maximum) BINARY(zero_where_zero) BINARY(div) BINARY(pow)
   CASE("lane_numbers", lane_numbers() + num(0) * x)
   CASE("first_lanes", where(first_lanes(int(x[0])), num(1), num(0)))
   CASE("lane_is", where(lane_is(i64(x[0]) + i64(y[0])), num(1), num(0)))

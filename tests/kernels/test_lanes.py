@@ -224,7 +224,7 @@ EXACT = {
     "div": np.divide,
     "maximum": lambda x, y: np.where(x == y, x, np.maximum(x, y)),
     "minimum": lambda x, y: np.where(x == y, x, np.minimum(x, y)),
-    "tame": lambda x, y: np.where((y == 0) & ~np.isnan(x), 0, x),
+    "zero_where_zero": lambda x, y: np.where((y == 0) & ~np.isnan(x), 0, x),
     "logic": lambda x, y: np.where((x < y) & ~(x < 0) | (y == 0), x, y),
 }
 
@@ -261,7 +261,7 @@ APPROXIMATE = {
     "lgamma": (mpmath.loggamma, 0, np.inf, 5.5),
     "digamma": (mpmath.digamma, 0, np.inf, 5.5),
     "log_ndtr": (lambda x: mpmath.log(mpmath.ncdf(x)) if x < 0 else mpmath.log1p(-ndtr(-x)), -1e6, np.inf, 5),
-    "log_ndtr_slope": (lambda x: mpmath.npdf(x) / mpmath.ncdf(x), -1e6, 60, 5),
+    "log_ndtr_derivative": (lambda x: mpmath.npdf(x) / mpmath.ncdf(x), -1e6, 60, 5),
     "erf": (bounded(mpmath.erf, 40), -np.inf, np.inf, 1.6),
     "erfc": (bounded(mpmath.erfc, 40), -np.inf, np.inf, 5.5),
     "normal_density": (bounded(mpmath.npdf, 60), 0, np.inf, 1.6),
@@ -272,7 +272,7 @@ APPROXIMATE = {
     "gelu": (lambda x: x * ndtr(x) if x > -60 else 0, -np.inf, np.inf, 6),
 }
 MAY_FLUSH = {"exp", "exp_negative", "erfc", "normal_density", "normal_tail", "sigmoid", "softplus", "gelu"}
-MAY_FLUSH |= {"log_ndtr", "log_ndtr_slope"}
+MAY_FLUSH |= {"log_ndtr", "log_ndtr_derivative"}
 
 
 def in_two_parts(function, *arguments):
@@ -330,7 +330,7 @@ LIMITS = {
     "lgamma": [np.inf] * 4,
     "digamma": [np.nan, np.inf, -np.inf, np.inf],
     "log_ndtr": [-np.inf, None, None, -0.0],
-    "log_ndtr_slope": [np.inf, None, None, 0],
+    "log_ndtr_derivative": [np.inf, None, None, 0],
     "erf": [-1, -0.0, 0, 1],
     "erfc": [2, 1, 1, 0],
     "normal_density": [None, None, None, 0],

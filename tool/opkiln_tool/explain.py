@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from .emit.bindings import forwarded, saved_for
 from .emit.printer import ARITHMETIC, Binding, Printer, Syntax, Text
 from .graph.analysis import Analysis, Program, UpdateAnalysis, Variant
-from .graph.build import ARITIES, CONSTANTS
+from .graph.build import ARITIES
+from .graph.expressions import CONSTANTS
 from .graph.liveness import spell_out
-from .graph.nodes import FALSE, POSITION, TRUE, WIDTH, Level, Node, intern, rewrite, walk
+from .graph.nodes import FALSE, FULL, PER_ROW, TRUE, WIDTH, Node, intern, position, rewrite, walk
+from .graph.opcodes import Opcode
 from .schema.model import Choice, Op
 
 _FLOAT32, _INDEX = 4, 8  # bytes
@@ -119,14 +121,14 @@ def _formula(
 
 
 def _in_formula_words(node: Node, args: list[Node]) -> Node:
-    if node.op in ("tame", "written"):  # the language settles inf * 0 by itself
+    if node.op in ("zero_where_zero", "written"):  # the language settles inf * 0 by itself
         return args[0]
     if node.op in ("given", "in_row"):
         return FALSE if args[0].op == "count" else TRUE
     if node.op == "picked":
-        return intern("eq", (POSITION, args[0]), None, Level.ELEMENT)
+        return intern(Opcode.EQ, (position(WIDTH), args[0]), None, FULL)
     if node.op == "div" and args[1] is WIDTH and args[0].op == "sum":
-        return intern("mean", args[0].args, None, Level.ROW)
+        return intern(Opcode.MEAN, args[0].args, None, PER_ROW)
     return spell_out(node, args)
 
 
@@ -182,8 +184,8 @@ def _kernel(label: str, program: Program, analysis: Analysis) -> str:
         writes = [w for w, item in zip(writes, analysis.float_inputs, strict=True) if item.name not in small]
     else:
         writes = [] if op.loss else writes[: len(analysis.per_row)]
-    full = [node.value for node in reads if node.level is Level.ELEMENT and node.value not in small]
-    per_row = sum(_INDEX if node.op == "index" else _FLOAT32 for node in reads if node.level is Level.ROW)
+    full = [node.value for node in reads if node.length and node.value not in small]
+    per_row = sum(_INDEX if node.op == "index" else _FLOAT32 for node in reads if node.axes == PER_ROW)
     per_row += _FLOAT32 * sum(write.per_row for write in writes)
     passes = _count(len(program.schedule.passes), "pass", "passes") + " over a row" * bool(analysis.axis)
     return (

@@ -42,9 +42,9 @@ OK_KERNEL run(Row& row) {
   const F t14 = pass2[0];
   const F t15 = pass2[1];
   const F t16 = t12 + (t13 - num(1.0));
+  const F t17 = zero_where_zero(div(t14, width_), label_smoothing_);
   const F log_total_ = log1p(t16);
-  const F t17 = tame(div(t14, width_), label_smoothing_);
-  const F t18 = fma(t7, tame(t15 + t8, t6), log_total_);
+  const F t18 = fma(t7, zero_where_zero(t15 + t8, t6), log_total_);
   const F t19 = where(t4, num(0.0), fma(t5, t17, t18));
   row.require<1>(t9);
   row.store<3>(t19);

@@ -17,7 +17,7 @@ OK_KERNEL run(Row& row) {
     const F t1 = normal_tail(abs(gate_));
     const F t2 = where(gate_ < num(0.0), t1, num(1.0) - t1);
     const F t3 = at.look_up<0>(where(t2 == num(0.0), num(0.0), gate_) * t2);
-    at.store<2>(t3 * tame(up_, t3));
+    at.store<2>(t3 * zero_where_zero(up_, t3));
   });
 }
 #endif
@@ -35,7 +35,7 @@ OK_KERNEL run(Row& row) {
     const F t4 = where(gate_ < num(0.0), t3, num(1.0) - t3);
     const F t5 = at.look_up<0>(fma(t2, where(t2 == num(0.0), num(0.0), gate_), t4));
     const F t6 = at.look_up<1>(where(t4 == num(0.0), num(0.0), gate_) * t4);
-    at.store<3>(t5 * tame(up_, t5) * grad_);
+    at.store<3>(t5 * zero_where_zero(up_, t5) * grad_);
     at.store<4>(t6 * grad_);
   });
 }
@@ -53,7 +53,7 @@ OK_KERNEL run(Row& row) {
     const F t3 = div_normal(num(1.0), num(1.0) + t2);
     const F t4 = where(u_ < num(0.0), t2 * t3, t3);
     const F t5 = at.look_up<0>(where(t4 == num(0.0), num(0.0), gate_) * t4);
-    at.store<2>(t5 * tame(up_, t5));
+    at.store<2>(t5 * zero_where_zero(up_, t5));
   });
 }
 #endif
@@ -72,11 +72,11 @@ OK_KERNEL run(Row& row) {
     const F t4 = div_normal(num(1.0), num(1.0) + t3);
     const F t5 = t3 * t4;
     const F t6 = t5 * t4;
-    const F t7 = tame(t2, t6) * t6;
+    const F t7 = zero_where_zero(t2, t6) * t6;
     const F t8 = where(u_ < num(0.0), t5, t4);
     const F t9 = at.look_up<0>(fma(t7, where(t7 == num(0.0), num(0.0), gate_), t8));
     const F t10 = at.look_up<1>(where(t8 == num(0.0), num(0.0), gate_) * t8);
-    at.store<3>(t9 * tame(up_, t9) * grad_);
+    at.store<3>(t9 * zero_where_zero(up_, t9) * grad_);
     at.store<4>(t10 * grad_);
   });
 }

@@ -48,8 +48,8 @@ OK_KERNEL run(Row& row) {
     const F e_ = at.recall<0>(exp_negative(z_));
     const F t11 = e_ * t9;
     const F z2_ = logits_ - t2;
-    const F t12 = t11 * tame(log_p_ - (z2_ - log_total2_), t11);
-    return terms(where(log_p_ == num(-INF), num(0.0), t12));
+    const F t12 = zero_where_zero(log_p_ - (z2_ - log_total2_), t11);
+    return terms(where(log_p_ == num(-INF), num(0.0), t11 * t12));
   });
   const F t13 = pass3[0];
   row.store<3>(t13);
@@ -110,10 +110,10 @@ OK_KERNEL run(Row& row) {
     const F e_ = at.recall<0>(exp_negative(z_));
     const F t17 = e_ * t11 * t2;
     const F z2_ = logits_ - t4;
-    const F t18 = e_ * tame(log_p_ - (z2_ - log_total2_), e_) * t2;
+    const F t18 = zero_where_zero(log_p_ - (z2_ - log_total2_), e_);
     const F t19 = where(t16, num(0.0), -t17);
     at.keep<1>(t19);
-    return terms(where(t16, num(0.0), num(1.0)), where(t16, num(0.0), t17), where(t16, num(0.0), t18), t19);
+    return terms(where(t16, num(0.0), num(1.0)), where(t16, num(0.0), t17), where(t16, num(0.0), e_ * t18 * t2), t19);
   });
   const F t20 = pass3[0];
   const F t21 = pass3[1];
@@ -135,10 +135,11 @@ OK_KERNEL run(Row& row) {
     const F t19 = at.recall<1>(where(t16, num(0.0), -(t29 * t2)));
     const F z2_ = logits_ - t4;
     const F t30 = where(t24, exp_negative(z2_) * t25, num(0.0));
-    const F t31 = t29 * tame(log_p_ - (z2_ - log_total2_), t29);
-    const F t32 = where(t24, fma(-e_, tame(t26, e_), e_ * t27), num(0.0));
+    const F t31 = zero_where_zero(log_p_ - (z2_ - log_total2_), t29);
+    const F t32 = where(t24, fma(-e_, zero_where_zero(t26, e_), e_ * t27), num(0.0));
+    const F t33 = where(t16, num(0.0), (t29 * t31 + t29) * t2) + t32;
     at.store<4>(where(t28, t19 + t30, num(0.0)));
-    at.store<5>(where(t28, where(t16, num(0.0), (t31 + t29) * t2) + t32, num(0.0)));
+    at.store<5>(where(t28, t33, num(0.0)));
   });
 }
 #endif
@@ -170,11 +171,11 @@ OK_KERNEL run(Row& row) {
     const F t12 = e_ * t2;
     const F t13 = t12 * t7;
     const F z2_ = logits_ - t3;
-    const F t14 = e_ * tame(log_p_ - (z2_ - log_total2_), e_) * t7;
+    const F t14 = zero_where_zero(log_p_ - (z2_ - log_total2_), e_);
     const F t15 = where(t11, num(0.0), -t13);
     at.keep<0>(t15);
     at.keep<1>(t12);
-    return terms(where(t11, num(0.0), num(1.0)), where(t11, num(0.0), t13), where(t11, num(0.0), t14), t15);
+    return terms(where(t11, num(0.0), num(1.0)), where(t11, num(0.0), t13), where(t11, num(0.0), e_ * t14 * t7), t15);
   });
   const F t16 = pass1[0];
   const F t17 = pass1[1];
@@ -196,10 +197,11 @@ OK_KERNEL run(Row& row) {
     const F t15 = at.recall<0>(where(t11, num(0.0), -(t12 * t7)));
     const F z2_ = logits_ - t3;
     const F t25 = where(t20, exp_negative(z2_) * t21, num(0.0));
-    const F t26 = t12 * tame(log_p_ - (z2_ - log_total2_), t12);
-    const F t27 = where(t20, fma(-e_, tame(t22, e_), e_ * t23), num(0.0));
+    const F t26 = zero_where_zero(log_p_ - (z2_ - log_total2_), t12);
+    const F t27 = where(t20, fma(-e_, zero_where_zero(t22, e_), e_ * t23), num(0.0));
+    const F t28 = where(t11, num(0.0), (t12 * t26 + t12) * t7) + t27;
     at.store<11>(where(t24, t15 + t25, num(0.0)));
-    at.store<12>(where(t24, where(t11, num(0.0), (t26 + t12) * t7) + t27, num(0.0)));
+    at.store<12>(where(t24, t28, num(0.0)));
   });
 }
 #endif

@@ -14,7 +14,8 @@ OK_KERNEL run(Row& row) {
   const F negative_slope_ = row.param<0>();
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<1>(where(x_ >= num(0.0), x_, negative_slope_ * tame(x_, negative_slope_)));
+    const F t1 = negative_slope_ * zero_where_zero(x_, negative_slope_);
+    at.store<1>(where(x_ >= num(0.0), x_, t1));
   });
 }
 #endif

@@ -20,7 +20,7 @@ OK_KERNEL run(Row& row) {
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
     const F t3 = where(gate_ < num(0.0), t1 * t2, t2);
     const F t4 = where(t3 == num(0.0), num(0.0), gate_) * t3;
-    at.store<2>(t4 * tame(up_, t4));
+    at.store<2>(t4 * zero_where_zero(up_, t4));
   };
   row.map_parts<0>(pass1);
 }
@@ -46,7 +46,7 @@ OK_KERNEL run(Row& row) {
     const F t9 = t7 * t8;
     const F t10 = t9 * t8;
     const F t11 = fma(t10, where(t10 == num(0.0), num(0.0), x3_), where(x3_ < num(0.0), t9, t8));
-    const F t12 = where(t2, t11 * tame(x4_, t11) * grad3_, num(0.0));
+    const F t12 = where(t2, t11 * zero_where_zero(x4_, t11) * grad3_, num(0.0));
     const F t13 = where(t1, where(t1, t6, num(0.0)), num(0.0)) + where(t2, t12, num(0.0));
     at.store<7>(where(t1 | t2, t13, num(0.0)));
   };
@@ -63,7 +63,7 @@ OK_KERNEL run(Row& row) {
     const F t1 = normal_tail(abs(gate_));
     const F t2 = where(gate_ < num(0.0), t1, num(1.0) - t1);
     const F normal_ = where(t2 == num(0.0), num(0.0), gate_) * t2;
-    at.store<2>(normal_ * tame(up_, normal_));
+    at.store<2>(normal_ * zero_where_zero(up_, normal_));
   };
   row.map_parts<0>(pass1);
 }
@@ -89,7 +89,7 @@ OK_KERNEL run(Row& row) {
     const F t9 = where(t7 == num(0.0), num(0.0), x3_);
     const F t10 = where(x3_ < num(0.0), t8, num(1.0) - t8);
     const F t11 = fma(t7, t9, t10);
-    const F t12 = where(t2, t11 * tame(x4_, t11) * grad3_, num(0.0));
+    const F t12 = where(t2, t11 * zero_where_zero(x4_, t11) * grad3_, num(0.0));
     const F t13 = where(t1, where(t1, t5, num(0.0)), num(0.0)) + where(t2, t12, num(0.0));
     at.store<7>(where(t1 | t2, t13, num(0.0)));
   };
@@ -109,7 +109,7 @@ OK_KERNEL run(Row& row) {
     const F t3 = div_normal(num(1.0), num(1.0) + t2);
     const F t4 = where(u_ < num(0.0), t2 * t3, t3);
     const F normal_ = where(t4 == num(0.0), num(0.0), gate_) * t4;
-    at.store<2>(normal_ * tame(up_, normal_));
+    at.store<2>(normal_ * zero_where_zero(up_, normal_));
   };
   row.map_parts<0>(pass1);
 }
@@ -139,9 +139,9 @@ OK_KERNEL run(Row& row) {
     const F t13 = div_normal(num(1.0), num(1.0) + t12);
     const F t14 = t12 * t13;
     const F t15 = t14 * t13;
-    const F t16 = tame(t10, t15) * t15;
+    const F t16 = zero_where_zero(t10, t15) * t15;
     const F t17 = fma(t16, where(t16 == num(0.0), num(0.0), x3_), where(t11 < num(0.0), t14, t13));
-    const F t18 = where(t2, t17 * tame(x4_, t17) * grad3_, num(0.0));
+    const F t18 = where(t2, t17 * zero_where_zero(x4_, t17) * grad3_, num(0.0));
     const F t19 = where(t1, where(t1, t8, num(0.0)), num(0.0)) + where(t2, t18, num(0.0));
     at.store<7>(where(t1 | t2, t19, num(0.0)));
   };

@@ -18,7 +18,7 @@ OK_KERNEL run(Row& row) {
     const F t2 = div_normal(num(1.0), num(1.0) + t1);
     const F t3 = where(gate_ < num(0.0), t1 * t2, t2);
     const F t4 = at.look_up<0>(where(t3 == num(0.0), num(0.0), gate_) * t3);
-    at.store<2>(t4 * tame(up_, t4));
+    at.store<2>(t4 * zero_where_zero(up_, t4));
   });
 }
 #endif
@@ -37,7 +37,7 @@ OK_KERNEL run(Row& row) {
     const F t5 = where(gate_ < num(0.0), t3, t2);
     const F t6 = at.look_up<0>(fma(t4, where(t4 == num(0.0), num(0.0), gate_), t5));
     const F t7 = at.look_up<1>(where(t5 == num(0.0), num(0.0), gate_) * t5);
-    at.store<3>(t6 * tame(up_, t6) * grad_);
+    at.store<3>(t6 * zero_where_zero(up_, t6) * grad_);
     at.store<4>(t7 * grad_);
   });
 }

@@ -29,10 +29,12 @@ OK_KERNEL run(Row& row) {
     const F m_ = at.load<2>();
     const F v_ = at.load<3>();
     const F p_ = at.load<0>();
-    const F m2_ = fma(scalar2_, grad_, beta1_ * tame(m_, beta1_));
-    const F v2_ = fma(scalar3_ * grad_, grad_, beta2_ * tame(v_, beta2_));
-    const F t1 = fma(tame(sqrt(v2_), correction_), correction_, eps_);
-    const F p2_ = fma(scalar_, tame(div(m2_, t1), scalar_), tame(p_, decay_) * decay_);
+    const F m2_ = fma(scalar2_, grad_, beta1_ * zero_where_zero(m_, beta1_));
+    const F v2_ = fma(scalar3_ * grad_, grad_, beta2_ * zero_where_zero(v_, beta2_));
+    const F t1 = fma(zero_where_zero(sqrt(v2_), correction_), correction_, eps_);
+    const F t2 = zero_where_zero(div(m2_, t1), scalar_);
+    const F t3 = zero_where_zero(p_, decay_) * decay_;
+    const F p2_ = fma(scalar_, t2, t3);
     at.store<4>(p2_);
     at.store<5>(m2_);
     at.store<6>(v2_);

@@ -20,9 +20,9 @@ OK_KERNEL run(Row& row) {
     const F velocity_ = at.load<2>();
     const F p_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F t2 = fma(weight_decay_, tame(p_, weight_decay_), grad_);
-    const F velocity2_ = fma(momentum_, tame(velocity_, momentum_), t2);
-    const F p2_ = fma(t1, tame(velocity2_, lr_), p_);
+    const F t2 = fma(weight_decay_, zero_where_zero(p_, weight_decay_), grad_);
+    const F velocity2_ = fma(momentum_, zero_where_zero(velocity_, momentum_), t2);
+    const F p2_ = fma(t1, zero_where_zero(velocity2_, lr_), p_);
     at.store<3>(p2_);
     at.store<4>(velocity2_);
   });

@@ -68,7 +68,7 @@ OK_KERNEL run(Row& row) {
     const F t4 = div_normal(num(1.0), num(1.0) + t3);
     const F t5 = t3 * t4;
     const F t6 = t5 * t4;
-    const F t7 = tame(t2, t6) * t6;
+    const F t7 = zero_where_zero(t2, t6) * t6;
     const F t8 = at.look_up<0>(fma(t7, where(t7 == num(0.0), num(0.0), x_), where(u_ < num(0.0), t5, t4)));
     at.store<2>(t8 * grad_);
   });

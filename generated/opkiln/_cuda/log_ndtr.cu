@@ -25,7 +25,7 @@ OK_KERNEL run(Row& row) {
   row.map_with_table<0, 1>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F t1 = at.look_up<0>(log_ndtr_slope(x_));
+    const F t1 = at.look_up<0>(log_ndtr_derivative(x_));
     at.store<2>(t1 * grad_);
   });
 }

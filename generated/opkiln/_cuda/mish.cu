@@ -20,7 +20,7 @@ OK_KERNEL run(Row& row) {
     const F n_ = e_ * (e_ + num(2.0));
     const F r_ = div(num(1.0), n_ + num(2.0));
     const F t1 = where(x_ < num(0.0), n_ * r_, fma(num(-2.0), r_, num(1.0)));
-    const F t2 = at.look_up<0>(where(x_ > num(21.0), x_, tame(x_, t1) * t1));
+    const F t2 = at.look_up<0>(where(x_ > num(21.0), x_, zero_where_zero(x_, t1) * t1));
     at.store<1>(t2);
   });
 }
@@ -40,7 +40,7 @@ OK_KERNEL run(Row& row) {
     const F t3 = t2 * r_;
     const F t4 = where(t1, fma(-t3, n_, t2), t3 * num(2.0));
     const F t5 = where(t1, n_ * r_, fma(num(-2.0), r_, num(1.0)));
-    const F t6 = at.look_up<0>(where(x_ > num(21.0), num(1.0), fma(t4, tame(x_, t4), t5)));
+    const F t6 = at.look_up<0>(where(x_ > num(21.0), num(1.0), fma(t4, zero_where_zero(x_, t4), t5)));
     at.store<2>(t6 * grad_);
   });
 }

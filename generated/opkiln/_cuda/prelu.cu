@@ -14,7 +14,7 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
-    at.store<2>(where(x_ >= num(0.0), x_, weight_ * tame(x_, weight_)));
+    at.store<2>(where(x_ >= num(0.0), x_, weight_ * zero_where_zero(x_, weight_)));
   });
 }
 #endif

@@ -95,7 +95,7 @@ def make_loop(
 
     groups, runs = merge(axes), []
     if row is not None:
-        *runs, run = [(0, None)] if any(shape[axis] == 0 for axis in row) else merge(row)
+        *runs, run = merge([axis for axis in row if shape[axis] == 0][:1] or row)
         groups = [*runs, *groups, run]
     groups[:0] = [(1, None)] * (2 - len(groups))
 

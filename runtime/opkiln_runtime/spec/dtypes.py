@@ -1,6 +1,6 @@
 """The element types, and how they combine."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,8 +31,9 @@ def c_name(dtype: DType) -> str:
     return "bool" if dtype.kind == "b" else (_FLOATS | _FLOAT8)[dtype.type.__name__]
 
 
-def promote(dtypes: Collection[DType]) -> DType:
+def promote(given: Iterable[DType]) -> DType:
     """The type of a result. Integers and float8 widen nothing. Alone they give float64 and float32."""
+    dtypes = [*given]
     floats = {np.dtype(dtype.type) for dtype in dtypes if is_float(dtype)}
     if len(floats) == 1:
         return floats.pop()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..graph.analysis import Analysis, Variant
 from ..graph.nodes import Node
+from ..graph.opcodes import Opcode
 from ..graph.updates import UpdateAnalysis, UpdateVariant
 from ..schema.model import Axis, Formula, Input, Param
 from . import python, tables
@@ -257,7 +258,7 @@ def _is_detached(analysis: Analysis) -> bool:
     if all(dtype and not dtype.has_gradient for dtype in op.result_dtypes):
         return True
     results = (result for variant in analysis.variants for result in variant.results)
-    return not (op.backward or op.loss) and all(result.op == "stop_gradient" for result in results)
+    return not (op.backward or op.loss) and all(result.op == Opcode.STOP_GRADIENT for result in results)
 
 
 def forwarded(analysis: Analysis) -> list[int]:
@@ -265,4 +266,6 @@ def forwarded(analysis: Analysis) -> list[int]:
     if analysis.op.outputs or analysis.op.loss or analysis.axis:
         return []
     indices = range(len(analysis.float_inputs))
-    return [index for index in indices if all(v.gradients[index].op == "grad" for v in analysis.variants)]
+    return [
+        index for index in indices if all(v.gradients[index].op == Opcode.GRAD for v in analysis.variants)
+    ]

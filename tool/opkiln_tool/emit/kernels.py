@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..graph.nodes import DType, Node, is_query
+from ..graph.opcodes import Opcode
 from ..graph.passes import Pass
 from ..graph.programs import Program
 from .outlining import Chunk, split
@@ -22,9 +23,9 @@ def _constant(value: float | bool) -> Text:
 
 
 def _call(node: Node, args: list[str]) -> str:
-    if node.op == "exact" and node.args[0].op == "const":
+    if node.op == Opcode.EXACT and node.args[0].op == Opcode.CONST:
         return f"exact_{args[0]}"
-    if node.op == "draw":
+    if node.op == Opcode.DRAW:
         args = [*args, str(node.value)]
     return f"{node.op}({', '.join(args)})"
 
@@ -84,14 +85,14 @@ class _Writer:
             return f"load<{program.reads.index(node)}>()"
         if node in program.params:
             return f"param<{program.params.index(node)}>()"
-        if node.op == "size":
+        if node.op == Opcode.SIZE:
             return f"size<{program.sizes.index(node)}>()"
-        if node.op in ("width", "position"):
+        if node.op in (Opcode.WIDTH, Opcode.POSITION):
             return f"{node.op}()"
-        if node.op == "exact" and not node.args[0].args:
+        if node.op == Opcode.EXACT and not node.args[0].args:
             inner = self.load(node.args[0])
             return inner and f"exact_{inner}"
-        if is_query(node) and node.op != "access":
+        if is_query(node) and node.op != Opcode.ACCESS:
             return f"{node.op}<{program.reads.index(node.args[0])}>()"
         return None
 
@@ -124,7 +125,9 @@ class _Writer:
         before, slots, loads = self.per_row(step.before), program.stored_slots(step), self.element_loads
         if program.has_parts:  # the loop knows its loads and stores by their order
             accesses = program.accesses(step)
-            loads = {n: f"at.{'load' if n.op == 'access' else n.op}<{k}>()" for k, n in enumerate(accesses)}
+            loads = {
+                n: f"at.{'load' if n.op == Opcode.ACCESS else n.op}<{k}>()" for k, n in enumerate(accesses)
+            }
             slots = [*range(len(accesses), len(accesses) + len(slots))]
             self.printer.hint({node: node.args[0].value for node in accesses if node.args})
         kept = program.schedule.kept.index

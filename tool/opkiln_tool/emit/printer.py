@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..graph.nodes import Node, count_uses, walk
+from ..graph.opcodes import Opcode
 
 _LONGEST_INLINE = 44  # a longer expression gets a line of its own
 _LONGEST_LINE = 80
@@ -37,17 +38,21 @@ class Assignment(NamedTuple):
     text: str
 
 
-ARITHMETIC = {"add": ("+", Binding.SUM), "sub": ("-", Binding.SUM), "mul": ("*", Binding.PRODUCT)}
+ARITHMETIC = {
+    Opcode.ADD: ("+", Binding.SUM),
+    Opcode.SUB: ("-", Binding.SUM),
+    Opcode.MUL: ("*", Binding.PRODUCT),
+}
 ARITHMETIC |= {
-    name: (symbol, Binding.COMPARISON)
+    Opcode(name): (symbol, Binding.COMPARISON)
     for name, symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items()
 }
-BITWISE = {"and": ("&", Binding.LOGIC), "or": ("|", Binding.LOGIC)}
+BITWISE = {Opcode.AND: ("&", Binding.LOGIC), Opcode.OR: ("|", Binding.LOGIC)}
 
 
 @dataclass(frozen=True)
 class Syntax:
-    infix: Mapping[str, tuple[str, Binding]]
+    infix: Mapping[Opcode, tuple[str, Binding]]
     prefix: Mapping[str, str]
     constant: Callable[[float | bool], Text]
     call: Callable[[Node, list[str]], str]
@@ -112,7 +117,7 @@ class Printer:
 
         order = [node for node in walk(roots, stop) if node not in texts]
         for node in sorted(order, key=lambda node: node not in loads):
-            if node.op in ("const", "truth"):
+            if node.op in (Opcode.CONST, Opcode.TRUTH):
                 texts[node] = self.syntax.constant(node.value)
                 continue
             text = Text(loads[node]) if node in loads else self.expression(node, texts)

@@ -8,12 +8,13 @@ from ..graph.derive import Written
 from ..graph.limits import take_limits
 from ..graph.liveness import differentiable
 from ..graph.nodes import REDUCTIONS, Node, is_query, walk
+from ..graph.opcodes import Opcode
 from .printer import ARITHMETIC, BITWISE, Assignment, Binding, Printer, Syntax, Text
 from .sizes import Sizes
 from .text import literal
 
 # Without **, which for two numbers may raise or give a complex result.
-_OPERATORS = ARITHMETIC | BITWISE | {"div": ("/", Binding.PRODUCT)}
+_OPERATORS = ARITHMETIC | BITWISE | {Opcode.DIV: ("/", Binding.PRODUCT)}
 AMBIGUOUS = frozenset("lIO")  # linters refuse these as names
 
 
@@ -85,22 +86,24 @@ class GradientWriter:
 
     def _call(self, node: Node, args: list[str]) -> str:
         sizes = self._sizes
-        if node.op == "written":
+        if node.op == Opcode.WRITTEN:
             function = self._written_function(node.value)
             return self._method("written", function, self._spread(args[0], node.length), *args[1:])
-        if node.op == "stop_gradient":  # detach, since the op's gradient of 0 times inf would give NaN
+        if node.op == Opcode.STOP_GRADIENT:  # detach, since the op's gradient of 0 times inf would give NaN
             return self._method("detached", *args)
-        if node.op in ("exact", "whole"):
-            return self._method("exact", *args) if node.op == "exact" else f"({args[0]})"
-        if sizes and node.op in ("take", "put"):
+        if node.op in (Opcode.EXACT, Opcode.WHOLE):
+            return self._method("exact", *args) if node.op == Opcode.EXACT else f"({args[0]})"
+        if sizes and node.op in (Opcode.TAKE, Opcode.PUT):
             return self._method(str(node.op), *args, sizes.window(node.value))
-        if sizes and node.op == "join":
+        if sizes and node.op == Opcode.JOIN:
             pairs = zip(args, node.value, strict=True)
             return f"({' + '.join(self._method('put', arg, sizes.window(window)) for arg, window in pairs)})"
-        if sizes and node.op == "fold":
+        if sizes and node.op == Opcode.FOLD:
             return self._method("fold", *args, *map(sizes.index, node.value))
         numbers = [index for index, arg in enumerate(node.args) if not arg.is_condition]
-        if all(node.args[index].op == "const" for index in numbers):  # alone, they would be taken as float64
+        if all(
+            node.args[index].op == Opcode.CONST for index in numbers
+        ):  # alone, they would be taken as float64
             args[numbers[0]] = f"_call.number({args[numbers[0]]})"
         if node.op in REDUCTIONS:
             return self._method(str(node.op), *args, length=node.value)
@@ -108,21 +111,21 @@ class GradientWriter:
 
     def _load(self, node: Node, *options: str) -> str | None:
         backward = self.variant.programs["backward"]
-        if node.op == "exact":
+        if node.op == Opcode.EXACT:
             return self._load(node.args[0], "exact=True") if is_query(node) else None
         if is_query(node):
             return self._method(str(node.op), backward.reads.index(node.args[0]), length=node.value)
-        if node.args or node.op in ("const", "truth", "argument"):
+        if node.args or node.op in (Opcode.CONST, Opcode.TRUTH, Opcode.ARGUMENT):
             return None
         if node in backward.reads:
             return self._method("operand", backward.reads.index(node), *options)
         if node in backward.params:
             return self._method("param", backward.params.index(node), *options)
-        if node.op == "random":
+        if node.op == Opcode.RANDOM:
             return self._method("random", node.value, length=node.length)
-        if node.op == "position":
+        if node.op == Opcode.POSITION:
             return self._method("position", *options, length=node.length)
-        return self._method("width", *options, length=node.value if node.op == "size" else None)
+        return self._method("width", *options, length=node.value if node.op == Opcode.SIZE else None)
 
     def _written_function(self, written: Written) -> str:
         """The name of the function that gives the gradients of an inlined op with a written backward."""

@@ -6,6 +6,7 @@ from ..graph.accesses import Path
 from ..graph.analysis import Variant
 from ..graph.movement import Window, lengths_in
 from ..graph.nodes import Node, walk
+from ..graph.opcodes import Opcode
 from ..graph.passes import Pass
 from ..graph.programs import Program
 from .printer import ARITHMETIC, Binding, Printer, Syntax, Text
@@ -13,7 +14,7 @@ from .text import pack
 
 
 def _call(node: Node, args: list[str]) -> str:
-    if node.op == "where":
+    if node.op == Opcode.WHERE:
         return f"({args[1]} if {args[0]} else {args[2]})"
     return f"_rows.{node.op}({', '.join(args)})"
 
@@ -35,7 +36,7 @@ class Sizes:
         self._sizes: list[Node | None] = [grad.length for grad in forward.grads]
         self._windows: list[Window] = []
         for length in lengths_in([*forward.results, *forward.written.values()]):
-            if length.op in ("meet", "split"):  # computing these is what checks a call
+            if length.op in (Opcode.MEET, Opcode.SPLIT):  # computing these is what checks a call
                 self.index(length)
 
     def index(self, length: Node) -> int:
@@ -71,13 +72,13 @@ class Sizes:
 
     def body(self, arguments: Iterable[str]) -> list[str]:
         """The body of a function from the inputs' lengths and the size params to the sizes and windows."""
-        bounds = [bound for w in self._windows for bound in (w.start, w.count, w.whole)]
+        bounds = [bound for w in self._windows for bound in (w.start, w.size, w.whole)]
         roots: Sequence[Node] = [*filter(None, self._sizes), *bounds]
         leaves = {node: node.value for node in walk(roots) if isinstance(node.value, str)}
         lines, texts = Printer(_SYNTAX, {}, set(arguments), dict(leaves)).block(roots, leaves)
         text = dict(zip(roots, texts, strict=True))
         sizes = [text[length] if length else "1" for length in self._sizes]
-        windows = [f"({text[w.start]}, {w.step}, {text[w.count]}, {text[w.whole]})" for w in self._windows]
+        windows = [f"({text[w.start]}, {w.step}, {text[w.size]}, {text[w.whole]})" for w in self._windows]
         return [
             *(f"{line.name} = {line.text}" for line in lines),
             f"_lengths = [{', '.join(sizes)}]",

@@ -1,6 +1,7 @@
 """A package's `torch` subpackage: a typed function for each op, and a class for each optimiser."""
 
 from ..graph.analysis import Analysis
+from ..graph.opcodes import Opcode
 from ..graph.updates import UpdateAnalysis
 from ..schema.model import Axis, Input, InputKind, Schema
 from . import torch_released
@@ -32,7 +33,9 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
     options = _options(analysis, words)
     settings = [*native.params, *options]
     # PyTorch's max and min also return indices when they are given a dim.
-    selects = analysis.axis is Axis.ANY and all(v.results[0].op in ("max", "min") for v in analysis.variants)
+    selects = analysis.axis is Axis.ANY and all(
+        v.results[0].op in (Opcode.MAX, Opcode.MIN) for v in analysis.variants
+    )
     selects = selects and "indices" not in (argument.name for argument in (*inputs, *settings))
     positional = len(settings) if len(inputs) == 1 else 0
     keyword_only = [*settings[positional:], *native.seed]

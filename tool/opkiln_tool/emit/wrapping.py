@@ -35,7 +35,8 @@ def _wrap(line: str) -> list[str]:
 
 def _brackets(line: str) -> Iterator[list[int]]:
     """For each outermost pair of brackets: where it opens, where its own commas are, and where it closes."""
-    depth, marks = 0, []
+    depth = 0
+    marks: list[int] = []
     for token in _TOKEN.finditer(line):
         if token[0] in ("(", "[", "{"):
             depth += 1

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..schema import limits
 from .movement import Window, put
 from .nodes import FULL, MOVEMENTS, ONE, ZERO, DType, Node, intern, make, reduction, remake, walk, where
+from .opcodes import Opcode
 
 
 class Move(NamedTuple):
@@ -28,7 +29,7 @@ class TooManyAccessesError(Exception):
 
 def is_access(node: Node) -> bool:
     """Along a path, it loads its argument, gives the position, or says whether the path leads anywhere."""
-    return node.op in ("access", "exact_position", "covers")
+    return node.op in (Opcode.ACCESS, Opcode.EXACT_POSITION, Opcode.COVERS)
 
 
 class Accesses:
@@ -59,33 +60,37 @@ class Accesses:
         if _is_position(node):
             length = node.length or ONE  # an axis of length 1 broadcasts
             at = intern(
-                "exact_position", (), (*path, Move(Window(ZERO, 1, length, length), False)), FULL, DType.EXACT
+                Opcode.EXACT_POSITION,
+                (),
+                (*path, Move(Window(ZERO, 1, length, length), False)),
+                FULL,
+                DType.EXACT,
             )
-            return at if node.op == "exact" else intern("real", (at,), None, FULL, DType.REAL)
+            return at if node.op == Opcode.EXACT else intern(Opcode.REAL, (at,), None, FULL, DType.REAL)
         if node.length and not node.args:
-            return intern("access", (node,), path, FULL)
+            return intern(Opcode.ACCESS, (node,), path, FULL)
         return remake(node, [done[arg] for arg in node.args])
 
     def _moved(self, node: Node, path: Path) -> Node:
-        if node.op == "take":
+        if node.op == Opcode.TAKE:
             return self.push_down(node.args[0], (*path, Move(node.value, inward=False)))
-        if node.op == "fold":
+        if node.op == Opcode.FOLD:
             # Each call runs one of the two terms. The other has a length of 0.
             length, target = node.value
-            same = make("eq", length, target)
+            same = make(Opcode.EQ, length, target)
             kept = put(node.args[0], Window(ZERO, 1, where(same, target, 0), target))
-            return self.push_down(kept + reduction("sum", node.args[0], where(same, 0, length)), path)
-        windows: Iterable[Window] = node.value if node.op == "join" else [node.value]
+            return self.push_down(kept + reduction(Opcode.SUM, node.args[0], where(same, 0, length)), path)
+        windows: Iterable[Window] = node.value if node.op == Opcode.JOIN else [node.value]
         paths = [(*path, Move(window, inward=True)) for window in windows]
         parts = [self.push_down(*pair) for pair in zip(node.args, paths, strict=True)]
-        result = parts.pop() if node.op == "join" else ZERO
+        result = parts.pop() if node.op == Opcode.JOIN else ZERO
         for part, inner in reversed(list(zip(parts, paths, strict=False))):
-            result = where(intern("covers", (), inner, FULL), part, result)
+            result = where(intern(Opcode.COVERS, (), inner, FULL), part, result)
         return result
 
 
 def _is_position(node: Node) -> bool:
-    return node.op == "position" or (node.op == "exact" and node.args[0].op == "position")
+    return node.op == Opcode.POSITION or (node.op == Opcode.EXACT and node.args[0].op == Opcode.POSITION)
 
 
 @dataclass(frozen=True)

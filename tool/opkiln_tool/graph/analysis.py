@@ -15,6 +15,7 @@ from .forward import Forward, build_forward, widening_warnings
 from .liveness import index_checks
 from .movement import lengths_in
 from .nodes import FALSE, Node, leaf, make, meet, walk, where
+from .opcodes import Opcode
 from .passes import depths, statistics
 from .programs import Program, Write, lower_for_kernels, make_program, seed_operands
 from .whole_numbers import exact
@@ -64,7 +65,7 @@ class Analysis:
     @property
     def counts_positions(self) -> bool:
         """Whether a reduction gives a whole number, which float32 cannot hold for a very long row."""
-        has_argmax = any(node.op == "whole" for v in self.variants for node in walk(v.results))
+        has_argmax = any(node.op == Opcode.WHOLE for v in self.variants for node in walk(v.results))
         return bool(self.axis) and (has_argmax or any(d and d.is_wide_integer for d in self.op.dtypes))
 
 
@@ -75,7 +76,7 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
 
     def build_all(
         has_parts: bool,
-    ) -> list[tuple[Mapping[str, Choice], str, Forward, Mapping[Node, str], int]]:
+    ) -> list[tuple[Mapping[str, Choice], str, Forward, dict[Node, str], int]]:
         return [
             (choices, suffix, build_forward(builder, op, choices, has_parts), builder.names, builder.streams)
             for choices, suffix in combinations(op, builder)
@@ -117,9 +118,9 @@ def _check(builder: Builder, op: Op, shapes: set[tuple[bool, ...]], has_parts: b
 def _derive(op: Op, forward: Forward, counts: Sequence[Node]) -> list[Node]:
     """The gradient of each float input."""
     grads, kept = forward.grads, ~forward.ignored
-    flows = [Flow(make("given", grad) if op.outputs else kept, grad) for grad in grads]
+    flows = [Flow(make(Opcode.GIVEN, grad) if op.outputs else kept, grad) for grad in grads]
     if op.loss:
-        flows = [Flow(kept, where(make("given", *counts), grads[0] / counts[0], grads[0]))]
+        flows = [Flow(kept, where(make(Opcode.GIVEN, *counts), grads[0] / counts[0], grads[0]))]
     floats = {item.name: forward.inputs[item.name] for item in op.inputs if item.kind is not InputKind.INDEX}
     found = gradients(forward.values, flows, [grad.length for grad in grads], [*floats.values()])
     by_name = dict(zip(floats, found, strict=True))
@@ -137,12 +138,12 @@ def _variant(
     choices: Mapping[str, Choice],
     suffix: str,
     forward: Forward,
-    locals_: Mapping[Node, str],
+    locals_: dict[Node, str],
     has_parts: bool,
     is_random: bool,
 ) -> Variant:
     inputs, grads, results = [*forward.inputs.values()], forward.grads, forward.results
-    counts = [leaf("count", "count", grads[0].axes)] if op.loss else []
+    counts = [leaf(Opcode.COUNT, "count", grads[0].axes)] if op.loss else []
     derived = _derive(op, forward, counts)
     pairs = zip(results, op.result_dtypes, strict=True)
     stored = [exact(result) if dtype and dtype.is_wide_integer else result for result, dtype in pairs]
@@ -159,10 +160,10 @@ def _variant(
     outputs = zip(op.outputs or ("result",), stored, grads, strict=True)
     forward_writes = [Write(name, final[node], grad.length) for name, node, grad in outputs]
     forward_writes += [Write(names.get(node, "statistic"), node, None) for node in saved]
-    floats = [item for item in inputs if item.op != "index"]
+    floats = [item for item in inputs if item.op != Opcode.INDEX]
     backward_writes = [Write(f"d{x.value}", final[g], x.length) for x, g in zip(floats, derived, strict=True)]
 
-    classes = {inputs.index(node.args[0]): node.value for node in walk(results) if node.op == "in_row"}
+    classes = {inputs.index(node.args[0]): node.value for node in walk(results) if node.op == Opcode.IN_ROW}
     seed = seed_operands(has_parts) if is_random else []
     backward_reads = [*inputs, *grads, *counts, *seed]
     kernels = {

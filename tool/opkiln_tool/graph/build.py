@@ -35,12 +35,13 @@ from .nodes import (
     substitute,
     where,
 )
+from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 # The number of arguments of each function. None is any number from one on.
 _ROW_FUNCTIONS: dict[str, int | None] = dict.fromkeys([*REDUCTIONS, "mean", "argmax", "argmin", "len"], 1)
 _ROW_FUNCTIONS |= {"pick": 2, "split": 2, "interleave": 2, "concat": None}
-ARITIES = {name: len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
+ARITIES = {str(name): len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
 FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, **_ROW_FUNCTIONS}
 
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
@@ -103,15 +104,17 @@ class Scope(Expressions):
 
     def function(self, name: str, trees: Sequence[ast.expr]) -> Node:
         if name == "where":
-            return as_wide("where", self.condition(trees[0]), self.number(trees[1]), self.number(trees[2]))
+            return as_wide(
+                Opcode.WHERE, self.condition(trees[0]), self.number(trees[1]), self.number(trees[2])
+            )
         if name == "rand":
             self.builder.streams += 1
-            return leaf("random", self.builder.streams - 1, Axes(True, self.length))
+            return leaf(Opcode.RANDOM, self.builder.streams - 1, Axes(True, self.length))
         if name == "clip":
             return make(
-                "clip", self.number(trees[0]), *map(self.clip_bound, trees[1:], (-math.inf, math.inf))
+                Opcode.CLIP, self.number(trees[0]), *map(self.clip_bound, trees[1:], (-math.inf, math.inf))
             )
-        return make(name, *map(self.number, trees))
+        return make(Opcode(name), *map(self.number, trees))
 
     def clip_bound(self, tree: ast.expr, absent: float) -> Node:
         value = self.value(tree)
@@ -126,9 +129,9 @@ class Scope(Expressions):
             case "len":
                 return size(movement.length_of(first))
             case "mean":
-                return reduction("sum", first, length) / size(length)
+                return reduction(Opcode.SUM, first, length) / size(length)
             case "argmax" | "argmin":
-                return whole_numbers.first_extreme(name.removeprefix("arg"), first, length)
+                return whole_numbers.first_extreme(Opcode(name.removeprefix("arg")), first, length)
             case "pick":
                 return self.pick(first, length, trees[1])
             case "split":
@@ -139,16 +142,18 @@ class Scope(Expressions):
                 return movement.concat([first, *map(self.number, trees[1:])])
             case "interleave":
                 return movement.interleave(first, self.number(trees[1]))
-        return reduction(name, first, length)
+        return reduction(Opcode(name), first, length)
 
     def pick(self, row: Node, length: Node, tree: ast.expr) -> Node:
         index = self.number(tree)
         if index is UNKNOWN:
             return UNKNOWN
-        if index.op != "index":
+        if index.op != Opcode.INDEX:
             return self.problem(tree, "pick's second argument must be an input of kind: index")
-        picked = reduction("sum", where(whole_numbers.compare("eq", position(length), index), row, 0), length)
-        return picked + where(intern("in_row", (index,), length, PER_ROW), 0, math.nan)
+        picked = reduction(
+            Opcode.SUM, where(whole_numbers.compare(Opcode.EQ, position(length), index), row, 0), length
+        )
+        return picked + where(intern(Opcode.IN_ROW, (index,), length, PER_ROW), 0, math.nan)
 
     def inline(self, tree: ast.Call, op: Op, in_library: bool) -> Value:
         builder, schema = self.builder, self.builder.library if in_library else self.schema
@@ -189,21 +194,24 @@ class Scope(Expressions):
         nodes = {
             name: node
             for name, node in given.items()
-            if isinstance(node, Node) and (node.args or node.op in ("input", "channel", "grad", "argument"))
+            if isinstance(node, Node)
+            and (node.args or node.op in (Opcode.INPUT, Opcode.CHANNEL, Opcode.GRAD, Opcode.ARGUMENT))
         }
         widest = broadcast(*(node for node in given.values() if isinstance(node, Node)))._replace(rows=True)
 
         def run(axes: Axes | None) -> tuple[dict[str, Node], list[Node], Node, list[Node], dict[str, Node]]:
             """The formula and its backward, on leaves with these axes, or else each with its argument's."""
             leaves = {
-                name: leaf("argument", name, UNIFORM if node.is_uniform else axes or node.axes)
+                name: leaf(Opcode.ARGUMENT, name, UNIFORM if node.is_uniform else axes or node.axes)
                 for name, node in nodes.items()
             }
             self.values, builder.streams = {**given, **leaves}, streams
             results, ignored = self.run(op.formula, op.outputs), self.ignored(op)
             lengths = [r.length if builder.along_rows else meet(r.length, widest.length) for r in results]
             names = [f"{op.grad_name}_{name}" for name in op.outputs] or [op.grad_name]
-            grads = [leaf("argument", name, Axes(True, n)) for name, n in zip(names, lengths, strict=True)]
+            grads = [
+                leaf(Opcode.ARGUMENT, name, Axes(True, n)) for name, n in zip(names, lengths, strict=True)
+            ]
             return leaves, results, ignored, grads, self.written_backward(op, grads)
 
         found = run(widest)
@@ -225,7 +233,7 @@ class Scope(Expressions):
             step = written_step(result, actual[result], grad, values, written)
             if step.length and not (widest.length or actual[result].length):
                 step = reduction(
-                    "max", step, step.length
+                    Opcode.MAX, step, step.length
                 )  # per row again; the equal elements share its gradient
             steps.append(step)
         return steps, actual[ignored]
@@ -263,7 +271,7 @@ class Scope(Expressions):
                 values[slot.name] = number = default if value is None else self.as_number(value, given)
                 if isinstance(slot, Param):
                     self.check_limit(given, op, slot, number)
-                elif slot.kind is InputKind.INDEX and number.op != "index":
+                elif slot.kind is InputKind.INDEX and number.op != Opcode.INDEX:
                     self.problem(given, f'{op.name} needs an input of kind: index as "{slot.name}"')
         return values if len(values) == len(slots) and len(self.builder.problems) == known else None
 
@@ -280,7 +288,7 @@ def runs_along_rows(op: Op) -> bool:
 def _literal(value: Value) -> object:
     if isinstance(value, Word):
         return value.text
-    return value.value if isinstance(value, Node) and value.op == "truth" else None
+    return value.value if isinstance(value, Node) and value.op == Opcode.TRUTH else None
 
 
 def allows(builder: Builder, param: Param, value: Node) -> bool:

@@ -11,6 +11,7 @@ from ..schema.problems import Problem, SchemaError
 from .build import allows
 from .expressions import Builder, Value, choice_value
 from .nodes import UNIFORM, ZERO, DType, Node, leaf
+from .opcodes import Opcode
 
 
 def param_values(
@@ -24,7 +25,7 @@ def param_values(
 
 def _leaf(builder: Builder, param: Param) -> Node:
     is_fraction = isinstance(param.default, float) and not param.default.is_integer()
-    op = "param" if allows(builder, param, ZERO) else "nonzero_param"
+    op = Opcode.PARAM if allows(builder, param, ZERO) else Opcode.NONZERO_PARAM
     return leaf(op, param.name, UNIFORM, DType.REAL if is_fraction else DType.WHOLE)
 
 

@@ -1,11 +1,11 @@
 """Gradients.
 
 A formula is cut wherever a per-row value is broadcast, elements move, or an inlined op has a written
-backward. Inside each piece slopes are taken in forward mode, and the incoming gradient is multiplied in last:
-it adds one rounding, and a slope reaches its limit before it meets anything infinite. From piece to piece
-gradients flow backwards. An elementwise formula is a single piece. Forward mode visits a piece once for each
-value that enters it, so a very large formula with many such values is cut at every step, which is plain
-reverse mode.
+backward. Inside each piece derivatives are taken in forward mode, and the incoming gradient is multiplied in
+last: it adds one rounding, and a derivative reaches its limit before it meets anything infinite. From piece
+to piece gradients flow backwards. An elementwise formula is a single piece. Forward mode visits a piece once
+for each value that enters it, so a very large formula with many such values is cut at every step, which is
+plain reverse mode.
 """
 
 from collections import defaultdict
@@ -43,6 +43,7 @@ from .nodes import (
     walk,
     where,
 )
+from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 _MOST_VISITS = 100_000  # of nodes, in forward mode
@@ -69,7 +70,7 @@ NOTHING = Flow(FALSE, ZERO)
 
 def live_leaf(axes: Axes) -> Node:
     """An argument that is 1 where a gradient reaches an inlined op, and else 0."""
-    return leaf("argument", "_live", axes)
+    return leaf(Opcode.ARGUMENT, "_live", axes)
 
 
 class Written(NamedTuple):
@@ -106,7 +107,9 @@ def written_step(
     leaves = tuple(node for node in values if node in formulas or node in read)
     step = Written(grad, leaves, tuple(map(formulas.get, leaves)))
     return (
-        intern("written", (result, *map(values.__getitem__, leaves)), step, grad.axes) if varying else result
+        intern(Opcode.WRITTEN, (result, *map(values.__getitem__, leaves)), step, grad.axes)
+        if varying
+        else result
     )
 
 
@@ -134,11 +137,11 @@ def gradients(
         flow = summed(arriving[cut], cut.length)
         if flow.live is FALSE:
             continue
-        if cut.op == "written":
+        if cut.op == Opcode.WRITTEN:
             for index in range(1, len(cut.args)):
                 spread(cut.args[index], written_flow(cut, index, flow), cut.value.length(index - 1))
         elif cut.op in REDUCTIONS:
-            spread(cut.args[0], flow if cut.op == "sum" else _shared_by_ties(cut, flow), cut.value)
+            spread(cut.args[0], flow if cut.op == Opcode.SUM else _shared_by_ties(cut, flow), cut.value)
         elif cut.op in MOVEMENTS:
             for index, arg in enumerate(cut.args):
                 spread(arg, _transposed(cut, index, flow), source_length(cut, index))
@@ -192,17 +195,17 @@ def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[
             reads_grad.add(node)
         value = values.get(node) or remake(node, [plain[arg] for arg in node.args])
         parts = [flows[arg] for arg in node.args]
-        if node.op in ("mul", "neg"):
+        if node.op in (Opcode.MUL, Opcode.NEG):
             live = parts[0].live & parts[-1].live
             flow = Flow(live, remake(node, [part.value for part in parts]))
-        elif node.op == "div":
+        elif node.op == Opcode.DIV:
             flow = Flow(parts[0].live, parts[0].value / plain[node.args[1]])
-        elif node.op == "where" and node.args[0] not in reads_grad:
+        elif node.op == Opcode.WHERE and node.args[0] not in reads_grad:
             flow = _choose(plain[node.args[0]], parts[1], parts[2])
-        elif node.op in ("add", "sub") and node in reads_grad:
+        elif node.op in (Opcode.ADD, Opcode.SUB) and node in reads_grad:
             live, term = parts[1]
-            flow = _add([parts[0], Flow(live, term if node.op == "add" else -term)])
-        elif node.op == "sum" and node in reads_grad:
+            flow = _add([parts[0], Flow(live, term if node.op == Opcode.ADD else -term)])
+        elif node.op == Opcode.SUM and node in reads_grad:
             flow = Flow(anywhere(parts[0].live), value)
         elif node.op in MOVEMENTS and node in reads_grad:
             flow = Flow(moved_condition(node, [part.live for part in parts]), value)
@@ -214,7 +217,7 @@ def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[
 
 
 def _cuts(order: Sequence[Node]) -> set[Node]:
-    cuts = {node for node in order if node.op in (*REDUCTIONS, *MOVEMENTS, "written")}
+    cuts = {node for node in order if node.op in (*REDUCTIONS, *MOVEMENTS, Opcode.WRITTEN)}
     for node in order:
         if node.length:
             cuts.update(arg for arg in node.args if arg.axes == PER_ROW and arg.args)
@@ -229,24 +232,26 @@ def _mixes(formulas: Iterable[Node], grads: Iterable[Node]) -> bool:
 
 
 def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow:
-    """The slope of the piece's last node in `source`."""
-    slopes: dict[Node, Flow] = defaultdict(lambda: NOTHING, {source: Flow(TRUE, ONE)})
+    """The derivative of the piece's last node in `source`."""
+    derivatives: dict[Node, Flow] = defaultdict(lambda: NOTHING, {source: Flow(TRUE, ONE)})
     for node in piece:
-        if node in stop or node.is_condition or all(slopes[arg].live is FALSE for arg in node.args):
+        if node in stop or node.is_condition or all(derivatives[arg].live is FALSE for arg in node.args):
             continue
-        if node.op == "where":
-            slopes[node] = _choose(node.args[0], slopes[node.args[1]], slopes[node.args[2]])
+        if node.op == Opcode.WHERE:
+            derivatives[node] = _choose(node.args[0], derivatives[node.args[1]], derivatives[node.args[2]])
         else:
-            slopes[node] = _add(_chain(node, place, slopes[arg]) for place, arg in enumerate(node.args))
-    return slopes[piece[-1]]
+            derivatives[node] = _add(
+                _chain(node, place, derivatives[arg]) for place, arg in enumerate(node.args)
+            )
+    return derivatives[piece[-1]]
 
 
-def _chain(node: Node, place: int, slope: Flow) -> Flow:
+def _chain(node: Node, place: int, derivative: Flow) -> Flow:
     primitive = PRIMITIVES.get(node.op)
-    rule = primitive and primitive.rules[place]
-    if primitive is None or rule is None or slope.live is FALSE:
+    rule = primitive.rules[place] if primitive else None
+    if primitive is None or rule is None or derivative.live is FALSE:
         return NOTHING
-    flow = Flow(slope.live, rule(slope.value, node, *node.args))
+    flow = Flow(derivative.live, rule(derivative.value, node, *node.args))
     return flow.only(primitive.reaches[place](*node.args)) if primitive.reaches else flow
 
 
@@ -269,36 +274,38 @@ def _add(flows: Iterable[Flow]) -> Flow:
     return Flow(live, sum(terms, ZERO))
 
 
-def _product(slope: Flow, flow: Flow) -> Flow:
-    factor, sign = (-slope.value, -1) if slope.value.op == "neg" else (slope.value, 1)
-    if factor.op == "div" and factor.args[0] is ONE and factor.axes.rank >= flow.value.axes.rank:
+def _product(derivative: Flow, flow: Flow) -> Flow:
+    factor, sign = (-derivative.value, -1) if derivative.value.op == Opcode.NEG else (derivative.value, 1)
+    if factor.op == Opcode.DIV and factor.args[0] is ONE and factor.axes.rank >= flow.value.axes.rank:
         value = flow.value / factor.args[1]  # one rounding, and no overflow when the divisor is tiny
     else:
         value = factor * flow.value
-    return Flow(slope.live & flow.live, sign * value)
+    return Flow(derivative.live & flow.live, sign * value)
 
 
 def _shared_by_ties(extreme: Node, flow: Flow) -> Flow:
-    tied = make("eq", extreme.args[0], extreme)
-    return Flow(flow.live & tied, flow.value / reduction("sum", where(tied, 1, 0), extreme.value))
+    tied = make(Opcode.EQ, extreme.args[0], extreme)
+    return Flow(flow.live & tied, flow.value / reduction(Opcode.SUM, where(tied, 1, 0), extreme.value))
 
 
 def _row_total(flow: Flow, length: Node) -> Flow:
     if flow.live.length:
-        return Flow(anywhere(flow.live), reduction("sum", flow.masked(), length))
+        return Flow(anywhere(flow.live), reduction(Opcode.SUM, flow.masked(), length))
     # Per-row factors move outside the sum, so that it need not wait a pass for them.
     inside, outside = _factor(flow.value)
-    return Flow(flow.live, outside * (size(length) if inside is ONE else reduction("sum", inside, length)))
+    return Flow(
+        flow.live, outside * (size(length) if inside is ONE else reduction(Opcode.SUM, inside, length))
+    )
 
 
 def _factor(term: Node, depth: int = 8) -> tuple[Node, Node]:
     """A product as its part that changes along the row, and its part that does not."""
     if not term.length:
         return ONE, term
-    if depth and term.op == "neg":
+    if depth and term.op == Opcode.NEG:
         inside, outside = _factor(term.args[0], depth - 1)
         return inside, -outside
-    if depth and term.op in ("mul", "div"):
+    if depth and term.op in (Opcode.MUL, Opcode.DIV):
         (a, a_row), (b, b_row) = (_factor(arg, depth - 1) for arg in term.args)
         return make(term.op, a, b), make(term.op, a_row, b_row)
     return term, ONE

@@ -33,16 +33,41 @@ from .nodes import (
     walk,
     where,
 )
+from .opcodes import Opcode
 
 CONSTANTS = ("pi", "inf", "width", "position")
 UNKNOWN = leaf(
-    "param", "?", UNIFORM, DType.WHOLE
+    Opcode.PARAM, "?", UNIFORM, DType.WHOLE
 )  # stands in after an error, so that later ones are found too
 
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
-_OPERATORS |= {ast.Mod: "mod", ast.FloorDiv: "floor_divide"}
-_COMPARISONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
-_IN_BOUNDS = {"add", "sub", "mul", "neg", "floor_divide", "mod", "param", "nonzero_param", "size", "width"}
+_OPERATORS = {
+    ast.Add: Opcode.ADD,
+    ast.Sub: Opcode.SUB,
+    ast.Mult: Opcode.MUL,
+    ast.Div: Opcode.DIV,
+    ast.Pow: Opcode.POW,
+}
+_OPERATORS |= {ast.Mod: Opcode.MOD, ast.FloorDiv: Opcode.FLOOR_DIVIDE}
+_COMPARISONS = {
+    ast.Lt: Opcode.LT,
+    ast.LtE: Opcode.LE,
+    ast.Gt: Opcode.GT,
+    ast.GtE: Opcode.GE,
+    ast.Eq: Opcode.EQ,
+    ast.NotEq: Opcode.NE,
+}
+_IN_BOUNDS = {
+    Opcode.ADD,
+    Opcode.SUB,
+    Opcode.MUL,
+    Opcode.NEG,
+    Opcode.FLOOR_DIVIDE,
+    Opcode.MOD,
+    Opcode.PARAM,
+    Opcode.NONZERO_PARAM,
+    Opcode.SIZE,
+    Opcode.WIDTH,
+}
 
 
 @dataclass(frozen=True)
@@ -156,7 +181,7 @@ class Expressions(ABC):
         value = self.value(tree)
         if isinstance(value, Node) and value.is_condition:
             return value
-        return whole_numbers.compare("ne", self.as_number(value, tree), const(0))
+        return whole_numbers.compare(Opcode.NE, self.as_number(value, tree), const(0))
 
     def value(self, tree: ast.expr) -> Value:
         self.builder.steps += 1
@@ -212,8 +237,8 @@ class Expressions(ABC):
     def choose(self, condition: Node, taken: ast.expr, otherwise: ast.expr) -> Value:
         a, b = self.value(taken), self.value(otherwise)
         if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-            return tuple(as_wide("where", condition, *pair) for pair in zip(a, b, strict=True))
-        return as_wide("where", condition, self.as_number(a, taken), self.as_number(b, otherwise))
+            return tuple(as_wide(Opcode.WHERE, condition, *pair) for pair in zip(a, b, strict=True))
+        return as_wide(Opcode.WHERE, condition, self.as_number(a, taken), self.as_number(b, otherwise))
 
     def name(self, tree: ast.expr, name: str) -> Value:
         if name in self.values:
@@ -238,12 +263,12 @@ class Expressions(ABC):
         (left, a), (right, b) = sides
         if a is UNKNOWN or b is UNKNOWN:
             return make(op, UNKNOWN, 0)
-        if not (isinstance(a, Word) and isinstance(b, Word) and op in ("eq", "ne")):
+        if not (isinstance(a, Word) and isinstance(b, Word) and op in (Opcode.EQ, Opcode.NE)):
             return whole_numbers.compare(op, self.as_number(a, left), self.as_number(b, right))
         for tree, word, other in ((left, a, b), (right, b, a)):
             if other.choices and not word.choices:
                 self.choice(tree, word.text, other.choices)
-        return truth((a.text == b.text) == (op == "eq"))
+        return truth((a.text == b.text) == (op == Opcode.EQ))
 
     def choice(self, tree: ast.expr, choice: object, choices: Sequence[Choice]) -> Choice:
         if isinstance(choice, str | bool) and choice in choices:
@@ -262,13 +287,15 @@ class Expressions(ABC):
         if (value := self.value(tree)) is None:
             return None
         bound = self.as_number(value, tree)
-        if not all(n.op in _IN_BOUNDS or (n.op == "const" and n.dtype is DType.WHOLE) for n in walk([bound])):
+        if not all(
+            n.op in _IN_BOUNDS or (n.op == Opcode.CONST and n.dtype is DType.WHOLE) for n in walk([bound])
+        ):
             return self.problem(
                 tree, "a slice's bound is made of whole numbers, params, width and len(...), with + - * // %"
             )
-        return rewrite([bound], lambda node, args: node.value if node.op == "size" else remake(node, args))[
-            bound
-        ]
+        return rewrite(
+            [bound], lambda node, args: node.value if node.op == Opcode.SIZE else remake(node, args)
+        )[bound]
 
     def count(self, tree: ast.expr, what: str, most: int) -> int:
         """A positive whole constant."""
@@ -277,7 +304,7 @@ class Expressions(ABC):
             return 1
         if (
             isinstance(value, Node)
-            and value.op == "const"
+            and value.op == Opcode.CONST
             and value.dtype is DType.WHOLE
             and 0 < value.value <= most
         ):
@@ -286,7 +313,7 @@ class Expressions(ABC):
         return 1
 
 
-def as_wide(op: str, *args: Node) -> Node:
+def as_wide(op: Opcode, *args: Node) -> Node:
     """As `make`, but x ** 0 and where(x > 0, 1, 1) stay as wide as x, since the result's shape follows."""
     node = make(op, *args)
     return (

@@ -10,6 +10,7 @@ from .choices import param_values, refuse
 from .expressions import Builder
 from .movement import input_length
 from .nodes import PER_ROW, REDUCTIONS, WIDTH, Axes, DType, Node, leaf, meet, walk, where
+from .opcodes import Opcode
 from .whole_numbers import rounded
 
 
@@ -39,7 +40,7 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
         value.length and meet(value.length, ignored.length) if builder.along_rows else WIDTH for value in raw
     ]
     names = [f"{op.grad_name}_{name}" for name in op.outputs] or [op.grad_name]
-    grads = [leaf("grad", name, Axes(True, length)) for name, length in zip(names, lengths, strict=True)]
+    grads = [leaf(Opcode.GRAD, name, Axes(True, length)) for name, length in zip(names, lengths, strict=True)]
     written = scope.written_backward(op, grads)
     if builder.problems:
         raise SchemaError(builder.problems)
@@ -50,9 +51,9 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
 
 def _leaf(item: Input, length: Node) -> Node:
     if item.kind is InputKind.INDEX:
-        return leaf("index", item.name, PER_ROW, DType.WHOLE)
+        return leaf(Opcode.INDEX, item.name, PER_ROW, DType.WHOLE)
     axes = PER_ROW if item.kind is InputKind.ROW else Axes(True, length)
-    return leaf("channel" if item.kind is InputKind.CHANNEL else "input", item.name, axes)
+    return leaf(Opcode.CHANNEL if item.kind is InputKind.CHANNEL else Opcode.INPUT, item.name, axes)
 
 
 def widening_warnings(op: Op, forward: Forward) -> list[Problem]:

@@ -1,16 +1,22 @@
 """Settles inf * 0: a factor that vanishes beats one that grows. Every other product stays IEEE.
 
-This runs after all differentiation, and marks the growing factor `u` of such a product as `tame(u, z)`,
-which is 0 where `z` is 0, unless `u` is NaN.
+This runs after all differentiation, and marks the growing factor `u` of such a product as `zero_where_zero(u,
+z)`, which is 0 where `z` is 0, unless `u` is NaN.
 """
 
 import math
 from collections.abc import Sequence
 
 from .nodes import MOVEMENTS, REDUCTIONS, ZERO, Node, make, remake, rewrite
+from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
-_CHOICES = {"where": slice(1, None), "minimum": slice(None), "maximum": slice(None), "clip": slice(None)}
+_CHOICES = {
+    Opcode.WHERE: slice(1, None),
+    Opcode.MINIMUM: slice(None),
+    Opcode.MAXIMUM: slice(None),
+    Opcode.CLIP: slice(None),
+}
 
 
 def take_limits(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -22,11 +28,11 @@ def take_limits(roots: Sequence[Node]) -> dict[Node, Node]:
             vanishing.add(node)
         if _grows(node, growing):
             growing.add(node)
-        if node.op == "mul" and node.args[0] is not node.args[1]:
+        if node.op == Opcode.MUL and node.args[0] is not node.args[1]:
             (a, b), (u, v) = node.args, args
             args = [
-                make("tame", u, v) if a in growing and b in vanishing else u,
-                make("tame", v, u) if b in growing and a in vanishing else v,
+                make(Opcode.ZERO_WHERE_ZERO, u, v) if a in growing and b in vanishing else u,
+                make(Opcode.ZERO_WHERE_ZERO, v, u) if b in growing and a in vanishing else v,
             ]
         return remake(node, args)
 
@@ -34,20 +40,20 @@ def take_limits(roots: Sequence[Node]) -> dict[Node, Node]:
 
 
 def _vanishes(node: Node, vanishing: set[Node]) -> bool:
-    """Whether a zero here is an exponential tail, or is exact: a param, a slope or a branch that is 0."""
+    """Whether a zero here is an exponential tail, or is exact: a param, derivative or branch that is 0."""
     if not node.args:
-        return node is ZERO or node.op in ("param", "channel")
+        return node is ZERO or node.op in (Opcode.PARAM, Opcode.CHANNEL)
     marks = [arg in vanishing for arg in node.args]
-    if node.op in ("add", "sub"):
+    if node.op in (Opcode.ADD, Opcode.SUB):
         # 1 - smoothing is as exact a zero as smoothing is.
         return all(marks) or (node.is_uniform and any(marks))
-    if node.op == "put":
+    if node.op == Opcode.PUT:
         return True
-    if node.op in ("mul", *MOVEMENTS, *_CHOICES):
+    if node.op in (Opcode.MUL, *MOVEMENTS, *_CHOICES):
         return any(marks[_CHOICES.get(node.op, slice(None))])
-    if node.op == "pow" and not node.is_uniform and node.args[0].is_uniform:
+    if node.op == Opcode.POW and not node.is_uniform and node.args[0].is_uniform:
         return True  # 2 ** x is an exponential too
-    if node.op in ("pow", "written"):
+    if node.op in (Opcode.POW, Opcode.WRITTEN):
         return marks[0] and not _is_inverse_power(node)
     primitive = PRIMITIVES.get(node.op)
     return primitive is not None and (primitive.tail or (primitive.keeps_zero and marks[0]))
@@ -56,16 +62,18 @@ def _vanishes(node: Node, vanishing: set[Node]) -> bool:
 def _grows(node: Node, growing: set[Node]) -> bool:
     """Whether the node can grow as a power of an input. Not `grad`: a loss scaler must see it overflow."""
     marks = [arg in growing for arg in node.args]
-    if node.op == "clip":
-        is_open = any(bound.op == "const" and math.isinf(bound.value) for bound in node.args[1:])
+    if node.op == Opcode.CLIP:
+        is_open = any(bound.op == Opcode.CONST and math.isinf(bound.value) for bound in node.args[1:])
         return any(marks if is_open else marks[1:])
-    if node.op in ("add", "sub", "mul", *REDUCTIONS, *MOVEMENTS, *_CHOICES):
+    if node.op in (Opcode.ADD, Opcode.SUB, Opcode.MUL, *REDUCTIONS, *MOVEMENTS, *_CHOICES):
         return any(marks)
-    if node.op in ("pow", "written"):
+    if node.op in (Opcode.POW, Opcode.WRITTEN):
         return marks[0] and not _is_inverse_power(node)
     primitive = PRIMITIVES.get(node.op)
-    return node.op in ("input", "argument") or (primitive is not None and primitive.keeps_growth and marks[0])
+    return node.op in (Opcode.INPUT, Opcode.ARGUMENT) or (
+        primitive is not None and primitive.keeps_growth and marks[0]
+    )
 
 
 def _is_inverse_power(node: Node) -> bool:
-    return node.op == "pow" and node.args[1].op == "const" and node.args[1].value < 0
+    return node.op == Opcode.POW and node.args[1].op == Opcode.CONST and node.args[1].value < 0

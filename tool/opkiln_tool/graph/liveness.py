@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from .derive import Flow, apply_written, live_leaf, written_flow
 from .movement import any_onto, moved_condition, transposed_condition
 from .nodes import FALSE, MOVEMENTS, TRUE, Node, intern, make, remake, rewrite, walk, where
+from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
-_FIXED = ("index", "position", "count", "random")  # leaves that have no gradient
+_FIXED = (Opcode.INDEX, Opcode.POSITION, Opcode.COUNT, Opcode.RANDOM)  # leaves that have no gradient
 
 # The condition under which a node uses its argument at a place, given that under which it is used itself.
 Edge = Callable[[Node, int, Node], Node]
@@ -25,11 +26,11 @@ def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
 
 
 def _value_edge(node: Node, place: int, live: Node) -> Node:
-    if node.op == "written" and place:
+    if node.op == Opcode.WRITTEN and place:
         return FALSE
     if node.op in MOVEMENTS:
         return transposed_condition(node, place, live)
-    if node.op != "where" or place == 0:
+    if node.op != Opcode.WHERE or place == 0:
         return live
     return live & (node.args[0] if place == 1 else ~node.args[0])
 
@@ -39,9 +40,9 @@ def _gradient_edge(node: Node, place: int, live: Node) -> Node:
     primitive, arg = PRIMITIVES.get(node.op), node.args[place]
     if node.is_condition or arg.is_condition or arg.is_uniform or (primitive and not primitive.rules[place]):
         return FALSE
-    if node.op == "written":
+    if node.op == Opcode.WRITTEN:
         return written_flow(node, place, Flow(live, node.value.grad)).live
-    if node.op in ("minimum", "maximum", "clip") and primitive and primitive.reaches:
+    if node.op in (Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.CLIP) and primitive and primitive.reaches:
         return live & primitive.reaches[place](*node.args)
     return _value_edge(node, place, live)
 
@@ -49,9 +50,9 @@ def _gradient_edge(node: Node, place: int, live: Node) -> Node:
 def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
     """For each index that `pick` reads, what must hold of it: it is in range, or the pick is not used."""
     checks: dict[Node, Node] = {}
-    if any(node.op == "in_row" for node in walk(roots)):
+    if any(node.op == Opcode.IN_ROW for node in walk(roots)):
         for node, live in _liveness(roots, _value_edge).items():
-            if node.op == "in_row":
+            if node.op == Opcode.IN_ROW:
                 checks[node.args[0]] = checks.get(node.args[0], TRUE) & (node | ~live)
     return checks
 
@@ -59,9 +60,10 @@ def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
 def differentiable(root: Node) -> Node:
     """The same value, in public functions only, and safe for a tape to differentiate op by op.
 
-    A tape hands a branch that was not taken a gradient of 0, which an infinite slope there would turn into
-    NaN. So wherever a gradient leaves a branch, it passes a `where` that drops it. Likewise where it enters
-    a part that a branch has made constant, such as sqrt(relu(x)): the next derivative leaves by that way.
+    A tape hands a branch that was not taken a gradient of 0, which an infinite derivative there would turn
+    into NaN. So wherever a gradient leaves a branch, it passes a `where` that drops it. Likewise where it
+    enters a part that a branch has made constant, such as sqrt(relu(x)): the next derivative leaves by that
+    way.
     """
     root = rewrite([root], spell_out)[root]
     live, varies = _liveness([root], _gradient_edge), _variation(root)
@@ -71,9 +73,9 @@ def differentiable(root: Node) -> Node:
         if use is FALSE or varies[old] is FALSE:
             return _cut_off(old)
         is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
-        condition = TRUE if is_sealed else use if node.op in ("written", *MOVEMENTS) else live[node]
-        outside = _gradient_edge(node, place, TRUE) if node.op == "where" else varies[node]
-        if old.op != "where" and (varies[old] is not outside or node.op in MOVEMENTS):
+        condition = TRUE if is_sealed else use if node.op in (Opcode.WRITTEN, *MOVEMENTS) else live[node]
+        outside = _gradient_edge(node, place, TRUE) if node.op == Opcode.WHERE else varies[node]
+        if old.op != Opcode.WHERE and (varies[old] is not outside or node.op in MOVEMENTS):
             condition &= varies[old]
         return _gate(condition, new)
 
@@ -81,12 +83,12 @@ def differentiable(root: Node) -> Node:
         if live[node] is FALSE or node.is_condition:
             return node
         args = [gated(node, place, new) for place, new in enumerate(args)]
-        return _masked_written(node, args, live[node]) if node.op == "written" else remake(node, args)
+        return _masked_written(node, args, live[node]) if node.op == Opcode.WRITTEN else remake(node, args)
 
     if varies[root] is FALSE:
         return _cut_off(root)
     result = rewrite([root], rule)[root]
-    return result if root.op == "where" else _gate(varies[root], result)
+    return result if root.op == Opcode.WHERE else _gate(varies[root], result)
 
 
 def _masked_written(node: Node, args: list[Node], live: Node) -> Node:
@@ -97,7 +99,7 @@ def _masked_written(node: Node, args: list[Node], live: Node) -> Node:
         written = written._replace(arguments=(*written.arguments, mask), formulas=(*written.formulas, None))
         args, flow = [*args, where(live, 1, 0)], flow.only(mask > 0)
     formulas = [f and apply_written(f, {written.grad: flow}, {}).masked() for f in written.formulas]
-    return intern("written", tuple(args), written._replace(formulas=tuple(formulas)), node.axes)
+    return intern(Opcode.WRITTEN, tuple(args), written._replace(formulas=tuple(formulas)), node.axes)
 
 
 def _variation(root: Node) -> dict[Node, Node]:
@@ -110,25 +112,27 @@ def _variation(root: Node) -> dict[Node, Node]:
             varies[node] = moved_condition(node, [varies[arg] for arg in node.args])
         else:
             parts = [_gradient_edge(node, place, TRUE) & varies[arg] for place, arg in enumerate(node.args)]
-            mixes = node.op == "written" and node.value.mixes
+            mixes = node.op == Opcode.WRITTEN and node.value.mixes
             varies[node] = any_onto(parts, None if mixes else node.length) if parts else TRUE
     return varies
 
 
 def _cut_off(node: Node) -> Node:
-    """Below a flat step such as floor a tape would still hand down zeros, for an infinite slope to spoil."""
-    is_plain = node.is_condition or node.is_uniform or node.op in ("stop_gradient", *_FIXED)
-    return node if is_plain else make("stop_gradient", node)
+    """Below a flat step such as floor a tape would still pass zeros, which an infinity turns to NaN."""
+    is_plain = node.is_condition or node.is_uniform or node.op in (Opcode.STOP_GRADIENT, *_FIXED)
+    return node if is_plain else make(Opcode.STOP_GRADIENT, node)
 
 
 def _gate(condition: Node, node: Node) -> Node:
-    return where(condition, node, make("stop_gradient", node))
+    return where(condition, node, make(Opcode.STOP_GRADIENT, node))
 
 
 def spell_out(node: Node, args: list[Node]) -> Node:
     """A rule for `rewrite` that leaves only functions of the formula language."""
-    if node.op == "tame":
-        # Only an infinite factor is dropped: beside a finite one, the zero still has a slope.
-        return where(make("eq", make("abs", args[0]), float("inf")) & make("eq", args[1], 0), 0, args[0])
+    if node.op == Opcode.ZERO_WHERE_ZERO:
+        # Only an infinite factor is dropped: beside a finite one, the zero still has a derivative.
+        return where(
+            make(Opcode.EQ, make(Opcode.ABS, args[0]), float("inf")) & make(Opcode.EQ, args[1], 0), 0, args[0]
+        )
     primitive = PRIMITIVES.get(node.op)
     return primitive.spelling(*args) if primitive and primitive.spelling else remake(node, args)

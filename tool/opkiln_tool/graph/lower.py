@@ -1,14 +1,15 @@
 """Turns a graph into the steps that a kernel takes.
 
-This follows differentiation, because a lowered form can have the right value and the wrong slope: that of
-sigmoid goes through abs. A value and its gradients are lowered together, so that they share their steps and
-round alike.
+This follows differentiation, because a lowered form can have the right value and the wrong derivative: that
+of sigmoid goes through abs. A value and its gradients are lowered together, so that they share their steps
+and round alike.
 """
 
 import math
 from collections.abc import Sequence
 
 from .nodes import ONE, Node, count_uses, make, remake, rewrite, where
+from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 _LARGEST_PRODUCT = 8  # a constant power up to this is multiplied out
@@ -26,37 +27,37 @@ def _lower(node: Node, args: list[Node]) -> Node:
     primitive = PRIMITIVES.get(node.op)
     if primitive and primitive.lowering:
         return primitive.lowering(*args)
-    if node.op in ("written", "whole"):
+    if node.op in (Opcode.WRITTEN, Opcode.WHOLE):
         return args[0]
-    if node.op == "tame" and _passes_nan(node.args[0], node.args[1]):
-        return where(make("eq", args[1], 0), 0, args[0])
-    if node.op == "pow" and args[1].op == "const":
+    if node.op == Opcode.ZERO_WHERE_ZERO and _passes_nan(node.args[0], node.args[1]):
+        return where(make(Opcode.EQ, args[1], 0), 0, args[0])
+    if node.op == Opcode.POW and args[1].op == Opcode.CONST:
         return _constant_power(*args)
-    if node.op == "div" and args[1].op == "const" and _has_exact_inverse(args[1].value):
-        return make("mul", args[0], 1 / args[1].value)
+    if node.op == Opcode.DIV and args[1].op == Opcode.CONST and _has_exact_inverse(args[1].value):
+        return make(Opcode.MUL, args[0], 1 / args[1].value)
     return remake(node, args)
 
 
 def _specialise(node: Node, args: list[Node]) -> Node:
-    if node.op in ("exp", "expm1") and _is_never_positive(args[0]):
-        return make(f"{node.op}_negative", *args)
+    if node.op in (Opcode.EXP, Opcode.EXPM1) and _is_never_positive(args[0]):
+        return make(Opcode(f"{node.op}_negative"), *args)
     return remake(node, args)
 
 
 def _is_never_positive(node: Node) -> bool:
-    if node.op == "neg":
+    if node.op == Opcode.NEG:
         inner = node.args[0]
-        return inner.op == "abs" or (inner.op == "mul" and inner.args[0] is inner.args[1])
-    return node.op == "sub" and node.args[1].op == "max" and node.args[1].args[0] is node.args[0]
+        return inner.op == Opcode.ABS or (inner.op == Opcode.MUL and inner.args[0] is inner.args[1])
+    return node.op == Opcode.SUB and node.args[1].op == Opcode.MAX and node.args[1].args[0] is node.args[0]
 
 
 def _passes_nan(source: Node, node: Node, depth: int = 12) -> bool:
     """Whether a NaN in `source` surely makes `node` NaN."""
     if node is source or depth <= 0:
         return node is source
-    if node.op == "where":
+    if node.op == Opcode.WHERE:
         return all(_passes_nan(source, branch, depth // 2) for branch in node.args[1:])
-    strict = node.op in PRIMITIVES and node.op != "pow"
+    strict = node.op in PRIMITIVES and node.op != Opcode.POW
     return strict and any(_passes_nan(source, arg, depth - len(node.args)) for arg in node.args)
 
 
@@ -68,9 +69,9 @@ def _has_exact_inverse(number: float) -> bool:
 def _constant_power(base: Node, exponent: Node) -> Node:
     power: float = exponent.value
     if abs(power) == 0.5:
-        return make("sqrt" if power > 0 else "rsqrt", base)
+        return make(Opcode.SQRT if power > 0 else Opcode.RSQRT, base)
     if not (power.is_integer() and abs(power) <= _LARGEST_PRODUCT):
-        return make("pow", base, exponent)
+        return make(Opcode.POW, base, exponent)
     # The inverse comes first: a product that overflowed would give 0 where the result is only small.
     product, square, rest = ONE, base if power > 0 else 1 / base, int(abs(power))
     while rest:
@@ -87,13 +88,17 @@ def _fuse(roots: Sequence[Node]) -> dict[Node, Node]:
     uses = count_uses(roots)
 
     def rule(node: Node, args: list[Node]) -> Node:
-        for place in (1, 0) if node.op in ("add", "sub") else ():
+        for place in (1, 0) if node.op in (Opcode.ADD, Opcode.SUB) else ():
             product = args[place]
-            if product.op == "mul" and uses[node.args[place]] == 1 and product.axes.rank == node.axes.rank:
+            if (
+                product.op == Opcode.MUL
+                and uses[node.args[place]] == 1
+                and product.axes.rank == node.axes.rank
+            ):
                 (a, b), rest = product.args, args[1 - place]
-                if node.op == "sub":
+                if node.op == Opcode.SUB:
                     a, rest = (-a, rest) if place else (a, -rest)
-                return make("fma", a, b, rest)
+                return make(Opcode.FMA, a, b, rest)
         return remake(node, args)
 
     return rewrite(roots, rule)

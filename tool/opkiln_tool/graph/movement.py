@@ -10,7 +10,7 @@ Lengths and bounds are nodes too. They are known once a call's shapes are, and t
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from .nodes import (
     FALSE,
@@ -31,19 +31,20 @@ from .nodes import (
     walk,
     where,
 )
+from .opcodes import Opcode
 
 
 class Window(NamedTuple):
-    """The positions `start + step * i`, for i below `count`, in a row of length `whole`."""
+    """The positions `start + step * i`, for i below `size`, in a row of length `whole`."""
 
     start: Node
     step: int
-    count: Node
+    size: Node
     whole: Node
 
 
 def input_length(name: str) -> Node:
-    return leaf("length", name, UNIFORM, DType.WHOLE)
+    return leaf(Opcode.LENGTH, name, UNIFORM, DType.WHOLE)
 
 
 def length_of(value: Node) -> Node:
@@ -51,16 +52,16 @@ def length_of(value: Node) -> Node:
 
 
 def take(value: Node, window: Window) -> Node:
-    return intern("take", (value,), window, Axes(value.axes.rows, window.count))
+    return intern(Opcode.TAKE, (value,), window, Axes(value.axes.rows, window.size))
 
 
 def put(value: Node, window: Window) -> Node:
-    return intern("put", (value,), window, Axes(value.axes.rows, window.whole))
+    return intern(Opcode.PUT, (value,), window, Axes(value.axes.rows, window.whole))
 
 
 def _join(parts: Sequence[Node], windows: Sequence[Window]) -> Node:
     return intern(
-        "join", tuple(parts), tuple(windows), Axes(any(p.axes.rows for p in parts), windows[0].whole)
+        Opcode.JOIN, tuple(parts), tuple(windows), Axes(any(p.axes.rows for p in parts), windows[0].whole)
     )
 
 
@@ -68,17 +69,17 @@ def fold(value: Node, length: Node, target: Node) -> Node:
     """`value`, on a row of `length`, summed to the row of length `target` that was broadcast to it."""
     if members(length) <= members(target):
         return value
-    return intern("fold", (value,), (length, target), Axes(True, target))
+    return intern(Opcode.FOLD, (value,), (length, target), Axes(True, target))
 
 
 def lengths_in(roots: Iterable[Node]) -> list[Node]:
     """Every length and bound that a graph mentions. Computing them checks a call's lengths."""
     found: list[Node | None] = []
     for node in walk(roots):
-        found += [node.length, node.value if node.op == "size" else None]
-        if node.op in ("take", "put", "join"):
-            windows = node.value if node.op == "join" else [node.value]
-            found += [bound for window in windows for bound in (window.start, window.count, window.whole)]
+        found += [node.length, node.value if node.op == Opcode.SIZE else None]
+        if node.op in (Opcode.TAKE, Opcode.PUT, Opcode.JOIN):
+            windows = node.value if node.op == Opcode.JOIN else [node.value]
+            found += [bound for window in windows for bound in (window.start, window.size, window.whole)]
     return [*dict.fromkeys(filter(None, found))]
 
 
@@ -87,14 +88,14 @@ def lengths_in(roots: Iterable[Node]) -> list[Node]:
 
 def sliced(value: Node, start: Node | None, stop: Node | None, step: int) -> Node:
     whole = length_of(value)
-    first = ZERO if start is None else make("bound", start, whole)
-    last = whole if stop is None else make("bound", stop, whole)
-    return take(value, Window(first, step, make("steps", first, last, step), whole))
+    first = ZERO if start is None else make(Opcode.BOUND, start, whole)
+    last = whole if stop is None else make(Opcode.BOUND, stop, whole)
+    return take(value, Window(first, step, make(Opcode.STEPS, first, last, step), whole))
 
 
 def split(value: Node, parts: int) -> tuple[Node, ...]:
     whole = length_of(value)
-    count = make("split", whole, parts)
+    count = make(Opcode.SPLIT, whole, parts)
     return tuple(take(value, Window(count * k if k else ZERO, 1, count, whole)) for k in range(parts))
 
 
@@ -116,43 +117,41 @@ def interleave(first: Node, second: Node) -> Node:
 
 def source_length(node: Node, index: int) -> Node:
     """The length to which a movement broadcasts its argument at that index."""
-    match node.op:
-        case "take":
-            return node.value.whole
-        case "put":
-            return node.value.count
-        case "join":
-            return node.value[index].count
-    return node.value[0]
+    if node.op == Opcode.FOLD:
+        return cast(Node, node.value[0])
+    window: Window = node.value[index] if node.op == Opcode.JOIN else node.value
+    return window.whole if node.op == Opcode.TAKE else window.size
 
 
 def transposed(node: Node, index: int, value: Node) -> Node:
     """A value that lies along a movement's result, moved back to lie along its argument at that index."""
-    if node.op == "take":
+    if node.op == Opcode.TAKE:
         return value if value is ZERO else put(value, node.value)
-    if node.op == "fold" or not value.length:
+    if node.op == Opcode.FOLD or not value.length:
         return value
-    return take(value, node.value[index] if node.op == "join" else node.value)
+    return take(value, node.value[index] if node.op == Opcode.JOIN else node.value)
 
 
 def transposed_condition(node: Node, index: int, condition: Node) -> Node:
-    if node.op != "take" and not condition.length:
+    if node.op != Opcode.TAKE and not condition.length:
         return condition
-    return make("ne", transposed(node, index, where(condition, 1, 0)), 0)
+    return make(Opcode.NE, transposed(node, index, where(condition, 1, 0)), 0)
 
 
 def moved_condition(node: Node, conditions: Sequence[Node]) -> Node:
     """Conditions on a movement's arguments, moved as they are."""
     if all(condition is FALSE for condition in conditions):
         return FALSE
-    if node.op != "put" and all(condition is TRUE for condition in conditions):
+    if node.op != Opcode.PUT and all(condition is TRUE for condition in conditions):
         return TRUE
     return intern(node.op, tuple(where(c, 1, 0) for c in conditions), node.value, node.axes) > 0
 
 
 def anywhere(condition: Node) -> Node:
     """Whether the condition holds for any element of the row."""
-    return reduction("max", where(condition, 1, 0), condition.length) > 0 if condition.length else condition
+    return (
+        reduction(Opcode.MAX, where(condition, 1, 0), condition.length) > 0 if condition.length else condition
+    )
 
 
 def any_onto(conditions: Iterable[Node], target: Node | None) -> Node:

@@ -11,27 +11,39 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-REDUCTIONS = ("sum", "max", "min")
-COMPARISONS: dict[str, Callable[[float, float], bool]] = {
-    name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
+from .opcodes import Opcode
+
+REDUCTIONS = (Opcode.SUM, Opcode.MAX, Opcode.MIN)
+COMPARISONS: dict[Opcode, Callable[[float, float], bool]] = {
+    Opcode(name): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
 }
-_QUERIES = ("given", "picked", "in_row", "key", "counter", "access")
-MOVEMENTS = ("take", "put", "join", "fold")
-_CONDITIONS = {*COMPARISONS, "and", "or", "not", "truth", "given", "picked", "in_row", "covers"}
+_QUERIES = (Opcode.GIVEN, Opcode.PICKED, Opcode.IN_ROW, Opcode.KEY, Opcode.COUNTER, Opcode.ACCESS)
+MOVEMENTS = (Opcode.TAKE, Opcode.PUT, Opcode.JOIN, Opcode.FOLD)
+_CONDITIONS = {
+    *COMPARISONS,
+    Opcode.AND,
+    Opcode.OR,
+    Opcode.NOT,
+    Opcode.TRUTH,
+    Opcode.GIVEN,
+    Opcode.PICKED,
+    Opcode.IN_ROW,
+    Opcode.COVERS,
+}
 # Whole numbers in, a whole number out.
 KEEP_WHOLE = {
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "minimum",
-    "maximum",
-    "mod",
-    "floor_divide",
-    "where",
-    "take",
-    "join",
+    Opcode.ADD,
+    Opcode.SUB,
+    Opcode.MUL,
+    Opcode.NEG,
+    Opcode.ABS,
+    Opcode.MINIMUM,
+    Opcode.MAXIMUM,
+    Opcode.MOD,
+    Opcode.FLOOR_DIVIDE,
+    Opcode.WHERE,
+    Opcode.TAKE,
+    Opcode.JOIN,
 }
 
 
@@ -62,7 +74,7 @@ class Node:
     `value` is a leaf's name or number, a reduction's length, a movement's windows or a written backward.
     """
 
-    op: str
+    op: Opcode
     args: tuple[Node, ...] = field(repr=False)
     value: Any
     axes: Axes
@@ -82,52 +94,52 @@ class Node:
         return self.axes.length
 
     def __add__(self, other: Node | float) -> Node:
-        return make("add", self, other)
+        return make(Opcode.ADD, self, other)
 
     def __radd__(self, other: float) -> Node:
-        return make("add", other, self)
+        return make(Opcode.ADD, other, self)
 
     def __sub__(self, other: Node | float) -> Node:
-        return make("sub", self, other)
+        return make(Opcode.SUB, self, other)
 
     def __rsub__(self, other: float) -> Node:
-        return make("sub", other, self)
+        return make(Opcode.SUB, other, self)
 
     def __mul__(self, other: Node | float) -> Node:
-        return make("mul", self, other)
+        return make(Opcode.MUL, self, other)
 
     def __rmul__(self, other: float) -> Node:
-        return make("mul", other, self)
+        return make(Opcode.MUL, other, self)
 
     def __truediv__(self, other: Node | float) -> Node:
-        return make("div", self, other)
+        return make(Opcode.DIV, self, other)
 
     def __rtruediv__(self, other: float) -> Node:
-        return make("div", other, self)
+        return make(Opcode.DIV, other, self)
 
     def __neg__(self) -> Node:
-        return make("neg", self)
+        return make(Opcode.NEG, self)
 
     def __lt__(self, other: Node | float) -> Node:
-        return make("lt", self, other)
+        return make(Opcode.LT, self, other)
 
     def __gt__(self, other: Node | float) -> Node:
-        return make("gt", self, other)
+        return make(Opcode.GT, self, other)
 
     def __and__(self, other: Node) -> Node:
-        return make("and", self, other)
+        return make(Opcode.AND, self, other)
 
     def __or__(self, other: Node) -> Node:
-        return make("or", self, other)
+        return make(Opcode.OR, self, other)
 
     def __invert__(self) -> Node:
-        return make("not", self)
+        return make(Opcode.NOT, self)
 
 
 _nodes: WeakValueDictionary[tuple[object, ...], Node] = WeakValueDictionary()
 
 
-def intern(op: str, args: tuple[Node, ...], value: Any, axes: Axes, dtype: DType | None = None) -> Node:
+def intern(op: Opcode, args: tuple[Node, ...], value: Any, axes: Axes, dtype: DType | None = None) -> Node:
     dtype = dtype or _dtype(op, args)
     # The hex form tells -0.0 from 0.0, and makes NaN equal to itself.
     key = (op, args, value.hex() if isinstance(value, float) else value, axes, dtype)
@@ -137,87 +149,95 @@ def intern(op: str, args: tuple[Node, ...], value: Any, axes: Axes, dtype: DType
     return node
 
 
-def _dtype(op: str, args: tuple[Node, ...]) -> DType:
+def _dtype(op: Opcode, args: tuple[Node, ...]) -> DType:
     if op in _CONDITIONS:
         return DType.BOOL
-    if op in ("key", "counter"):
+    if op in (Opcode.KEY, Opcode.COUNTER):
         return DType.BITS
     given = {arg.dtype for arg in args} - {DType.BOOL}
-    if op == "exact" or (DType.EXACT in given and op not in ("draw", "real")):
+    if op == Opcode.EXACT or (DType.EXACT in given and op not in (Opcode.DRAW, Opcode.REAL)):
         return DType.EXACT
-    return DType.WHOLE if op == "whole" or (op in KEEP_WHOLE and given == {DType.WHOLE}) else DType.REAL
+    return DType.WHOLE if op == Opcode.WHOLE or (op in KEEP_WHOLE and given == {DType.WHOLE}) else DType.REAL
 
 
-def leaf(op: str, value: Any, axes: Axes, dtype: DType | None = None) -> Node:
+def leaf(op: Opcode, value: Any, axes: Axes, dtype: DType | None = None) -> Node:
     return intern(op, (), value, axes, dtype)
 
 
 def const(number: float) -> Node:
-    return leaf("const", float(number), UNIFORM, DType.WHOLE if float(number).is_integer() else DType.REAL)
+    return leaf(
+        Opcode.CONST, float(number), UNIFORM, DType.WHOLE if float(number).is_integer() else DType.REAL
+    )
 
 
 def truth(value: bool) -> Node:
-    return leaf("truth", value, UNIFORM)
+    return leaf(Opcode.TRUTH, value, UNIFORM)
 
 
 UNIFORM, PER_ROW = Axes(rows=False, length=None), Axes(rows=True, length=None)
 ZERO, ONE, TRUE, FALSE = const(0), const(1), truth(True), truth(False)
 # The length of every row in an op that takes no parts of rows.
-WIDTH = leaf("width", "width", UNIFORM, DType.WHOLE)
+WIDTH = leaf(Opcode.WIDTH, "width", UNIFORM, DType.WHOLE)
 FULL = Axes(rows=True, length=WIDTH)
 
 
 def position(length: Node) -> Node:
-    return leaf("position", "position", Axes(rows=False, length=length), DType.WHOLE)
+    return leaf(Opcode.POSITION, "position", Axes(rows=False, length=length), DType.WHOLE)
 
 
 def size(length: Node) -> Node:
     """A length as a number in a formula. A kernel is told it, and does not compute it."""
-    return length if length is WIDTH or length.op == "const" else leaf("size", length, UNIFORM, DType.WHOLE)
+    return (
+        length
+        if length is WIDTH or length.op == Opcode.CONST
+        else leaf(Opcode.SIZE, length, UNIFORM, DType.WHOLE)
+    )
 
 
 def members(length: Node | None) -> frozenset[Node]:
     """The lengths that meet in this one. Two lengths with the same members are equal in every call."""
-    return frozenset(() if length is None else length.args if length.op == "meet" else [length])
+    return frozenset(() if length is None else length.args if length.op == Opcode.MEET else [length])
 
 
 def meet(*lengths: Node | None) -> Node | None:
     """The length of a step on values of these lengths. In a call they must be equal, or 1."""
     given = [length for length in lengths if length]
     parts = dict.fromkeys(
-        part for length in given for part in (length.args if length.op == "meet" else [length])
+        part for length in given for part in (length.args if length.op == Opcode.MEET else [length])
     )
     if len(parts) > 1:
         parts.pop(ONE, None)
     if len(parts) < 2:
         return next(iter(parts), None)
     widest = max(given, key=lambda length: len(members(length)))
-    return widest if members(widest) == parts.keys() else intern("meet", tuple(parts), None, UNIFORM)
+    return widest if members(widest) == parts.keys() else intern(Opcode.MEET, tuple(parts), None, UNIFORM)
 
 
 def broadcast(*nodes: Node) -> Axes:
     return Axes(any(node.axes.rows for node in nodes), meet(*(node.length for node in nodes)))
 
 
-def make(op: str, *operands: Node | float) -> Node:
+def make(op: Opcode, *operands: Node | float) -> Node:
     """An elementwise step."""
     args = tuple(item if isinstance(item, Node) else const(item) for item in operands)
     simpler = _fold(op, args) or _simplify_logic(op, args) or _simplify_arithmetic(op, args)
-    return simpler or intern(op, args, None, {"given": UNIFORM, "picked": FULL}.get(op) or broadcast(*args))
+    return simpler or intern(
+        op, args, None, {Opcode.GIVEN: UNIFORM, Opcode.PICKED: FULL}.get(op) or broadcast(*args)
+    )
 
 
-def reduction(op: str, term: Node, length: Node) -> Node:
+def reduction(op: Opcode, term: Node, length: Node) -> Node:
     """The sum, max or min of `term`, broadcast to a row of that length."""
     return intern(op, (term,), length, PER_ROW)
 
 
 def is_query(node: Node) -> bool:
     """Whether a target answers it directly, without its arguments' values."""
-    return node.op in _QUERIES or (node.op == "exact" and not node.args[0].args)
+    return node.op in _QUERIES or (node.op == Opcode.EXACT and not node.args[0].args)
 
 
 def where(condition: Node, taken: Node | float, otherwise: Node | float) -> Node:
-    return make("where", condition, taken, otherwise)
+    return make(Opcode.WHERE, condition, taken, otherwise)
 
 
 def _divide(a: float, b: float) -> float:
@@ -225,20 +245,20 @@ def _divide(a: float, b: float) -> float:
 
 
 # Only steps that IEEE 754 fixes to the bit, so that the output is the same on every platform.
-_FOLDS: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": _divide,
-    "neg": operator.neg,
-    "abs": abs,
-    "sqrt": lambda a: math.nan if a < 0 else math.sqrt(a),
-    "stop_gradient": float,
+_FOLDS: dict[Opcode, Callable[..., float]] = {
+    Opcode.ADD: operator.add,
+    Opcode.SUB: operator.sub,
+    Opcode.MUL: operator.mul,
+    Opcode.DIV: _divide,
+    Opcode.NEG: operator.neg,
+    Opcode.ABS: abs,
+    Opcode.SQRT: lambda a: math.nan if a < 0 else math.sqrt(a),
+    Opcode.STOP_GRADIENT: float,
 }
 
 
-def _fold(op: str, args: tuple[Node, ...]) -> Node | None:
-    if any(arg.op != "const" for arg in args):
+def _fold(op: Opcode, args: tuple[Node, ...]) -> Node | None:
+    if any(arg.op != Opcode.CONST for arg in args):
         return None
     numbers = [arg.value for arg in args]
     if op in COMPARISONS:
@@ -246,47 +266,55 @@ def _fold(op: str, args: tuple[Node, ...]) -> Node | None:
     return const(_FOLDS[op](*numbers)) if op in _FOLDS else None
 
 
-def _simplify_logic(op: str, args: tuple[Node, ...]) -> Node | None:
+def _simplify_logic(op: Opcode, args: tuple[Node, ...]) -> Node | None:
     a, b = args[0], args[-1]
-    if op == "not" and a.op in ("truth", "not"):
+    if op == Opcode.NOT and a.op in (Opcode.TRUTH, Opcode.NOT):
         return a.args[0] if a.args else truth(not a.value)
-    if op in ("and", "or"):
-        neutral, decisive = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+    if op in (Opcode.AND, Opcode.OR):
+        neutral, decisive = (TRUE, FALSE) if op == Opcode.AND else (FALSE, TRUE)
         if decisive in args or a is ~b:
             return decisive
         if neutral in args or a is b:
             return b if a is neutral else a
         for one, other in ((a, b), (b, a)):
-            if other.op in ("and", "or") and one in other.args:
+            if other.op in (Opcode.AND, Opcode.OR) and one in other.args:
                 return other if other.op == op else one
-    if op == "ne" and b is ZERO and a.op == "where" and a.args[2] is ZERO and a.args[1].dtype is DType.WHOLE:
-        return a.args[0] & make("ne", a.args[1], 0)
-    if op == "where":
-        if a.op == "truth" or args[1] is b:
+    if (
+        op == Opcode.NE
+        and b is ZERO
+        and a.op == Opcode.WHERE
+        and a.args[2] is ZERO
+        and a.args[1].dtype is DType.WHOLE
+    ):
+        return a.args[0] & make(Opcode.NE, a.args[1], 0)
+    if op == Opcode.WHERE:
+        if a.op == Opcode.TRUTH or args[1] is b:
             return b if a is FALSE else args[1]
-        if a.op == "not":
+        if a.op == Opcode.NOT:
             return where(a.args[0], b, args[1])
     return None
 
 
-def _simplify_arithmetic(op: str, args: tuple[Node, ...]) -> Node | None:
+def _simplify_arithmetic(op: Opcode, args: tuple[Node, ...]) -> Node | None:
     """Only rewrites that round the same: the author's order of operations is the author's stable form."""
     a, b = args[0], args[-1]
-    if (op in ("add", "sub") and b is ZERO) or (op in ("mul", "div", "pow") and b is ONE):
+    if (op in (Opcode.ADD, Opcode.SUB) and b is ZERO) or (
+        op in (Opcode.MUL, Opcode.DIV, Opcode.POW) and b is ONE
+    ):
         return a
-    if (op == "add" and a is ZERO) or (op == "mul" and a is ONE):
+    if (op == Opcode.ADD and a is ZERO) or (op == Opcode.MUL and a is ONE):
         return b
-    if op == "pow" and b is ZERO:
+    if op == Opcode.POW and b is ZERO:
         return ONE
-    if op in ("neg", "abs") and a.op == "neg":
-        return a.args[0] if op == "neg" else make("abs", a.args[0])
-    if op in ("mul", "div") and "neg" in (a.op, b.op):
-        return -(make(op, -a, b) if a.op == "neg" else make(op, a, -b))
-    if op == "mul" and const(-1) in args:
+    if op in (Opcode.NEG, Opcode.ABS) and a.op == Opcode.NEG:
+        return a.args[0] if op == Opcode.NEG else make(Opcode.ABS, a.args[0])
+    if op in (Opcode.MUL, Opcode.DIV) and Opcode.NEG in (a.op, b.op):
+        return -(make(op, -a, b) if a.op == Opcode.NEG else make(op, a, -b))
+    if op == Opcode.MUL and const(-1) in args:
         return -(b if a is const(-1) else a)
-    if op in ("add", "sub") and b.op == "neg":
-        return make("sub" if op == "add" else "add", a, -b)
-    if op == "add" and a.op == "neg":
+    if op in (Opcode.ADD, Opcode.SUB) and b.op == Opcode.NEG:
+        return make(Opcode.SUB if op == Opcode.ADD else Opcode.ADD, a, -b)
+    if op == Opcode.ADD and a.op == Opcode.NEG:
         return b - a.args[0]
     return None
 

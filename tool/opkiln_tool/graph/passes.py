@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from .nodes import PER_ROW, REDUCTIONS, WIDTH, DType, Node, is_query, members, walk
+from .opcodes import Opcode
 from .primitives import is_costly
 
 _MOST_KEPT = 2  # each kept value costs a row of scratch memory, or of registers
@@ -50,7 +51,11 @@ def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: 
     needed = {*stored, *per_row}
     for node in (node for node in inner if not is_query(node)):
         needed.update(arg for arg in node.args if node not in outer or depth[arg] != depth[node])
-    named = [node for node in order if node in outer and node in needed and node.op not in ("const", "truth")]
+    named = [
+        node
+        for node in order
+        if node in outer and node in needed and node.op not in (Opcode.CONST, Opcode.TRUTH)
+    ]
 
     # Work on rows of different lengths goes into passes of its own.
     last = max(depth.values(), default=0)
@@ -60,6 +65,7 @@ def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: 
     stores: dict[frozenset[Node], list[int]] = {}
     for index, (_, length) in enumerate(full):
         stores.setdefault(members(length), []).append(index)
+    work: list[tuple[int, Node, list[Node], list[int]]]
     work = [(stage, group[0].value, group, []) for (stage, _), group in reductions.items()]
     work += [(last, full[indices[0]][1], [], indices) for indices in stores.values()]
 

@@ -22,6 +22,7 @@ from .nodes import (
     size,
     walk,
 )
+from .opcodes import Opcode
 from .passes import Pass, Schedule, schedule
 from .tables import Table, find_table
 from .whole_numbers import compare, exact
@@ -59,7 +60,7 @@ class Program:
     @property
     def sizes(self) -> list[Node]:
         """The lengths that its arithmetic reads."""
-        return [node for node in self.nodes if node.op == "size"]
+        return [node for node in self.nodes if node.op == Opcode.SIZE]
 
     def stored_slots(self, step: Pass) -> list[int]:
         slots = [slot for slot, write in enumerate(self.writes, len(self.reads)) if write.length]
@@ -102,8 +103,8 @@ def make_program(
 
 def seed_operands(has_parts: bool) -> list[Node]:
     """The seed's two halves, and an operand with no memory that numbers the elements, or else the rows."""
-    halves = [leaf("seed", name, UNIFORM, DType.WHOLE) for name in ("seed_low", "seed_high")]
-    return [*halves, leaf("numbering", "numbering", PER_ROW if has_parts else FULL, DType.WHOLE)]
+    halves = [leaf(Opcode.SEED, name, UNIFORM, DType.WHOLE) for name in ("seed_low", "seed_high")]
+    return [*halves, leaf(Opcode.NUMBERING, "numbering", PER_ROW if has_parts else FULL, DType.WHOLE)]
 
 
 def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
@@ -112,15 +113,15 @@ def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node
     *seed, numbering = seed_operands(has_parts)
 
     def in_kernel_terms(node: Node, args: list[Node]) -> Node:
-        if node.op == "random" and node.length:
+        if node.op == Opcode.RANDOM and node.length:
             at = (
                 exact(numbering * size(node.length) + position(node.length))
                 if has_parts
-                else make("counter", numbering)
+                else make(Opcode.COUNTER, numbering)
             )
-            return intern("draw", (make("key", *seed), at), node.value, node.axes)
-        if node.op == "in_row" and has_parts:
-            return make("ge", args[0], 0) & compare("lt", args[0], size(node.value))
+            return intern(Opcode.DRAW, (make(Opcode.KEY, *seed), at), node.value, node.axes)
+        if node.op == Opcode.IN_ROW and has_parts:
+            return make(Opcode.GE, args[0], 0) & compare(Opcode.LT, args[0], size(node.value))
         return remake(node, args)
 
     stages = [limited, rewrite([limited[root] for root in roots], in_kernel_terms)]

@@ -12,7 +12,7 @@ def normal(m: Any, x: Any) -> Any:
     return m.div(m.exp(-x * x * 0.5), m.sqrt(2 * m.pi))
 
 
-def erf_slope(m: Any, x: Any) -> Any:
+def erf_derivative(m: Any, x: Any) -> Any:
     return m.div(2 * m.exp(-x * x), m.sqrt(m.pi))
 
 

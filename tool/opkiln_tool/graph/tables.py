@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .nodes import DType, Node, walk
+from .opcodes import Opcode
 from .primitives import is_costly
 
 _MOST_VALUES = 2  # fetching more takes longer than computing them
@@ -29,7 +30,7 @@ def _values(
     closed = set(leaves)
     costly: set[Node] = set()
     for node in order:
-        if node.op in ("const", "truth") or (node.args and closed.issuperset(node.args)):
+        if node.op in (Opcode.CONST, Opcode.TRUTH) or (node.args and closed.issuperset(node.args)):
             closed.add(node)
             if node.length and (is_costly(node) or not costly.isdisjoint(node.args)):
                 costly.add(node)

@@ -9,6 +9,7 @@ from .build import scope_of
 from .choices import combinations, param_values, refuse
 from .expressions import Builder
 from .nodes import FULL, UNIFORM, WIDTH, ZERO, Node, leaf, make, remake, rewrite
+from .opcodes import Opcode
 from .programs import Program, Write, lower_for_kernels, make_program
 
 
@@ -37,8 +38,8 @@ def analyse_update(optimizer: Optimizer, schema: Schema, library: Schema) -> Upd
 def _variant(
     builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice], suffix: str
 ) -> UpdateVariant:
-    updated = {name: leaf("input", name, FULL) for name in ("p", *optimizer.state)}
-    grad, step = leaf("grad", "grad", FULL), leaf("nonzero_param", "step", UNIFORM)
+    updated = {name: leaf(Opcode.INPUT, name, FULL) for name in ("p", *optimizer.state)}
+    grad, step = leaf(Opcode.GRAD, "grad", FULL), leaf(Opcode.NONZERO_PARAM, "step", UNIFORM)
     _, arguments = param_values(builder, optimizer.params, choices)
     scope = scope_of(builder, None, {**arguments, **updated, "grad": grad, "step": step})
     results = scope.run(optimizer.update, [*updated])
@@ -59,11 +60,11 @@ def _variant(
     scalars: dict[Node, Node] = {}
 
     def on_host(node: Node) -> Node:
-        if not node.is_uniform or node.op in ("const", "truth"):
+        if not node.is_uniform or node.op in (Opcode.CONST, Opcode.TRUTH):
             return node
         name = node.value if not node.args else f"scalar {len(scalars)}"
-        param = scalars.setdefault(node, leaf("param", name, UNIFORM))
-        return make("ne", param, 0) if node.is_condition else param
+        param = scalars.setdefault(node, leaf(Opcode.PARAM, name, UNIFORM))
+        return make(Opcode.NE, param, 0) if node.is_condition else param
 
     split = rewrite(
         results, lambda node, args: node if node.is_uniform else remake(node, [*map(on_host, args)])
@@ -81,6 +82,6 @@ def _variant(
 
 def _value_only(node: Node, args: list[Node]) -> Node:
     """An update has no gradient and no shape to keep: this drops written backwards and narrows axes."""
-    if node.op == "written":
+    if node.op == Opcode.WRITTEN:
         return args[0]
     return make(node.op, *args) if args else node

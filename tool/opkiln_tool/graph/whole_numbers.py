@@ -7,8 +7,9 @@ import math
 
 from ..schema.model import ResultDType
 from .nodes import KEEP_WHOLE, WIDTH, DType, Node, make, position, reduction, remake, walk, where
+from .opcodes import Opcode
 
-_COUNTS = ("position", "index", "width", "size", "whole")
+_COUNTS = (Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE)
 _INTEGER_BITS = {ResultDType.INT8: 8, ResultDType.INT32: 32, ResultDType.INT64: 64}
 # The bits of the fraction, the least normal exponent and the largest value.
 _FLOAT8 = {ResultDType.FLOAT8_E4M3FN: (3, -6, 448), ResultDType.FLOAT8_E5M2: (2, -14, 57344)}
@@ -21,31 +22,34 @@ def exact(value: Node) -> Node:
     done: dict[Node, Node] = {}
     for node in walk([value], stop):
         if node in stop:
-            done[node] = node if node.is_condition else make("exact", node)
-        elif node.op in ("mod", "floor_divide"):  # exact below 2^53, and a target needs only floor for it
+            done[node] = node if node.is_condition else make(Opcode.EXACT, node)
+        elif node.op in (
+            Opcode.MOD,
+            Opcode.FLOOR_DIVIDE,
+        ):  # exact below 2^53, and a target needs only floor for it
             a, b = map(done.__getitem__, node.args)
-            quotient = make("floor", a / b)
-            done[node] = a - b * quotient if node.op == "mod" else quotient
+            quotient = make(Opcode.FLOOR, a / b)
+            done[node] = a - b * quotient if node.op == Opcode.MOD else quotient
         else:
             done[node] = remake(node, [done[arg] for arg in node.args])
     return done[value]
 
 
-def compare(op: str, a: Node, b: Node) -> Node:
+def compare(op: Opcode, a: Node, b: Node) -> Node:
     if not (a.dtype is b.dtype is DType.WHOLE and any(node.op in _COUNTS for node in walk([a, b]))):
         return make(op, a, b)
-    if op in ("eq", "ne") and position(WIDTH) in (a, b) and "index" in (a.op, b.op):
-        picked = make("picked", a if a.op == "index" else b)
-        return picked if op == "eq" else ~picked
+    if op in (Opcode.EQ, Opcode.NE) and position(WIDTH) in (a, b) and Opcode.INDEX in (a.op, b.op):
+        picked = make(Opcode.PICKED, a if a.op == Opcode.INDEX else b)
+        return picked if op == Opcode.EQ else ~picked
     # Rounding keeps the order, so a count that is read as it is compares rightly with a small constant.
-    is_simple = any(x.op == "const" and abs(x.value) < 2**24 and not y.args for x, y in ((a, b), (b, a)))
+    is_simple = any(x.op == Opcode.CONST and abs(x.value) < 2**24 and not y.args for x, y in ((a, b), (b, a)))
     return make(op, a, b) if is_simple else make(op, exact(a), exact(b))
 
 
-def first_extreme(op: str, value: Node, length: Node) -> Node:
+def first_extreme(op: Opcode, value: Node, length: Node) -> Node:
     """The first position of the max or the min, or of a NaN."""
-    is_there = make("eq", value, reduction(op, value, length)) | make("ne", value, value)
-    return make("whole", reduction("min", where(is_there, position(length), math.inf), length))
+    is_there = make(Opcode.EQ, value, reduction(op, value, length)) | make(Opcode.NE, value, value)
+    return make(Opcode.WHOLE, reduction(Opcode.MIN, where(is_there, position(length), math.inf), length))
 
 
 def rounded(value: Node, dtype: ResultDType | None) -> Node:
@@ -53,15 +57,17 @@ def rounded(value: Node, dtype: ResultDType | None) -> Node:
     if dtype is None or dtype.has_gradient:
         return value
     if dtype is ResultDType.BOOL:
-        return where(make("ne", value, 0), 1, 0)
+        return where(make(Opcode.NE, value, 0), 1, 0)
     if dtype in _FLOAT8:
         bits, least, largest = _FLOAT8[dtype]
         return make(
-            "stop_gradient",
-            make("round_to_bits", make("clip", value, -largest, largest), 2.0**-bits, 2.0**least),
+            Opcode.STOP_GRADIENT,
+            make(Opcode.ROUND_TO_BITS, make(Opcode.CLIP, value, -largest, largest), 2.0**-bits, 2.0**least),
         )
     if dtype.is_wide_integer and value.dtype is DType.WHOLE:
         return value
     high = 256 if dtype is ResultDType.UINT8 else 2 ** (_INTEGER_BITS[dtype] - 1)
-    clipped = make("clip", make("round", value), 0 if dtype is ResultDType.UINT8 else -high, high - 1)
-    return make("stop_gradient", where(make("eq", value, value), clipped, 0))
+    clipped = make(
+        Opcode.CLIP, make(Opcode.ROUND, value), 0 if dtype is ResultDType.UINT8 else -high, high - 1
+    )
+    return make(Opcode.STOP_GRADIENT, where(make(Opcode.EQ, value, value), clipped, 0))

@@ -74,7 +74,7 @@ OK_FN F log_ndtr(F x) {
 }
 
 // The derivative of log_ndtr. Error 4.0 / 2.4, over a sample.
-OK_FN F log_ndtr_slope(F x) {
+OK_FN F log_ndtr_derivative(F x) {
   F a = abs(x);
   return where(x < num(0), detail::normal_hazard(a), div_normal(normal_density(a), num(1) - normal_tail(a)));
 }
