@@ -96,7 +96,7 @@ def installs(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """The CPU tests on the oldest libraries that pyproject.toml allows."""
     session.install("-q", "-e", ".", *OLDEST, "hypothesis", "pytest", "pytest-xdist", "scipy")
-    folders = ["runtime", "tape", "tool", "formulas", "formats"]
+    folders = "cache cpu dispatch autograd tensor transforms tool formulas formats".split()  # noqa: SIM905
     pytest(session, "-k", "not cuda", *(f"tests/{folder}" for folder in folders))
 
 

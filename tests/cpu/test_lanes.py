@@ -16,7 +16,10 @@ from ml_dtypes import bfloat16, finfo
 
 ROOT = Path(__file__).parents[2]
 FLAGS = ["-O2", "-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-fno-rtti"]
-FLAGS += [f"-I{ROOT / 'runtime/opkiln_runtime/include'}", str(Path(__file__).with_name("lanes_driver.cpp"))]
+FLAGS += [
+    f"-I{ROOT / 'runtime/opkiln_runtime/backends/include'}",
+    str(Path(__file__).with_name("lanes_driver.cpp")),
+]
 AVX2 = ["avx2", "fma", "f16c"]
 FEATURES = {"avx512": ["avx512f", "avx512dq", "avx512bw", "avx512vl", *AVX2], "avx2": AVX2, "baseline": []}
 COMPILERS = {

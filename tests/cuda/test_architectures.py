@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
     "selection",
     [
         "other_widths_of_pack and float16",
-        pytest.param("launch_strategy or test_instructions or within_the_limits", marks=pytest.mark.slow),
+        pytest.param(
+            "launch_strategy or test_stand_in_instructions or within_the_limits", marks=pytest.mark.slow
+        ),
     ],
     ids=["a norm", "strategies and precision"],
 )

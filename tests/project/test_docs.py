@@ -53,7 +53,7 @@ def test_a_page_runs_in_an_empty_folder(page, tmp_path, request):
         pytest.importorskip("torch")
     if "import cupy" in script and not cuda_on_host.has_real_gpu():
         request.getfixturevalue("stand_in")
-        runner = [str(ROOT / "tests/cuda_on_host/run.py")]
+        runner = [str(ROOT / "tests/support/cuda_on_host/run.py")]
     (tmp_path / "page.py").write_text(RUNNER + script)
     environment = os.environ | {"CUDA_ON_HOST_CACHE": str(request.config.cache.mkdir("cuda_on_host"))}
     done = subprocess.run(

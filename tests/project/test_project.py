@@ -71,7 +71,7 @@ def test_the_demo_learns_the_digits_and_names_its_kernels():
 
 def on_cuda(request, *arguments):
     request.getfixturevalue("cuda")
-    runner = [] if cuda_on_host.has_real_gpu() else [ROOT / "tests/cuda_on_host/run.py"]
+    runner = [] if cuda_on_host.has_real_gpu() else [ROOT / "tests/support/cuda_on_host/run.py"]
     environment = os.environ | {"CUDA_ON_HOST_CACHE": str(request.config.cache.mkdir("cuda_on_host"))}
     done = python(*runner, *arguments, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -51,7 +51,7 @@ class Settings(NamedTuple):
 
 def python(script: Path, settings: Settings) -> list[str]:
     """The command that runs a script on the GPU in use."""
-    runner = ["tests/cuda_on_host/run.py"] if settings.stand_in else []
+    runner = ["tests/support/cuda_on_host/run.py"] if settings.stand_in else []
     return [sys.executable, *runner, str(script)]
 
 

@@ -15,7 +15,7 @@ from ..spec import dtypes
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
 
-_SOURCE = Path(__file__).parent.parent / "kernels" / "_cuda" / "scatter.cu"
+_SOURCE = Path(__file__).parents[1] / "backends" / "kernels" / "_cuda" / "scatter.cu"
 _THREADS = 256
 _GROUP = 64  # as in the source
 _FIRST_WAYS, _WAYS = 64, 4  # runs that one launch merges

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from .folder import folder, note_stored
 
-INCLUDE = Path(__file__).parents[1] / "include"
+INCLUDE = Path(__file__).parents[1] / "backends" / "include"
 _QUIET_SECONDS = 2.0  # how long a compile runs before a terminal gets a notice
 
 _lock = threading.Lock()

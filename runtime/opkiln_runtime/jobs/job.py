@@ -22,7 +22,7 @@ from .space import Output, Space, with_size
 from .sweeps import Sweeps, plan_sweeps
 
 # The runtime's own kernels, which include/plumbing.h has.
-_OWN = str(Path(__file__).parents[1] / "kernels")
+_OWN = str(Path(__file__).parents[1] / "backends" / "kernels")
 COPY = Source(_OWN, "plumbing", Entry("copy", passes=1, keeps=0, cost=1, terms=0, unread=()), 1, 0)
 ADD = Source(_OWN, "plumbing", Entry("add", passes=1, keeps=0, cost=1, terms=0, unread=()), 2, 0)
 FOLD = Source(_OWN, "plumbing", Entry("fold", passes=1, keeps=0, cost=2, terms=1, unread=()), 2, 0)

@@ -1,4 +1,4 @@
-"""Run a script on the stand-in GPU: python tests/cuda_on_host/run.py SCRIPT [ARGS...]
+"""Run a script on the stand-in GPU: python tests/support/cuda_on_host/run.py SCRIPT [ARGS...]
 
 Compiled code is kept in $CUDA_ON_HOST_CACHE, or else in the user's cache folder.
 $CUDA_ON_HOST_ARCH is sm_75, sm_90 (the default) or sm_120.
