@@ -1,8 +1,6 @@
-"""References in float64, and a view of how calls are planned. They need NumPy alone."""
+"""References in float64, and the kernels that a process has made. They need NumPy alone."""
 
 import gc
-import struct
-from typing import NamedTuple
 
 import numpy as np
 
@@ -37,28 +35,6 @@ def layer_norm_backward(x, weight, grad, eps=1e-5):
     )
     rows = tuple(range(x.ndim - 1))
     return dx, (grad * normed).sum(rows), grad.sum(rows)
-
-
-class Strategy(NamedTuple):
-    """A step's `Plan`, as include/cuda/launch.h has it."""
-
-    rows: int
-    width: int
-    tile_rows: int
-    chunk: int
-    team_size: int
-    teams: int
-    member_shift: int
-    team_shift: int
-    splits: int
-    stage: int
-    terms: int
-    sums_pitch: int
-    stashes: int
-
-
-def strategy(step):
-    return Strategy(*struct.unpack_from("2q10iq", step.launches[0][1]))
 
 
 def all_kernels():

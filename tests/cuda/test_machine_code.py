@@ -97,7 +97,9 @@ def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dt
             assert sass.count(code, "STG", "128") >= len(stores), (name, variant)
             # An operand that only an unwanted gradient reads is not loaded, which may leave just the splats.
             splats = sum(mode == "SPLAT" for _, mode in variant.operands[: source.reads])
-            if loads and sass.count(code, "LDG") > splats:
+            if loads and sass.count(code, "LDG") > splats and variant.held:
+                assert sass.count(code, "LDG", "128") >= variant.held, (name, variant)
+            elif loads and sass.count(code, "LDG") > splats and not variant.unaligned:
                 loop = sass.vector_loop(cubin, name)
                 for access in ("LDG", "STG"):
                     assert sass.count(loop, access) == sass.count(loop, access, "128"), (name, variant)

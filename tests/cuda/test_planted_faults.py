@@ -37,15 +37,20 @@ FAULTS = {
         (ok.sum, (2, 2048)),
         "shared-memory race|uninitialised read of shared memory",
     ),
-    "slots that do not take turns": (
+    "cells that do not take turns": (
         ("cuda/reduce.h", "(turn ^= 1)", "turn"),
         (ok.logsumexp, (2, 2048)),
         "shared-memory race",
     ),
     "no barrier before a weight's sums are written": (
-        ("cuda/kernel.h", "if (adds) {\n    __syncthreads();", "if (adds) {"),
+        ("cuda/kernel.h", "one.share(cursor);\n      __syncthreads();", "one.share(cursor);"),
         (bias_gradient, (64, 256)),
         "shared-memory race",
+    ),
+    "no barrier in a cluster": (
+        ("cuda/kernel.h", "sync_cluster();", ""),
+        (ok.sum, (40000,)),
+        "global-memory race|uninitialised read of global memory",
     ),
     "one pack too many": (
         ("cuda/cursor.h", "pack < packs", "pack <= packs"),
@@ -58,7 +63,7 @@ FAULTS = {
         "out-of-bounds",
     ),
     "packs that ignore a row's head": (
-        ("cuda/cursor.h", "if constexpr (LEAD >= 0)", "if constexpr (false)"),
+        ("cuda/cursor.h", "if constexpr (LEAD >= 0 && OK_EDGES)", "if constexpr (false)"),
         (lambda x: ok.sum(x, axis=1), (2, 1025)),
         "misaligned.*ld.global.v4",
     ),
@@ -68,6 +73,8 @@ FAULTS = {
 @pytest.mark.parametrize(("change", "call", "message"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_caught(cupy, plant, change, call, message):
     op, shape = call
+    if "cluster" in change[1] and int(cupy.cuda.Device().compute_capability) < 90:
+        pytest.skip("this GPU has no clusters")
     x = cupy.asarray(normal(*shape))
     op(x)
     plant(*change)

@@ -176,4 +176,7 @@ def test_a_missing_driver_is_one_sentence(cupy):
 
 
 def test_importing_the_launcher_imports_neither_cupy_nor_nvrtc():
-    scripts.run("import sys, opkiln_runtime.cuda; assert not {'cupy', 'cuda.bindings'} & set(sys.modules)")
+    scripts.run("""
+        import sys, opkiln_runtime.backends.cuda
+        assert not {"cupy", "cuda.bindings"} & set(sys.modules)
+    """)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from cuda_checks import assert_close, layer_norm_backward, normal, softmax, strategy
+from cuda_checks import assert_close, layer_norm_backward, normal, softmax
 
 import opkiln as ok
-from opkiln_runtime.backends.cuda import geometry
+from opkiln_runtime.backends.cuda import geometry, structs
 
 pytestmark = pytest.mark.launch_strategy
 
@@ -75,7 +75,7 @@ def test_a_broadcast_keeps_its_packs_and_its_gradient_needs_no_large_temporary(
     np.testing.assert_allclose(dy.get(), terms.sum(summed).reshape(other), rtol=0, atol=limit)
     forward, backward, fold, *_ = planning.steps
     assert (forward.variant.pack, backward.variant.pack) == (pack, pack)
-    assert strategy(fold).rows * strategy(fold).width <= x.size / 7
+    assert fold.launches[0].rows * fold.launches[0].width <= x.size / 7
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_a_broadcast_keeps_its_packs_and_its_gradient_needs_no_large_temporary(
     [
         *[(1, 1, 1), (4, 4, 1), (7, 1, 4), (8, 4, 2), (32, 4, 2), (36, 4, 4)],  # several rows to a warp
         *[(256, 4, 16), (260, 4, 32), (255, 1, 32), (512, 4, 32)],  # a warp to a row
-        *[(257, 1, 64), (516, 4, 64), (2048, 4, 128), (2052, 4, 256), (8196, 4, 512)],  # a block to a row
-        *[(1023, 1, 128), (1025, 4, 64), (1027, 4, 64)],  # rows that start between packs
+        *[(516, 4, 64), (2048, 4, 128), (2052, 4, 256), (8196, 4, 512)],  # a block to a row
+        *[(257, 4, 16), (1023, 4, 64), (1025, 4, 64), (1027, 4, 64)],  # rows that start between packs
         (12288, 4, 512),  # more shared memory than a kernel has unasked
     ],
 )
@@ -92,43 +92,74 @@ def test_a_row_takes_a_team_of_its_size_and_is_read_once(cupy, planning, width, 
     x = normal(37 if width < 1000 else 5, width)
     assert_close(ok.softmax(cupy.asarray(x)), softmax(x))
     (step,) = planning.steps
-    assert (step.variant.pack, strategy(step).team_size) == (pack, team_size)
-    assert strategy(step).stashes and len(step.launches) == 1
+    assert (step.variant.pack, step.launches[0].team_size) == (pack, team_size)
+    assert len(step.launches) == 1
+    assert (step.variant.held > 0, step.launches[0].caches) == (width <= 8192, width > 8192)
+
+
+def where_rows_are(step):
+    return "registers" if step.variant.held else "shared" if step.launches[0].caches else "global"
 
 
 @pytest.mark.parametrize(
-    ("shape", "stashes", "launches"),
+    ("shape", "kept_in", "launches"),
     [
-        ((2, 8192), True, 1),
-        ((2, 8196), False, 1),
-        ((3, 32768), False, 1),
-        ((3, 32772), False, 3),
-        ((3, 70001), False, 3),
-        ((4, 32772), False, 1),
+        ((2, 8192), "registers", 1),
+        ((2, 8196), "shared", 1),
+        ((2, 8200), "shared", 1),
+        ((2, 10244), "global", 1),
+        ((3, 32768), "global", 1),
+        ((3, 32772), "global", 3),
+        ((3, 70001), "global", 3),
+        ((4, 32772), "global", 1),
     ],
 )
-def test_a_long_row_is_read_again_and_a_few_are_split(cupy, planning, shape, stashes, launches):
-    planning.hardware = SMALL_GPU
+def test_a_long_row_is_read_again_and_a_few_are_split(cupy, planning, monkeypatch, shape, kept_in, launches):
+    monkeypatch.setattr(geometry, "_CLUSTER_ARCH", 1000)
+    planning.hardware = {**SMALL_GPU, "shared_bytes": 41 << 10}
     x = normal(*shape)
     array = cupy.asarray(x)
     assert_close(ok.softmax(array), softmax(x))
     (step,) = planning.steps
-    assert (strategy(step).stashes, len(step.launches)) == (stashes, launches)
+    assert (where_rows_are(step), len(step.launches)) == (kept_in, launches)
     assert_close(ok.softmax(array, out=array), softmax(x))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kept_in", "cluster"),
+    [
+        ((5, 8196), "shared", 8),
+        ((5, 20001), "shared", 8),
+        ((3, 40001), "shared", 8),
+        ((1, 100_000), "global", 8),
+        ((4, 100_000), "global", 1),
+        ((1, 270_000), "global", 1),
+    ],
+)
+def test_a_cluster_shares_a_long_row_in_one_launch(cupy, planning, shape, kept_in, cluster):
+    if int(cupy.cuda.Device().compute_capability) < 90:
+        pytest.skip("this GPU has no clusters")
+    planning.hardware = SMALL_GPU
+    x = normal(*shape)
+    array = cupy.asarray(x)
+    assert_close(ok.softmax(array, out=array), softmax(x))
+    (step,) = planning.steps
+    assert (where_rows_are(step), step.variant.cluster) == (kept_in, cluster)
+    assert cluster == 1 or len(step.launches) == 1
 
 
 def test_a_sum_of_a_million_fills_the_gpu_and_keeps_its_digits(cupy, planning):
     planning.hardware = {"processors": 100}
     x = normal(1_000_003) + np.float32(100)
     assert_close(ok.sum(cupy.asarray(x), axis=None), x.sum(dtype=np.float64), ulps=1)
-    assert [blocks >= 100 for blocks, _ in planning.steps[0].launches] == [True, False]
+    assert [plan.blocks >= 100 for plan in planning.steps[0].launches] == [True, False]
 
 
 def test_one_team_sums_a_long_row_without_drift(cupy, planning):
     planning.hardware = {"processors": 0}
     x = np.full((32, 20000), 0.1, np.float32).T.copy()
     assert_close(ok.sum(cupy.asarray(x), axis=0), x.sum(0, np.float64), ulps=1)
-    assert strategy(planning.steps[0]).splits == 1
+    assert planning.steps[0].launches[0].splits == 1
 
 
 @pytest.mark.parametrize(
@@ -138,41 +169,46 @@ def test_an_axis_that_is_not_the_fastest_is_read_across_rows(cupy, planning, sha
     x = normal(*shape)
     assert_close(ok.softmax(cupy.asarray(x), axis=-2), softmax(x, -2))
     (step,) = planning.steps
-    plan = strategy(step)
+    plan = step.launches[0]
     assert plan.team_shift == 0 and plan.teams >= min(shape[-1], 8)
     assert (plan.splits > 1) == (shape[-2] > 1024)
 
 
 @pytest.mark.parametrize(
-    ("shape", "stashes", "is_split"),
+    ("shape", "kept_in", "is_split"),
     [
-        ((1, 8), True, False),
-        ((700, 12), True, False),
-        ((3, 70, 33), True, False),
-        ((150, 768), True, False),
-        ((18, 2048), True, False),
-        ((18, 2564), False, False),
-        ((18, 5120), False, True),
-        ((18, 4099), False, False),
-        ((3, 40001), False, True),
+        ((1, 8), "registers", False),
+        ((1, 7), "registers", False),
+        ((700, 12), "registers", False),
+        ((3, 70, 33), "registers", False),
+        ((150, 768), "registers", False),
+        ((150, 767), "registers", False),
+        ((3, 257), "registers", False),
+        ((18, 4096), "registers", False),
+        ((19, 4099), "registers", False),
+        ((18, 4100), "global", False),
+        ((19, 4101), "global", False),
+        ((18, 5120), "global", True),
+        ((11, 40001), "global", True),
     ],
 )
-def test_a_norm_sums_its_weights_gradients_in_two_stages(cupy, planning, shape, stashes, is_split):
+def test_a_norm_sums_its_weights_gradients_in_two_stages(cupy, planning, shape, kept_in, is_split):
     planning.hardware = SMALL_GPU
     x, weight, grad = normal(*shape), normal(shape[-1]), normal(*shape, seed=1)
     got = ok.layer_norm_backward(*put(cupy, x, weight, weight, grad))
     for one, expected in zip(got, layer_norm_backward(x, weight, grad), strict=True):
         assert_close(one, expected)
-    plan = strategy(planning.steps[0])
-    assert (plan.stashes, plan.splits > 1) == (stashes, is_split)
-    assert plan.tile_rows >= 16
+    step = planning.steps[0]
+    plan = step.launches[0]
+    assert (where_rows_are(step), plan.splits > 1) == (kept_in, is_split)
+    assert plan.axes[1] <= max(plan.rows / 16 + 1, 4)
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype", "stashes"),
-    [(4096, np.float16, True), (3072, np.float32, True), (768, np.float32, True), (4096, np.float32, False)],
+    ("width", "dtype", "kept_in"),
+    [(4096, np.float16, "registers"), (4100, np.float32, "global"), (768, np.float32, "registers")],
 )
-def test_a_block_that_fills_shared_memory_has_enough_threads(cupy, planning, width, dtype, stashes):
+def test_a_block_that_fills_shared_memory_has_enough_threads(cupy, planning, width, dtype, kept_in):
     planning.hardware = {"processors": 2, "shared_bytes": 63 << 10}  # as much as sm_75 has
     x, weight, grad = (
         normal(18, width, dtype=dtype),
@@ -183,14 +219,41 @@ def test_a_block_that_fills_shared_memory_has_enough_threads(cupy, planning, wid
     for one, expected in zip(got, layer_norm_backward(x, weight, grad), strict=True):
         assert_close(one, expected)
     step = planning.steps[0]
-    assert strategy(step).stashes == stashes
+    assert where_rows_are(step) == kept_in
     assert (63 << 10) // step.shared_bytes * step.threads >= 512
 
 
-@pytest.mark.parametrize(("has_weight", "pack"), [(False, 4), (True, 1)])
-def test_a_weight_takes_ragged_rows_off_their_packs(cupy, planning, has_weight, pack):
-    ok.rms_norm(*put(cupy, normal(3, 1027), *[normal(1027)] * has_weight))
-    assert planning.steps[0].variant.pack == pack
+@pytest.mark.parametrize(
+    ("shape", "dtype", "offset"),
+    [
+        ((21, 1027), np.float16, 0),
+        ((2, 9, 258), np.float16, 1),
+        ((5, 4101), np.float32, 0),
+        ((9, 512), np.float32, 3),
+    ],
+)
+def test_a_norm_keeps_its_packs_beside_a_weight_that_does_not_line_up(cupy, planning, shape, dtype, offset):
+    x, grad = normal(*shape, dtype=dtype), normal(*shape, dtype=dtype, seed=1)
+    padded = normal(shape[-1] + offset, dtype=dtype)
+    weight, on_gpu = padded[offset:], cupy.asarray(padded)[offset:]
+    wide = x.astype(np.float64)
+    normed = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-5)
+    ulps = 0.6 if dtype is np.float16 else 4
+    assert_close(ok.layer_norm(cupy.asarray(x), on_gpu, on_gpu), normed * weight + weight, ulps)
+    got = ok.layer_norm_backward(cupy.asarray(x), on_gpu, on_gpu, cupy.asarray(grad))
+    for one, expected in zip(got, layer_norm_backward(x, weight, grad), strict=True):
+        assert_close(one, expected, ulps)
+    assert [step.variant.pack * x.itemsize for step in planning.steps[:2]] == [16, 16]
+
+
+def test_a_row_too_long_for_registers_keeps_its_sums_in_shared_memory(cupy, planning):
+    x, weight, grad = normal(19, 4101), normal(4101), normal(19, 4101, seed=1)
+    got = ok.layer_norm_backward(*put(cupy, x, weight, weight, grad))
+    for one, expected in zip(got, layer_norm_backward(x, weight, grad), strict=True):
+        assert_close(one, expected)
+    assert where_rows_are(planning.steps[0]) == (
+        "shared" if cupy.cuda.Device().compute_capability != "75" else "global"
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
@@ -238,7 +301,7 @@ def test_addresses_reach_past_32_bits(cupy):
 def test_division_by_multiplying_is_exact():
     random = np.random.default_rng(0)
     for size in [1, 2, 3, 7, 641, 2**16, 2**31 - 1, *random.integers(1, 2**31, 200).tolist()]:
-        _, magic, shift, _ = np.frombuffer(geometry._divisor(size), np.uint32).tolist()
+        _, magic, shift, _ = np.frombuffer(structs.divisor(size), np.uint32).tolist()
         last = (2**31 - 1) // size * size
         for number in (0, size - 1, size, last - 1, last, 2**31 - 1):
             assert ((number * magic >> 32) + number) % 2**32 >> shift == number // size

@@ -179,6 +179,10 @@ def _barrier(op: Opcode, *operands: Operand) -> str:
     """Barriers with a thread count are left out: they are for warps that do different jobs."""
     op.take("cta")
     op.take("aligned")
+    if op.take("cluster"):  # here a thread arrives only as it waits, which is as late as it may
+        is_wait = op.need(["arrive", "wait"]) == "wait"
+        op.take("acquire" if is_wait else "release")
+        return "CLUSTER_BARRIER" if is_wait else ""
     kind = op.need(["warp", "red", "sync"])
     if len(operands) != (3 if kind == "red" else 1):
         raise UnknownPTX("operand count")

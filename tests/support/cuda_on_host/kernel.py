@@ -18,6 +18,7 @@ from .toolchain import Toolchain
 Shape: TypeAlias = tuple[int, int, int]
 
 MAX_THREADS = 1024
+MAX_CLUSTER = 8
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 DEFAULT_SHARED_BYTES = 48 * 1024
@@ -31,9 +32,10 @@ class _Launch(ctypes.Structure):
         *((name, ctypes.c_char_p) for name in ("steps", "variables", "constants", "params")),
         *((name, ctypes.c_uint32) for name in ("variable_count", "constant_bytes", "register_bytes")),
         *((name, ctypes.c_uint32) for name in ("local_bytes", "shared_bytes", "dynamic_bytes")),
-        *((name, ctypes.c_uint32) for name in ("shared_grain", "has_barrier", "strict", "device")),
+        *((name, ctypes.c_uint32) for name in ("shared_grain", "has_barrier", "strict", "device", "cluster")),
         *((name, ctypes.c_uint32 * 3) for name in ("nctaid", "ntid", "ctaid")),
         *((name, ctypes.c_uint32) for name in ("fault_thread", "fault_step")),
+        *((name, ctypes.c_uint64) for name in ("bytes_read", "bytes_written")),
         ("message", ctypes.c_char * 256),
     )
 
@@ -94,6 +96,7 @@ class Kernel:
         self.max_dynamic_bytes = DEFAULT_SHARED_BYTES - self.static_shared_bytes
         self.local_bytes = _round_up(program.space_bytes["local"])
         self._required_block = function.directive("reqntid")
+        self.cluster = prod(function.directive("reqnctapercluster"))
         self._params, self._param_bytes = program.params, program.space_bytes["param"]
         self._texts = [step.text for step in program.steps]
         self._core = toolchain.core
@@ -131,6 +134,7 @@ class Kernel:
             has_barrier=program.has_barrier,
             strict=self.module.strict,
             device=self.module.device,
+            cluster=self.cluster,
         )
 
     def allow_dynamic_shared(self, size: int) -> None:
@@ -150,6 +154,8 @@ class Kernel:
             problem = f"block {block} has more than {self.max_threads} threads"
         elif self._required_block and block != (*self._required_block, 1, 1)[:3]:
             problem = f"block {block} must be {self._required_block}"
+        elif self.cluster > MAX_CLUSTER or grid[0] % self.cluster:
+            problem = f"grid {grid} must be made of clusters of at most {MAX_CLUSTER}, got {self.cluster}"
         elif dynamic_bytes > self.max_dynamic_bytes:
             problem = f"{dynamic_bytes} bytes of dynamic shared memory are more than {self.max_dynamic_bytes}"
         else:
@@ -166,7 +172,8 @@ class Kernel:
             params[param.offset : param.offset + size] = ctypes.string_at(address, size)
         return bytes(params)
 
-    def run(self, grid: Shape, block: Shape, dynamic_bytes: int, params: bytes) -> None:
+    def run(self, grid: Shape, block: Shape, dynamic_bytes: int, params: bytes) -> tuple[int, int]:
+        """Gives the bytes of global memory that its threads read, and those that they wrote."""
         launch = _Launch.from_buffer_copy(self._template)
         launch.nctaid[:], launch.ntid[:], launch.params = grid, block, params
         launch.dynamic_bytes = dynamic_bytes
@@ -179,3 +186,4 @@ class Kernel:
                 f"{self.name}: {launch.message.decode()}, in block {tuple(launch.ctaid)}, "
                 f"thread {launch.fault_thread}, at `{self._texts[launch.fault_step]}`"
             )
+        return launch.bytes_read, launch.bytes_written

@@ -42,6 +42,9 @@ class Record:
 
     launches: list[Launch] = field(default_factory=list)
     syncs: list[Sync] = field(default_factory=list)
+    # Of global memory, by the launches' threads. What a cache would answer counts too.
+    bytes_read: int = 0
+    bytes_written: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,10 @@ class Machine:
             launch = Launch(kernel.name, device, on_stream, grid, block, shared)
             for record in self._records:
                 record.launches.append(launch)
-            kernel.run(grid, block, shared, params)
+            read, written = kernel.run(grid, block, shared, params)
+            for record in self._records:
+                record.bytes_read += read
+                record.bytes_written += written
 
         self.submit(kernel.name, stream, run)
 

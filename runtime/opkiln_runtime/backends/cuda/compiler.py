@@ -9,7 +9,7 @@ from typing import Any
 from ...cache import store as kernel_cache
 from ...cache.store import CompileError
 from ...spec.kernel import Source
-from .geometry import Variant
+from .structs import Variant
 
 OLDEST_ARCH = 75
 _TEGRA_ARCHS = (87, 101)  # whose code runs on no other GPU

@@ -1,11 +1,10 @@
 """Shares a loop out among blocks and threads, and picks the variant of its kernel. Needs no GPU.
 
-A variant depends on dtypes and on which operands vary along the row, but on no size: widths, teams, splits
-and the use of shared memory are all told to the kernel as it is launched (include/cuda/launch.h).
+A variant depends on dtypes, on which operands vary along the row, and on where a row is kept: in registers,
+in one block or in a cluster. Sizes arrive with the launch (include/cuda/launch.h).
 """
 
 import math
-import struct
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +14,8 @@ from ...spec.buffers import Layout
 from ...spec.description import Kind
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
+from .structs import Plan, Strides
+from .structs import Variant as Variant
 
 WARP = 32
 _MOST_THREADS = 512  # the kernels' launch bounds
@@ -22,35 +23,17 @@ _AXES = 6  # of the grid; only a loop with more needs a variant of its own
 _MOST_CHUNK = 1 << 30  # indices within a block have 32 bits
 _PACKS_A_THREAD = 4
 _LONG_SHARE = 64  # elements for each thread, beyond which a few rows are worth splitting among blocks
-_RAGGED_WIDTH = 1024  # from here on, rows that start between packs are still read in packs
+_RAGGED_WIDTH = 256  # from here on, rows that start between packs are still read in packs
 _LEAST_ADDED, _MOST_ADDED = 16, 64  # rows that a block, and that a team, adds up for a weight's gradient
+_CLUSTER, _CLUSTER_ARCH = 8, 90  # the most blocks that every GPU with clusters allows, and the first such GPU
+# Bytes of registers for a thread's share of a row, and for that with the next row and the weights' sums.
+_ROW_REGISTERS, _SUMMING_REGISTERS = 128, 352
 
 
 class Hardware(NamedTuple):
     arch: int  # 90 for sm_90
     processors: int
     shared_bytes: int  # the most that a block may have
-
-
-class Variant(NamedTuple):
-    real: str
-    coarse: bool
-    pack: int
-    stashed: int
-    resident: int
-    axes: int
-    operands: tuple[tuple[str, str], ...]  # the type and the mode of each
-
-    def defines(self) -> dict[str, object]:
-        return {
-            "OK_REAL": self.real,
-            "OK_COARSE": int(self.coarse),
-            "OK_PACK": self.pack,
-            "OK_STASHED": self.stashed,
-            "OK_RESIDENT": self.resident,
-            "OK_AXES": self.axes,
-            "OK_OPERANDS": ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands),
-        }
 
 
 class Step(NamedTuple):
@@ -62,7 +45,7 @@ class Step(NamedTuple):
     partials: int | None  # the slot of the split rows' terms
     threads: int
     shared_bytes: int
-    launches: list[tuple[int, bytes]]  # the number of blocks, and the kernel's `Plan`
+    launches: list[Plan]
 
 
 @dataclass
@@ -74,7 +57,9 @@ class _Block:
     across: bool  # neighbouring threads take neighbouring rows
     chunk: int
     turns: int = 1  # rows for each team
-    stashes: bool = False
+    held: int = 0  # packs of each operand that a thread keeps in registers
+    caches: bool = False  # the row is kept in shared memory
+    cluster: int = 1
 
     @property
     def threads(self) -> int:
@@ -83,6 +68,17 @@ class _Block:
     @property
     def rows(self) -> int:
         return self.teams * self.turns
+
+
+class _Tiles(NamedTuple):
+    """How the rows are shared out among blocks."""
+
+    number: int
+    rows: int  # in each of the full tiles, which come first
+    full: int
+    short_rows: int  # in each of the others
+    row_step: int  # rows from one of a tile's rows to its next
+    tile_step: int  # rows from a tile's start to the next tile's
 
 
 def ceil_div(number: int, unit: int) -> int:
@@ -110,54 +106,87 @@ class _Planner:
         self.job, self.hardware = job, hardware
         entry = loop.source.entry
         self.terms = max(entry.terms, 1)  # a broadcast's gradient joins one, even where the kernel has none
-        views = tuple(None if place in entry.unread else view for place, view in enumerate(loop.views))
+        views = tuple(None if slot in entry.unread else view for slot, view in enumerate(loop.views))
         self.loop = loop = _with_best_rows(loop._replace(views=views))
         self.rows, self.width = loop.shape[-2:]
         reads = loop.source.reads
-        self.modes = [_mode(loop, view, place >= reads) for place, view in enumerate(loop.views)]
+        self.modes = [_mode(loop, view, slot >= reads) for slot, view in enumerate(loop.views)]
+        self.adds = self.modes.count("ADD")
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
         self.passes = entry.passes
         self.reductions = self.passes - self.maps
 
-        vectors = {
-            place: view for place, view in enumerate(loop.views) if view and self.modes[place] == "VECTOR"
+        self.vectors = {
+            slot: view for slot, view in enumerate(loop.views) if view and self.modes[slot] == "VECTOR"
         }
-        self.vectors = list(vectors.values())
-        self.pack = self._pack(misaligned)
-        # A weight is the same for every row, and the caches hold it.
-        self.stashed = {
-            place: view
-            for place, view in vectors.items()
-            if self.passes > 1 and place < min(reads, 64) and view.slot not in weights
+        self.loaded = {slot: view for slot, view in self.vectors.items() if slot < reads}
+        self.pack, self.unaligned, self.is_ragged = self._packing(misaligned)
+        self.has_edges = self.is_ragged or self.width % self.pack > 0
+        # A weight is the same for every row, and the hardware's caches hold it.
+        self.cached = {
+            slot: view
+            for slot, view in self.loaded.items()
+            if (self.passes > 1 or self.adds) and slot < 64 and (view.slot not in weights or view.strides[-2])
         }
         # Blocks take turns at loading and at arithmetic, so the registers must allow several at once.
-        adds = "ADD" in self.modes
-        is_heavy = loop.real.itemsize == 8 or (adds and self.passes > 1)
-        self.resident = 0 if self.passes < 2 and not adds else 1 if is_heavy else 2
+        # A block that adds up rows has its next row in flight instead.
+        is_heavy = loop.real.itemsize == 8 or self.adds
+        self.resident = 0 if self.passes < 2 and not self.adds else 1 if is_heavy else 2
 
-    def _pack(self, misaligned: Container[int]) -> int:
-        """As many elements as fill 16 bytes of the narrowest operand, if all the operands' packs line up."""
-        sizes = [view.dtype.itemsize for view in self.vectors]
-        pack = 16 // max(min(sizes, default=self.loop.real.itemsize), 2)
-        phases: set[tuple[float, ...]] = set()  # how far each axis moves an operand off its packs
-        if "ADD" in self.modes or self.width < _RAGGED_WIDTH:
-            phases.add((0,) * (len(self.loop.shape) - 1))
-        for view, size in zip(self.vectors, sizes, strict=True):
-            if view.slot in misaligned or view.summed or (self.width > 1 and view.strides[-1] != size):
-                return 1
-            phases.add(tuple(stride % (pack * size) / size for stride in view.strides[:-1]))
-        return pack if len(phases) < 2 else 1
+    def _packing(self, misaligned: Container[int]) -> tuple[int, list[int], bool]:
+        """A pack's length, the operands whose packs do not line up, and whether rows start between packs.
+
+        A pack is 16 bytes of the narrowest operand. Only an input that all rows share may be out of line.
+        """
+        sizes = {slot: view.dtype.itemsize for slot, view in self.vectors.items()}
+        pack = 16 // max(min(sizes.values(), default=self.loop.real.itemsize), 2)
+        if any(v.summed or (self.width > 1 and v.strides[-1] != sizes[s]) for s, v in self.vectors.items()):
+            return 1, [], False
+        # How far each axis moves an operand off its packs.
+        phases = {
+            slot: None
+            if view.slot in misaligned
+            else [s % (pack * sizes[slot]) / sizes[slot] for s in view.strides[:-1]]
+            for slot, view in self.vectors.items()
+        }
+        aligned = [0.0] * (len(self.loop.shape) - 1)
+        if all(phase == aligned for phase in phases.values()):
+            return pack, [], False
+        shared = [slot for slot, view in self.loaded.items() if slot < 64 and not any(view.strides[:-1])]
+        others = [phase for slot, phase in phases.items() if slot not in shared]
+        if (
+            self.width < _RAGGED_WIDTH
+            or not others
+            or None in others
+            or others.count(others[0]) < len(others)
+        ):
+            return 1, [], False
+        return pack, shared, True
+
+    def _held(self) -> int:
+        """How many packs of each operand a thread has the registers for."""
+        if not (self.passes > 1 or self.adds) or max(self.loaded, default=0) >= 64:
+            return 0
+        size = sum(max(self.pack * view.dtype.itemsize, 4) for view in self.cached.values())
+        if not self.adds:
+            return min(self._share(), _ROW_REGISTERS * self.loop.real.itemsize // 4 // max(size, 1))
+        size += sum(max(self.pack * view.dtype.itemsize, 4) for view in self.loaded.values())
+        size += self.adds * self.pack * self.loop.real.itemsize
+        return _power_of_two(min(self._share(), _SUMMING_REGISTERS // size) + 1) // 2
+
+    def _share(self) -> int:
+        """The packs of each operand that a thread should take."""
+        return _PACKS_A_THREAD * (2 if self.pack == 1 else 1)
 
     def _blocks(self, block: _Block) -> int:
         """For each chunk."""
         return math.prod(self.loop.shape[:-2]) * ceil_div(self.rows, block.rows)
 
-    def _teams(self) -> _Block:
+    def _teams(self, share: int) -> _Block:
         rows, packs = _power_of_two(self.rows), self.width // self.pack if self.passes else 0
-        share = _PACKS_A_THREAD * (2 if self.pack == 1 else 1)
         size = _power_of_two(ceil_div(packs, share))
         # Some operand's rows lie side by side in memory.
-        crossed = [0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in self.vectors]
+        crossed = [0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in self.vectors.values()]
         across = self.loop.along_rows and crossed[:1] == [True]
         if across:
             size = min(size, _MOST_THREADS // min(rows, WARP))
@@ -166,38 +195,72 @@ class _Planner:
         else:  # enough neighbours to use whole sectors
             least = min(_power_of_two(packs + 1) // 2, 8 if self.pack == 1 else 2)
             size = min(max(size, least), _MOST_THREADS if self.reductions else 256)
-        threads = 256 if "ADD" in self.modes or any(crossed) else 128
+        if self.passes and self.has_edges:
+            size = max(size, 2 * self.pack)  # a member for each element of the head and the tail
+        threads = 256 if self.adds or any(crossed) else 128
         teams = max(min(max(threads // size, WARP if across else 1), rows), WARP // size, 1)
         chunk = self.width
         if self.passes and not self.reductions:  # nothing ties a row together
-            chunk = size * share * self.pack * (4 if "TOTAL" in self.modes else 1)
-        return _Block(size, teams, across and teams > 1, min(max(chunk, 1), _MOST_CHUNK))
+            chunk = size * share * self.pack * (4 if "TOTAL" in self.modes and not self.adds else 1)
+        return _Block(
+            size, min(teams, _MOST_THREADS // size), across and teams > 1, min(max(chunk, 1), _MOST_CHUNK)
+        )
 
-    def _block(self) -> _Block:
-        block, hardware = self._teams(), self.hardware
-        stride = block.team_size * self.pack * _PACKS_A_THREAD
-        blocks = max(self._blocks(block), 1)
+    def _in_registers(self) -> _Block | None:
+        if held := self._held():
+            block = replace(self._teams(held), held=held)
+            fits = block.chunk // self.pack <= held * block.team_size
+            if fits and self._shared(block)[1] <= self.hardware.shared_bytes:
+                return block
+        return None
+
+    def _in_cluster(self) -> _Block | None:
+        """For a row that would take several launches, or leave room for only one block on a processor."""
+        block, hardware = self._teams(self._share()), self.hardware
+        if hardware.arch < _CLUSTER_ARCH or self.adds or block.teams > 1 or not self.reductions:
+            return None
+        chunk = ceil_div(self.width, _CLUSTER * WARP * self.pack) * WARP * self.pack
+        if chunk * (_CLUSTER - 1) >= self.width:
+            return None
+        part = _Block(_MOST_THREADS // 2, 1, False, chunk, caches=bool(self.cached), cluster=_CLUSTER)
+        part.caches &= self._shared(part)[1] <= hardware.shared_bytes
+        if self._is_worth_splitting(block):
+            part.team_size = _MOST_THREADS
+            part.caches &= self._shared(part)[1] <= hardware.shared_bytes
+            return part if chunk <= _LONG_SHARE * part.team_size else None
+        is_large = 2 * self._shared(replace(block, caches=True))[1] > hardware.shared_bytes
+        return self._widened(part) if is_large and part.caches else None
+
+    def _is_worth_splitting(self, block: _Block) -> bool:
         is_long = self.width > _LONG_SHARE * block.team_size
-        if self.reductions and is_long and blocks < 2 * hardware.processors:
-            splits = ceil_div(4 * hardware.processors, blocks)
+        return (
+            bool(self.reductions) and is_long and max(self._blocks(block), 1) < 2 * self.hardware.processors
+        )
+
+    def _in_one_block(self) -> _Block:
+        """Or in several, which take a launch for each pass."""
+        block, hardware = self._teams(self._share()), self.hardware
+        stride = block.team_size * self.pack * _PACKS_A_THREAD
+        if self._is_worth_splitting(block):
+            splits = ceil_div(4 * hardware.processors, max(self._blocks(block), 1))
             block.chunk = min(ceil_div(self.width, splits * stride) * stride, _MOST_CHUNK)
-        block.stashes = self.passes > 1 and block.chunk >= self.width
+        block.caches = self.passes > 1 and block.chunk >= self.width
         while self._shared(block)[1] > hardware.shared_bytes:
             if block.teams > (8 if block.across else 1) and block.threads > WARP:
                 block.teams //= 2
-            elif block.stashes:
-                block.stashes = False
+            elif block.caches:
+                block.caches = False
             else:  # a weight's sums are too long
                 block.chunk = min(stride, _power_of_two(block.chunk) // 2)
-        block = self._widened(block)
-        if "ADD" in self.modes:
-            # As many blocks as run at once: more would only make more partial sums.
-            by_registers = self.resident * _MOST_THREADS // block.threads
-            resident = min(hardware.shared_bytes // self._shared(block)[1], by_registers)
-            total = self._blocks(block) * ceil_div(self.width, block.chunk)
-            turns = ceil_div(total, resident * hardware.processors)
-            block.turns = min(max(turns, ceil_div(_LEAST_ADDED, block.teams)), _MOST_ADDED)
-        return block
+        return self._widened(block)
+
+    def _turns(self, block: _Block) -> int:
+        """Gives whole waves of blocks, and as few as it can: more would only make more partial sums."""
+        by_registers = self.resident * _MOST_THREADS // block.threads
+        resident = min(self.hardware.shared_bytes // self._shared(block)[1], by_registers)
+        total = self._blocks(block) * ceil_div(self.width, block.chunk)
+        turns = max(ceil_div(total, resident * self.hardware.processors), 1)
+        return max(ceil_div(turns, ceil_div(turns, _MOST_ADDED)), ceil_div(_LEAST_ADDED, block.teams))
 
     def _widened(self, block: _Block) -> _Block:
         """Where shared memory leaves a processor few blocks, it takes larger teams to keep memory busy."""
@@ -215,36 +278,48 @@ class _Planner:
 
     def _sums_pitch(self, block: _Block) -> int:
         columns = max(min(block.chunk, self.width), 1)
-        return columns | 1 if self.pack == 1 else ceil_div(columns, self.pack) * self.pack
+        return columns | 1 if self.pack == 1 else (ceil_div(columns, self.pack) + self.is_ragged) * self.pack
 
     def _shared(self, block: _Block) -> tuple[dict[int, int], int]:
-        """Where each operand's stash or sums are in shared memory, and the bytes of it all."""
+        """Where each operand's cached row or sums are in shared memory, and the bytes of it all."""
         real = self.loop.real.itemsize
         sizes = {
-            place: block.teams * self._sums_pitch(block) * real
-            for place, mode in enumerate(self.modes)
+            slot: block.teams * self._sums_pitch(block) * real
+            for slot, mode in enumerate(self.modes)
             if mode == "ADD"
         }
-        if block.stashes:
-            slots = ceil_div(self.width // self.pack, block.team_size) * block.threads
-            sizes |= {place: slots * self.pack * v.dtype.itemsize for place, v in self.stashed.items()}
+        if block.caches:
+            packs = ceil_div(min(block.chunk, self.width) // self.pack, block.team_size) * block.threads
+            sizes |= {slot: packs * self.pack * v.dtype.itemsize for slot, v in self.cached.items()}
         joins = self.reductions or "TOTAL" in self.modes
         end = (
             2 * self.terms * real * (block.threads if block.across else block.threads // WARP) if joins else 0
         )
-        offsets = {}
-        for place, size in sizes.items():
-            offsets[place] = ceil_div(end, 16) * 16
-            end = offsets[place] + size
+        offsets: dict[int, int] = {}
+        for slot, size in sizes.items():
+            # Sums that come from registers take turns in one place.
+            offsets[slot] = max(offsets.values()) if block.held and offsets else ceil_div(end, 16) * 16
+            end = offsets[slot] + size
         return offsets, end
+
+    def _tiles(self, block: _Block) -> _Tiles:
+        count = ceil_div(self.rows, block.rows)
+        if not (self.adds and self.is_ragged and count):
+            return _Tiles(count, block.rows, self.rows // block.rows, self.rows % block.rows, 1, block.rows)
+        # Rows that are a multiple of a pack apart have the same head, so a thread keeps to the same columns.
+        count = min(max(count // self.pack, 1) * self.pack, self.rows)
+        rows = ceil_div(self.rows, count)
+        return _Tiles(count, rows, self.rows - (rows - 1) * count, rows - 1, count, 1)
 
     def step(self) -> Step | None:
         """None if the loop is empty. Its sums are still folded, to zeros."""
-        loop, block = self.loop, self._block()
-        tiles = ceil_div(self.rows, block.rows)
+        loop, block = self.loop, self._in_registers() or self._in_cluster() or self._in_one_block()
+        if self.adds:
+            block.turns = self._turns(block)
+        tiles = self._tiles(block)
         splits = ceil_div(self.width, block.chunk) if self.passes else 1
         views = tuple(
-            self._first_stage(view, mode, tiles, splits) if view and view.summed else view
+            self._first_stage(view, mode, tiles.number, splits) if view and view.summed else view
             for view, mode in zip(loop.views, self.modes, strict=True)
         )
         if loop.is_empty:
@@ -252,45 +327,55 @@ class _Planner:
         splits = splits or 1  # an empty row still has its per-row results
         axes = max(_AXES, len(loop.shape))
         offsets, shared_bytes = self._shared(block)
-        walks = b"".join(
-            struct.pack(f"{axes + 3}q", *_walk(view, mode, block, axes), offsets.get(place, 0))
-            for place, (view, mode) in enumerate(zip(views, self.modes, strict=True))
+        grid = (tiles.number, *reversed(loop.shape[:-2]), *[1] * (axes - len(loop.shape)))
+        plan = Plan(
+            rows=self.rows,
+            width=self.width,
+            tile_rows=tiles.rows,
+            chunk=block.chunk,
+            team_size=block.team_size,
+            teams=block.teams,
+            member_shift=block.teams.bit_length() - 1 if block.across else 0,
+            team_shift=0 if block.across else block.team_size.bit_length() - 1,
+            splits=splits,
+            stage=0,
+            terms=self.terms,
+            sums_pitch=self._sums_pitch(block),
+            full_tiles=tiles.full,
+            short_rows=tiles.short_rows,
+            caches=block.caches,
+            axes=(splits, *grid),
+            strides=tuple(
+                _strides(view, mode, block.chunk, tiles, axes, offsets.get(slot, 0))
+                for slot, (view, mode) in enumerate(zip(views, self.modes, strict=True))
+            ),
         )
-
-        def launch(stage: int) -> tuple[int, bytes]:
-            only_joins = stage == self.reductions and not self.maps
-            grid = [1 if only_joins and stage else splits, tiles, *reversed(loop.shape[:-2])]
-            shifts = (
-                (block.teams.bit_length() - 1, 0) if block.across else (0, block.team_size.bit_length() - 1)
-            )
-            head = (self.rows, self.width, block.rows, block.chunk, block.team_size, block.teams, *shifts)
-            plan = struct.pack(
-                "2q10iq", *head, splits, stage, self.terms, self._sums_pitch(block), block.stashes
-            )
-            divisors = b"".join(map(_divisor, [*grid, *[1] * (axes - len(grid))]))
-            return math.prod(grid), plan + divisors + walks
-
-        stages = range(self.reductions + 1 if splits > 1 else 1)
-        partials = None
-        if len(stages) > 1:
-            count = self._blocks(block) * block.rows * self.passes * self.terms * splits
+        launches, partials = [plan], None
+        if splits > 1 and self.reductions:
+            count = math.prod(grid) * tiles.rows * self.passes * self.terms * splits
             partials = self.job.temporary(Layout((count,), (loop.real.itemsize,), loop.real))
-        operands = tuple(
-            (c_name(view.dtype) if view else "float", mode)
-            for view, mode in zip(views, self.modes, strict=True)
-        )
+            if block.cluster == 1:
+                launches = [plan._replace(stage=stage) for stage in range(self.reductions + 1)]
+                if not self.maps:  # the last launch only joins the chunks' terms
+                    launches[-1] = launches[-1]._replace(axes=(1, *grid))
         variant = Variant(
-            c_name(loop.real),
-            _is_coarse(loop),
-            self.pack,
-            sum(1 << place for place in self.stashed),
-            self.resident,
-            axes,
-            operands,
+            real=c_name(loop.real),
+            coarse=_is_coarse(loop),
+            pack=self.pack,
+            cached=sum(1 << slot for slot in self.cached),
+            held=block.held,
+            # Only a kernel that adds up rows needs the registers enough to have a variant without.
+            edges=self.has_edges or (self.pack > 1 and not self.adds),
+            unaligned=sum(1 << slot for slot in self.unaligned),
+            cluster=block.cluster,
+            resident=self.resident,
+            axes=axes,
+            operands=tuple(
+                (c_name(view.dtype) if view else "float", mode)
+                for view, mode in zip(views, self.modes, strict=True)
+            ),
         )
-        return Step(
-            loop.source, variant, views, partials, block.threads, shared_bytes, [*map(launch, stages)]
-        )
+        return Step(loop.source, variant, views, partials, block.threads, shared_bytes, launches)
 
     def _first_stage(self, view: View, mode: str, tiles: int, splits: int) -> View:
         last = len(self.loop.shape) - 1
@@ -328,17 +413,14 @@ def _with_best_rows(loop: Loop) -> Loop:
     return loop._replace(shape=tuple(loop.shape[axis] for axis in order), views=tuple(moved))
 
 
-def _walk(view: View | None, mode: str, block: _Block, axes: int) -> list[int]:
+def _strides(view: View | None, mode: str, chunk: int, tiles: _Tiles, axes: int, shared: int) -> Strides:
     if view is None:
-        return [0] * (axes + 2)
+        return Strides(0, 0, (0,) * axes, 0)
     *outer, down, along = view.strides
-    grid = [along * (1 if mode == "TOTAL" else block.chunk), down * (1 if mode == "ADD" else block.rows)]
-    return [along, down, *grid, *reversed(outer), *[0] * (axes - 2 - len(outer))]
-
-
-def _divisor(size: int) -> bytes:
-    shift = (size - 1).bit_length()
-    return struct.pack("4I", size, (((1 << shift) - size) << 32) // size + 1, shift, 0)
+    grid = along * (1 if mode == "TOTAL" else chunk), down * (1 if mode == "ADD" else tiles.tile_step)
+    return Strides(
+        along, down * tiles.row_step, (*grid, *reversed(outer), *[0] * (axes - 2 - len(outer))), shared
+    )
 
 
 def _is_coarse(loop: Loop) -> bool:

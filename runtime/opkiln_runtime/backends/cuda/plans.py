@@ -89,5 +89,5 @@ def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
         call.pack,
         (step.threads,),
         step.shared_bytes,
-        [((blocks,), np.void(plan)) for blocks, plan in step.launches],
+        [((plan.blocks,), np.void(plan.pack())) for plan in step.launches],
     )

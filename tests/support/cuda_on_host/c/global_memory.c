@@ -25,7 +25,7 @@ typedef struct {
 enum { NEVER, EARLIER, FIRST_STAMP };
 
 static Allocation table[COUNT];
-static u32 cursor = FIRST, launch_start, block_start, phase_start, next_stamp = FIRST_STAMP;
+static u32 cursor = FIRST, launch_start, cluster_start, cluster_phase_start, block_start, phase_start, next_stamp = FIRST_STAMP;
 static int fenced;
 static char problem[160];
 
@@ -120,12 +120,18 @@ static void restart_stamps(void) {
             if (a->stamps[i] > EARLIER) a->stamps[i] = EARLIER;
         a->stored_by = 0;
     }
-    launch_start = block_start = next_stamp = FIRST_STAMP;
+    launch_start = cluster_start = cluster_phase_start = block_start = next_stamp = FIRST_STAMP;
 }
 
 void gpu_global_begin_launch(void) {
     launch_start = next_stamp;
     fenced = 0;
+}
+
+// What a cluster wrote before its last barrier, all its blocks may read.
+void gpu_global_begin_cluster_phase(int new_cluster) {
+    cluster_phase_start = next_stamp;
+    if (new_cluster) cluster_start = next_stamp;
 }
 
 void gpu_global_begin_phase(int new_block) {
@@ -146,6 +152,7 @@ static void examine(Warp *w, const Step *step, u32 lane, const Allocation *a, u6
         u32 stamp = a->stamps[i], writer = stamp - phase_start;
         if (stamp == NEVER && a->blank && !(access & STORE)) gpu_fault(thread, step, "%s", describe_blank(a, i));
         if (stamp < launch_start || !gpu.strict || fenced || access & VOLATILE) continue;
+        if (stamp >= cluster_start && stamp < cluster_phase_start) continue;
         if (stamp < block_start)
             gpu_fault(thread, step, "global-memory race: %s of offset %lu, which another block wrote", verb, i);
         if (stamp >= phase_start && writer != thread && !(writer / 32 == w->index && gpu_warp_has_synced(w)))
@@ -179,6 +186,7 @@ INLINE void locate_sized(Warp *w, const Step *step, u32 lanes, const u32 size, u
 
 // One copy per size, so that the loops over stamps become a few vector instructions.
 void gpu_global_locate(Warp *w, const Step *step, u32 lanes, u32 size, u32 access) {
+    *(access & STORE ? &gpu.bytes_written : &gpu.bytes_read) += size * __builtin_popcount(lanes);
     switch (size) {
     case 2: return locate_sized(w, step, lanes, 2, access);
     case 4: return locate_sized(w, step, lanes, 4, access);

@@ -1,4 +1,5 @@
-// Runs a grid: block after block, and within a block each warp until it reaches a barrier or ends.
+// Runs a grid: cluster after cluster, within a cluster each block until it reaches the cluster's barrier or ends,
+// and within a block each warp until it reaches any barrier or ends. Most clusters are a single block.
 // When a warp's lanes part, those furthest behind run first, which brings them together again.
 #include <setjmp.h>
 #include <stdarg.h>
@@ -11,7 +12,8 @@
 Launch gpu;
 u32 gpu_votes[2];
 
-static Warp warps[32];
+static Warp cluster_warps[MAX_CLUSTER][32], *warps;
+static const Step *cluster_barrier;  // the one that the running block has reached
 static u32 pending_votes[2];
 static jmp_buf on_fault;
 
@@ -81,6 +83,11 @@ const Step *gpu_barrier(Warp *w, const Step *step, u32 yes) {
     return STOP;
 }
 
+const Step *gpu_cluster_barrier(Warp *w, const Step *step) {
+    cluster_barrier = step;
+    return gpu_barrier(w, step, 0);
+}
+
 // Makes active the lanes whose whole mask has reached this step, and leaves the others waiting.
 u32 gpu_gather(Warp *w, const Step *step) {
     u32 arrived = w->active, complete = 0;
@@ -140,34 +147,53 @@ static int release_barrier(u32 threads) {
     return barrier != ~0u;
 }
 
-static void run_block(u32 threads) {
+// Gives the cluster's barrier at which the block stopped, or NULL if it ended.
+static const Step *run_block(u32 threads, u32 rank, int is_new) {
+    warps = cluster_warps[rank];
     Warp *end = warps + (threads + 31) / 32;
-    for (Warp *w = warps; w < end; w++) {
+    for (Warp *w = warps; is_new && w < end; w++) {
         w->live = w->ready = lanes_of(w->index, threads);
         w->at_collective = w->at_barrier = w->branches = 0;
         memset(w->at, 0, sizeof w->at);
     }
-    for (int new_block = 1, more = 1; more; new_block = 0) {
-        gpu_global_begin_phase(new_block);
-        gpu_shared_begin_phase(new_block);
+    cluster_barrier = NULL;
+    for (int first = 1, more = 1; more && !cluster_barrier; first = 0) {
+        gpu_global_begin_phase(first);
+        gpu_shared_begin_phase(rank, first && is_new);
         pending_votes[0] = pending_votes[1] = 0;
         for (Warp *w = warps; w < end; w++) run_warp(w);
         more = release_barrier(threads);
         gpu_shared_end_phase();
         memcpy(gpu_votes, pending_votes, sizeof gpu_votes);
     }
+    return cluster_barrier;
+}
+
+static void run_cluster(u32 threads, u32 first_block) {
+    const Step *barrier = NULL;
+    do {
+        int is_new = !barrier;
+        gpu_global_begin_cluster_phase(is_new);
+        for (u32 rank = 0; rank < gpu.cluster; rank++) {
+            gpu.ctaid[0] = first_block + rank;
+            const Step *reached = run_block(threads, rank, is_new);
+            if (rank && reached != barrier)
+                gpu_fault(0, reached ? reached : barrier, "divergent barrier: not every block of the cluster arrives");
+            barrier = reached;
+        }
+    } while (barrier);
 }
 
 // Without a barrier each warp ends before the next starts, so all use one frame and it stays in cache.
 static u8 *prepare_warps(u32 threads) {
-    u32 count = (threads + 31) / 32, frames = gpu.has_barrier ? count : 1;
+    u32 count = (threads + 31) / 32, frames = gpu.has_barrier ? count * gpu.cluster : 1;
     size_t frame_bytes = (gpu.register_bytes + 32ull * gpu.local_bytes + 64) / 64 * 64;
     u8 *storage = aligned_alloc(64, frames * frame_bytes);
     if (!storage) return NULL;
     memset(storage, 0xff, frames * frame_bytes);
-    for (u32 i = 0; i < count; i++) {
-        Warp *w = &warps[i];
-        w->index = i;
+    for (u32 i = 0; i < count * gpu.cluster; i++) {
+        Warp *w = &cluster_warps[i / count][i % count];
+        w->index = i % count;
         w->registers = storage + i % frames * frame_bytes;
         w->local = w->registers + gpu.register_bytes;
         if (i < frames) memcpy(w->registers, gpu.constants, gpu.constant_bytes);
@@ -198,7 +224,8 @@ int gpu_run(Launch *launch) {
     }
     for (gpu.ctaid[2] = 0; gpu.ctaid[2] < gpu.nctaid[2]; gpu.ctaid[2]++)
         for (gpu.ctaid[1] = 0; gpu.ctaid[1] < gpu.nctaid[1]; gpu.ctaid[1]++)
-            for (gpu.ctaid[0] = 0; gpu.ctaid[0] < gpu.nctaid[0]; gpu.ctaid[0]++) run_block(threads);
+            for (u32 first = 0; first < gpu.nctaid[0]; first += gpu.cluster) run_cluster(threads, first);
+    *launch = gpu;
     free(storage);
     return 0;
 }

@@ -14,23 +14,32 @@ typedef struct {
     u16 writer, reader_warp;
 } Cell;
 
-u8 gpu_shared[CAPACITY] __attribute__((aligned(64)));
-static Cell cells[CAPACITY];
-static u32 clock_now, block_start, phase_start;
+// For each block of a cluster.
+static struct {
+    u8 bytes[CAPACITY] __attribute__((aligned(64)));
+    Cell cells[CAPACITY];
+    u32 start;
+} blocks[MAX_CLUSTER], *block;
+
+u8 *gpu_shared;
+static u32 clock_now, phase_start;
 
 // Reported when the phase ends: if another thread writes the cell by then, the real mistake is a race.
 static const Step *blank_read;
 static u32 blank_reader;
 
 void gpu_shared_begin_launch(void) {
-    memset(cells, 0, ((gpu.shared_bytes >> gpu.shared_grain) + 1) * sizeof(Cell));
+    for (u32 rank = 0; rank < gpu.cluster; rank++)
+        memset(blocks[rank].cells, 0, ((gpu.shared_bytes >> gpu.shared_grain) + 1) * sizeof(Cell));
     clock_now = 0;
     blank_read = 0;
 }
 
-void gpu_shared_begin_phase(int new_block) {
+void gpu_shared_begin_phase(u32 rank, int new_block) {
+    block = &blocks[rank];
+    gpu_shared = block->bytes;
     phase_start = ++clock_now;
-    if (new_block) block_start = phase_start;
+    if (new_block) block->start = phase_start;
 }
 
 void gpu_shared_end_phase(void) {
@@ -57,7 +66,7 @@ static u32 unordered(const Warp *w, u32 lane, u32 lanes, u32 time) {
 
 void gpu_shared_check(Warp *w, const Step *step, u32 lane, u32 offset, u32 size, u32 access) {
     u32 thread = thread_of(w, lane);
-    Cell *cell = cells + (offset >> gpu.shared_grain);
+    Cell *cell = block->cells + (offset >> gpu.shared_grain);
     for (Cell *end = cell + (size >> gpu.shared_grain); cell < end; cell++) {
         if (cell->written_at >= phase_start &&
             (cell->writer / 32 != w->index || unordered(w, lane, 1u << cell->writer % 32, cell->written_at)))
@@ -73,7 +82,7 @@ void gpu_shared_check(Warp *w, const Step *step, u32 lane, u32 offset, u32 size,
             cell->writer = thread;
             continue;
         }
-        if (cell->written_at < block_start && !blank_read) blank_read = step, blank_reader = thread;
+        if (cell->written_at < block->start && !blank_read) blank_read = step, blank_reader = thread;
         if (access & ATOMIC) continue;  // atomics do not race with each other, so they leave no trace
         cell->read_at = clock_now;
         cell->reader_warp = other_warp ? MANY_WARPS : w->index;

@@ -54,6 +54,7 @@ enum { BRANCH_LIMIT = 1 << 27 };
 #define JUMP_TABLE(choice) LANES(w->source[l] = choice) return gpu_jump_table(w, step)
 #define EXIT return gpu_exit(w)
 #define BARRIER(predicate) return gpu_barrier(w, step, BALLOT(predicate))
+#define CLUSTER_BARRIER return gpu_cluster_barrier(w, step)
 #define FAULT(message) gpu_fault(thread_of(w, __builtin_ctz(w->active)), step, message)
 
 // Warp collectives

@@ -54,6 +54,7 @@ struct __attribute__((aligned(64))) Warp {
     u32 synced[32][32];  // the same for each pair of lanes
 };
 
+enum { MAX_CLUSTER = 8 };
 enum { GLOBAL = 1, SHARED = 2, LOCAL = 4, PARAM = 8, GENERIC = 15 };
 enum { LOAD = 0, STORE = 1, ATOMIC = 2, VOLATILE = 4 };
 
@@ -72,10 +73,12 @@ typedef struct {
     u32 variable_count, constant_bytes, register_bytes, local_bytes, shared_bytes, dynamic_bytes;
     u32 shared_grain;  // log2 of the narrowest access that can reach shared memory
     u32 has_barrier, strict, device;
+    u32 cluster;  // blocks along x
     u32 nctaid[3], ntid[3];
 
     // Where the launch is, and after a fault where it stopped.
     u32 ctaid[3], fault_thread, fault_step;
+    u64 bytes_read, bytes_written;  // of global memory, so far
     char message[256];
 } Launch;
 
@@ -90,6 +93,7 @@ const Step *gpu_diverge(Warp *w, const Step *step, u32 taken);
 const Step *gpu_jump_table(Warp *w, const Step *step);
 const Step *gpu_exit(Warp *w);
 const Step *gpu_barrier(Warp *w, const Step *step, u32 yes);
+const Step *gpu_cluster_barrier(Warp *w, const Step *step);
 u32 gpu_gather(Warp *w, const Step *step);
 void gpu_check_sources(Warp *w, const Step *step);
 
@@ -98,14 +102,15 @@ void gpu_locate(Warp *w, const Step *step, u32 spaces, u32 size, u32 access);
 
 // global_memory.c
 void gpu_global_begin_launch(void);
+void gpu_global_begin_cluster_phase(int new_cluster);
 void gpu_global_begin_phase(int new_block);
 void gpu_global_locate(Warp *w, const Step *step, u32 lanes, u32 size, u32 access);
 void gpu_fence(void);
 
 // shared_memory.c
-extern u8 gpu_shared[];
+extern u8 *gpu_shared;
 void gpu_shared_begin_launch(void);
-void gpu_shared_begin_phase(int new_block);
+void gpu_shared_begin_phase(u32 rank, int new_block);
 void gpu_shared_end_phase(void);
 void gpu_shared_check(Warp *w, const Step *step, u32 lane, u32 offset, u32 size, u32 access);
 void gpu_sync_warp(Warp *w);

@@ -1,8 +1,8 @@
-// Where a thread's operands are, and how it walks its share of a row.
+// Where a thread's operands are, and how it loops over its share of a row.
 //
 // A row is an unaligned head, whole packs, and a tail. A team's members take the packs in turn, so that a
 // warp's accesses are contiguous, and then the head and the tail an element at a time. A thread takes the
-// same elements in every pass: its stash needs no barrier, and a result may overwrite an input.
+// same elements in every pass: what it keeps needs no barrier, and a result may overwrite an input.
 #pragma once
 
 #include "cuda/packs.h"
@@ -25,141 +25,257 @@ class Cursor {
   OK_METHOD Cursor(const Plan& plan, const Call& call) : plan(plan), call(call), team(plan) {
     tile = plan.axes[0].divide(blockIdx.x);
     split = blockIdx.x - tile * plan.axes[0].size;
-    each_operand([&](auto place) { data[place.value] = call.operands[place.value].data; });
+    each_operand([&](auto slot) { data[slot.value] = call.operands[slot.value].data; });
     move(0, split);
-    i64 first_row = 0;
+    rows = plan.full_tiles ? plan.tile_rows : plan.short_rows;
 #pragma unroll 1
     for (u32 axis = 1, rest = tile; rest; axis++) {
       const u32 quotient = plan.axes[axis].divide(rest), index = rest - quotient * plan.axes[axis].size;
-      if (axis == 1) first_row = i64(index) * plan.tile_rows;
+      if (axis == 1 && index >= plan.full_tiles) rows = plan.short_rows;
       move(axis, index);
       rest = quotient;
     }
-    rows = int(min(plan.rows - first_row, i64(plan.tile_rows)));
     columns = int(min(plan.width - first_column(), i64(plan.chunk)));
   }
 
   OK_METHOD i64 first_column() const { return i64(split) * plan.chunk; }
 
-  OK_METHOD void seek(int number) {
-    row = number;
-    live = row < rows;
-    const int length = live ? columns : 0;
-    each_operand([&](auto place) {
-      constexpr int at = place.value;
-      starts[at] = data[at] + (MODE<at> == ADD ? 0 : u32(row) * plan.walks[at].down);
-      // Otherwise the compiler works the address out again for every access.
-      if constexpr (MODE<at> == VECTOR) asm("" : "+l"(starts[at]));
-      if constexpr (MODE<at> == VECTOR) __builtin_assume(__isGlobal(starts[at]));
-    });
+  // Whether each pass has a launch of its own.
+  OK_METHOD bool is_staged() const { return !HELD && CLUSTER == 1 && plan.splits > 1; }
+
+  // Goes to the team's first row.
+  OK_METHOD void begin() {
+    row = team.number;
+    each_operand([&](auto slot) { starts[slot.value] = below<slot.value>(data[slot.value], row); });
     head = 0;
-    if constexpr (LEAD >= 0) head = min(int(-(u64(start<LEAD>()) / sizeof(Element<LEAD>)) % PACK), length);
-    packs = u32(length - head) / PACK;
-    edges = length - packs * PACK;
+    // The rows that a block adds up all have the same head.
+    if constexpr (LEAD >= 0 && OK_EDGES) head = min(int(-(u64(ADDS ? data[LEAD] : starts[LEAD]) / sizeof(Element<LEAD>)) % PACK), columns);
+    set_live(row < rows);
+    if (live) load_share<true>(current, starts);
+    fill_cache();
   }
 
-  template <int place>
-  OK_METHOD Element<place>* start() const {
-    return (Element<place>*)starts[place];
+  // Starts the loads of the team's next row, which arrives during the passes over this one.
+  OK_METHOD void load_ahead() {
+    if (!ADDS || row + plan.teams >= rows) return;
+    char* ahead[OPERANDS];
+    each_operand([&](auto slot) { ahead[slot.value] = below<slot.value>(starts[slot.value], plan.teams); });
+    load_share<false>(next, ahead);
   }
 
-  template <int place, int count>
-  OK_METHOD Pack<Element<place>, count>& at(int column) const {
-    const i64 step = PACK == 1 ? plan.walks[place].along : sizeof(Element<place>);
-    return *(Pack<Element<place>, count>*)((char*)start<place>() + column * step);
+  OK_METHOD void advance() {
+    row += plan.teams;
+    if (row >= rows) set_live(false);
+    each_operand([&](auto slot) {
+      constexpr int at = slot.value;
+      if constexpr (!IS_HELD<at> || IS_CACHED<at>) starts[at] = below<at>(starts[at], plan.teams);
+      if constexpr (IS_CACHED<at> || MODE<at> == SPLAT) current.single.template of<at>() = next.single.template of<at>();
+#pragma unroll
+      for (int way = 0; way < HELD * IS_CACHED<at>; way++) current.packs[way].template of<at>() = next.packs[way].template of<at>();
+    });
+    fill_cache();
   }
 
-  // Copies the row to shared memory, from where every pass then reads it.
-  OK_METHOD void fill_stash() const {
-    if (!OK_STASHED || !plan.stashes) return;
+  OK_METHOD void set_live(bool has_row) {
+    live = has_row;
+    packs = live ? u32(columns - head) / PACK : 0;
+    edges = live ? columns - packs * PACK : 0;
+  }
+
+  template <int slot>
+  OK_METHOD Element<slot>* start() const {
+    return (Element<slot>*)starts[slot];
+  }
+
+  template <int slot, int count>
+  OK_METHOD Pack<Element<slot>, count>& at(int column) const {
+    return *(Pack<Element<slot>, count>*)address<slot>(starts[slot], column);
+  }
+
+  // The value of an operand that has one for each row.
+  template <int slot>
+  OK_METHOD Element<slot> constant() {
+    return current.single.template of<slot>().items[0];
+  }
+
+  // Calls `visit(group)` for the thread's share of the row, a few packs at a time. In turn, `group(action)` calls
+  // `action(packs, column, way)` for each of them. A single element's `way` is WAYS.
+  template <class Visit>
+  OK_METHOD void each_group(Visit visit) {
+    if constexpr (HELD) {
+      visit([&](auto action) {
+        each_held([&](int way, int column) { action(with_weights(current.packs[way], column), column, way); },
+                  [&](int column) { action(with_weights(current.single, column), column, WAYS); });
+      });
+    } else {
 #pragma unroll 1
-    for (int first = team.member, slot = threadIdx.x; first < packs;) {
-      Packs<PACK> held[FILL_WAYS];
-      each_way<FILL_WAYS>(first, [&](int way, int column) {
-        each_stashed([&](auto place) { held[way].template of<place.value>() = at<place.value, PACK>(column); });
-      });
-      each_way<FILL_WAYS>(first, [&](int way, int column) {
-        each_stashed([&](auto place) {
-          stash<place.value>(slot + way * blockDim.x) = held[way].template of<place.value>();
-          prefetch_next_row<place.value>(column);
+      for (int first = team.member, cell = threadIdx.x; first < packs;) {
+        Packs<PACK> loaded[WAYS];
+        each_way<WAYS>(first, [&](int way, int column) {
+          each_loaded([&](auto slot) {
+            auto& pack = loaded[way].template of<slot.value>();
+            if (IS_CACHED<slot.value> && int(plan.caches)) {
+              pack = cached<slot.value>(cell + way * blockDim.x);
+            } else {
+              load<slot.value>(pack, column, starts);
+            }
+          });
         });
-      });
-      first += FILL_WAYS * plan.team_size, slot += FILL_WAYS * blockDim.x;
+        visit([&](auto action) { each_way<WAYS>(opaque(first), [&](int way, int column) { action(loaded[way], column, way); }); });
+        first += WAYS * plan.team_size, cell += WAYS * blockDim.x;
+      }
+#pragma unroll 1
+      for (int edge = team.member; OK_EDGES && edge < edges; edge += plan.team_size) {
+        Packs<1> single = elements_at(column_of(edge));
+        visit([&](auto action) { action(single, column_of(edge), WAYS); });
+      }
     }
   }
 
   // Calls `visit(packs, column)` for the thread's share of the row, and `rest()` after every few.
   template <class Visit, class Rest>
-  OK_METHOD void walk(Visit visit, Rest rest) const {
-#pragma unroll 1
-    for (int first = team.member, slot = threadIdx.x; first < packs;) {
-      Packs<PACK> held[WAYS];
-      each_way<WAYS>(first, [&](int way, int column) {
-        each_loaded([&](auto place) {
-          auto& pack = held[way].template of<place.value>();
-          if (IS_STASHED<place.value> && int(plan.stashes)) {
-            pack = stash<place.value>(slot + way * blockDim.x);
-          } else {
-            pack = at<place.value, PACK>(column);
-          }
-        });
-      });
-      each_way<WAYS>(first, [&](int way, int column) { visit(held[way], column); });
+  OK_METHOD void walk(Visit visit, Rest rest) {
+    each_group([&](auto group) {
+      group([&](auto& loaded, int column, int) { visit(loaded, column); });
       rest();
-      first += WAYS * plan.team_size, slot += WAYS * blockDim.x;
+    });
+  }
+
+  // The columns of a row that is held in registers. Its team has a member for each element of the head and the tail.
+  template <class OnPack, class OnEdge>
+  OK_METHOD void each_held(OnPack on_pack, OnEdge on_edge) const {
+    each_way<HELD>(team.member, on_pack);
+    if constexpr (OK_EDGES) {
+      if (team.member < edges) on_edge(column_of(team.member));
     }
-    if constexpr (PACK > 1) {
-#pragma unroll 1
-      for (int edge = team.member; edge < edges; edge += plan.team_size) {
-        const int column = edge < head ? edge : edge + packs * PACK;
-        Packs<1> held;
-        each_loaded([&](auto place) { held.template of<place.value>() = at<place.value, 1>(column); });
-        visit(held, column);
-        rest();
-      }
-    }
+  }
+
+  OK_METHOD Packs<1> elements_at(int column) const {
+    Packs<1> single;
+    each_loaded([&](auto slot) { load<slot.value>(single.template of<slot.value>(), column, starts); });
+    return single;
   }
 
  private:
+  // What a thread has of a row in registers. `single` is its element of the head or the tail, and the per-row values.
+  struct Share {
+    Packs<PACK> packs[HELD ? HELD : 1];
+    Packs<1> single;
+  };
+
   char *data[OPERANDS], *starts[OPERANDS];  // of the block, and of the current row
+  Share current = {}, next = {};
 
   OK_METHOD void move(u32 axis, u32 index) {
-    each_operand([&](auto place) { data[place.value] += index * plan.walks[place.value].grid[axis]; });
+    each_operand([&](auto slot) { data[slot.value] += index * plan.strides[slot.value].grid[axis]; });
   }
+
+  OK_METHOD int column_of(int edge) const { return edge < head ? edge : edge + packs * PACK; }
+
+  // ptxas cannot tell that this is `number`. So the first pack's arithmetic gets a branch of its own, and all the
+  // loads stay ahead of it.
+  OK_METHOD int opaque(int number) const { return number + plan.axes[0].zero; }
 
   template <int ways, class Action>
   OK_METHOD void each_way(int first, Action action) const {
 #pragma unroll
     for (int way = 0; way < ways; way++) {
       const int pack = first + way * plan.team_size;
-      if (way == 0 || pack < packs) action(way, head + pack * PACK);
+      if (pack < packs) action(way, head + pack * PACK);
     }
   }
 
   template <class Action>
   OK_FN void each_loaded(Action action) {
-    each_operand([&](auto place) {
-      if constexpr (IS_LOADED<place.value>) action(place);
+    each_operand([&](auto slot) {
+      if constexpr (IS_LOADED<slot.value>) action(slot);
     });
   }
 
   template <class Action>
-  OK_FN void each_stashed(Action action) {
-    each_operand([&](auto place) {
-      if constexpr (IS_STASHED<place.value>) action(place);
+  OK_FN void each_cached(Action action) {
+    each_operand([&](auto slot) {
+      if constexpr (IS_CACHED<slot.value>) action(slot);
     });
   }
 
-  // While a team works through one row's passes, its next row is on the way to the cache.
-  template <int place>
-  OK_METHOD void prefetch_next_row(int column) const {
-    const char* next = (char*)&at<place, PACK>(column) + plan.teams * plan.walks[place].down;
-    if (ADDS && row + plan.teams < rows) asm volatile("prefetch.global.L2 [%0];" : : "l"(next));
+  template <int slot>
+  OK_METHOD char* below(char* start, u32 count) const {
+    if constexpr (MODE<slot> != ADD) start += count * plan.strides[slot].down;
+    // Otherwise the compiler works the address out again for every access.
+    if constexpr (MODE<slot> == VECTOR) asm("" : "+l"(start));
+    return start;
   }
 
-  template <int place>
-  OK_METHOD Pack<Element<place>, PACK>& stash(int slot) const {
-    return ((Pack<Element<place>, PACK>*)(ok_shared + int(plan.walks[place].shared)))[slot];
+  template <int slot>
+  OK_METHOD Element<slot>* address(char* start, int column) const {
+    __builtin_assume(__isGlobal(start));
+    return (Element<slot>*)(start + column * (PACK == 1 ? plan.strides[slot].along : sizeof(Element<slot>)));
+  }
+
+  template <int slot, int count>
+  OK_METHOD void load(Pack<Element<slot>, count>& pack, int column, char* const* from) const {
+    const Element<slot>* first = address<slot>(from[slot], column);
+    if constexpr (IS_UNALIGNED<slot> && count > 1) {
+      load_unaligned(pack, first);
+    } else {
+      pack = *(const Pack<Element<slot>, count>*)first;
+    }
+  }
+
+  template <bool is_first>
+  OK_METHOD void load_share(Share& share, char* const* from) const {
+    const auto load_held = [&](auto& loaded, int column) {
+      each_operand([&](auto slot) {
+        constexpr int at = slot.value;
+        if constexpr (IS_HELD<at> && (is_first || IS_CACHED<at>)) load<at>(loaded.template of<at>(), column, from);
+      });
+    };
+    each_held([&](int way, int column) { load_held(share.packs[way], column); },
+              [&](int column) { load_held(share.single, column); });
+    each_operand([&](auto slot) {
+      constexpr int at = slot.value;
+      if constexpr (at < OK_READS && MODE<at> == SPLAT) load<at>(share.single.template of<at>(), 0, from);
+    });
+  }
+
+  template <int count>
+  OK_METHOD Packs<count>& with_weights(Packs<count>& loaded, int column) const {
+    each_loaded([&](auto slot) {
+      if constexpr (!IS_HELD<slot.value>) load<slot.value>(loaded.template of<slot.value>(), column, starts);
+    });
+    return loaded;
+  }
+
+  // Copies the row to shared memory, from where every pass then reads it.
+  OK_METHOD void fill_cache() const {
+    if (HELD || !OK_CACHED || !plan.caches) return;
+#pragma unroll 1
+    for (int first = team.member, cell = threadIdx.x; first < packs;) {
+      Packs<PACK> loaded[FILL_WAYS];
+      each_way<FILL_WAYS>(first, [&](int way, int column) {
+        each_cached([&](auto slot) { load<slot.value>(loaded[way].template of<slot.value>(), column, starts); });
+      });
+      each_way<FILL_WAYS>(first, [&](int way, int column) {
+        each_cached([&](auto slot) {
+          cached<slot.value>(cell + way * blockDim.x) = loaded[way].template of<slot.value>();
+          prefetch_next_row<slot.value>(column);
+        });
+      });
+      first += FILL_WAYS * plan.team_size, cell += FILL_WAYS * blockDim.x;
+    }
+  }
+
+  // A row that is too long for registers can still be on its way to the L2 cache.
+  template <int slot>
+  OK_METHOD void prefetch_next_row(int column) const {
+    const char* ahead = (char*)&at<slot, 1>(column) + plan.teams * plan.strides[slot].down;
+    if (ADDS && row + plan.teams < rows) asm volatile("prefetch.global.L2 [%0];" : : "l"(ahead));
+  }
+
+  template <int slot>
+  OK_METHOD Pack<Element<slot>, PACK>& cached(int cell) const {
+    return ((Pack<Element<slot>, PACK>*)(ok_shared + int(plan.strides[slot].shared)))[cell];
   }
 };
 

@@ -1,10 +1,14 @@
-// What a kernel is compiled for, and what a launch tells it. cuda/geometry.py writes both.
+// What a kernel is compiled for, and what a launch tells it. backends/cuda/structs.py has both.
 //
 //   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
 //   OK_PARAMS     the number of scalar params
 //   OK_PASSES     the number of passes over a row
 //   OK_PACK       elements that a thread moves at once. With 1, operands may have any strides and alignment.
-//   OK_STASHED    a bit for each operand whose row is kept in shared memory between passes, if it fits
+//   OK_CACHED     a bit for each operand whose row is kept between passes: all but the weights
+//   OK_HELD       packs of each operand that a thread keeps in registers. With 0, rows go to shared memory if they fit.
+//   OK_EDGES      whether a row may have a head or a tail outside its packs
+//   OK_UNALIGNED  a bit for each operand whose packs do not line up with the others'
+//   OK_CLUSTER    blocks in a thread block cluster, which share a row; 1 for no cluster
 //   OK_RESIDENT   blocks of 512 threads for which a processor must have registers; 0 leaves it to the compiler
 //   OK_AXES       the most axes that the grid may have
 #pragma once
@@ -21,7 +25,11 @@
 #define OK_PARAMS 0
 #define OK_PASSES 1
 #define OK_PACK 1
-#define OK_STASHED 0
+#define OK_CACHED 0
+#define OK_HELD 0
+#define OK_EDGES 0
+#define OK_UNALIGNED 0
+#define OK_CLUSTER 1
 #define OK_AXES 2
 #endif
 
@@ -46,53 +54,55 @@ namespace detail {
 
 template <class... Types>
 constexpr int COUNT = sizeof...(Types);
-constexpr int OPERANDS = COUNT<OK_OPERANDS>, PACK = OK_PACK;
-using AllPlaces = Counted<OPERANDS>::Type;
+constexpr int OPERANDS = COUNT<OK_OPERANDS>, PACK = OK_PACK, HELD = OK_HELD, CLUSTER = OK_CLUSTER;
+using AllSlots = Counted<OPERANDS>::Type;
 
-template <int place>
-using OperandAt = typename TypeAt<place, Operand<float, ABSENT>, OK_OPERANDS>::Type;
-template <int place>
-using Element = typename OperandAt<place>::Element;
-template <int place>
-constexpr Mode MODE = OperandAt<place>::mode;
-template <int place>
-constexpr bool IS_LOADED = place < OK_READS && MODE<place> == VECTOR;
-template <int place>
-constexpr bool IS_STASHED = place < 64 && (u64(OK_STASHED) >> place % 64 & 1);
+template <int slot>
+using OperandAt = typename TypeAt<slot, Operand<float, ABSENT>, OK_OPERANDS>::Type;
+template <int slot>
+using Element = typename OperandAt<slot>::Element;
+template <int slot>
+constexpr Mode MODE = OperandAt<slot>::mode;
+template <int slot>
+constexpr bool IS_LOADED = slot < OK_READS && MODE<slot> == VECTOR;
+template <int slot>
+constexpr bool IS_CACHED = slot < 64 && (u64(OK_CACHED) >> slot % 64 & 1);
+template <int slot>
+constexpr bool IS_UNALIGNED = slot < 64 && (u64(OK_UNALIGNED) >> slot % 64 & 1);
 
-template <int place>
-struct Place {
-  static constexpr int value = place;
+template <int slot>
+struct Slot {
+  static constexpr int value = slot;
 };
 
-template <class Action, int... places>
-OK_FN void each_of(Action action, Places<places...>) {
-  (action(Place<places>{}), ...);
+template <class Action, int... slots>
+OK_FN void each_of(Action action, Places<slots...>) {
+  (action(Slot<slots>{}), ...);
 }
 
-// Calls `action` for each operand, with an argument whose type holds the operand's place.
+// Calls `action` for each operand, with an argument whose type holds the operand's slot.
 template <class Action>
 OK_FN void each_operand(Action action) {
-  each_of(action, AllPlaces{});
+  each_of(action, AllSlots{});
 }
 
 // Divides a number under 2^31 with one multiplication.
 struct Divisor {
-  u32 size, magic, shift, unused;
+  u32 size, magic, shift, zero;
 
   OK_METHOD u32 divide(u32 number) const { return (__umulhi(number, magic) + number) >> shift; }
 };
 
 // An operand's strides, in bytes.
-struct Walk {
+struct Strides {
   i64 along, down;    // to the next element of a row, and to the next row
   i64 grid[OK_AXES];  // to the next block along each of the grid's axes
-  i64 shared;         // where its stash or its sums are in shared memory
+  i64 shared;         // where its cached row or its sums are in shared memory
 };
 
 // A block takes `tile_rows` rows and `chunk` elements of each. The grid's first axis runs through a row's
 // chunks, its second through the tiles, and the rest through whatever other axes the operands have.
-// Within a block indices have 32 bits; its own place in an array has 64.
+// Within a block indices have 32 bits; its offset in an array has 64.
 struct Plan {
   i64 rows, width;
   i32 tile_rows, chunk;
@@ -100,9 +110,10 @@ struct Plan {
   i32 member_shift, team_shift;  // where the two are in a thread's index
   i32 splits, stage;             // a row's chunks, and how many passes over them earlier launches have made
   i32 terms, sums_pitch;         // the most reductions in one pass; the length of a team's sums
-  i64 stashes;                   // whether the rows fit in shared memory
+  i32 full_tiles, short_rows;    // the tiles after the full ones have `short_rows` rows
+  i64 caches;                    // whether the rows are kept in shared memory
   Divisor axes[OK_AXES];
-  Walk walks[OPERANDS];
+  Strides strides[OPERANDS];
 };
 
 // What changes from call to call.
@@ -115,11 +126,11 @@ struct Call {
   double params[OK_PARAMS + 1];
 };
 
-static_assert(sizeof(Plan) == 64 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES), "as geometry.py packs it");
+static_assert(sizeof(Plan) == 72 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES), "as structs.py packs it");
 static_assert(sizeof(Call) == 8 * (OPERANDS + OK_PARAMS + 2), "as plans.py packs it");
 
 }  // namespace detail
 }  // namespace ok
 
-// The slots through which warps join their terms, and then what `Walk::shared` points at.
+// The cells through which warps join their terms, and then what `Strides::shared` points at.
 extern __shared__ __align__(16) char ok_shared[];

@@ -39,49 +39,72 @@ struct Pack<f16, 8> : PairedPack<f16, 8> {};
 template <>
 struct Pack<bf16, 8> : PairedPack<bf16, 8> {};
 
-template <int place, int count>
-struct Held {
-  Pack<Element<place>, count> pack;
+// Loads a pack that is aligned only as its elements are.
+template <class T, int count>
+OK_FN auto load_unaligned(Pack<T, count>& pack, const T* from) -> decltype(void(pack.items)) {
+#pragma unroll
+  for (int lane = 0; lane < count; lane++) pack.items[lane] = from[lane];
+}
+
+// Halves come a word at a time, and nothing outside the pack is read.
+template <class T>
+OK_FN void load_unaligned(PairedPack<T, 8>& pack, const T* from) {
+  const bool is_odd = u64(from) & 2;
+  const u32* words = (const u32*)(from + is_odd);
+  const u32 all[] = {is_odd ? u32(from[0].bits) << 16 : 0, words[0], words[1], words[2], is_odd ? from[7].bits : words[3]};
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++) pack.pairs[pair] = __funnelshift_rc(all[pair], all[pair + 1], is_odd ? 16 : 32);
+}
+
+template <int slot, int count>
+struct PackOf {
+  Pack<Element<slot>, count> pack;
 };
 
 // A pack of each operand. Those that a pass does not read cost nothing.
-template <int count, class = AllPlaces>
+template <int count, class = AllSlots>
 struct Packs;
 
-template <int count, int... places>
-struct Packs<count, Places<places...>> : Held<places, count>... {
-  template <int place>
-  OK_METHOD Pack<Element<place>, count>& of() {
-    return Held<place, count>::pack;
+template <int count, int... slots>
+struct Packs<count, Places<slots...>> : PackOf<slots, count>... {
+  template <int slot>
+  OK_METHOD Pack<Element<slot>, count>& of() {
+    return PackOf<slot, count>::pack;
   }
 };
 
-template <int... places>
-__device__ constexpr int count_loaded(Places<places...>) {
-  return (IS_LOADED<places> + ...);
+template <int... slots>
+__device__ constexpr int count_loaded(Places<slots...>) {
+  return (IS_LOADED<slots> + ...);
 }
 
-template <int... places>
-__device__ constexpr bool has_mode(Mode mode, Places<places...>) {
-  return ((MODE<places> == mode) || ...);
+template <int... slots>
+__device__ constexpr bool has_mode(Mode mode, Places<slots...>) {
+  return ((MODE<slots> == mode) || ...);
 }
 
 // The narrowest operand that varies along the row: where its packs are aligned, all are.
-template <int... places>
-__device__ constexpr int narrowest(Places<places...>) {
+template <int... slots>
+__device__ constexpr int narrowest(Places<slots...>) {
   int found = -1, size = 16;
-  ((MODE<places> == VECTOR && sizeof(Element<places>) < size ? found = places, size = sizeof(Element<places>) : 0), ...);
+  ((MODE<slots> == VECTOR && !IS_UNALIGNED<slots> && sizeof(Element<slots>) < size
+    ? found = slots, size = sizeof(Element<slots>) : 0), ...);
   return found;
 }
 
-constexpr int LOADED = count_loaded(AllPlaces{}), LEAD = narrowest(AllPlaces{});
-constexpr bool ADDS = has_mode(ADD, AllPlaces{});
+constexpr int LOADED = count_loaded(AllSlots{}), LEAD = narrowest(AllSlots{});
+constexpr bool ADDS = has_mode(ADD, AllSlots{});
 
-// Packs of each operand that a thread has in flight: as it fills the stash, and in a pass.
+// A block that adds up rows loads its weights once. Any other reads them from the cache in each pass.
+template <int slot>
+constexpr bool IS_HELD = HELD && IS_LOADED<slot> && (ADDS || IS_CACHED<slot>);
+
+// Packs of each operand that a thread has in flight: as it copies a row to shared memory, and in a pass.
 constexpr int FILL_WAYS = (PACK == 1 ? 8 : 4) / (ADDS ? 2 : 1);
-constexpr int WAYS = PACK == 1 ? 4 * (LOADED < 2 && OK_PASSES == 1) + 4
-                     : OK_PASSES > 1 && ADDS ? 1
-                     : LOADED < 2 && OK_PASSES == 1 ? 4
-                                                    : 2;
+constexpr int WAYS = HELD        ? HELD
+                     : PACK == 1 ? (LOADED < 2 && OK_PASSES == 1 ? 8 : 4)
+                     : ADDS && OK_PASSES > 1 ? 1
+                     : LOADED < 2            ? 4
+                                             : 2;
 
 }  // namespace ok::detail

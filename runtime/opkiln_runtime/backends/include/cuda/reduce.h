@@ -28,29 +28,44 @@ struct Accumulator<Sum> {
   OK_METHOD F total() const { return abs(lost) < num(INF) ? value + lost : value; }
 };
 
-template <int place, class Reducer>
-struct Slot : Accumulator<Reducer> {};
+template <int slot, class Reducer>
+struct Numbered : Accumulator<Reducer> {};
 
 // The accumulators of one pass.
 template <class Numbers, class... Reducers>
 struct Accumulators;
 
-template <int... places, class... Reducers>
-struct Accumulators<Places<places...>, Reducers...> : Slot<places, Reducers>... {
-  static constexpr int count = sizeof...(places);
+template <int... slots, class... Reducers>
+struct Accumulators<Places<slots...>, Reducers...> : Numbered<slots, Reducers>... {
+  static constexpr int count = sizeof...(slots);
   using Values = Terms<count>;
 
   OK_FN Values identity() { return {{Reducers::identity()...}}; }
   OK_FN Values join(const Values& a, const Values& b) {
-    return {{Reducers::join(a.values[places], b.values[places])...}};
+    return {{Reducers::join(a.values[slots], b.values[slots])...}};
   }
-  OK_FN Values exchange(const Values& own, int lanes) { return {{__shfl_xor_sync(~0u, own.values[places], lanes)...}}; }
-  OK_FN Values read(const F* from, i64 pitch) { return {{from[places * pitch]...}}; }
-  OK_FN void write(F* to, i64 pitch, const Values& own) { ((to[places * pitch] = own.values[places]), ...); }
+  OK_FN Values exchange(const Values& own, int lanes) { return {{__shfl_xor_sync(~0u, own.values[slots], lanes)...}}; }
+  OK_FN Values read(const F* from, i64 pitch) { return {{from[slots * pitch]...}}; }
+  OK_FN void write(F* to, i64 pitch, const Values& own) { ((to[slots * pitch] = own.values[slots]), ...); }
 
-  OK_METHOD void absorb(const Values& terms) { (Slot<places, Reducers>::absorb(terms.values[places]), ...); }
-  OK_METHOD Values total() const { return {{Slot<places, Reducers>::total()...}}; }
+  OK_METHOD void absorb(const Values& terms) { (Numbered<slots, Reducers>::absorb(terms.values[slots]), ...); }
+  OK_METHOD Values total() const { return {{Numbered<slots, Reducers>::total()...}}; }
 };
+
+// Joins the values of the lanes whose numbers differ only in the bits of `mask`, which is under `limit`.
+template <class Totals, int limit>
+OK_FN typename Totals::Values join_lanes(typename Totals::Values own, int mask) {
+#pragma unroll
+  for (int lanes = 1; lanes < limit; lanes *= 2) {
+    if (mask & lanes) own = Totals::join(own, Totals::exchange(own, lanes));
+  }
+  return own;
+}
+
+// Waits for the cluster's other blocks. What they wrote before it can be read after it.
+OK_FN void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.release;\n\tbarrier.cluster.wait.acquire;" : : : "memory");
+}
 
 // The threads that share a row. Along a row they are neighbours. Where rows lie side by side in memory,
 // neighbours take neighbouring rows instead, and a team's members are `teams` apart.
@@ -67,23 +82,21 @@ class Team {
   template <class Totals>
   OK_METHOD typename Totals::Values join(typename Totals::Values own) {
     const int members = plan.team_size - 1 << plan.member_shift;  // the bits that tell them apart
-#pragma unroll
-    for (int lanes = 1; lanes < 32; lanes *= 2) {
-      if (members & lanes) own = Totals::join(own, Totals::exchange(own, lanes));
-    }
+    own = (members & 31) == 31 ? join_lanes<Totals, 32>(own, 31) : join_lanes<Totals, 32>(own, members);
     if (members < 32) return own;
 
-    // Two sets of slots take turns, which spares a second barrier.
-    const int shift = plan.member_shift ? 0 : 5, pitch = blockDim.x >> shift;
-    F* slots = (F*)ok_shared + (turn ^= 1) * plan.terms * pitch;
-    if (!(threadIdx.x & (1 << shift) - 1)) Totals::write(slots + (threadIdx.x >> shift), pitch, own);
+    // Two sets of cells take turns, which spares a second barrier.
+    const int shift = is_across() ? 0 : 5, pitch = blockDim.x >> shift;
+    F* cells = (F*)ok_shared + (turn ^= 1) * plan.terms * pitch;
+    if (!(threadIdx.x & (1 << shift) - 1)) Totals::write(cells + (threadIdx.x >> shift), pitch, own);
     __syncthreads();
     const int warps = (members & ~31) >> shift, step = warps & -warps;
-    slots += threadIdx.x >> shift & ~warps;
+    cells += threadIdx.x >> shift & ~warps;
+    if (!is_across()) return join_lanes<Totals, 16>(Totals::read(cells + (threadIdx.x & warps), pitch), warps);
     own = Totals::identity();
 #pragma unroll 1
-    for (int slot = 0; slot < warps; slot += 2 * step) {
-      own = Totals::join(own, Totals::join(Totals::read(slots + slot, pitch), Totals::read(slots + slot + step, pitch)));
+    for (int cell = 0; cell < warps; cell += 2 * step) {
+      own = Totals::join(own, Totals::join(Totals::read(cells + cell, pitch), Totals::read(cells + cell + step, pitch)));
     }
     return own;
   }
@@ -91,6 +104,8 @@ class Team {
  private:
   const Plan& plan;
   int turn = 0;
+
+  OK_METHOD bool is_across() const { return plan.member_shift; }
 };
 
 }  // namespace ok::detail

@@ -1,43 +1,47 @@
-// The first stage of a result that is summed over rows, such as a weight's gradient. Each team adds its rows
-// to sums of its own in shared memory; at the end the block adds up its teams and writes one row.
+// The first stage of a result that is summed over rows, such as a weight's gradient. Each team adds its rows to
+// sums of its own: in registers if the row is held there, and otherwise in shared memory. At the end the block adds
+// up its teams and writes one row.
 #pragma once
 
 #include "cuda/cursor.h"
 
 namespace ok::detail {
 
-template <int place>
+template <int slot>
 class ColumnSums {
  public:
-  OK_METHOD explicit ColumnSums(const Cursor& cursor)
-      : cursor(cursor), sums((F*)(ok_shared + int(cursor.plan.walks[place].shared))), pitch(cursor.plan.sums_pitch) {}
-
-  OK_METHOD void clear() const {
+  OK_METHOD void clear(const Cursor& cursor) {
+    if (HELD) return;
 #pragma unroll 1
-    for (int slot = threadIdx.x; slot < cursor.plan.teams * pitch; slot += blockDim.x) sums[slot] = 0;
+    for (int cell = threadIdx.x; cell < cursor.plan.teams * cursor.plan.sums_pitch; cell += blockDim.x) cells(cursor)[cell] = 0;
   }
 
   template <int count>
-  OK_METHOD void add(int column, const F (&values)[count]) const {
-    constexpr int length = count < RUN ? count : RUN;
+  OK_METHOD void add(const Cursor& cursor, int column, int way, const F (&values)[count]) {
+    if constexpr (HELD) {
 #pragma unroll
-    for (int first = 0; first < count; first += length) {
-      const int slot = count == 1 ? slot_of(column) : slot_of(first) + u32(column) / PACK * RUN;
-      auto& stored = *(Pack<F, length>*)(sums + cursor.team.number * pitch + slot);
-      auto run = stored;
-#pragma unroll
-      for (int lane = 0; lane < length; lane++) run.items[lane] += values[first + lane];
-      stored = run;
+      for (int lane = 0; lane < count; lane++) held[way][lane] += values[lane];
+    } else {
+      to_shared<count>(cursor, column, values);
     }
   }
 
-  OK_METHOD void write() const {
+  // Hands the sums in registers to the rest of the block. The cursor must be live.
+  OK_METHOD void share(const Cursor& cursor) const {
+    if constexpr (HELD) {
+      cursor.each_held([&](int way, int column) { to_shared<PACK>(cursor, column, held[way]); },
+                       [&](int column) { to_shared<1>(cursor, column, held[HELD]); });
+    }
+  }
+
+  OK_METHOD void write(const Cursor& cursor) const {
+    const Plan& plan = cursor.plan;
 #pragma unroll 1
     for (int column = threadIdx.x; column < cursor.columns; column += blockDim.x) {
       Accumulator<Sum> sum;
 #pragma unroll 1
-      for (int team = 0; team < cursor.plan.teams; team++) sum.absorb(sums[team * pitch + slot_of(column)]);
-      *(F*)((char*)cursor.template start<place>() + column * cursor.plan.walks[place].along) = sum.total();
+      for (int team = 0; team < plan.teams; team++) sum.absorb(cells(cursor)[team * plan.sums_pitch + cell_of(cursor, column)]);
+      *(F*)((char*)cursor.template start<slot>() + column * plan.strides[slot].along) = sum.total();
     }
   }
 
@@ -45,21 +49,49 @@ class ColumnSums {
   // A pack's sums lie in runs of 16 bytes, with neighbouring packs' runs side by side: no bank conflicts.
   static constexpr int RUN = PACK * sizeof(F) < 16 ? PACK : 16 / sizeof(F);
 
-  const Cursor& cursor;
-  F* const sums;
-  const int pitch;
+  F held[HELD + 1][PACK] = {};
 
-  OK_METHOD int slot_of(u32 column) const {
-    return column % PACK / RUN * (u32(pitch) / (PACK / RUN)) + column / PACK * RUN + column % RUN;
+  OK_FN F* cells(const Cursor& cursor) { return (F*)(ok_shared + int(cursor.plan.strides[slot].shared)); }
+
+  // A head counts as the end of a whole pack.
+  OK_FN int cell_of(const Cursor& cursor, int column, int lane = -1) {
+    const u32 shifted = column + u32(-cursor.head) % PACK, within = lane < 0 ? shifted % PACK : lane;
+    return within / RUN * (u32(cursor.plan.sums_pitch) / (PACK / RUN)) + shifted / PACK * RUN + within % RUN;
+  }
+
+  template <int count>
+  OK_FN void to_shared(const Cursor& cursor, int column, const F* values) {
+    constexpr int length = count < RUN ? count : RUN;
+    F* const own = cells(cursor) + cursor.team.number * cursor.plan.sums_pitch;
+#pragma unroll
+    for (int first = 0; first < count; first += length) {
+      auto& stored = *(Pack<F, length>*)(own + cell_of(cursor, column, count == 1 ? -1 : first));
+      Pack<F, length> run;
+      if (!HELD) run = stored;
+#pragma unroll
+      for (int lane = 0; lane < length; lane++) run.items[lane] = HELD ? values[first + lane] : run.items[lane] + values[first + lane];
+      stored = run;
+    }
   }
 };
 
-// Calls `action` on the sums of each such result.
-template <class Action>
-OK_FN void each_column_sums(const Cursor& cursor, Action action) {
-  each_operand([&](auto place) {
-    if constexpr (MODE<place.value> == ADD) action(ColumnSums<place.value>(cursor));
-  });
-}
+// The sums of all such results. Those of other operands cost nothing.
+template <class = AllSlots>
+struct AllSums;
+
+template <int... slots>
+struct AllSums<Places<slots...>> : ColumnSums<slots>... {
+  template <class Action>
+  OK_METHOD void each(Action action) {
+    each_operand([&](auto slot) {
+      if constexpr (MODE<slot.value> == ADD) action(of<slot.value>());
+    });
+  }
+
+  template <int slot>
+  OK_METHOD ColumnSums<slot>& of() {
+    return *this;
+  }
+};
 
 }  // namespace ok::detail
