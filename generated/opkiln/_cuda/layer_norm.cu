@@ -17,15 +17,53 @@ namespace ok {
 OK_KERNEL run(Row& row) {
   const F width_ = row.width();
   const F eps_ = row.param<0>();
-  const Exact t1 = exact_num(1.0);
-  const Exact t2 = exact_num(0.0);
-  const F t3 = where(where(width_ == num(1.0), t1, t2) != t2, num(INF), eps_);
+  const F t1 = where(width_ == num(1.0), num(INF), eps_);
   const auto pass1 = row.reduce<Sum>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
   });
-  const F t4 = pass1[0];
-  const F t5 = div(t4, width_);
+  const F t2 = pass1[0];
+  const F t3 = div(t2, width_);
+  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F d_ = x_ - t3;
+    return terms(d_, d_ * d_);
+  });
+  const F t4 = pass2[0];
+  const F t5 = pass2[1];
+  const F residue_ = div(t4, width_);
+  const F variance_ = fma(-residue_, residue_, div(t5, width_));
+  const F t6 = where(variance_ < num(0.0), num(0.0), variance_);
+  const F scale_ = rsqrt(t6 + t1);
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F weight_ = at.load<1>();
+    const F bias_ = at.load<2>();
+    const F d_ = x_ - t3;
+    at.store<3>(fma((d_ - residue_) * scale_, weight_, bias_));
+  });
+  row.store<4>(t4);
+  row.store<5>(t5);
+  row.store<6>(t2);
+}
+#endif
+
+#ifdef OK_ENTRY_backward
+// Operands: 0 x, 1 weight, 2 bias, 3 grad, 4 dx, 5 dweight, 6 dbias.
+OK_KERNEL run(Row& row) {
+  const F width_ = row.width();
+  const F eps_ = row.param<0>();
+  const F t1 = where(width_ == num(1.0), num(INF), eps_);
+  const F t2 = div(num(1.0), width_);
+  const auto pass1 = row.reduce<Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F weight_ = at.load<1>();
+    const F grad_ = at.load<3>();
+    return terms(x_, weight_ * grad_);
+  });
+  const F t3 = pass1[0];
+  const F t4 = pass1[1];
+  const F t5 = div(t3, width_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
     const F d_ = x_ - t5;
@@ -35,71 +73,29 @@ OK_KERNEL run(Row& row) {
   const F t7 = pass2[1];
   const F residue_ = div(t6, width_);
   const F variance_ = fma(-residue_, residue_, div(t7, width_));
-  const F t8 = where(where(variance_ < num(0.0), t1, t2) != t2, num(0.0), variance_);
-  const F scale_ = rsqrt(t8 + t3);
-  row.map([&](At& at) {
-    const F x_ = at.load<0>();
-    const F weight_ = at.load<1>();
-    const F bias_ = at.load<2>();
-    const F d_ = x_ - t5;
-    at.store<3>(fma((d_ - residue_) * scale_, weight_, bias_));
-  });
-  row.store<4>(t6);
-  row.store<5>(t7);
-  row.store<6>(t4);
-}
-#endif
-
-#ifdef OK_ENTRY_backward
-// Operands: 0 x, 1 weight, 2 bias, 3 grad, 4 dx, 5 dweight, 6 dbias.
-OK_KERNEL run(Row& row) {
-  const F width_ = row.width();
-  const F eps_ = row.param<0>();
-  const Exact t1 = exact_num(1.0);
-  const Exact t2 = exact_num(0.0);
-  const F t3 = where(where(width_ == num(1.0), t1, t2) != t2, num(INF), eps_);
-  const F t4 = div(num(1.0), width_);
-  const auto pass1 = row.reduce<Sum, Sum>([&](At& at) {
-    const F x_ = at.load<0>();
-    const F weight_ = at.load<1>();
-    const F grad_ = at.load<3>();
-    return terms(x_, weight_ * grad_);
-  });
-  const F t5 = pass1[0];
-  const F t6 = pass1[1];
-  const F t7 = div(t5, width_);
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
-    const F x_ = at.load<0>();
-    const F d_ = x_ - t7;
-    return terms(d_, d_ * d_);
-  });
-  const F t8 = pass2[0];
-  const F t9 = pass2[1];
-  const F residue_ = div(t8, width_);
-  const F variance_ = fma(-residue_, residue_, div(t9, width_));
-  const B t10 = where(variance_ < num(0.0), t1, t2) != t2;
-  const F scale_ = rsqrt(where(t10, num(0.0), variance_) + t3);
-  const F t11 = -scale_;
-  const F t12 = num(-0.5) * scale_ * scale_ * scale_;
-  const F t13 = (residue_ + residue_) * t12;
-  const F t14 = t4 * t12;
+  const B t8 = variance_ < num(0.0);
+  const F scale_ = rsqrt(where(t8, num(0.0), variance_) + t1);
+  const F t9 = -scale_;
+  const F t10 = num(-0.5) * scale_ * scale_ * scale_;
+  const F t11 = (residue_ + residue_) * t10;
+  const F t12 = t2 * t10;
   const auto pass3 = row.reduce<Sum>([&](At& at) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
-    const F d_ = x_ - t7;
+    const F d_ = x_ - t5;
     return terms((d_ - residue_) * weight_ * grad_);
   });
-  const F t15 = pass3[0];
-  const F t16 = fma(t11, t6, where(t10, num(0.0), -(t13 * t15)));
-  const F t17 = t4 * t16;
-  const F t18 = t14 * t15;
+  const F t13 = pass3[0];
+  const F t14 = fma(t9, t4, where(t8, num(0.0), -(t11 * t13)));
+  const F t15 = t2 * t14;
+  const F t16 = t12 * t13;
   row.map([&](At& at) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t7;
-    at.store<4>(fma(scale_ * weight_, grad_, t17) + where(t10, num(0.0), (d_ + d_) * t18));
+    const F d_ = x_ - t5;
+    at.store<4>(fma(scale_ * weight_, grad_, t15) + where(t8, num(0.0), (d_ + d_) * t16));
     at.store<5>((d_ - residue_) * scale_ * grad_);
     at.store<6>(grad_);
   });
@@ -116,35 +112,33 @@ OK_KERNEL run(Row& row) {
   const F t3 = row.load<6>();
   const F residue_ = div(t1, width_);
   const F variance_ = fma(-residue_, residue_, div(t2, width_));
-  const Exact t4 = exact_num(1.0);
-  const Exact t5 = exact_num(0.0);
-  const B t6 = where(variance_ < num(0.0), t4, t5) != t5;
-  const F t7 = where(where(width_ == num(1.0), t4, t5) != t5, num(INF), eps_);
-  const F scale_ = rsqrt(where(t6, num(0.0), variance_) + t7);
-  const F t8 = div(num(1.0), width_);
-  const F t9 = -scale_;
-  const F t10 = num(-0.5) * scale_ * scale_ * scale_;
-  const F t11 = (residue_ + residue_) * t10;
-  const F t12 = div(t3, width_);
-  const F t13 = t8 * t10;
+  const B t4 = variance_ < num(0.0);
+  const F t5 = where(t4, num(0.0), variance_) + where(width_ == num(1.0), num(INF), eps_);
+  const F scale_ = rsqrt(t5);
+  const F t6 = div(num(1.0), width_);
+  const F t7 = -scale_;
+  const F t8 = num(-0.5) * scale_ * scale_ * scale_;
+  const F t9 = (residue_ + residue_) * t8;
+  const F t10 = div(t3, width_);
+  const F t11 = t6 * t8;
   const auto pass1 = row.reduce<Sum, Sum>([&](At& at) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t12;
+    const F d_ = x_ - t10;
     return terms(weight_ * grad_, (d_ - residue_) * weight_ * grad_);
   });
-  const F t14 = pass1[0];
-  const F t15 = pass1[1];
-  const F t16 = fma(t9, t14, where(t6, num(0.0), -(t11 * t15)));
-  const F t17 = t8 * t16;
-  const F t18 = t13 * t15;
+  const F t12 = pass1[0];
+  const F t13 = pass1[1];
+  const F t14 = fma(t7, t12, where(t4, num(0.0), -(t9 * t13)));
+  const F t15 = t6 * t14;
+  const F t16 = t11 * t13;
   row.map([&](At& at) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t12;
-    at.store<7>(fma(scale_ * weight_, grad_, t17) + where(t6, num(0.0), (d_ + d_) * t18));
+    const F d_ = x_ - t10;
+    at.store<7>(fma(scale_ * weight_, grad_, t15) + where(t4, num(0.0), (d_ + d_) * t16));
     at.store<8>((d_ - residue_) * scale_ * grad_);
     at.store<9>(grad_);
   });

@@ -108,35 +108,32 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     d = x - _1
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
-    _2 = _call.exact(1.0)
-    _3 = _call.exact(0.0)
-    _4 = _ops.where(variance < 0.0, _2, _3) != _3
-    _5 = ~_4
-    _6 = (_ops.abs(d - residue) == _rt.INF) & (weight == 0.0)
-    _7 = _5 & ~_6
-    _8 = _call.max(_ops.where(_7, _call.number(1.0), 0.0))
-    _9 = _ops.where((_8 > 0.0) | _5, x, _call.detached(x))
-    _10 = _9 - _1
-    _11 = _call.detached(_10)
-    _12 = _ops.where(_4, _11, _10)
-    _13 = _call.sum(_10) / width
-    _14 = _call.detached(_13)
-    _15 = _ops.where(_4, _14, _13)
-    _16 = _ops.where(_4, 0.0, _call.sum(_12 * _12) / width - _15 * _15)
-    _17 = _ops.where(_ops.where(width == 1.0, _2, _3) != _3, _rt.INF, eps)
-    _18 = _ops.rsqrt(_16 + _17)
-    _19 = _ops.where(_4, _call.detached(_18), _18)
-    _20 = 1.0 / width
-    _21 = -0.5 * _19 * _19 * _19
-    _22 = (_15 + _15) * _ops.where(_4, _call.detached(_21), _21)
-    _23 = _ops.where(_7, _10, _11) - _ops.where(_7, _13, _14)
-    _24 = _ops.where(_4, _call.detached(weight), weight)
-    _25 = _ops.where(_6, 0.0, _23) * _24 * _ops.where(_4, _call.detached(grad), grad)
-    _26 = _call.sum(_25)
-    _27 = _ops.where(_4, 0.0, -(_22 * _26)) - _19 * _call.sum(weight * grad)
-    _28 = _20 * _21
-    _29 = _ops.where(_4, _call.detached(_28), _28) * _26
-    return _19 * weight * grad + _20 * _27 + _ops.where(_4, 0.0, (_12 + _12) * _29)
+    _2 = variance < 0.0
+    _3 = ~_2
+    _4 = (_ops.abs(d - residue) == _rt.INF) & (weight == 0.0)
+    _5 = _3 & ~_4
+    _6 = _call.max(_ops.where(_5, _call.number(1.0), 0.0))
+    _7 = _ops.where((_6 > 0.0) | _3, x, _call.detached(x))
+    _8 = _7 - _1
+    _9 = _call.detached(_8)
+    _10 = _ops.where(_2, _9, _8)
+    _11 = _call.sum(_8) / width
+    _12 = _call.detached(_11)
+    _13 = _ops.where(_2, _12, _11)
+    _14 = _ops.where(_2, 0.0, _call.sum(_10 * _10) / width - _13 * _13)
+    _15 = _ops.rsqrt(_14 + _ops.where(width == 1.0, _rt.INF, eps))
+    _16 = _ops.where(_2, _call.detached(_15), _15)
+    _17 = 1.0 / width
+    _18 = -0.5 * _16 * _16 * _16
+    _19 = (_13 + _13) * _ops.where(_2, _call.detached(_18), _18)
+    _20 = _ops.where(_5, _8, _9) - _ops.where(_5, _11, _12)
+    _21 = _ops.where(_2, _call.detached(weight), weight)
+    _22 = _ops.where(_4, 0.0, _20) * _21 * _ops.where(_2, _call.detached(grad), grad)
+    _23 = _call.sum(_22)
+    _24 = _ops.where(_2, 0.0, -(_19 * _23)) - _16 * _call.sum(weight * grad)
+    _25 = _17 * _18
+    _26 = _ops.where(_2, _call.detached(_25), _25) * _23
+    return _16 * weight * grad + _17 * _24 + _ops.where(_2, 0.0, (_10 + _10) * _26)
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -148,16 +145,13 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
     d = x - _call.detached(_call.sum(x) / width)
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
-    _1 = _call.exact(1.0)
-    _2 = _call.exact(0.0)
-    _3 = _ops.where(variance < 0.0, _1, _2) != _2
-    _4 = _ops.where(_3, _call.detached(d), d)
-    _5 = _ops.where(_3, _call.detached(residue), residue)
-    _6 = _ops.where(_3, 0.0, _call.sum(_4 * _4) / width - _5 * _5)
-    _7 = _ops.where(_ops.where(width == 1.0, _1, _2) != _2, _rt.INF, eps)
-    _8 = _ops.rsqrt(_6 + _7)
-    _9 = (d - residue) * _ops.where(_3, _call.detached(_8), _8)
-    return _9 * grad
+    _1 = variance < 0.0
+    _2 = _ops.where(_1, _call.detached(d), d)
+    _3 = _ops.where(_1, _call.detached(residue), residue)
+    _4 = _ops.where(_1, 0.0, _call.sum(_2 * _2) / width - _3 * _3)
+    _5 = _ops.rsqrt(_4 + _ops.where(width == 1.0, _rt.INF, eps))
+    _6 = (d - residue) * _ops.where(_1, _call.detached(_5), _5)
+    return _6 * grad
 
 
 def _gradient_of_bias(_call: _rt.Recomputation) -> _rt.Dynamic:

@@ -99,25 +99,22 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     d = x - _1
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
-    _2 = _call.exact(1.0)
-    _3 = _call.exact(0.0)
-    _4 = _ops.where(variance < 0.0, _2, _3) != _3
-    _5 = _ops.where(_4, _call.detached(x), x) - _1
-    _6 = _call.sum(_5) / width
-    _7 = _ops.where(_4, 0.0, _call.sum(_5 * _5) / width - _6 * _6)
-    _8 = _ops.where(_ops.where(width == 1.0, _2, _3) != _3, _rt.INF, eps)
-    _9 = _ops.rsqrt(_7 + _8)
-    _10 = _ops.where(_4, _call.detached(_9), _9)
-    _11 = 1.0 / width
-    _12 = -0.5 * _10 * _10 * _10
-    _13 = (_6 + _6) * _ops.where(_4, _call.detached(_12), _12)
-    _14 = _ops.where(_4, _call.detached(weight), weight)
-    _15 = (_5 - _6) * _14 * _ops.where(_4, _call.detached(grad), grad)
-    _16 = _call.sum(_15)
-    _17 = _ops.where(_4, 0.0, -(_13 * _16)) - _10 * _call.sum(weight * grad)
-    _18 = _11 * _12
-    _19 = _ops.where(_4, _call.detached(_18), _18) * _16
-    return _10 * weight * grad + _11 * _17 + _ops.where(_4, 0.0, (_5 + _5) * _19)
+    _2 = variance < 0.0
+    _3 = _ops.where(_2, _call.detached(x), x) - _1
+    _4 = _call.sum(_3) / width
+    _5 = _ops.where(_2, 0.0, _call.sum(_3 * _3) / width - _4 * _4)
+    _6 = _ops.rsqrt(_5 + _ops.where(width == 1.0, _rt.INF, eps))
+    _7 = _ops.where(_2, _call.detached(_6), _6)
+    _8 = 1.0 / width
+    _9 = -0.5 * _7 * _7 * _7
+    _10 = (_4 + _4) * _ops.where(_2, _call.detached(_9), _9)
+    _11 = _ops.where(_2, _call.detached(weight), weight)
+    _12 = (_3 - _4) * _11 * _ops.where(_2, _call.detached(grad), grad)
+    _13 = _call.sum(_12)
+    _14 = _ops.where(_2, 0.0, -(_10 * _13)) - _7 * _call.sum(weight * grad)
+    _15 = _8 * _9
+    _16 = _ops.where(_2, _call.detached(_15), _15) * _13
+    return _7 * weight * grad + _8 * _14 + _ops.where(_2, 0.0, (_3 + _3) * _16)
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -129,16 +126,13 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
     d = x - _call.detached(_call.sum(x) / width)
     residue = _call.sum(d) / width
     variance = _call.sum(d * d) / width - residue * residue
-    _1 = _call.exact(1.0)
-    _2 = _call.exact(0.0)
-    _3 = _ops.where(variance < 0.0, _1, _2) != _2
-    _4 = _ops.where(_3, _call.detached(d), d)
-    _5 = _ops.where(_3, _call.detached(residue), residue)
-    _6 = _ops.where(_3, 0.0, _call.sum(_4 * _4) / width - _5 * _5)
-    _7 = _ops.where(_ops.where(width == 1.0, _1, _2) != _2, _rt.INF, eps)
-    _8 = _ops.rsqrt(_6 + _7)
-    _9 = (d - residue) * _ops.where(_3, _call.detached(_8), _8)
-    return _9 * grad
+    _1 = variance < 0.0
+    _2 = _ops.where(_1, _call.detached(d), d)
+    _3 = _ops.where(_1, _call.detached(residue), residue)
+    _4 = _ops.where(_1, 0.0, _call.sum(_2 * _2) / width - _3 * _3)
+    _5 = _ops.rsqrt(_4 + _ops.where(width == 1.0, _rt.INF, eps))
+    _6 = (d - residue) * _ops.where(_1, _call.detached(_5), _5)
+    return _6 * grad
 
 
 def _gradient_of_bias(_call: _rt.Recomputation) -> _rt.Dynamic:

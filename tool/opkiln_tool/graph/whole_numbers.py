@@ -6,7 +6,7 @@ float32 holds whole numbers only up to 2^24. So where one is compared or stored,
 import math
 
 from ..schema.model import ResultDType
-from .nodes import KEEP_WHOLE, WIDTH, DType, Node, make, position, reduction, remake, walk, where
+from .nodes import KEEP_WHOLE, ONE, WIDTH, ZERO, DType, Node, make, position, reduction, remake, walk, where
 from .opcodes import Opcode
 
 _COUNTS = (Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE)
@@ -36,6 +36,8 @@ def exact(value: Node) -> Node:
 
 
 def compare(op: Opcode, a: Node, b: Node) -> Node:
+    if op == Opcode.NE and b is ZERO and a.op == Opcode.WHERE and a.args[1:] == (ONE, ZERO):
+        return a.args[0]  # a condition that was passed as a number
     if not (a.dtype is b.dtype is DType.WHOLE and any(node.op in _COUNTS for node in walk([a, b]))):
         return make(op, a, b)
     if op in (Opcode.EQ, Opcode.NE) and position(WIDTH) in (a, b) and Opcode.INDEX in (a.op, b.op):
