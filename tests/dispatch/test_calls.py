@@ -129,7 +129,11 @@ def read_only():
         (lambda: ok.cross_entropy(X, [1, 9, -100]), ValueError, "or be ignored, got 9"),
         (lambda: ok.softmax(X, 2), ValueError, "softmax: axis must be from -2 to 1 for shape (3, 8), got 2"),
         (lambda: ok.softmax(X, 1.0), TypeError, "softmax: axis must be an integer, got 1.0"),
-        (lambda: ok.softmax(X, None), TypeError, "softmax: axis must be an integer, got None"),
+        (
+            lambda: ok.softmax(X, None),
+            TypeError,
+            "softmax: axis must be an integer or a tuple of them, got None",
+        ),
         (lambda: ok.softmax(X, dtype=int), TypeError, "softmax: dtype must be float16"),
         (lambda: ok.sum(X, (0, -2)), ValueError, "sum: axis must name each axis once"),
         (lambda: ok.relu_backward(X, X[0]), ValueError, "relu: grad must have shape (3, 8)"),

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opkiln as ok
 from devices import FLOATS, host
+from op_arguments import arguments
 from opkiln_tool.schema import load
 
 OPS = load.builtin().ops
@@ -30,16 +31,16 @@ def f32(device, values):
     return device.put(values, np.float32)
 
 
-def arguments(device, op, shape, fill):
-    made = {"index": np.zeros(shape[0], np.int64), "plain": np.full(shape, fill, np.float32)}
-    return [device.put(made.get(item.kind, np.ones(shape[1], np.float32))) for item in op.inputs]
+def unreduced(op):
+    return {"reduction": "none"} if op.loss else {"axis": -1} if op.axis == "any" else {}
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_nan_comes_out_as_nan(device, name):
     op = OPS[name]
-    options = {"reduction": "none"} if op.loss else {"axis": -1} if op.axis == "any" else {}
-    results = getattr(ok, name)(*arguments(device, op, (3, 5), nan), **options)
+    inputs, keywords = arguments(op)
+    inputs = [x * nan if item.kind == "plain" else x for item, x in zip(op.inputs, inputs, strict=True)]
+    results = getattr(ok, name)(*map(device.put, inputs), **keywords, **unreduced(op))
     assert all(np.isnan(host(y)).all() for y in (results if op.outputs else [results]))
 
 
@@ -121,10 +122,10 @@ def test_grad_must_have_the_shape_of_the_result(device, name, shape):
 @pytest.mark.parametrize("name", OPS)
 def test_empty_input_gives_an_empty_result_and_zero_weight_gradients(device, name):
     op = OPS[name]
-    inputs = arguments(device, op, (0, 5), 1)
-    options = {"reduction": "none"} if op.loss else {"axis": -1} if op.axis == "any" else {}
+    inputs, keywords = arguments(op, (0, 6))
+    inputs, options = [*map(device.put, inputs)], keywords | unreduced(op)
     results = getattr(ok, name)(*inputs, **options)
-    assert all(y.shape in ((0, 5), (0,)) for y in (results if op.outputs else [results]))
+    assert all(y.shape in ((0, 6), (0, 3), (0,)) for y in (results if op.outputs else [results]))
     floats = [array for array in inputs if array.dtype.kind == "f"]
     found = getattr(ok, f"{name}_backward")(*inputs, results, **options)
     for array, gradient in zip(floats, found if len(floats) > 1 else [found], strict=True):

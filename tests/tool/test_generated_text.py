@@ -165,7 +165,7 @@ def test_a_file_name_cannot_leave_its_comment(tmp_path):
     path.write_text(json.dumps(schema({"f": {"formula": "x"}})))
     for text in generate(path).files.values():
         assert re.fullmatch(
-            r"(#|//) schema=[\w%.#/-]+ schema_version=1 generator_version=1", text.split("\n")[1]
+            r"(#|//) schema=[\w%.#/-]+ schema_version=1 generator_version=2", text.split("\n")[1]
         )
 
 

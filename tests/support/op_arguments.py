@@ -1,0 +1,40 @@
+"""Valid arguments for any op of a schema, for the tests that run over all of them. It needs NumPy alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+POSITIVE = {"log", "log1p", "log2", "log10", "xlogy", "pow", "rsqrt", "sqrt", "div", "lgamma", "digamma"}
+# What brings any number into an op's domain, away from its poles.
+INTO_DOMAIN = {
+    **dict.fromkeys(POSITIVE, lambda x: np.abs(x) + 0.5),
+    **dict.fromkeys(["asin", "acos", "atanh", "tan"], lambda x: np.sin(x) * 0.9),
+    "acosh": lambda x: np.abs(x) + 1.5,
+}
+# The backward requires a seed, and so does a test that calls an op twice.
+KEYWORDS = {"dropout": {"seed": 7}, "group_norm": {"groups": 2}}
+
+
+class Arguments(NamedTuple):
+    inputs: list[np.ndarray]  # one for each of the op's, the optional ones too
+    keywords: dict  # those that its forward or its backward requires
+
+
+def input_shape(op, item, shape):
+    if op.name == "rope" and item.kind == "weight":
+        return (shape[-1] // 2,)
+    by_kind = {"plain": shape, "weight": shape[-1:], "channel": shape[1:2]}
+    return by_kind.get(item.kind, shape[:-1])
+
+
+def arguments(op, shape=(3, 6), dtype=np.float32, seed=0):
+    """`op` is the schema's entry, and `shape` that of its plain inputs. Axes 1 and -1 need even lengths."""
+    rng, inputs = np.random.default_rng(seed), []
+    for item in op.inputs:
+        own = input_shape(op, item, shape)
+        if item.kind == "index":
+            inputs.append(rng.integers(shape[-1], size=own))
+        else:
+            values = 2 * rng.standard_normal(own)
+            inputs.append(np.asarray(INTO_DOMAIN.get(op.name, np.asarray)(values)).astype(dtype))
+    return Arguments(inputs, dict(KEYWORDS.get(op.name, {})))
