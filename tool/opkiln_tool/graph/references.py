@@ -58,4 +58,4 @@ def log_ndtr(m: Any, x: Any) -> tuple[Any, ...]:
 def round_to_bits(m: Any, x: Any, step: Any, smallest: Any) -> Any:
     power = m.pow(m.cast(2), m.floor(m.div(m.log(abs(x)), m.log(m.cast(2)))))
     unit = m.where(abs(x) > smallest, power, smallest) * step
-    return m.round(m.div(x, unit)) * unit
+    return m.rint(m.div(x, unit)) * unit

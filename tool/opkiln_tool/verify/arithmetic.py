@@ -34,8 +34,8 @@ class Arithmetic:
     def cast(self, values: Array) -> Array:
         raise NotImplementedError
 
-    def rounded(self, values: Array) -> Array:
-        """The result of one step."""
+    def rounded(self, values: Array, roundings: int = 1) -> Array:
+        """The result of one step, which a kernel takes with the error of so many roundings."""
         return values
 
     def where(self, condition: Array, taken: Array, otherwise: Array) -> Array:
@@ -82,14 +82,14 @@ class Machine(Arithmetic):
         return self.cast(list(map(function, numbers.ravel().tolist()))).reshape(numbers.shape)
 
 
-class Shaken(Machine):
+class Perturbed(Machine):
     """float64 with every step a few ULP off. Where that moves a result far, the formula has cancelled."""
 
     def __init__(self) -> None:
         super().__init__(np.float64)
         self._random = np.random.default_rng(0)
 
-    def rounded(self, values: Array) -> Array:
+    def rounded(self, values: Array, roundings: int = 1) -> Array:
         return values * (1 + 2.0**-52 * self._random.integers(-8, 9, np.shape(values), np.int8))
 
 

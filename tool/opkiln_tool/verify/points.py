@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph.primitives import PRIMITIVES
-from .arithmetic import Arithmetic, Array, Machine, Shaken, precise
+from .arithmetic import Arithmetic, Array, Machine, Perturbed, precise
 from .measure import HELD_UP_TO, DType, Finding, arithmetic_of, assignments, distance, spacing, stored, ulp
 from .running import Runner
 from .subjects import Subject
@@ -60,7 +60,7 @@ class Points:
 
         self._high, self._low, self._unchecked = self._evaluate(Machine(np.float64), everything)
         self._slack = self._moved(Machine(np.float64), everything)
-        doubt = abs(self._evaluate(Shaken(), everything)[0] - self._high) / self._units(self._high)
+        doubt = abs(self._evaluate(Perturbed(), everything)[0] - self._high) / self._units(self._high)
         doubt = np.where(np.isnan(doubt), np.inf, doubt).max(0) * (2.0**-29 if wide.itemsize == 8 else 1)
         self._doubtful = (doubt > 0.01) & ~np.isnan(inputs).any(0)
         self._settled = np.zeros(len(everything), bool)

@@ -1,18 +1,29 @@
 """A formula's values and gradients in any arithmetic, from the primitives' references alone."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
 
-from ..graph.derive import LIVE, Flow, apply_written
-from ..graph.nodes import COMPARISONS, REDUCTIONS, Level, Node, walk
+from ..graph.derive import Flow, apply_written, live_leaf
+from ..graph.movement import Window, source_length
+from ..graph.nodes import COMPARISONS, MOVEMENTS, REDUCTIONS, WIDTH, DType, Node, walk
+from ..graph.opcodes import Opcode
 from ..graph.primitives import PRIMITIVES
 from .arithmetic import Arithmetic, Array
+from .draws import draws
+from .lengths import Lengths
 
-_ROUND_NOTHING = {"neg", "abs", "sign", "floor", "round", "stop_gradient", "minimum", "maximum", "clip"}
-_ROUND_NOTHING |= {"floor_divide"}
-_LOGIC = {"and": np.logical_and, "or": np.logical_or, "not": np.logical_not}
+# Steps whose results jump, as a condition's does.
+JUMPS = {Opcode.SIGN, Opcode.FLOOR, Opcode.ROUND, Opcode.FLOOR_DIVIDE, Opcode.ROUND_TO_BITS}
+_ROUND_NOTHING = JUMPS | {Opcode.NEG, Opcode.ABS, Opcode.STOP_GRADIENT}
+_ROUND_NOTHING |= {Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.CLIP}
+_ROUND_ONCE = {Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.DIV, Opcode.SQRT, Opcode.MOD}
+_FUNCTION_ERROR = 3  # of the other functions, in roundings
+_LOGIC = {Opcode.AND: np.logical_and, Opcode.OR: np.logical_or, Opcode.NOT: np.logical_not}
+
+Part = tuple[Node, Array, Array]  # an argument, its gradient, and where that is live
 
 
 def sum_to(values: Array, shape: Sequence[int]) -> Array:
@@ -23,13 +34,26 @@ def sum_to(values: Array, shape: Sequence[int]) -> Array:
 
 
 class Evaluation:
-    """One pass over a graph. `leaves` has each input and param by name; rows lie along the last axis."""
+    """One pass over a graph. `leaves` has each input and param by name; rows lie along the last axis.
 
-    def __init__(self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...]) -> None:
-        self.m, self._leaves, self._shape = m, leaves, shape
+    An op that takes parts of rows needs its `lengths`. `indices` are those of the elements in their call,
+    if these are only some of them.
+    """
+
+    def __init__(
+        self,
+        m: Arithmetic,
+        leaves: Mapping[str, Array],
+        shape: tuple[int, ...],
+        lengths: Mapping[str, float] | None = None,
+        indices: Array = None,
+    ) -> None:
+        self.m, self._leaves, self._shape, self._indices = m, leaves, shape, indices
+        self._given = lengths
+        self._lengths = Lengths({WIDTH.value: shape[-1], **(lengths or {})})
         self._values: dict[Node, Array] = {}
         self._slopes: dict[Node, Sequence[Array]] = {}
-        self.indeterminate = np.zeros(shape, bool)  # where some step was 0 times infinity
+        self.indeterminate: Array = np.False_  # where some step was 0 times infinity
 
     def value(self, root: Node) -> Array:
         for node in walk([root], self._values):
@@ -38,65 +62,89 @@ class Evaluation:
                 self._values[node] = self._step(node, args) if args else self._leaf(node)
         return self._values[root]
 
-    def _written(self, node: Node, gradient: Array, live: Array) -> Iterator[tuple[Node, Array, Array]]:
-        """Each argument of an inlined op with its written gradient, and where that is live."""
-        written, args = node.value, node.args[1:]
-        inside = Evaluation(self.m, self._leaves, self._shape)
-        inside._values.update(zip(written.arguments, map(self.value, args), strict=True))
-        inside._values |= {written.grad: gradient, LIVE: self.m.where(live, 1, 0)}
-        for arg, formula in zip(args, written.formulas, strict=True):
-            if formula:
-                flow = apply_written(formula, {written.grad: Flow(LIVE > 0, written.grad)}, {})
-                yield arg, self._widened(inside.value(flow.value), written.level), inside.value(flow.live)
+    def shape(self, length: Node | None) -> tuple[int, ...]:
+        return (*self._shape[:-1], self._lengths[length])
 
-    def _widened(self, values: Array, level: Level) -> Array:
-        return np.broadcast_to(values, self._shape if level is Level.ELEMENT else (*self._shape[:-1], 1))
+    def widened(self, values: Array, length: Node | None) -> Array:
+        return np.broadcast_to(values, self.shape(length))
 
     def _leaf(self, node: Node) -> Array:
-        ones = (1,) * len(self._shape)
-        if node.op == "truth":
-            return np.full(ones, node.value)
-        if node.op == "position":
-            return self.m.cast(np.broadcast_to(np.arange(float(self._shape[-1])), self._shape))
-        if node.op in ("const", "width"):
-            return self.m.cast(np.full(ones, node.value if node.op == "const" else float(self._shape[-1])))
-        values = self.m.cast(self._leaves[node.value])
-        if node.op in ("input", "slope"):
-            return np.broadcast_to(values, self._shape)
-        return values.reshape(ones[values.ndim :] + values.shape)
+        cast, ones = self.m.cast, (1,) * len(self._shape)
+        match node.op:
+            case Opcode.TRUTH:
+                return np.full(ones, node.value)
+            case Opcode.CONST:
+                return cast(np.full(ones, node.value))
+            case Opcode.WIDTH | Opcode.SIZE:
+                return cast(np.full(ones, float(self._lengths[node if node is WIDTH else node.value])))
+            case Opcode.POSITION:
+                return self.widened(cast(np.arange(float(self._lengths[node.length]))), node.length)
+            case Opcode.RANDOM:
+                shape = self.shape(node.length)
+                indices = np.arange(math.prod(shape)) if self._indices is None else self._indices
+                return cast(draws(indices, node.value).reshape(shape))
+        values = cast(self._leaves[node.value])
+        return values.reshape(ones) if node.is_uniform else self.widened(values, node.length)
 
     def _step(self, node: Node, args: list[Array]) -> Array:
-        m, op, first = self.m, node.op, args[0]
+        op, first = node.op, args[0]
         if op in COMPARISONS:
             return COMPARISONS[op](*args)
         if op in _LOGIC:
             return _LOGIC[op](*args)
-        if op == "where":
-            return np.where(*args)
-        if op == "written":
-            return self._widened(first, node.level)
-        if op == "picked":
-            return first == np.arange(self._shape[-1])
-        if op == "in_row":
-            return (first >= 0) & (first < self._shape[-1])
         if op in REDUCTIONS:
-            return self._reduce(node, np.broadcast_to(first, self._shape))
-        reference = PRIMITIVES[op].reference
-        assert reference, op
+            return self._reduce(node, self.widened(first, node.value))
+        if op in MOVEMENTS:
+            return self._move(node, [self.widened(a, source_length(node, k)) for k, a in enumerate(args)])
+        match op:
+            case Opcode.WHERE:
+                return np.where(*args)
+            case Opcode.WRITTEN:
+                return self.widened(first, node.length)
+            case Opcode.PICKED:
+                return first == np.arange(self._lengths[node.length])
+            case Opcode.IN_ROW:
+                return (first >= 0) & (first < self._lengths[node.value])
+            case Opcode.EXACT | Opcode.REAL | Opcode.WHOLE:
+                self._slopes[node] = (None,)
+                return first
+        return self._primitive(node, args)
+
+    def _primitive(self, node: Node, args: list[Array]) -> Array:
+        m, reference = self.m, PRIMITIVES[node.op].reference
+        assert reference, node.op
         value, *self._slopes[node] = reference(m, *args)
-        if op == "mul" and (lost := m.isnan(value)).any():
-            self.indeterminate |= lost & ~m.isnan(first) & ~m.isnan(args[1])
-        return value if op in _ROUND_NOTHING else m.rounded(value)
+        if node.op == Opcode.MUL and not self._given and (lost := m.isnan(value)).any():
+            self.indeterminate = self.indeterminate | lost & ~m.isnan(args[0]) & ~m.isnan(args[1])
+        is_count = node.dtype is DType.EXACT or (node.dtype is DType.WHOLE and not node.is_uniform)
+        if node.op in _ROUND_NOTHING or is_count:
+            return value
+        return m.rounded(value, 1 if node.op in _ROUND_ONCE else _FUNCTION_ERROR)
 
     def _reduce(self, node: Node, rows: Array) -> Array:
         m = self.m
-        if node.op == "sum":
-            self._slopes[node] = (m.cast(np.ones(self._shape)),)
-            return m.rounded(np.ascontiguousarray(rows).sum(-1, keepdims=True))
-        extreme = getattr(rows, node.op)(-1, keepdims=True)
+        if node.op == Opcode.SUM:
+            self._slopes[node] = (m.cast(np.ones(rows.shape)),)
+            return m.rounded(m.cast(np.ascontiguousarray(rows).sum(-1, keepdims=True)))
+        identity = -math.inf if node.op == Opcode.MAX else math.inf
+        extreme = getattr(rows, node.op)(-1, keepdims=True, initial=identity)
         tied = m.where(rows == extreme, 1, 0)
         self._slopes[node] = (m.div(tied, tied.sum(-1, keepdims=True)),)
         return m.where(m.isnan(rows).any(-1, keepdims=True), np.nan, extreme)
+
+    def _move(self, node: Node, rows: list[Array]) -> Array:
+        if node.op == Opcode.FOLD:
+            return sum_to(rows[0], self.shape(node.length))
+        if node.op == Opcode.TAKE:
+            return rows[0][..., self._lengths.positions(node.value)]
+        return self._put(rows, _windows(node))
+
+    def _put(self, parts: Sequence[Array], windows: Sequence[Window]) -> Array:
+        shape = self.shape(windows[0].whole)
+        whole = np.zeros(shape, bool) if parts[0].dtype == bool else self.m.cast(np.zeros(shape))
+        for part, window in zip(parts, windows, strict=True):
+            whole[..., self._lengths.positions(window)] = part
+        return whole
 
     def gradients(self, seeds: Sequence[tuple[Node, Array]], inputs: Sequence[Node]) -> list[Array]:
         """Reverse mode. Each gradient goes with a mask, so that a branch that is not taken adds nothing."""
@@ -122,20 +170,51 @@ class Evaluation:
         for root, grad in seeds:
             send(root, grad, np.True_)
         for node in reversed(order):
-            if not (node.args and arriving.get(node)):
-                continue
-            gradient, live = total(node)
-            if node.op == "where":
-                condition = self.value(node.args[0])
-                send(node.args[1], gradient, live & condition)
-                send(node.args[2], gradient, live & ~condition)
-                continue
-            if node.op == "written":  # an inlined op, whose backward is checked where it is defined
-                for part in self._written(node, gradient, live):
+            if node.args and arriving.get(node):
+                for part in self._backward(node, *total(node), active):
                     send(*part)
-                continue
-            for arg, slope in zip(node.args, self._slopes[node], strict=True):
-                if slope is not None and arg in active:
-                    send(arg, m.rounded(gradient * slope), live)
-        zeros = m.cast(np.zeros(self._shape))
-        return [total(node)[0] if arriving[node] else zeros for node in inputs]
+        return [
+            total(node)[0] if arriving[node] else m.cast(np.zeros(self.shape(node.length))) for node in inputs
+        ]
+
+    def _backward(self, node: Node, gradient: Array, live: Array, active: set[Node]) -> Iterator[Part]:
+        match node.op:
+            case Opcode.WHERE:
+                condition = self.value(node.args[0])
+                yield node.args[1], gradient, live & condition
+                yield node.args[2], gradient, live & ~condition
+            case Opcode.WRITTEN:  # an inlined op, whose backward is checked where it is defined
+                yield from self._written(node, gradient, live)
+            case Opcode.TAKE:
+                yield node.args[0], self._put([gradient], [node.value]), self._put([live], [node.value])
+            case Opcode.JOIN | Opcode.PUT:
+                for arg, window in zip(node.args, _windows(node), strict=True):
+                    positions = self._lengths.positions(window)
+                    yield arg, gradient[..., positions], live[..., positions]
+            case Opcode.FOLD:
+                yield node.args[0], self.widened(gradient, source_length(node, 0)), live
+            case _:
+                for arg, slope in zip(node.args, self._slopes[node], strict=True):
+                    if slope is not None and arg in active:
+                        product = gradient * slope
+                        yield arg, product if isinstance(slope, int) else self.m.rounded(product), live
+
+    def _written(self, node: Node, gradient: Array, live: Array) -> Iterator[Part]:
+        written, args = node.value, node.args[1:]
+        reached = live_leaf(written.grad.axes)
+        inside = Evaluation(self.m, self._leaves, self._shape, self._given, self._indices)
+        inside._values.update(zip(written.arguments, map(self.value, args), strict=True))
+        inside._values |= {written.grad: gradient, reached: self.m.where(live, 1, 0)}
+        for index, (arg, formula) in enumerate(zip(args, written.formulas, strict=True)):
+            if formula:
+                flow = apply_written(formula, {written.grad: Flow(reached > 0, written.grad)}, {})
+                yield (
+                    arg,
+                    self.widened(inside.value(flow.value), written.length(index)),
+                    inside.value(flow.live),
+                )
+
+
+def _windows(node: Node) -> Sequence[Window]:
+    windows: Sequence[Window] = node.value if node.op == Opcode.JOIN else [node.value]
+    return windows

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.nodes import Level
 from ..schema.model import Op, Optimizer
 from .arithmetic import Array
 from .measure import DType, finfo, spacing, stored
@@ -107,7 +106,7 @@ def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:
                 inputs[item.name] = stored(values, dtype)
         reduction = how.get("reduction", "none")
         options = {"reduction": reduction} if op.loss else {"axis": -1} if subject.axis == "any" else {}
-        shapes = [shape if grad.level is Level.ELEMENT else (shape[0], 1) for grad in subject.grads]
+        shapes = [shape if grad.length else (shape[0], 1) for grad in subject.grads]
         grads = [stored(random.normal(size=each), dtype) for each in shapes]
         if reduction != "none":
             grads = [np.full((1, 1), -1.5)]

@@ -29,7 +29,7 @@ def advice(nodes: Iterable[Node]) -> list[str]:
 
 
 def _advise(node: Node) -> str | None:
-    if not node.args or not node.level:
+    if not node.args or node.is_uniform:
         return None
     a, b = node.args[0], node.args[-1]
     if node.op == "log1p" and a.op == "exp":

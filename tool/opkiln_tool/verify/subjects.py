@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..generate import BUILTIN_PACKAGE, Analysed
-from ..graph.build import Builder, Value, allows, choice_value
-from ..graph.nodes import FALSE, Level, Node, const, leaf, remake, rewrite, walk, where
+from ..graph.build import allows, scope_of
+from ..graph.choices import combinations, param_values
+from ..graph.expressions import Builder
+from ..graph.forward import Forward
+from ..graph.nodes import FALSE, FULL, UNIFORM, Node, const, leaf, remake, rewrite, walk, where
+from ..graph.opcodes import Opcode
 from ..schema import load
-from ..schema.model import Choice, Input, Op, Optimizer, Param
+from ..schema.model import Choice, Input, InputKind, Op, Optimizer, Param
 from .arithmetic import Arithmetic, Array, Machine
 from .measure import DType, arithmetic_of
 from .reference import Evaluation
@@ -26,6 +30,7 @@ class Subject:
     results: Mapping[str, Node]
     per_row: tuple[bool, ...]
     axis: str | None = None
+    leaves: Mapping[str, Node] = field(default_factory=dict)  # of an op's inputs
     grads: tuple[Node, ...] = ()  # a leaf for each result's gradient; an optimiser has none
     ignored: Node = FALSE
     written: Mapping[str, Node] = field(default_factory=dict)  # the written backward, by input
@@ -76,7 +81,7 @@ class Subject:
         found = [run.value(node) for node in self.results.values()]
         if self.grads:
             seeds = zip(self.results.values(), map(run.value, self.grads), strict=True)
-            slopes = run.gradients(list(seeds), [_leaf(item) for item in self.floats])
+            slopes = run.gradients(list(seeds), [self.leaves[item.name] for item in self.floats])
             for item, slope in zip(self.floats, slopes, strict=True):
                 found.append(run.value(self.written[item.name]) if item.name in self.surrogates else slope)
         flags = [*self.per_row, *[False] * (len(found) - len(self.per_row))]
@@ -89,56 +94,36 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     builtin = schema.package == BUILTIN_PACKAGE
     entry = schema.ops[name] if name in schema.ops else schema.optimizers[name]
     builder = Builder(schema, schema if builtin else load.builtin(), entry.subject)
-    analysis = analysed.ops[name] if name in schema.ops else analysed.optimizers[name]
-    for variant in analysis.variants:
-        builder.steps = 0
-        arguments: dict[str, Value] = {
-            param.name: choice_value(param, variant.choices[param.name])
-            if param.choices
-            else leaf("param", param.name, Level.UNIFORM)
-            for param in entry.params
-        }
-        bare = Subject(entry, builtin, variant.choices, _settings(builder, entry), (), {}, ())
-        if isinstance(entry, Op):
-            shaped = replace(bare, per_row=analysed.ops[name].per_row, axis=analysed.ops[name].axis)
-            yield _op(builder, entry, arguments, shaped)
-        else:
-            yield _optimizer(builder, entry, arguments, bare)
+    settings = _settings(builder, entry)
+    if isinstance(entry, Op):
+        analysis = analysed.ops[name]
+        for variant in analysis.variants:
+            bare = Subject(entry, builtin, variant.choices, settings, entry.inputs, {}, analysis.per_row)
+            yield _op(entry, variant.forward, replace(bare, axis=analysis.axis))
+    else:
+        for choices, _ in combinations(entry, builder):
+            yield _optimizer(builder, entry, Subject(entry, builtin, choices, settings, (), {}, ()))
 
 
-def _leaf(item: Input) -> Node:
-    if item.kind == "index":
-        return leaf("index", item.name, Level.ROW)
-    return leaf("input", item.name, Level.ELEMENT)
-
-
-def _op(builder: Builder, op: Op, arguments: dict[str, Value], bare: Subject) -> Subject:
-    arguments |= {item.name: _leaf(item) for item in op.inputs}
-    scope = builder.scope(op, arguments)
-    last = scope.run(op.formula)
-    results = {name: scope.result(name) for name in op.outputs} or {"value": last}
-    ignored = scope.ignored(op)
-    names = [f"{op.grad_name}[{place}]" for place in range(len(op.outputs))] or [op.grad_name]
-    levels = [Level.ROW if flag else Level.ELEMENT for flag in bare.per_row]
-    grads = tuple(leaf("grad", name, level) for name, level in zip(names, levels, strict=True))
-    written = scope.written_backward(op, grads if op.outputs else grads[0])
+def _op(op: Op, forward: Forward, bare: Subject) -> Subject:
     subject = replace(
         bare,
-        inputs=op.inputs,
-        results={name: where(ignored, 0, node) for name, node in results.items()},
-        grads=grads,
-        ignored=ignored,
-        written={name: where(ignored, 0, node) for name, node in written.items()},
+        leaves=forward.inputs,
+        results=dict(zip(op.outputs or ["value"], forward.results, strict=True)),
+        grads=forward.grads,
+        ignored=forward.ignored,
+        written={name: where(forward.ignored, 0, node) for name, node in forward.written.items()},
     )
-    return replace(subject, surrogates=_flat_inputs(subject)) if written else subject
+    return replace(subject, surrogates=_flat_inputs(subject)) if forward.written else subject
 
 
-def _optimizer(builder: Builder, rule: Optimizer, arguments: dict[str, Value], bare: Subject) -> Subject:
-    inputs = tuple(Input(name, "plain", None, rule.location) for name in ("p", "grad", *rule.state))
-    arguments |= {item.name: _leaf(item) for item in inputs} | {"step": leaf("param", "step", Level.UNIFORM)}
-    scope = builder.scope(None, arguments)
-    scope.run(rule.update)
-    results = {name: scope.result(name) for name in ("p", *rule.state)}
+def _optimizer(builder: Builder, rule: Optimizer, bare: Subject) -> Subject:
+    inputs = tuple(Input(name, InputKind.PLAIN, None, rule.location) for name in ("p", "grad", *rule.state))
+    _, arguments = param_values(builder, rule.params, bare.choices)
+    arguments |= {item.name: leaf(Opcode.INPUT, item.name, FULL) for item in inputs}
+    scope = scope_of(builder, None, arguments | {"step": leaf(Opcode.PARAM, "step", UNIFORM)})
+    names = ("p", *rule.state)
+    results = dict(zip(names, scope.run(rule.update, names), strict=True))
     steps = zip((bare.settings[0], *bare.settings), (1, 2, 1000, 7), strict=True)
     settings = tuple({**each, "step": step} for each, step in steps)
     return replace(bare, inputs=inputs, results=results, per_row=(False,) * len(results), settings=settings)
@@ -152,7 +137,7 @@ def _flat_inputs(subject: Subject) -> tuple[str, ...]:
         spread = random.normal(size=shape) * np.geomspace(1e-6, 1e4, shape[0])[:, None]
         leaves[item.name] = random.integers(0, 16, (shape[0], 1)) if item.kind == "index" else spread
     for grad in subject.grads:
-        leaves[grad.value] = random.normal(size=shape if grad.level is Level.ELEMENT else (shape[0], 1))
+        leaves[grad.value] = random.normal(size=shape if grad.length else (shape[0], 1))
     with np.errstate(all="ignore"):
         slopes = subject.evaluate(Machine(np.float64), leaves, shape)[0][len(subject.results) :]
     pairs = zip(subject.floats, slopes, strict=True)
@@ -182,4 +167,6 @@ def _values(builder: Builder, param: Param) -> list[float]:
 
 def _limit(builder: Builder, param: Param) -> Node:
     assert param.limit
-    return builder.scope(None, {param.name: leaf("param", param.name, Level.UNIFORM)}).run((param.limit,))
+    return scope_of(builder, None, {param.name: leaf(Opcode.PARAM, param.name, UNIFORM)}).run((param.limit,))[
+        0
+    ]
