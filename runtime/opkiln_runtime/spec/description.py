@@ -77,6 +77,10 @@ class Write(NamedTuple):
     per_row: bool = False
     dtype: str | None = None  # if the schema fixes it
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.dtype in (None, "float16", "bfloat16", "float32", "float64")
+
 
 SAVE = [Write(Writes.STATISTIC, per_row=True)]
 SAVED = [Read("statistic", Kind.STATISTIC, per_row=True)]

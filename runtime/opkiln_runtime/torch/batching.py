@@ -8,7 +8,7 @@ import torch
 
 from ..jobs.space import Space
 from ..spec.buffers import Like
-from ..spec.description import Kind
+from ..spec.description import Axis, Kind
 from ..spec.kernel import Kernel
 from .call import Call
 from .layout import common_device, kernel_options, outline, sizes, space_of, to_torch
@@ -33,7 +33,7 @@ def run(
     common_device(kernel, operands)
     samples = [Like(o.shape[1:], o.dtype) if type(o) is Like else o for o in map(outline, operands)]
     space = space_of(kernel, samples, kernel_options(kernel, call.settings(kernel.op), None))
-    if any(read.kind is Kind.CHANNEL for read in kernel.reads):
+    if kernel.op.axis is Axis.GROUPS or any(read.kind in (Kind.CHANNEL, Kind.SEED) for read in kernel.reads):
         return _one_by_one(op, size, batched, call)
 
     aligned = list(batched)
@@ -54,11 +54,11 @@ def run(
 
 
 def _one_by_one(op: Run, size: int, batched: Sequence[Any], call: Call) -> list[Any]:
-    """A weight for each channel is one vector, which has no room for a batch."""
-    samples = [op([None if t is None else t[place] for t in batched], call) for place in range(size)]
+    """For ops in which an axis in front would move the channels, or change the random numbers."""
+    samples = [op([None if t is None else t[index] for t in batched], call) for index in range(size)]
     return [
-        torch.stack(parts) if not call.wanted or call.wanted[place] else parts[0]
-        for place, parts in enumerate(zip(*samples, strict=True))
+        torch.stack(parts) if not call.wanted or call.wanted[index] else parts[0]
+        for index, parts in enumerate(zip(*samples, strict=True))
     ]
 
 

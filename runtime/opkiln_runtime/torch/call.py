@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..spec.description import Axis, OpSpec
+from ..spec.description import Axis, OpSpec, whole_number
 from .layout import Settings
 
 SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"
@@ -31,15 +31,20 @@ class Call(NamedTuple):
         return tuple(self.numbers[len(op.inputs) :])
 
     def settings(self, op: OpSpec) -> Settings:
-        dim = None if self.dim is None else tuple(self.dim) if op.axis is Axis.ANY else self.dim[0]
-        return dim, self.keepdim, self.dtype, self.reduction
+        dim = None if self.dim is None else tuple(self.dim)
+        one = dim[0] if dim and len(dim) == 1 and op.axis is not Axis.ANY else dim
+        return one, self.keepdim, self.dtype, self.reduction, size_params(op, self.params(op))
+
+
+def size_params(op: OpSpec, params: Sequence[float]) -> tuple[int, ...]:
+    return tuple([whole_number(op.name, name, params[op.params.index(name)]) for name in op.size_params])
 
 
 def describe(
     inputs: Sequence[Any], params: Sequence[float], settings: Settings, wanted: Sequence[bool] = ()
 ) -> tuple[list[Any], Call]:
     """The arguments of a registered op. Each input is a tensor, a float or None."""
-    dim, keepdim, dtype, reduction = settings
+    dim, keepdim, dtype, reduction, _ = settings
     tensors = [None if isinstance(value, float) else value for value in inputs]
     numbers = [value if isinstance(value, float) else 0.0 for value in inputs]
     dims = None if dim is None else list(dim) if isinstance(dim, tuple) else [dim]

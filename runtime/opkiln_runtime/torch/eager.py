@@ -19,6 +19,8 @@ from .registered import Outline, Registered, RegisteredBackward, RegisteredForwa
 # Below this many elements, a backward finds its per-row statistics again faster than PyTorch allocates them.
 FEWEST_FOR_STATISTICS = 8192
 
+Operands = tuple[Any, ...]
+
 _new_tuple = tuple.__new__  # skips a named tuple's own constructor, which is Python
 
 
@@ -34,6 +36,7 @@ class Eager:
         self._kernels, self._reads, self._counter = kernels, backward.reads, counter
         self._inputs, self._results, self._is_loss = len(op.inputs), len(op.results), op.loss
         self._savings: dict[tuple[bool, ...], tuple[tuple[bool, ...], list[int]]] = {}
+        self._without_gradient = [index for index, result in enumerate(op.results) if not result.has_gradient]
         plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
         self._may_be_numbers = plain if len(op.inputs) > 1 else []
         # A forward with its backward.
@@ -51,25 +54,26 @@ class Eager:
         # `Function.apply` only prepares for transforms, and would double the cost.
         self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def run(self, inputs: tuple[Any, ...], params: tuple[float, ...], settings: Settings) -> Any:
+    def run(self, inputs: Operands, seeds: Operands, params: tuple[float, ...], settings: Settings) -> Any:
         if self._is_loss:
-            inputs += self._count(inputs, params, settings)
-        return self._without_statistics[0].run(inputs, params, None, settings=settings)
+            inputs += self._count(inputs + seeds, params, settings)
+        return self._without_statistics[0].run(inputs + seeds, params, None, settings=settings)
 
-    def _count(self, inputs: tuple[Any, ...], params: tuple[float, ...], settings: Settings) -> tuple[Any]:
-        """A loss's last operand."""
+    def _count(self, operands: Operands, params: tuple[float, ...], settings: Settings) -> tuple[Any]:
+        """What a loss divides by."""
         if self._counter is None or settings[3] != "mean":
             return (None,)
-        return (self._counter.launcher.run(inputs, params, None, settings=settings),)
+        return (self._counter.launcher.run(operands, params, None, settings=settings),)
 
     def _record(self, ctx: Any, *arguments: Any) -> Any:
-        inputs, (params, settings) = arguments[:-1], arguments[-1]
+        inputs, (seeds, params, settings) = arguments[:-1], arguments[-1]
         launcher, backward = self._without_statistics
         first = inputs[0]
         if self._with_statistics and (type(first) in NOT_TENSORS or first.numel() >= FEWEST_FOR_STATISTICS):
             launcher, backward = self._with_statistics
         if self._is_loss:
-            inputs += self._count(inputs, params, settings)
+            inputs += self._count(inputs + seeds, params, settings)
+        inputs += seeds
         results = launcher.run(inputs, params, None, settings=settings)
         if type(results) is not tuple:
             results = (results,)
@@ -90,6 +94,8 @@ class Eager:
         if self._results == 1:
             return results[0]
         ctx.set_materialize_grads(False)
+        if self._without_gradient:
+            ctx.mark_non_differentiable(*(results[index] for index in self._without_gradient))
         return results[: self._results]
 
     def _plan_saving(self, needs: tuple[bool, ...]) -> tuple[tuple[bool, ...], list[int]]:

@@ -1,6 +1,7 @@
 """The shapes, dtypes and memory order of a call's results: one rule for real tensors and for fake ones."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,20 +10,21 @@ import torch
 from ..jobs.space import Options, Space
 from ..spec import dtypes
 from ..spec.buffers import Like
-from ..spec.description import Kind, Reduction
+from ..spec.description import Axis, Kind, Reduction
 from ..spec.dtypes import DType
 from ..spec.kernel import Kernel
 from . import private
 
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 NOT_TENSORS = frozenset({type(None), float, Like})  # what else an operand may be
 
-# A call's dim, keepdim, dtype and reduction. It is a plain tuple because every eager call makes one.
-Settings = tuple[int | tuple[int, ...] | None, bool, torch.dtype | None, str]
+# A call's dim, keepdim, dtype, reduction and size params: a plain tuple, since every eager call makes one.
+Settings = tuple[int | tuple[int, ...] | None, bool, torch.dtype | None, str, tuple[int, ...]]
 Wanted = tuple[bool, ...] | None
-ELEMENTWISE: Settings = (None, False, None, Reduction.NONE.value)
+ELEMENTWISE: Settings = (None, False, None, Reduction.NONE.value, ())
 
 
 class ResultLayout(NamedTuple):
@@ -46,7 +48,7 @@ def to_torch(dtype: DType) -> torch.dtype:
 
 
 def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted = None) -> Options:
-    dim, keepdim, dtype, reduction = settings
+    dim, keepdim, dtype, reduction, size_params = settings
     options: dict[str, Any] = {"axis": dim} if kernel.op.axis else {}
     if keepdim:
         options["keepdims"] = True
@@ -54,6 +56,8 @@ def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted = None) ->
         options["dtype"] = to_numpy(dtype)
     if kernel.op.loss:
         options["reduction"] = reduction
+    if size_params:
+        options["sizes"] = size_params
     if wanted:
         options["wanted"] = tuple(map(bool, wanted))
     return options
@@ -72,7 +76,7 @@ def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
             raise TypeError(f"{name}: {read.name} must be a dense tensor, got {got}")
         if read.kind is Kind.INDEX and tensor.dtype not in _INTEGERS:
             raise TypeError(f"{name}: {read.name} must hold integer indices, got dtype {tensor.dtype}")
-        if tensor.dtype not in (*FLOATS, *_INTEGERS, torch.bool):
+        if tensor.dtype not in (*FLOATS, *FLOAT8, *_INTEGERS, torch.bool):
             raise TypeError(
                 f"{name}: {read.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, "
                 f"got dtype {tensor.dtype}"
@@ -140,12 +144,16 @@ def result_layouts(kernel: Kernel, operands: Sequence[Any], options: Options) ->
 
 
 def memory_order(space: Space, operand_strides: Sequence[Sequence[Any] | None]) -> Sequence[int]:
-    """As in PyTorch, an elementwise op follows its first full operand, and any other is contiguous."""
+    """As in PyTorch, a reduction's results are contiguous, and others follow the first full operand.
+
+    Those of an op with parts or groups follow it too, as those of slices and of `group_norm` do there.
+    """
     axes = range(len(space.shape))
-    if space.op.axis:
+    if space.op.axis not in (None, Axis.GROUPS) and not space.kernel.parts:
         return axes
-    for strides, placed in zip(operand_strides, space.places, strict=True):
-        if strides is not None and placed.shape == space.shape:
+    for given, placed in zip(operand_strides, space.places, strict=True):
+        if given is not None and placed == space.whole:
+            strides = space.spread(placed, given)
             moving = [axis for axis in axes if space.shape[axis] != 1]
             if not any(strides[axis] < 1 for axis in moving):
                 ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
@@ -155,6 +163,14 @@ def memory_order(space: Space, operand_strides: Sequence[Sequence[Any] | None]) 
 
 def _comparable(size: Any) -> Any:
     return size if type(size) is int else _Symbolic(size)
+
+
+def _on_symbols(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """An operator of `_Symbolic`, and its reflection."""
+    return (
+        lambda self, other: _comparable(function(*sizes([self, other]))),
+        lambda self, other: _comparable(function(*sizes([other, self]))),
+    )
 
 
 class _Symbolic:
@@ -183,10 +199,14 @@ class _Symbolic:
     def __gt__(self, other: object) -> bool:
         return self._guards.guard_or_false(self.symbol > sizes([other])[0])
 
-    def __mul__(self, other: object) -> Any:
-        return self.symbol * sizes([other])[0]
+    def __neg__(self) -> Any:
+        return _comparable(-self.symbol)
 
-    __rmul__ = __mul__
+    __add__, __radd__ = _on_symbols(operator.add)
+    __sub__, __rsub__ = _on_symbols(operator.sub)
+    __mul__, __rmul__ = _on_symbols(operator.mul)
+    __floordiv__, __rfloordiv__ = _on_symbols(operator.floordiv)
+    __mod__, __rmod__ = _on_symbols(operator.mod)
 
     def __repr__(self) -> str:
         return repr(self.symbol)

@@ -5,7 +5,7 @@ These are fixed here, and not looked up in PyTorch, so that upgrading PyTorch ch
 
 from enum import Enum, auto
 
-from ..spec.description import OpSpec
+from ..spec.kernel import Kernel
 
 # Functions of `torch.nn.functional` that work along dims. Above rank 2 they may not default to the last.
 ALONG_DIMS = frozenset(
@@ -44,9 +44,13 @@ _CUDA_AUTOCAST: dict[str, Autocast | None] = {
 }
 
 
-def autocast_rules(op: OpSpec) -> dict[str, Autocast]:
-    """By device type. With no namesake, a loss is float32, and on CUDA so is an op along a dim."""
+def autocast_rules(kernel: Kernel) -> dict[str, Autocast]:
+    """By device type. With no namesake, a loss is float32, and on CUDA so is an op along a dim.
+
+    An op that takes parts of rows keeps its dtype, as slices and `cat` do.
+    """
+    op = kernel.op
     if op.loss:
         return {"cpu": Autocast.FLOAT32, "cuda": Autocast.FLOAT32}
-    rule = _CUDA_AUTOCAST.get(op.name, Autocast.FLOAT32 if op.axis else None)
+    rule = _CUDA_AUTOCAST.get(op.name, Autocast.FLOAT32 if op.axis and not kernel.parts else None)
     return {"cuda": rule} if rule else {}

@@ -19,10 +19,11 @@ from ..spec import sources
 from ..spec.description import Axis, Choices, Kind, as_number, kind_of
 from ..spec.dtypes import FLOAT_NAMES
 from ..spec.kernel import OpKernels
+from ..spec.seeds import checked_seed
 from . import namesakes, private
-from .call import describe
+from .call import describe, size_params
 from .eager import Eager
-from .layout import ELEMENTWISE, FLOATS, PLAIN_TENSORS, Settings, have_one_shape
+from .layout import ELEMENTWISE, FLOAT8, FLOATS, PLAIN_TENSORS, Settings, have_one_shape
 from .private import autocast_may_be_on, is_eager
 from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
 
@@ -62,6 +63,16 @@ def _has_derivative(tensor: Tensor) -> bool:
     return inner is not tensor and _has_derivative(inner)
 
 
+def _seed_operands(op: str, inputs: Sequence[Any], seed: Any) -> tuple[Any, ...]:
+    """The seed's halves and the numbering. As tensors, they are drawn anew by a compiled or captured call."""
+    device = next(value for value in inputs if isinstance(value, Tensor)).device
+    if seed is None:
+        return (*torch.randint(2**32, (2,), device=device).unbind(), None)
+    if type(seed) is not int or not 0 <= seed < 2**64:
+        seed = checked_seed(op, seed)
+    return torch.full((), seed % 2**32, device=device), torch.full((), seed // 2**32, device=device), None
+
+
 class Operator:
     def __init__(
         self,
@@ -73,9 +84,12 @@ class Operator:
     ) -> None:
         op = self._op = kernels.op
         self._function, self._choices = function, choices
-        self._autocast = namesakes.autocast_rules(op)
+        self._autocast = namesakes.autocast_rules(kernels.forward)
         self._name, self._results, self._is_loss, self._axis = op.name, len(op.results), op.loss, op.axis
         self._is_optional = [read.default is not None for read in op.inputs]
+        self._is_random = any(read.kind is Kind.SEED for read in kernels.forward.reads)
+        self._has_sizes = bool(op.size_params)
+        self._has_gradient = any(result.has_gradient for result in op.results)
         self.backward = RegisteredBackward(kernels.backward_saved, kernels, reads, version)
         self.forward = RegisteredForward(self.backward, version)
         self.counter = Registered(kernels.counter, version) if kernels.counter else None
@@ -83,17 +97,16 @@ class Operator:
 
         # Above rank 2, PyTorch's function of the same name may default to another dim, as softmax does.
         has_classes = any(read.kind is Kind.INDEX for read in op.inputs)
-        needs_dim = (
-            op.name in namesakes.ALONG_DIMS if op.axis is Axis.ONE else op.axis is Axis.LAST and has_classes
-        )
+        has_dim = op.axis is Axis.LAST and not kernels.forward.parts
+        needs_dim = op.name in namesakes.ALONG_DIMS if op.axis is Axis.ONE else has_dim and has_classes
         plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
         self._need_dim = plain if needs_dim else []
         self._is_pinned = op.axis is Axis.LAST and not has_classes
         # PyTorch's norms run over all the dims of their weights.
         weights = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.WEIGHT]
-        self._row_weights = weights if op.axis is Axis.LAST else []
+        self._row_weights = weights if has_dim else []
         # A loss that broadcasts its target is nearly always a mistake, at which PyTorch raises or warns.
-        self._same_shaped = plain if op.loss and len(plain) > 1 else []
+        self._same_shaped = plain if op.loss and len(plain) > 1 and not kernels.forward.parts else []
 
     def call(
         self,
@@ -103,11 +116,13 @@ class Operator:
         keepdim: bool = False,
         dtype: torch.dtype | None = None,
         reduction: str = "none",
+        seed: int | None = None,
     ) -> Any:
         needs_gradient, is_plain, is_checked = False, True, True
         for slot, value in enumerate(inputs):
             if type(value) in PLAIN_TENSORS:
-                needs_gradient = needs_gradient or value.requires_grad
+                if value.requires_grad:
+                    needs_gradient, is_checked = self._has_gradient, is_checked and value.dtype not in FLOAT8
             elif isinstance(value, Tensor):
                 is_plain = False
             elif value is not None or not self._is_optional[slot]:
@@ -119,28 +134,33 @@ class Operator:
             for value in (*inputs, *params):
                 if isinstance(value, Proxy):
                     options = {"dim": dim, "keepdim": keepdim, "dtype": dtype, "reduction": reduction}
-                    return self._record_for_fx(value, inputs, params, options)
+                    return self._record_for_fx(value, inputs, params, {**options, "seed": seed})
             inputs, params = self._checked_inputs(inputs), self._checked_params(params)
         if self._autocast and dtype is None and autocast_may_be_on():
             dtype = self._autocast_dtype(inputs)
         settings = ELEMENTWISE
         if self._axis or self._is_loss or dtype is not None:
             settings = self._checked_settings(inputs, dim, keepdim, dtype, reduction)
+        seeds = _seed_operands(self._name, inputs, seed) if self._is_random else ()
 
         if not (is_plain and is_eager()):
-            return self._call_registered(inputs, self._checked_params(params), settings)
+            return self._call_registered(inputs, seeds, self._checked_params(params), settings)
+        if self._has_sizes:
+            settings = (*settings[:4], size_params(self._op, params))
         if needs_gradient and torch.is_grad_enabled():
-            return self._eager.apply(*inputs, (params, settings))
-        return self._eager.run(inputs, params, settings)
+            return self._eager.apply(*inputs, (seeds, params, settings))
+        return self._eager.run(inputs, seeds, params, settings)
 
-    def _call_registered(self, inputs: Sequence[Any], params: Sequence[float], settings: Settings) -> Any:
+    def _call_registered(
+        self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
+    ) -> Any:
         tensors, call = describe(inputs, params, settings)
         if self._is_loss:
             count = None
             if self.counter is not None and call.reduction == "mean":
-                count = self.counter.op(*[None if t is None else t.detach() for t in tensors], *call)
+                count = self.counter.op(*[None if t is None else t.detach() for t in tensors], *seeds, *call)
             tensors.append(count)
-        results = self.forward(tensors, call)
+        results = self.forward([*tensors, *seeds], call)
         return results[0] if self._results == 1 else results[: self._results]
 
     def _record_for_fx(
@@ -163,8 +183,10 @@ class Operator:
         """A tensor, a float or None for each input."""
         checked: list[Any] = []
         for read, value in zip(self._op.inputs, inputs, strict=True):
-            if isinstance(value, Tensor) or (value is None and read.default is not None):
-                checked.append(value)
+            if isinstance(value, Tensor):
+                checked.append(value.detach() if value.dtype in FLOAT8 else value)
+            elif value is None and read.default is not None:
+                checked.append(None)
             elif read.kind is Kind.PLAIN and read.default is None and isinstance(value, (int, float)):
                 checked.append(self._number(read.name, value))
             else:
@@ -210,16 +232,16 @@ class Operator:
             raise TypeError(f"{name}: dtype must be PyTorch's {FLOAT_NAMES}, got {dtype!r}")
         if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
             raise ValueError(f"{name}: reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-        return dim, bool(keepdim), dtype, reduction
+        return dim, bool(keepdim), dtype, reduction, ()
 
     def _checked_dim(self, inputs: Sequence[Any], dim: Any) -> int | tuple[int, ...] | None:
-        if self._axis is Axis.ANY:
-            if dim is None:
-                return None
-            if isinstance(dim, (tuple, list)):
-                if not dim:  # PyTorch takes that for all dims, and NumPy for none
-                    raise ValueError(f"{self._name}: dim must name a dim, or be None for all, got {dim!r}")
-                return tuple([self._integer(one) for one in dim])
+        if self._axis is Axis.ANY and dim is None:
+            return None
+        if self._axis is not Axis.LAST and isinstance(dim, (tuple, list)):
+            if not dim:  # PyTorch takes that for all dims, and NumPy for none
+                for_all = ", or be None for all" if self._axis is Axis.ANY else ""
+                raise ValueError(f"{self._name}: dim must name a dim{for_all}, got {dim!r}")
+            return tuple([self._integer(one) for one in dim])
         if dim is not None:
             return self._integer(dim)
         for slot in self._need_dim:

@@ -192,7 +192,10 @@ class RegisteredForward(Registered):
             if slot not in read and tensor is not None
         }
         statistics = results[len(self._op.results) :]
-        ctx.mark_non_differentiable(*statistics)
+        pairs = zip(results, self._op.results, strict=False)
+        ctx.mark_non_differentiable(
+            *statistics, *(result for result, write in pairs if not write.has_gradient)
+        )
         ctx.save_for_backward(*(None if s in ctx.outlines else t for s, t in enumerate(tensors)), *statistics)
 
     def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
