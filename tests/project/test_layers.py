@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Each folder may import only those before it.
 LAYERS = ["spec", "cache", "jobs", "backends", "dispatch", "autograd", "array_ops", "tensor", "transforms"]
-LAYERS += ["optim", "torch"]
+LAYERS += ["linear", "optim", "torch"]
 
 
 def import_graph(folder):

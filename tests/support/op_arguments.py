@@ -23,6 +23,8 @@ class Arguments(NamedTuple):
 def input_shape(op, item, shape):
     if op.name == "rope" and item.kind == "weight":
         return (shape[-1] // 2,)
+    if op.name.startswith("linear_") and item.name in ("hidden", "weight"):
+        return (*shape[:-1], 4) if item.name == "hidden" else (shape[-1], 4)
     by_kind = {"plain": shape, "weight": shape[-1:], "channel": shape[1:2]}
     return by_kind.get(item.kind, shape[:-1])
 

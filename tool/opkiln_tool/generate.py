@@ -66,7 +66,7 @@ def emit(analysed: Analysed) -> Package:
     files = package.emit(schema, list(analysed.ops.values()), lines, builtin)
     files |= torch_bindings.emit_package(schema, lines, builtin)
     for name, op in analysed.ops.items():
-        version = digest(op.op, *op.inlined)
+        version = digest(op.declared, *op.inlined)
         lines = header(schema, f"#/ops/{name}", version)
         files |= torch_bindings.emit_op(op, lines, version)
         programs = [program for variant in op.variants for program in variant.programs.values()]

@@ -60,7 +60,7 @@ def scatter(shape: Shape, pieces: Sequence[tuple[Any, ...]]) -> Any:
             result = _zeros(arrays[0], shape, arrays[0].dtype)
             result[indices[0]] = arrays[0]
         else:
-            result = _sum_at(shape, arrays, indices)
+            result = sum_at(shape, arrays, indices)
     if not any_tensor(*inputs):
         return result
 
@@ -72,7 +72,7 @@ def scatter(shape: Shape, pieces: Sequence[tuple[Any, ...]]) -> Any:
 
 
 @np.errstate(all="ignore")
-def _sum_at(shape: Shape, arrays: Sequence[Array], indices: Sequence[Index]) -> Array:
+def sum_at(shape: Shape, arrays: Sequence[Array], indices: Sequence[Index]) -> Array:
     dtype = dtypes.arithmetic(*(array.dtype for array in arrays))
     repeating: list[tuple[Array, Index]] = []
     distinct: list[tuple[Array, Index]] = []

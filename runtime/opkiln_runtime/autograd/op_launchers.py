@@ -4,26 +4,40 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..dispatch.array_launcher import ArrayLauncher
+from ..jobs.space import Options
 from ..spec.description import Reduction
 from ..spec.hints import Array
 from ..spec.kernel import Kernel, OpKernels
 from .traced import data_of, is_recorded, note_overwritten
 
 
+def run_on_tensors(
+    op: str,
+    results: int,
+    run: Callable[..., Any],
+    operands: Sequence[Any],
+    params: Sequence[Any],
+    out: Any,
+    options: Options,
+) -> Any:
+    """Calls a launcher's `run` with the arrays of any Tensors among the operands and in `out`."""
+    arrays = tuple(map(data_of, operands))
+    if out is None:
+        return run(arrays, params, None, **options)
+    several = results > 1 and isinstance(out, tuple | list)
+    given = out if several else [out]
+    if any(map(is_recorded, given)):
+        raise ValueError(f"{op}: out must not be a Tensor that a tape is recording")
+    found = run(arrays, params, tuple(map(data_of, out)) if several else data_of(out), **options)
+    for value in given:
+        note_overwritten(value)
+    return tuple(r if o is None else o for o, r in zip(out, found, strict=True)) if several else out
+
+
 class _TensorLauncher(ArrayLauncher):
     def check_and_run(self, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any) -> Any:
-        arrays = tuple(map(data_of, operands))
-        if out is None:
-            return super().check_and_run(arrays, params, None, **options)
-        several = len(self.no_outs) > 1 and isinstance(out, tuple | list)
-        given = out if several else [out]
-        if any(map(is_recorded, given)):
-            raise ValueError(f"{self.kernel.op.name}: out must not be a Tensor that a tape is recording")
-        bare = tuple(map(data_of, out)) if several else data_of(out)
-        results = super().check_and_run(arrays, params, bare, **options)
-        for value in given:
-            note_overwritten(value)
-        return tuple(r if o is None else o for o, r in zip(out, results, strict=True)) if several else out
+        name, run = self.kernel.op.name, super().check_and_run
+        return run_on_tensors(name, len(self.no_outs), run, operands, params, out, options)
 
 
 class Launchers:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backends.cpu import native
 from ..jobs.space import Options, Space
-from ..spec.buffers import HOST, Buffer, Layout, dense_strides, is_broadcast
+from ..spec.buffers import HOST, Buffer, Layout, Like, dense_strides, is_broadcast
 from ..spec.description import Kind, as_number
 from ..spec.hints import Array
 from . import guards
@@ -61,7 +61,8 @@ class ArrayLauncher(Launcher):
         names = [*(read.name for read in kernel.reads), *["out"] * len(outs)]
         common_device(kernel.op.name, zip(names, (*operands, *outs), strict=True))
         if out is not None:
-            self._check_outs(Space(kernel, operands, options), outs)
+            outputs = Space(kernel, operands, options).outputs()
+            check_outs(kernel.op.name, outs, [o and Like(o.placed.shape, o.dtype) for o in outputs])
         direct = [array if self._can_write_directly(array) else None for array in outs]
         results = self.fill(outs, self.launch(tuple(map(_readable, operands)), params, direct, options))
         return results if len(results) > 1 else results[0]
@@ -77,28 +78,29 @@ class ArrayLauncher(Launcher):
             plain_options(self.kernel.op, options),
         )
 
-    def _check_outs(self, space: Space, outs: Sequence[Any]) -> None:
-        name = self.kernel.op.name
-        for index, (array, output) in enumerate(zip(outs, space.outputs(), strict=True)):
-            label = f"out[{index}]" if len(outs) > 1 else "out"
-            if array is None:
-                continue
-            if output is None:
-                raise ValueError(f"{name}: {label} must be None, because that gradient is not computed")
-            if array.shape != output.placed.shape:
-                raise ValueError(f"{name}: {label} must have shape {output.placed.shape}, got {array.shape}")
-            if array.dtype.type is not output.dtype.type:
-                raise TypeError(f"{name}: {label} must have dtype {output.dtype}, got {array.dtype}")
-            guards.check_writable(name, label, array)
-            if is_broadcast(array.shape, array.strides):
-                raise ValueError(f"{name}: {label} must have memory for each element, got a broadcast array")
-            if any(other is not None and overlap(array, other) for other in outs[:index]):
-                raise ValueError(f"{name}: the arrays in out must not share memory")
-
     def _can_write_directly(self, array: Array | None) -> bool:
         if isinstance(array, np.ndarray) and any(read.kind is Kind.INDEX for read in self.kernel.reads):
             return False  # a bad index shows only while the kernel runs, and must leave `out` as it was
         return self.describe(array) is not None and not is_unaligned(array)
+
+
+def check_outs(op: str, outs: Sequence[Any], results: Sequence[Any]) -> None:
+    """Of a result this reads the shape and the dtype. It is None if it is not computed."""
+    for index, (array, result) in enumerate(zip(outs, results, strict=True)):
+        label = f"out[{index}]" if len(outs) > 1 else "out"
+        if array is None:
+            continue
+        if result is None:
+            raise ValueError(f"{op}: {label} must be None, because that gradient is not computed")
+        if array.shape != result.shape:
+            raise ValueError(f"{op}: {label} must have shape {result.shape}, got {array.shape}")
+        if array.dtype.type is not result.dtype.type:
+            raise TypeError(f"{op}: {label} must have dtype {result.dtype}, got {array.dtype}")
+        guards.check_writable(op, label, array)
+        if is_broadcast(array.shape, array.strides):
+            raise ValueError(f"{op}: {label} must have memory for each element, got a broadcast array")
+        if any(other is not None and overlap(array, other) for other in outs[:index]):
+            raise ValueError(f"{op}: the arrays in out must not share memory")
 
 
 def _readable(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The bridge to PyTorch, and the only part of the runtime that imports it.
 
-A call is checked in operators.py. It reaches launch.py through eager.py, or through registered.py if it is
+A call is checked in checks.py. It reaches launch.py through eager.py, or through registered.py if it is
 being traced or transformed.
 
 The names below are for generated code, and stay as they are for as long as the generator's version is served.
@@ -17,7 +17,8 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
-from .operators import operator, require_values_only
+from .checks import require_values_only
+from .operators import operator
 from .optimizer import Optimizer, Params
 from .patching import patch, unpatch
 from .released import serve_released

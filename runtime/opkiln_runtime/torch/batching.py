@@ -20,21 +20,13 @@ def run(
     kernel: Kernel, op: Run, size: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call
 ) -> list[Any]:
     """The results, with the batch first. `dims` says where each tensor has it, if at all."""
-    # Even an operand that the samples share gets the axis, so that each sample has its own gradient of it.
-    batched = [
-        None
-        if tensor is None
-        else tensor.expand(size, *tensor.shape)
-        if dim is None
-        else tensor.movedim(dim, 0)
-        for tensor, dim in zip(tensors, dims, strict=False)
-    ]
+    batched = batch_first(size, dims, tensors)
     operands = call.operands(kernel.op, batched)
     common_device(kernel, operands)
     samples = [Like(o.shape[1:], o.dtype) if type(o) is Like else o for o in map(outline, operands)]
     space = space_of(kernel, samples, kernel_options(kernel, call.settings(kernel.op), None))
     if kernel.op.axis is Axis.GROUPS or any(read.kind in (Kind.CHANNEL, Kind.SEED) for read in kernel.reads):
-        return _one_by_one(op, size, batched, call)
+        return one_by_one(op, size, batched, call)
 
     aligned = list(batched)
     for slot, read in enumerate(kernel.reads):
@@ -53,7 +45,19 @@ def run(
     ]
 
 
-def _one_by_one(op: Run, size: int, batched: Sequence[Any], call: Call) -> list[Any]:
+def batch_first(size: int, dims: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    """Even an operand that the samples share gets the axis, so that each has its own gradient of it."""
+    return [
+        None
+        if tensor is None
+        else tensor.expand(size, *tensor.shape)
+        if dim is None
+        else tensor.movedim(dim, 0)
+        for tensor, dim in zip(tensors, dims, strict=False)
+    ]
+
+
+def one_by_one(op: Run, size: int, batched: Sequence[Any], call: Call) -> list[Any]:
     """For ops in which an axis in front would move the channels, or change the random numbers."""
     samples = [op([None if t is None else t[index] for t in batched], call) for index in range(size)]
     return [

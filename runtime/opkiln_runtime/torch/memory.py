@@ -11,7 +11,9 @@ from functools import partial
 import torch
 
 from ..dispatch.plan import Allocator
-from ..spec.buffers import HOST, Layout
+from ..spec.buffers import HOST, Layout, dense_strides
+from ..spec.dtypes import DType
+from ..spec.hints import Shape
 from . import private
 from .layout import to_torch
 
@@ -52,6 +54,11 @@ def allocator(layout: Layout, device: int) -> Allocator:
     allocate = partial(private.empty_strided_cpu, shape, strides, dtype)
     is_large = layout.bytes >= 2 * _HUGE_PAGE and _HUGE_PAGE_ADVICE
     return (lambda: _with_huge_pages(allocate())) if is_large else allocate
+
+
+def empty(shape: Shape, dtype: DType, device: torch.device) -> torch.Tensor:
+    layout = Layout(tuple(shape), dense_strides(shape, dtype.itemsize), dtype)
+    return allocator(layout, HOST if device.type == "cpu" else device.index)()
 
 
 _libc = ctypes.CDLL(None)

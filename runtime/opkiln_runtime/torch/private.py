@@ -43,6 +43,7 @@ empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu") or (
 raw_stream = _find("_C._cuda_getCurrentRawStream") or (lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 autocast_may_be_on = _find("_C._is_any_autocast_enabled") or (lambda: True)
 is_tracing = _find("_C._is_tracing") or _find("jit.is_tracing")
+cpu_multiplies_bfloat16 = _find("ops.mkldnn._is_mkldnn_bf16_supported") or (lambda: False)
 
 
 def _dispatch_check() -> Callable[[], bool]:

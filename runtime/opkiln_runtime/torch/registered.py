@@ -70,6 +70,10 @@ class Registered:
         """A gradient or None for each of the first operands."""
         return ()
 
+    def batched(self, size: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call) -> list[Any]:
+        """The results under `torch.vmap`, with the batch first."""
+        return batching.run(self.kernel, self, size, dims, tensors, call)
+
     def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Call]:
         count = len(self.kernel.reads)
         return arguments[:count], Call(*arguments[count:])
@@ -127,7 +131,7 @@ class Registered:
 
         def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
             tensors, call = self._split(arguments)
-            results = batching.run(kernel, self, info.batch_size, in_dims, tensors, call)
+            results = self.batched(info.batch_size, in_dims, tensors, call)
             dims = [0 if flag else None for flag in call.wanted or [True] * len(kernel.writes)]
             return (tuple(results), tuple(dims)) if len(kernel.writes) > 1 else (results[0], dims[0])
 

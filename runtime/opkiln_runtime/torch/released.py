@@ -16,13 +16,13 @@ from ..spec.description import Kind
 from . import library
 from .call import Call
 from .layout import kernel_options, outline, sizes, space_of, to_torch
-from .operators import Operator
+from .operators import KernelOperator
 
 Tensors = Sequence[Tensor | None]
 
 
 def serve_released(
-    operator: Operator,
+    operator: KernelOperator,
     inputs: int,
     params: Sequence[str] = (),
     statistics: int = 0,
@@ -55,7 +55,7 @@ class _Release:
 
     def __init__(
         self,
-        operator: Operator,
+        operator: KernelOperator,
         inputs: int,
         params: Sequence[str],
         statistics: int,

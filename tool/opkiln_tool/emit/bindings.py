@@ -46,7 +46,7 @@ def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, s
 
 def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
     """The parts of the template that its functions share."""
-    op = analysis.op
+    op = analysis.declared
     names, grads = [item.name for item in op.inputs], _grads(analysis)
     params = pack(param.name for param in op.params if not param.choices)
     kernels = "_KERNELS" + choice_subscript(op.params)
@@ -56,8 +56,12 @@ def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
     prepare = [f'_seed = _rt.seed_operands("{op.name}", seed)'] if seed else []
     if _counts(analysis):
         prepare.append(f"_count = {kernels}.count({pack(names + seed)}, {params}{options})")
+    tensor, needed = signature.words["Tensor"], ", wanted=_keys" if analysis.linear else ""
     return {
         "kernels": kernels,
+        "record_backward": f"{kernels}.record_backward({tensor}"
+        if analysis.linear
+        else f"_rt.record_backward({tensor}, {kernels}",
         "params": params,
         "options": options,
         "wanted": ", wanted=wanted" if len(signature.floats) > 1 else "",
@@ -70,7 +74,7 @@ def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
         "inputs_have_tensor": _any_tensor(names, signature.words),
         "operands_have_tensor": _any_tensor(names + grads, signature.words),
         "shim_arguments": ", ".join([*names, *(item.name for item in signature.keywords), "out"]),
-        "run_saving": f"_result, _statistics = {kernels}.forward_saving(_operands, {params}{options})"
+        "run_saving": f"_result, _statistics = {kernels}.forward_saving(_operands, {params}{options}{needed})"
         if _has_statistics(analysis)
         else f"_result = {kernels}.forward.run(_operands, {params}, out{options})",
     }
@@ -78,12 +82,13 @@ def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
 
 def _shim(analysis: Analysis, signature: Signature) -> dict[str, object]:
     """The parts of the template that record a call."""
-    op, floats = analysis.op, signature.floats
+    op, floats = analysis.declared, signature.floats
     names, grads = [item.name for item in op.inputs], _grads(analysis)
     indices = [name for name in names if name not in floats]
     mutable = [param.name for param in op.params if not param.choices]
     mutable += ["axis"] if analysis.axis in (Axis.ONE, Axis.ANY) else []
     statistics = ["*_statistics"] if _has_statistics(analysis) else []
+    saved = floats if analysis.linear else [_saved(analysis, item) for item in analysis.float_inputs]
     passed = forwarded(analysis)
     detaches = [dtype and not dtype.has_gradient for dtype in op.result_dtypes]
     results = [f"_tensors[{index}]{'.detach()' if flag else ''}" for index, flag in enumerate(detaches)]
@@ -99,7 +104,7 @@ def _shim(analysis: Analysis, signature: Signature) -> dict[str, object]:
         "saved_operands": (statistics or _counts(analysis))
         and pack(names + grads + _extras(analysis) + statistics),
         "backward_call": ", ".join([*names, op.grad_name, *(item.by_keyword for item in signature.keywords)]),
-        "saved": ", ".join([*(_saved(analysis, item) for item in analysis.float_inputs), *indices]),
+        "saved": ", ".join([*saved, *indices]),
         "backward": f"_rt.forwarding(_backward, {pack(map(str, passed))})" if passed else "_backward",
         "assign_results": "_tensors = " if any(detaches) else "return ",
         "return_results": f"return {pack(results)}" if any(detaches) else "",
@@ -112,16 +117,21 @@ def _grads(analysis: Analysis) -> list[str]:
 
 def _extras(analysis: Analysis) -> list[str]:
     """The operands after the inputs and the gradients."""
-    count = ["_count" if _counts(analysis) else "None"] if analysis.op.loss else []
+    count = ["_count" if _counts(analysis) else "None"] if analysis.op.loss and not analysis.linear else []
     return [*count, "*_seed"] if analysis.is_random else count
 
 
 def _counts(analysis: Analysis) -> bool:
-    return any("count" in variant.programs for variant in analysis.variants)
+    return not analysis.linear and any("count" in variant.programs for variant in analysis.variants)
 
 
 def _has_statistics(analysis: Analysis) -> bool:
-    return any(variant.statistics for variant in analysis.variants)
+    """Whether the forward saves values for the backward. Those of a loss over linear are its gradients."""
+    return (
+        bool(analysis.op.loss)
+        if analysis.linear
+        else any(variant.statistics for variant in analysis.variants)
+    )
 
 
 def _any_tensor(names: Sequence[str], words: Words) -> str:
@@ -150,13 +160,19 @@ def _launchers(analysis: Analysis) -> tuple[list[Function], str]:
         sizes = Sizes(variant) if analysis.has_parts else None
         writer = python.GradientWriter(variant, sizes)
         names: dict[Node, str] = {}  # equal gradients share a function
-        for item, gradient in zip(analysis.float_inputs, variant.gradients, strict=True):
+        gradients = () if analysis.linear else variant.gradients  # which has no higher derivatives
+        for item, gradient in zip(analysis.float_inputs, gradients, strict=False):
             if gradient not in names:
                 names[gradient] = f"_gradient{variant.suffix}_of_{item.name}"
                 writer.gradient(names[gradient], gradient)
         kernels = [*tables.describe_kernels(analysis, variant, sizes)]
-        gradients = pack(names[gradient] for gradient in variant.gradients)
-        by_choice[_key(variant)] = call("_rt.Launchers", *kernels, gradients=gradients)
+        launchers = call("_rt.Launchers", *kernels, gradients=pack(names[gradient] for gradient in gradients))
+        if linear := analysis.linear:
+            inputs = [*map(tables.describe_input, linear.op.inputs)]
+            launchers = call(
+                "_rt.LinearLaunchers", launchers, inputs=inputs, products=[*map(str, linear.products)]
+            )
+        by_choice[_key(variant)] = launchers
         functions += writer.functions
         if sizes:
             lengths = [*(item.name for item in op.inputs if not item.kind.is_per_row), *analysis.size_params]

@@ -21,7 +21,9 @@ def emit(schema: Schema, analyses: Sequence[Analysis], header: list[str], builti
     if schema.optimizers:
         files["optim.py"] = render("optim.py", **values)
     if builtin:
-        unary = sorted((a for a in analyses if len(a.op.inputs) == 1), key=lambda analysis: analysis.op.name)
+        unary = sorted(
+            (a for a in analyses if len(a.declared.inputs) == 1), key=lambda analysis: analysis.op.name
+        )
         words = Words(analysis.op.name for analysis in unary)
         operators = {_OPERATORS[op.operator]: op for op in schema.ops.values() if op.operator}
         methods = [Signature(analysis, words) for analysis in unary]

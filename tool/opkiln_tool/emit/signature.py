@@ -64,13 +64,15 @@ def param_argument(param: Param, words: Words, whole: bool = False, is_size: boo
 
 class Signature:
     def __init__(self, analysis: Analysis, words: Words | None = None) -> None:
-        op = self.op = analysis.op
+        op = self.op = analysis.declared
         self.words = words = words or Words(
             [op.name, *(i.name for i in op.inputs), *(p.name for p in op.params)]
         )
         self.array = words["ArrayT"]
+        products = analysis.linear.products if analysis.linear else ()
+        self.factors = [op.inputs[slot] for pair in products for slot in pair]
         self.inputs = [self._input(item) for item in op.inputs]
-        self.floats = [item.name for item in analysis.float_inputs]
+        self.floats = [item.name for item in op.inputs if item.kind is not InputKind.INDEX]
         # A param that a loss compares with its targets is a class index, and reads best as one.
         ignore = op.loss.ignore if op.loss else None
         indices = {node.id for node in ast.walk(ignore.tree) if isinstance(node, ast.Name)} if ignore else ()
@@ -86,6 +88,8 @@ class Signature:
     def _input(self, item: Input) -> Argument:
         if item.default is not None:
             return Argument(item.name, "_rt.Operand | None", "None")
+        if item in self.factors:
+            return Argument(item.name, self.array)
         if item.kind is not InputKind.PLAIN:
             return Argument(item.name, "_rt.Operand")
         may_be_number = item.broadcast and sum(other.kind is InputKind.PLAIN for other in self.op.inputs) > 1

@@ -25,7 +25,7 @@ def describe_op(analysis: Analysis) -> str:
         "_rt.OpSpec",
         literal(op.name),
         "__file__",
-        inputs=[*map(_describe_input, op.inputs)],
+        inputs=[*map(describe_input, op.inputs)],
         results=results,
         params=[literal(param.name) for param in op.params if not param.choices] or None,
         size_params=[*map(literal, analysis.size_params)] or None,
@@ -35,7 +35,7 @@ def describe_op(analysis: Analysis) -> str:
     )
 
 
-def _describe_input(item: Input) -> str:
+def describe_input(item: Input) -> str:
     kind = [] if item.kind is InputKind.PLAIN else [f"_rt.Kind.{item.kind.name}"]
     return call(
         "_rt.Read",

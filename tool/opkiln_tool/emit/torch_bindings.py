@@ -27,9 +27,9 @@ def emit_package(schema: Schema, header: list[str], builtin: bool) -> dict[str, 
 
 
 def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str]:
-    op, native = analysis.op, Signature(analysis)
+    op, native = analysis.declared, Signature(analysis)
     words = native.words
-    inputs = [_input(item, analysis, words) for item in op.inputs]
+    inputs = [_input(item, native) for item in op.inputs]
     options = _options(analysis, words)
     settings = [*native.params, *options]
     # PyTorch's max and min also return indices when they are given a dim.
@@ -99,18 +99,20 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     return {f"torch/_ops/{optimizer.name}.py": text}
 
 
-def _input(item: Input, analysis: Analysis, words: Words) -> Argument:
+def _input(item: Input, native: Signature) -> Argument:
     if item.default is not None:
         return Argument(item.name, f"{_TENSOR} | None", "None")
-    several = sum(other.kind is InputKind.PLAIN for other in analysis.op.inputs) > 1
-    may_be_number = item.kind is InputKind.PLAIN and item.broadcast and several
-    return Argument(item.name, f"{_TENSOR} | {words['float']}" if may_be_number else _TENSOR)
+    several = sum(other.kind is InputKind.PLAIN for other in native.op.inputs) > 1
+    may_be_number = item.kind is InputKind.PLAIN and item.broadcast and several and item not in native.factors
+    return Argument(item.name, f"{_TENSOR} | {native.words['float']}" if may_be_number else _TENSOR)
 
 
 def _options(analysis: Analysis, words: Words) -> list[Argument]:
     op, options = analysis.op, []
     # With classes or weights, PyTorch may mean other dims than the last, so a call can say which it means.
-    may_differ = any(item.kind in (InputKind.INDEX, InputKind.WEIGHT) for item in op.inputs)
+    may_differ = not analysis.linear and any(
+        item.kind in (InputKind.INDEX, InputKind.WEIGHT) for item in op.inputs
+    )
     if analysis.axis is Axis.ONE and not analysis.has_parts:
         options.append(Argument("dim", "_rt.Axes", "None"))
     elif analysis.axis is Axis.ONE or (analysis.axis is Axis.LAST and may_differ and not analysis.has_parts):

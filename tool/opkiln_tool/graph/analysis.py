@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from ..schema import limits
 from ..schema.model import Axis, Choice, Input, InputKind, Op, Schema
 from ..schema.problems import Problem
+from . import linear
 from .accesses import TooManyAccessesError
 from .build import runs_along_rows
 from .choices import combinations, refuse
 from .derive import Flow, apply_written, gradients, summed
 from .expressions import Builder
 from .forward import Forward, build_forward, widening_warnings
+from .linear import Linear
 from .liveness import index_checks
 from .movement import lengths_in
 from .nodes import FALSE, Node, leaf, make, meet, walk, where
@@ -46,6 +48,12 @@ class Analysis:
     has_parts: bool  # it takes or joins parts of rows
     is_random: bool
     warnings: tuple[Problem, ...]
+    linear: Linear | None = None  # then `op` is the row op that is left after the cut
+
+    @property
+    def declared(self) -> Op:
+        """The op as the schema has it, and as it is called."""
+        return self.linear.op if self.linear else self.op
 
     @property
     def float_inputs(self) -> tuple[Input, ...]:
@@ -83,8 +91,13 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
         ]
 
     built = build_all(has_parts=False)
-    if has_parts := builder.moves > 0:
+    has_parts, products = builder.moves > 0, None
+    if builder.products:
+        op, products = linear.cut(builder, op)
+    if has_parts or products:
         built = build_all(has_parts)
+    if products:
+        linear.check(builder, op, [forward for _, _, forward, _, _ in built])
     is_random = any(streams for *_, streams in built)
     shapes = {tuple(not grad.length for grad in forward.grads) for _, _, forward, _, _ in built}
     _check(builder, op, shapes, has_parts, is_random)
@@ -96,7 +109,15 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
     axis = (Axis.LAST if is_pinned else op.axis) if builder.along_rows else None
     warnings = {warning for variant in variants for warning in widening_warnings(op, variant.forward)}
     return Analysis(
-        op, builder.inlined_ops, axis, shapes.pop(), tuple(variants), has_parts, is_random, tuple(warnings)
+        op,
+        builder.inlined_ops,
+        axis,
+        shapes.pop(),
+        tuple(variants),
+        has_parts,
+        is_random,
+        tuple(warnings),
+        products,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ from .nodes import (
     reduction,
     size,
     substitute,
+    walk,
     where,
 )
 from .opcodes import Opcode
@@ -42,7 +44,7 @@ from .primitives import PRIMITIVES
 _ROW_FUNCTIONS: dict[str, int | None] = dict.fromkeys([*REDUCTIONS, "mean", "argmax", "argmin", "len"], 1)
 _ROW_FUNCTIONS |= {"pick": 2, "split": 2, "interleave": 2, "concat": None}
 ARITIES = {str(name): len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
-FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, **_ROW_FUNCTIONS}
+FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, "linear": 2, **_ROW_FUNCTIONS}
 
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
 
@@ -110,11 +112,42 @@ class Scope(Expressions):
         if name == "rand":
             self.builder.streams += 1
             return leaf(Opcode.RANDOM, self.builder.streams - 1, Axes(True, self.length))
+        if name == "linear":
+            return self.linear(trees)
         if name == "clip":
             return make(
                 Opcode.CLIP, self.number(trees[0]), *map(self.clip_bound, trees[1:], (-math.inf, math.inf))
             )
         return make(Opcode(name), *map(self.number, trees))
+
+    def linear(self, trees: Sequence[ast.expr]) -> Node:
+        """The product, as an input of the row op that is left when the formula is cut here."""
+        builder, factors = self.builder, [*map(self.number, trees)]
+        op = self.callers[0] if self.callers else None
+        kinds = (InputKind.PLAIN, InputKind.WEIGHT)
+        allowed = (
+            [item.name for item in op.inputs if item.kind in kinds and item.default is None] if op else []
+        )
+        if UNKNOWN in factors:
+            return UNKNOWN
+        for tree, factor in zip(trees, factors, strict=True):
+            if factor.op != Opcode.INPUT or factor.value not in (*allowed, *builder.factors):
+                message = "linear takes two of the op's inputs as they are, plain and with no default"
+                return self.problem(tree, f"{message}, got {ast.unparse(tree)}")
+        assert op
+        pair = factors[0].value, factors[1].value
+        if pair not in builder.products:
+            if len(builder.products) == limits.PRODUCTS:
+                return self.problem(
+                    trees[0], f"a formula has at most {limits.PRODUCTS} different linear(...)"
+                )
+            taken = {*(item.name for item in op.inputs), *(param.name for param in op.params), *op.outputs}
+            names = (f"logits{number or ''}" for number in itertools.count())
+            builder.products[pair] = next(n for n in names if n not in {*taken, *builder.products.values()})
+        builder.along_rows, name = True, builder.products[pair]
+        return leaf(
+            Opcode.INPUT, name, Axes(True, WIDTH if self.length is WIDTH else movement.input_length(name))
+        )
 
     def clip_bound(self, tree: ast.expr, absent: float) -> Node:
         value = self.value(tree)
@@ -126,6 +159,12 @@ class Scope(Expressions):
         first = self.number(trees[0])
         length = first.length or self.length
         match name:
+            case "len" if any(
+                n.op == Opcode.INPUT and n.value in self.builder.factors for n in walk([first])
+            ):
+                return self.problem(
+                    trees[0], "an input of linear has no row of its own; pass its width as a param"
+                )
             case "len":
                 return size(movement.length_of(first))
             case "mean":

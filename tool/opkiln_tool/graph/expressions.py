@@ -99,6 +99,13 @@ class Builder:
     moves: int = 0  # how many times the formulas take or join parts of rows
     streams: int = 0  # of random numbers
     steps: int = 0
+    products: dict[tuple[str, str], str] = field(
+        default_factory=dict
+    )  # the name of each `linear`, by its inputs
+
+    @property
+    def factors(self) -> list[str]:
+        return [*dict.fromkeys(name for pair in self.products for name in pair)]
 
     @property
     def inlined_ops(self) -> tuple[Op, ...]:

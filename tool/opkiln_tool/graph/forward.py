@@ -33,7 +33,8 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
     inputs = {item.name: _leaf(item, input_length(item.name) if has_parts else WIDTH) for item in op.inputs}
     first = next(inputs[item.name] for item in op.inputs if item.kind is InputKind.PLAIN)
     params, arguments = param_values(builder, op.params, choices)
-    scope = scope_of(builder, op, arguments | inputs, first.length or WIDTH)
+    factors = {name: leaf(Opcode.INPUT, name, first.axes) for name in builder.factors}
+    scope = scope_of(builder, op, arguments | factors | inputs, first.length or WIDTH)
     values = list(map(rounded, raw := scope.run(op.formula, op.outputs), op.result_dtypes))
     ignored = scope.ignored(op)
     lengths = [

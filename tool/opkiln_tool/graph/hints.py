@@ -55,7 +55,7 @@ _ELSEWHERE = re.compile(
     | glu | reglu | \wrelu | (hard|soft|tanh)shrink | threshold | gumbel_softmax | (alpha_)?dropout\w*
     | (l1|smooth_l1|nll|poisson_nll|gaussian_nll|ctc|\w*margin\w*|\w+_embedding)_loss | binary_cross_entropy
     | frac | lerp | addc(div|mul) | clamp_(min|max) | rsub | masked_fill | scatter\w* | index_select | one_hot
-    | (add)?([bs]?mm|mv) | addr | linear | conv\w+ | embedding | \w+_pool[123]d | randn?(_like)?
+    | (add)?([bs]?mm|mv) | addr | conv\w+ | embedding | \w+_pool[123]d | randn?(_like)?
     | bernoulli | cat | eq | ne | [lg][te]
     """,
     re.VERBOSE,

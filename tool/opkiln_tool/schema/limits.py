@@ -15,3 +15,4 @@ SLICE_STEP = 64  # the gradient of a slice has a loop body for each position wit
 SPLIT_PARTS = 64
 PATHS = 400  # the ways in which slices and joins lead to an operand, in a formula and its gradient
 COMBINATIONS = 64  # of the choices of one op's params
+PRODUCTS = 2  # different calls of `linear` in one op

@@ -1,0 +1,1 @@
+"""Ops over `linear(h, w)`: BLAS makes a chunk of rows of the product, and the op's kernels run on it."""

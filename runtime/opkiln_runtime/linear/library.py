@@ -1,0 +1,68 @@
+"""What the chunk loop asks of NumPy, CuPy or PyTorch, beyond operators and indexing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ..jobs.space import Options
+from ..spec.dtypes import DType
+from ..spec.hints import Array, Shape
+from ..spec.kernel import Kernel
+
+Index = tuple[Any, ...]
+
+_BLOCK_BYTES = {True: 4 << 20, False: 256 << 20}  # of a product that is then added: on the host, and on a GPU
+
+
+class Library(ABC):
+    """One library's arrays, on one device. Dtypes are NumPy's."""
+
+    on_host: bool
+    module: Any  # has `where` and `broadcast_to`
+
+    @abstractmethod
+    def outline(self, value: Any) -> Any:
+        """An operand as `Space` reads it."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def arange(self, count: int) -> Array: ...
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: DType) -> Array:
+        """The array itself, if it has that dtype."""
+
+    @abstractmethod
+    def blas_dtype(self, dtype: DType) -> DType:
+        """The dtype in which matrices of that dtype are best multiplied."""
+
+    @abstractmethod
+    def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
+        """Without `out`, the result may be wider than the operands."""
+
+    @abstractmethod
+    def add_at(self, total: Array, index: Index, values: Array) -> None:
+        """`total[index] += values`, for an index that repeats itself."""
+
+    @abstractmethod
+    def launch(
+        self,
+        kernel: Kernel,
+        operands: Sequence[Any],
+        params: Sequence[float],
+        options: Options,
+        outs: Sequence[Array | None] = (),
+    ) -> Sequence[Any]:
+        """Runs a kernel. `outs` may stop short of its last results."""
+
+    def add_product(self, total: Array, a: Array, b: Array) -> None:
+        """`total += a @ b`, with no temporary of the total's size."""
+        step = max(_BLOCK_BYTES[self.on_host] // max(4 * total.shape[1], 1), 512)
+        for start in range(0, total.shape[0], step):
+            block = total[start : start + step]
+            block += self.matmul(a[start : start + step], b)
