@@ -7,7 +7,7 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 CHECKERS = ["ruff==0.17.8", "mypy==2.5.0", "types-jsonschema", "types-PyYAML", "types-tqdm"]
-PEERS = ["torch==2.13.0", "transformers", "onnx", "onnxscript"]
+PEERS = ["torch==2.13.0", "transformers", "peft", "accelerate", "onnx", "onnxscript"]
 OLDEST = ["numpy==2.0.0", "ml_dtypes==0.5.0", "jinja2==3.1.0", "jsonschema==4.18.0", "mpmath==1.3.0"]
 
 

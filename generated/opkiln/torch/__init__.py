@@ -3,6 +3,8 @@
 # schema_sha256=89d8ac7a5d87744097b8405f3d182ad52d360efe4c5f7d2d6d45cc18dbc700b9
 """The package's ops on PyTorch's tensors, with their gradients. Nothing is copied."""
 
+import collections.abc as _abc
+
 import opkiln_runtime.torch as _bridge
 
 from . import _released, optim  # noqa: F401
@@ -161,6 +163,7 @@ __all__ = [
     "optim",
     "packed_glu",
     "patch",
+    "patch_report",
     "pow",
     "prelu",
     "relu",
@@ -192,13 +195,27 @@ __all__ = [
 ]
 
 
-def patch(model: _bridge.Module) -> dict[str, str]:
-    """Makes a model's activations and norms call these ops, in place. Its ``state_dict`` stays as it is.
+def patch(
+    model: _bridge.Module,
+    *,
+    fuse_head: bool = False,
+    extra: _abc.Mapping[type[_bridge.Module], _abc.Callable[..., object]] | None = None,
+) -> dict[str, str]:
+    """Makes a model's activations, norms, gated MLPs, rotary embeddings and loss call these ops, in place.
+
+    Its ``state_dict`` and its outputs stay as they are. With ``fuse_head``, a language model that is given
+    labels in training never makes its logits, and returns None for them. ``extra`` gives classes of modules
+    a ``forward(module, x)`` of your own.
 
     Returns the op that each swapped module now calls, by the module's name. A module that no op matches is
-    left alone.
+    left alone, and ``patch_report`` says why.
     """
-    return _bridge.patch(model, globals())
+    return _bridge.patch(model, globals(), fuse_head=fuse_head, extra=extra)
+
+
+def patch_report(model: _bridge.Module) -> str:
+    """What ``patch`` swapped, what it left and why, and which calls have gone to the original code."""
+    return _bridge.patch_report(model, globals())
 
 
 def unpatch(model: _bridge.Module) -> dict[str, str]:

@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
 from .checks import require_values_only
 from .operators import operator
 from .optimizer import Optimizer, Params
-from .patching import patch, unpatch
+from .patching import patch, patch_report, unpatch
 from .released import serve_released
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "dtype",
     "operator",
     "patch",
+    "patch_report",
     "require_values_only",
     "serve_released",
     "unpatch",

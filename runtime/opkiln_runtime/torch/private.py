@@ -4,7 +4,7 @@ Those that only save time have a public stand-in. The others have none, and are 
 """
 
 from collections.abc import Callable
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -27,10 +27,24 @@ check: Callable[[Any], None] = torch._check
 disable_dynamo = _disable_dynamo  # the public decorator would import the compiler at once
 functorch_is_active = torch._C._are_functorch_transforms_active
 is_zero_tensor = methodcaller("_is_zerotensor")
+map_tensors = torch.utils._pytree.tree_map_only
+version_of = attrgetter("_version")  # counts a tensor's changes in place
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 
 def forward_mode_is_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Of its own, or for all modules."""
+    shared = torch.nn.modules.module
+    return bool(
+        (module._forward_hooks or module._forward_pre_hooks)
+        or (module._backward_hooks or module._backward_pre_hooks)
+        or (shared._global_forward_hooks or shared._global_forward_pre_hooks)
+        or (shared._global_backward_hooks or shared._global_backward_pre_hooks)
+    )
 
 
 # Faster than their stand-ins

@@ -1,0 +1,205 @@
+"""Gated MLPs: `down(activation(gate(x)) * up(x))`, where gate and up may be halves of one projection.
+
+The projections are still called as modules, so adapters, quantised layers and their hooks work.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Linear, Module
+from torch.utils.checkpoint import checkpoint
+
+from ..private import functorch_is_active, is_tracing
+from . import activations
+from .activations import Activation
+from .forms import (
+    UNUSUAL,
+    Ops,
+    Settings,
+    UnaryForm,
+    Unrecognised,
+    form_of,
+    is_observed,
+    is_ordinary,
+    note_fallback,
+    require_own_forward,
+)
+from .probing import Only, StandIn, agree, gradients_agree, probing, require_one_input, sample
+
+_ALLOWED = frozenset({"mul", "chunk", "split", "silu", "gelu"})
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
+_LINEAR_FORWARD = Linear.forward
+
+
+class _Wiring(NamedTuple):
+    activation: str
+    before: tuple[str, ...]  # the children that take x, in the order of their calls: one if packed
+    is_gate_first: bool
+    after: tuple[str, ...]  # the children that the product then passes through
+
+
+@dataclass(frozen=True, eq=False)
+class Gated(UnaryForm):
+    wiring: _Wiring
+    skipped: tuple[tuple[str, str], ...]  # the children that the op stands for, with their functions
+
+    def obstacle(self, module: Module, x: Tensor) -> str | None:
+        for name, function in self.skipped:
+            child = getattr(module, name)
+            if _function_of(child, form_of(child)) != function:
+                return f"its {name} has changed since patch"
+            if is_observed(child):
+                return f"its {name} has hooks"
+        return None
+
+    def run(self, module: Module, x: Tensor) -> Tensor:
+        parts = [getattr(module, name)(x) for name in self.wiring.before]
+        if not self.wiring.is_gate_first:
+            parts.reverse()
+        after = [getattr(module, name) for name in self.wiring.after]
+        if not all(is_ordinary(part) for part in parts):
+            note_fallback(module, f"a projection is {UNUSUAL}")
+            y = _reference(self.wiring.activation, parts)
+        elif after and _saves_its_input(after[0]):
+            # The product is a third of what the MLP would save, and one kernel makes it again. The
+            # checkpoint stops as soon as it has that, so the matrix product is not repeated.
+            down = after.pop(0)
+            operands = down.weight, down.bias, *parts
+            y = checkpoint(self._project, *operands, use_reentrant=False, preserve_rng_state=False)
+        else:
+            y = self._product(*parts)
+        for child in after:
+            y = child(y)
+        return y
+
+    def _product(self, *parts: Tensor) -> Tensor:
+        activation = self.wiring.activation
+        if len(parts) == 1:
+            return self.op(*parts, activation=activation)
+        return self.op(*parts, approximate="tanh") if activation == "gelu_tanh" else self.op(*parts)
+
+    def _project(self, weight: Tensor, bias: Tensor | None, *parts: Tensor) -> Tensor:
+        return F.linear(self._product(*parts), weight, bias)
+
+
+def is_plain_linear(module: Module) -> bool:
+    return type(module).forward is _LINEAR_FORWARD and not is_observed(module) and is_ordinary(module.weight)
+
+
+def _saves_its_input(module: Module) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and is_plain_linear(module)
+        and module.weight.requires_grad is True
+        and _can_checkpoint()
+    )
+
+
+def _can_checkpoint() -> bool:
+    if torch.compiler.is_compiling():
+        return not torch.compiler.is_exporting()
+    return not (functorch_is_active() or is_tracing())
+
+
+def _reference(activation: str, parts: list[Tensor]) -> Tensor:
+    gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+    return _FUNCTIONS[activation](gate) * up
+
+
+def _function_of(module: Module, form: object) -> str | None:
+    """Which of `_FUNCTIONS` an activation is."""
+    if not (isinstance(form, Activation) and form.entry.op in _FUNCTIONS and form.entry.suits(module)):
+        return None
+    return "gelu_tanh" if form.entry.arguments(module).get("approximate") == "tanh" else form.entry.op
+
+
+_known: dict[tuple[object, ...], Gated] = {}
+
+
+def recognise(module: Module, ops: Ops) -> Gated | None:
+    children = dict(module.named_children())
+    try:
+        if len(children) < 2:
+            raise Unrecognised("it has no separate modules for its projections")
+        require_own_forward(module)
+        skipped = {
+            name: function
+            for name, child in children.items()
+            if (function := _function_of(child, form_of(child) or activations.recognise(child, ops)))
+        }
+        with probing():
+            require_one_input(module)
+            wiring, settings = _probe(module, skipped)
+    except Unrecognised:
+        if re.search("mlp|feedforward|ffn", type(module).__name__.lower()):  # worth reporting
+            raise
+        return None
+    name = "packed_glu" if len(wiring.before) == 1 else "swiglu" if wiring.activation == "silu" else "geglu"
+    fields = ops[name], settings, wiring, tuple(skipped.items())
+    return _known.setdefault(fields, Gated(*fields))
+
+
+class _Call(NamedTuple):
+    child: str
+    input: Tensor
+    output: Tensor
+
+
+def _opaque(name: str, call: Callable[[Tensor], Tensor]) -> object:
+    """Stands for a child, which the `forward` may call but not inspect."""
+
+    def read(instance: object, attribute: str) -> NoReturn:
+        raise Unrecognised(f"its forward reads self.{name}.{attribute}")
+
+    return type(name, (), {"__call__": staticmethod(call), "__getattribute__": read})()
+
+
+def _noting(calls: list[_Call], child: str, output: Tensor, x: Tensor) -> Tensor:
+    calls.append(_Call(child, x, output))
+    return output
+
+
+def _probe(module: Module, skipped: dict[str, str]) -> tuple[_Wiring, Settings]:
+    """Nothing is assumed of a child that is no activation, so it gives random values."""
+    stand_in, wirings = StandIn(module), set()
+    for training, rows in ((True, (2, 3)), (False, (4,))):
+        calls: list[_Call] = []
+        parts, width = {}, 64
+        for name, child in module.named_children():
+            width = getattr(child, "out_features", width)
+            call = partial(_noting, calls, name, 2 * sample(*rows, width).requires_grad_())
+            parts[name] = _opaque(name, _FUNCTIONS[skipped[name]] if name in skipped else call)
+        x = sample(*rows, 8)
+        with Only(_ALLOWED):
+            result = stand_in(x, training=training, **parts)
+        wirings.add(_wiring(x, calls, result))
+    if len(wirings) > 1:
+        raise Unrecognised("its values depend on the input's shape, or on training")
+    return wirings.pop(), stand_in.settings
+
+
+def _wiring(x: Tensor, calls: list[_Call], result: object) -> _Wiring:
+    count = sum(call.input is x for call in calls)
+    before, after = calls[:count], calls[count:]
+    product, *passed = [*(call.input for call in after), result]
+    is_chain = all(given is call.output for given, call in zip(passed, after, strict=True))
+    is_each_once = len({call.child for call in calls}) == len(calls)
+    if count in (1, 2) and is_chain and is_each_once and isinstance(product, Tensor):
+        outputs = [call.output for call in before]
+        for activation in _FUNCTIONS:
+            for is_gate_first in (True, False):
+                expected = _reference(activation, outputs if is_gate_first else outputs[::-1])
+                if agree(product, expected) and gradients_agree([product], [expected], outputs):
+                    names = [tuple(call.child for call in part) for part in (before, after)]
+                    return _Wiring(activation, names[0], is_gate_first, names[1])
+    raise Unrecognised("it is not gated by SiLU or GELU")
