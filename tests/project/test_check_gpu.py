@@ -158,13 +158,15 @@ def test_with_no_gpu_nothing_runs_and_nothing_passes(tmp_path):
         command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
     )
     assert done.returncode == 3, done.stderr
-    assert done.stdout.count("| not run |") == 3 and "**INCOMPLETE** on no GPU" in done.stdout
+    assert done.stdout.count("| not run |") == 4 and "**INCOMPLETE** on no GPU" in done.stdout
     assert (tmp_path / "verdict.md").read_text() == done.stdout
 
 
 # Their references are written in mpmath, or they test YAML itself.
 NEED_MORE = {"test_formula_language", "test_random_formulas", "test_special_functions", "test_textbook"}
 NEED_MORE |= {"test_generated_text"}
+# They need transformers.
+NEED_MORE |= {f"test_torch_patch_{name}" for name in ("families", "fsdp", "language_models")}
 # Of precision, the bridge, the tape and the benchmark.
 SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "follow_pytorchs_stream"]
 SAMPLE += ["test_repr_names_a_gpu", "test_the_command_prints_its_tables"]
@@ -190,6 +192,7 @@ def test_the_tests_need_only_cupy_pytorch_and_pytest(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("cupy"), reason="CuPy is not installed")
 def test_every_stage_runs_through_on_the_stand_in(tmp_path):
-    verdict = on_a_bare_machine(tmp_path, "--benchmark-seconds", "600")
+    verdict = on_a_bare_machine(tmp_path, "--benchmark-seconds", "600", "--training-seconds", "600")
     assert "| tests | passed |" in verdict and "| sanitizer | incomplete | not run" in verdict
     assert "| benchmark | incomplete | 35 of 35 rows right" in verdict
+    assert "| training | incomplete | 4 of 4 rows right" in verdict

@@ -1,4 +1,4 @@
-"""Runs the CUDA tests, compute-sanitizer and a benchmark on this machine's GPU, in under ten minutes.
+"""Runs the CUDA tests, compute-sanitizer and the benchmarks on this machine's GPU, in under ten minutes.
 
 FOLDER gets verdict.md and a log for each stage. The exit status is 0 if all passed, 1 if something failed,
 and 3 if nothing failed but something could not run or ran out of time.
@@ -20,8 +20,8 @@ from check_gpu import stages  # noqa: E402
 from check_gpu.runs import Runner  # noqa: E402
 from check_gpu.stages import Outcome, Settings, Verdict  # noqa: E402
 
-STAGES = {"tests": stages.tests, "sanitizer": stages.sanitizer, "benchmark": stages.benchmark}
-SECONDS = {"tests": 360, "sanitizer": 110, "benchmark": 80}
+SECONDS = {"tests": 320, "sanitizer": 110, "benchmark": 80, "training": 55}
+STAGES = {name: getattr(stages, name) for name in SECONDS}
 SECONDS_TO_FIND_THE_GPU = 30
 
 

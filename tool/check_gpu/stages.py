@@ -1,4 +1,4 @@
-"""The three stages, and what counts as passing each."""
+"""The stages, and what counts as passing each."""
 
 import os
 import re
@@ -130,7 +130,7 @@ def sanitizer(runner: Runner, settings: Settings) -> list[Outcome]:
     return list(map(_judge_sanitizer, SANITIZERS, runs))
 
 
-def _judge_benchmark(done: Finished) -> Outcome:
+def _judge_benchmark(check: str, done: Finished) -> Outcome:
     targets = re.findall(r"^\|.*% \| (.*) \|$", done.output, re.MULTILINE)
     wrong = sum(target.startswith("WRONG") for target in targets)
     summary = (
@@ -143,9 +143,15 @@ def _judge_benchmark(done: Finished) -> Outcome:
     else:
         verdict = Verdict.INCOMPLETE
         summary += "; out of time" if done.status is None else "; a part could not run"
-    return Outcome("benchmark", verdict, summary, done.output.strip())
+    return Outcome(check, verdict, summary, done.output.strip())
 
 
 def benchmark(runner: Runner, settings: Settings) -> list[Outcome]:
     sizes = ["--small", "--calls", "1"] if settings.stand_in else []
-    return [_judge_benchmark(runner.run([*python(Path("benchmarks/gpu.py"), settings), "--quick", *sizes]))]
+    done = runner.run([*python(Path("benchmarks/gpu.py"), settings), "--quick", *sizes])
+    return [_judge_benchmark("benchmark", done)]
+
+
+def training(runner: Runner, settings: Settings) -> list[Outcome]:
+    sizes = ["--small", "--calls", "1"] if settings.stand_in else []
+    return [_judge_benchmark("training", runner.run([sys.executable, "benchmarks/gpu_training.py", *sizes]))]
