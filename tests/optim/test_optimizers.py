@@ -11,7 +11,10 @@ from devices import float_type, host
 SETTINGS = [
     ("SGD", {"lr": 0.1}),
     ("SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1, "nesterov": True, "maximize": True}),
     ("Adam", {}),
+    ("Adam", {"beta1": 0.5, "beta2": 0.5, "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    ("AdamW", {"beta1": 0.5, "beta2": 0.5, "amsgrad": True, "maximize": True}),
     ("Adam", {"lr": 0.02, "beta1": 0.5, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.1}),
     ("AdamW", {}),
     ("AdamW", {"lr": 0.02, "beta1": 0.0, "beta2": 0.9, "eps": 1e-3, "weight_decay": 0.3}),

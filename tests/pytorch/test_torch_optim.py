@@ -63,8 +63,9 @@ def test_a_users_optimiser_follows_its_formula_and_returns_the_closures_loss():
     close(optimizer.state[weight]["m"], torch.tensor([0.02, -0.04]))
 
 
-def test_a_bfloat16_run_resumes_bit_for_bit():
-    optimizer = optim.AdamW(params(torch.bfloat16), 0.1)
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}, {"stochastic_rounding": True}])
+def test_a_bfloat16_run_resumes_bit_for_bit(options):
+    optimizer = optim.AdamW(params(torch.bfloat16), 0.1, **options)
     weights = copy.deepcopy(train(optimizer, range(3)))
     file = io.BytesIO()
     torch.save(optimizer.state_dict(), file)
@@ -131,10 +132,77 @@ def test_an_optimiser_with_no_namesake_in_pytorch_implies_no_setting():
         lion([{"params": params(), "decoupled_weight_decay": True}])
 
 
-def test_the_state_of_pytorchs_optimiser_is_refused():
-    theirs = torch.optim.AdamW(params())
-    with pytest.raises(ValueError, match="AdamW: a param's state must hold step, m, v, got step, exp_avg"):
-        optim.AdamW(train(theirs, range(1))).load_state_dict(theirs.state_dict())
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "maximize": True, "foreach": True}),
+        ("Adam", {"betas": (0.5, 0.5), "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+        ("AdamW", {"fused": True}),
+    ],
+)
+def test_pytorchs_arguments_are_taken_and_its_checkpoint_trains_on(name, settings):
+    def contiguous():
+        return [torch.nn.Parameter(param.detach().contiguous()) for param in params()]
+
+    theirs = getattr(torch.optim, name)(contiguous(), 0.1, **settings)
+    close(train(getattr(optim, name)(params(), 0.1, **settings), range(3)), train(theirs, range(3)))
+    ours = getattr(optim, name)(copy.deepcopy(theirs.param_groups[0]["params"]), 5.0)
+    ours.load_state_dict(theirs.state_dict())
+    close(train(ours, range(3, 6)), train(theirs, range(3, 6)))
+
+
+def test_a_checkpoint_of_another_optimiser_is_refused_and_changes_nothing():
+    theirs = torch.optim.SGD(params(), 0.5, 0.9)
+    ours = optim.AdamW(train(theirs, range(1)), 0.1)
+    with pytest.raises(ValueError, match="AdamW: a param's state must hold step, m, v, got momentum_buffer"):
+        ours.load_state_dict(theirs.state_dict())
+    assert not ours.state and ours.param_groups[0]["lr"] == 0.1
+
+
+def test_loading_keeps_the_options_that_a_checkpoint_does_not_mention():
+    ours = optim.AdamW(params(), max_grad_norm=2.0, amsgrad=True)
+    ours.load_state_dict(optim.AdamW(params()).state_dict())
+    assert ours.param_groups[0]["max_grad_norm"] == 2
+    train(ours, range(1))
+    assert all(state.keys() == {"step", "m", "v"} for state in ours.state.values())
+
+
+@pytest.mark.parametrize("limit", [0.5, 100.0])
+def test_max_grad_norm_is_clip_grad_norm_over_all_groups(limit):
+    def groups():
+        first, *rest = params()
+        return [{"params": [first], "lr": 0.3}, {"params": rest}]
+
+    theirs, ours = torch.optim.SGD(groups(), 0.1), optim.SGD(groups(), 0.1, max_grad_norm=limit)
+    weights = [param for group in theirs.param_groups for param in group["params"]]
+    theirs.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_norm_(weights, limit) and None)
+    close(train(ours, range(3)), train(theirs, range(3)), rtol=1e-12, atol=1e-12)
+    last = ours.param_groups[1]["params"][0]
+    last.grad.fill_(1000)
+    ours.step()
+    assert (last.grad == 1000).all()
+
+
+@pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
+def test_small_updates_add_up_in_bfloat16(option):
+    weight = torch.ones(4000, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    optimizer = optim.AdamW([weight], 1e-4, weight_decay=0, **{option: True})
+    for _ in range(100):
+        optimizer.step()
+    exact = optimizer.state[weight].get("master_weights", weight)
+    assert abs(exact.double().mean() - 0.99) < 4e-4 and torch.equal(exact.bfloat16(), weight)
+
+
+def test_params_that_share_memory_are_updated_in_turn():
+    first = torch.zeros(100_000)
+    second = first.detach()
+    first.grad, second.grad = torch.ones_like(first), torch.ones_like(first)
+    optimizer = optim.SGD([first, second], 1.0)
+    for _ in range(5):
+        optimizer.step()
+    assert (first == -10).all()
 
 
 @pytest.mark.parametrize(
@@ -147,7 +215,7 @@ def test_the_state_of_pytorchs_optimiser_is_refused():
             TypeError,
             "Adam: betas must be a pair of numbers, got 0.9",
         ),
-        (lambda: optim.SGD([{"params": params(), "nesterov": True}], 0.1), ValueError, "has nesterov=True"),
+        (lambda: optim.SGD([{"params": params(), "dampening": 0.5}], 0.1), ValueError, "has dampening=0.5"),
         (lambda: optim.SGD(params(), 0.1, 0.9, 0.1), TypeError, "positional"),  # PyTorch's dampening
     ],
 )

@@ -49,9 +49,9 @@ def explain_op(analysis: Analysis) -> Iterator[str]:
 def explain_optimizer(analysis: UpdateAnalysis) -> Iterator[str]:
     optimizer = analysis.optimizer
     yield from _section("Update", [*map(str, optimizer.update)])
-    yield from _section("State for each param", [", ".join(optimizer.state) or "none"])
     for variant in analysis.variants:
         title, program = _title(variant.choices), variant.programs["update"]
+        yield from _section(f"State for each param{title}", [", ".join(variant.state) or "none"])
         computed = [node for node in variant.scalars if node.args]
         if computed:
             taken = {"p", "grad", "step", *optimizer.state, *(param.name for param in optimizer.params)}

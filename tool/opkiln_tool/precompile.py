@@ -133,14 +133,16 @@ def _chosen(package: str, names: Sequence[str] | None) -> Sequence[str]:
 
 
 def _update_call(kernel: Kernel, dtype: DType) -> Call:
-    kinds = [dtype, dtype, *[dtypes.arithmetic(dtype)] * (len(kernel.reads) - 2)]
-    return Call(kernel, [np.empty(64, kind) for kind in kinds], {})
+    kinds = [dtype, dtype, *[dtypes.arithmetic(dtype)] * (len(kernel.op.inputs) - 2)]
+    options = [None] * (len(kernel.reads) - len(kinds))
+    return Call(kernel, [*(np.empty(64, kind) for kind in kinds), *options], {})
 
 
 def _plumbing_calls(dtype: DType) -> Iterator[Call]:
-    """The tape's conversions, its sums over broadcast axes, and its sums of gradients."""
-    copy, add = plumbing.KERNELS
+    """The tape's conversions, its sums over broadcast axes, its sums of gradients, and their norm."""
+    copy, add, square = plumbing.KERNELS
     real = dtypes.arithmetic(dtype)
+    yield Call(square, [np.empty(64, dtype)], {"shape": (), "dtype": real})
     for rows, width in _SHAPES:
         x = np.empty((rows, width), dtype)
         yield from (Call(copy, [x], {"dtype": to}) for to in FLOATS)

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..backends import cpu
 from ..backends.cpu import native, structs
+from ..backends.executable import Batch, Executable
 from ..jobs.job import Job
 from ..jobs.space import Options, Space
 from ..spec.buffers import HOST, Buffer, Layout, Like, Outline
@@ -29,6 +30,7 @@ _NUMBERS = (float, int)
 _BYTE = np.dtype(np.uint8)
 
 Values = list[Any]  # an address or a number for each operand
+InPlaceCall = tuple[tuple[Any, ...], tuple[float, ...], Any]  # the operands, params and `out` of `run`
 
 
 class Launcher(ABC):
@@ -43,6 +45,7 @@ class Launcher(ABC):
         self.no_outs = (None,) * len(kernel.writes)
         # run(operands, params, out, **options) gives a result, or a tuple if the kernel writes several.
         self.run: Callable[..., Any] = self._run
+        self._run_on_host: Callable[..., list[InPlaceCall]] | None = None  # gives the calls that it leaves
 
     @abstractmethod
     def describe(self, value: Any) -> Buffer | None:
@@ -88,6 +91,22 @@ class Launcher(ABC):
         if anomaly.is_watching():
             self._check_finite(results)
         return results
+
+    def run_many(self, calls: list[InPlaceCall], **options: Any) -> None:
+        """Runs calls that do not depend on each other. Those whose layouts have a plan share launches."""
+        batches: dict[tuple[Batch, tuple[float, ...]], list[tuple[Executable, Values]]] = {}
+        workspaces = []
+        for operands, params, out in self._run_on_host(calls, **options) if self._run_on_host else calls:
+            key, values = self._describe((*operands, *(out if type(out) is tuple else [out])), options)
+            plan = None if anomaly.open_blocks else self.plans.get(key)
+            batch = plan and plan.executable.batch
+            if plan and batch and self.may_overwrite(plan.device) and not overlaps(plan.hazards, values):
+                workspaces.append(self._complete(plan, values))
+                batches.setdefault((batch, params), []).append((plan.executable, values))
+            else:
+                self.run(operands, params, out, **options)
+        for (batch, params), members in batches.items():
+            batch.run(members, params, self.stream(batch.device))
 
     def fill(self, outs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         """Copies the results that are not yet in their `out`."""
@@ -160,7 +179,8 @@ class Launcher(ABC):
         job = self.job(reads, given, options)
         if device == HOST:
             executable = cpu.prepare(job)
-            self.run = native.load().bind((self.plans, self._run, self.native_reader, self.no_outs))
+            parts = self.plans, self._run, self.native_reader, self.no_outs
+            self.run, self._run_on_host = native.load().bind(parts), native.load().bind_many(parts)
         else:
             from ..backends import cuda
 
@@ -195,15 +215,20 @@ class Launcher(ABC):
             if allocate and results[index] is None:
                 results[index] = allocate()
                 values[len(operands) + index] = self.address(results[index])
-        for slot, number in plan.defaults:
-            values[slot] = number
-        if plan.workspace:
-            workspace = plan.workspace()  # freed once the kernels are queued, for reuse on the same stream
-            values.append(self.address(workspace))
+        _workspace = self._complete(plan, values)
         bad_slot = plan.executable.run(values, params, self.stream(plan.device))
         if bad_slot is not None:
             raise self._bad_index(bad_slot, self.to_numpy(operands[bad_slot]), plan.classes(bad_slot), params)
         return tuple(results)
+
+    def _complete(self, plan: Plan, values: Values) -> Array | None:
+        """Adds the defaults, and a workspace that the caller must hold until the kernels are queued."""
+        for slot, number in plan.defaults:
+            values[slot] = number
+        workspace = plan.workspace() if plan.workspace else None
+        if workspace is not None:
+            values.append(self.address(workspace))
+        return workspace
 
     def _check_finite(self, results: Sequence[Array]) -> None:
         for write, result in zip(self.kernel.writes, results, strict=True):

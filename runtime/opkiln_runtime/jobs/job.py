@@ -25,6 +25,7 @@ from .sweeps import Sweeps, plan_sweeps
 _OWN = str(Path(__file__).parents[1] / "backends" / "kernels")
 COPY = Source(_OWN, "plumbing", Entry("copy", passes=1, keeps=0, cost=1, terms=0, unread=()), 1, 0)
 ADD = Source(_OWN, "plumbing", Entry("add", passes=1, keeps=0, cost=1, terms=0, unread=()), 2, 0)
+SQUARE = Source(_OWN, "plumbing", Entry("square", passes=1, keeps=0, cost=1, terms=0, unread=()), 1, 0)
 FOLD = Source(_OWN, "plumbing", Entry("fold", passes=1, keeps=0, cost=2, terms=1, unread=()), 2, 0)
 
 
@@ -203,7 +204,7 @@ class Job:
     def _read(self, slot: int, read: Read, value: Outline) -> View | None:
         space, placed = self.space, self.space.places[slot]
         length = space.length(placed) if space.kernel.parts and not read.per_row else None
-        if read.kind is Kind.NUMBERING:
+        if read.kind is Kind.NUMBERING and space.operands[slot - 1] is not None:  # it follows the seed
             placed = space.rows() if read.per_row else space.whole
             strides = space.spread(placed, dense_strides(placed.shape, 1))
             return View(slot, np.dtype(np.uint8), strides, read.per_row, is_numbering=True)

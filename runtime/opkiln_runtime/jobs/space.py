@@ -118,7 +118,8 @@ class Space:
             case Writes.COUNT:
                 return Output(self.result(0), self.real, write.per_row, self.unreduced())
             case Writes.UPDATE:
-                return Output(self.whole, self.operands[write.slot].dtype)
+                updated = self.operands[write.slot]
+                return None if updated is None else Output(self.whole, updated.dtype)
             case Writes.COPY:
                 return Output(self._trailing(self._options.get("shape", self.shape)), self.dtype)
             case Writes.GRADIENT:

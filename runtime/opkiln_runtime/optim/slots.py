@@ -7,6 +7,7 @@ import numpy as np
 
 from ..autograd import trees
 from ..autograd.traced import data_of
+from ..dispatch import plumbing
 from ..dispatch.arguments import plain_operand
 from ..dispatch.arrays import common_device, device_context, device_of, extent, full, is_array, overlap
 from ..dispatch.guards import check_writable
@@ -14,26 +15,35 @@ from ..spec import dtypes
 from ..spec.buffers import is_broadcast
 from ..spec.description import Read, kind_of
 from ..spec.hints import Array, Tree
-from .rule import Rule
+from .rule import Prepared
 
 
 class Slot:
     """One param with its state. `op` is the optimiser's name, for errors."""
 
-    def __init__(self, rule: Rule, path: trees.Path, param: Any) -> None:
-        self.op, self.path, self.label = rule.name, path, _label(path)
+    def __init__(self, op: str, index: int, path: trees.Path, param: Any) -> None:
+        self.op, self.index, self.path, self.label = op, index, path, _label(path)
         self.param = param
         self.step = 0
         data = self.data
         self._check_param(data)
         self.shape = data.shape
         self.on_host: Array = data if type(data) is np.ndarray and data.base is None else None
-        self.state = [full(data, data.shape, 0, dtypes.arithmetic(data.dtype)) for _ in rule.state]
+        self.state: dict[str, Array] = {}
 
     @property
     def data(self) -> Array:
         """Read anew each time, because a Tensor's `data` may have been replaced."""
         return data_of(self.param)
+
+    def allocate(self, prepared: Prepared) -> None:
+        """Adds the state that the settings need and the slot lacks."""
+        data = data_of(self.param)
+        for name in prepared.state(data):
+            if name not in self.state:
+                self.state[name] = full(data, self.shape, 0, dtypes.arithmetic(data.dtype))
+                if name not in prepared.update.state:  # the master weights
+                    plumbing.convert(data, dtypes.FLOAT32, self.state[name])
 
     def validate(self, grad: Any) -> Array:
         """The gradient as the kernel takes it. Once this returns, the kernel has nothing left to refuse."""
@@ -45,7 +55,7 @@ class Slot:
             grad = plain_operand(op, Read(f"the gradient of {what}"), grad)
         if (shape := getattr(grad, "shape", ())) != self.shape:
             raise ValueError(f"{op}: the gradient of {what} must have shape {self.shape}, got {shape}")
-        state = self.state[0] if self.state else data
+        state = next(iter(self.state.values()), data)
         if not type(data) is type(grad) is type(state) is np.ndarray:
             common_device(op, [(what, data), ("its gradient", grad), ("its state", state)])
         check_writable(op, what, data)
@@ -65,14 +75,15 @@ class Slot:
             )
 
 
-def make_slots(rule: Rule, params: Tree) -> tuple[list[Slot], set[trees.Path]]:
+def make_slots(op: str, params: Tree) -> tuple[list[Slot], set[trees.Path]]:
     """A slot for each param, and the paths that hold None, such as a layer's absent bias."""
     leaves = dict(trees.items(trees.listed(params)))
-    slots = [Slot(rule, path, param) for path, param in leaves.items() if param is not None]
+    present = ((path, param) for path, param in leaves.items() if param is not None)
+    slots = [Slot(op, index, *pair) for index, pair in enumerate(present)]
     if not slots:
-        raise ValueError(f"{rule.name}: params must hold at least one array or Tensor, got none")
+        raise ValueError(f"{op}: params must hold at least one array or Tensor, got none")
     if len({slot.label for slot in slots}) < len(slots):
-        raise ValueError(f"{rule.name}: the params' keys must differ once they are joined with dots")
+        raise ValueError(f"{op}: the params' keys must differ once they are joined with dots")
     _check_disjoint(slots)
     return slots, {path for path, param in leaves.items() if param is None}
 

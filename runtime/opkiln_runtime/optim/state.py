@@ -18,41 +18,54 @@ State = Mapping[str, Any]
 
 
 def save(rule: Rule, settings: Mapping[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
-    rule.prepare(settings)  # refuses settings that could not be loaded again
+    prepared = rule.prepare(settings)  # refuses settings that could not be loaded again
     state = {"format_version": np.array(FORMAT_VERSION), "optimizer": np.array(rule.name)}
-    state |= {f"setting.{name}": np.array(float(settings[name])) for name in rule.numbers}
-    state |= {f"setting.{name}": np.array(settings[name]) for name in rule.switches}
+    for name, value in rule.stated(settings).items():
+        state[f"setting.{name}"] = np.array(float(value) if name in rule.numbers else value)
     for slot in slots:
+        slot.allocate(prepared)
         state[f"step.{slot.label}"] = np.array(slot.step, np.int64)
-        for name, array in zip(rule.state, slot.state, strict=True):
+        for name, array in slot.state.items():
             state[f"state.{name}.{slot.label}"] = np.array(to_host(array))
     return state
 
 
-def restore(rule: Rule, state: State, slots: Sequence[Slot]) -> dict[str, Any]:
-    """Gives the settings, and changes the slots only once the whole state has been read and checked."""
-    _check_keys(rule, state, slots)
-    settings = {name: _read(state, f"setting.{name}").tolist() for name in rule.settings}
-    rule.prepare(settings)
+def restore(rule: Rule, state: State, present: Mapping[str, Any], slots: Sequence[Slot]) -> dict[str, Any]:
+    """Gives the settings, and changes the slots only once the whole state has been read and checked.
+
+    An option that the state does not switch on keeps its `present` value.
+    """
+    _check_kind(rule, state)
+    settings = rule.implied | {name: present[name] for name in rule.options}
+    keys = {f"setting.{name}": name for name in rule.settings}
+    _require(rule, state, [key for key, name in keys.items() if name not in settings])
+    settings |= {name: _read(state, key).tolist() for key, name in keys.items() if key in state}
+    used = rule.prepare(settings).update.state
+    known = {"format_version", "optimizer", *keys}
+    for slot in slots:
+        _require(rule, state, [f"step.{slot.label}", *(f"state.{name}.{slot.label}" for name in used)])
+        known |= {f"step.{slot.label}", *(f"state.{name}.{slot.label}" for name in rule.arrays)}
+    if extra := sorted(set(state) - known, key=str):
+        raise ValueError(f"{rule.name}: the state must be of the same params, but has an extra {extra[0]}")
     restored = [(_step(state, slot), _arrays(rule, state, slot)) for slot in slots]
     for slot, (step, arrays) in zip(slots, restored, strict=True):
         slot.step, slot.state = step, arrays
     return settings
 
 
-def _check_keys(rule: Rule, state: State, slots: Sequence[Slot]) -> None:
+def _check_kind(rule: Rule, state: State) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"{rule.name}: state must be a dict of arrays, got {kind_of(state)}")
     for key, expected in (("format_version", FORMAT_VERSION), ("optimizer", rule.name)):
         got = _read(state, key).tolist() if key in state else None
         if got != expected:
             raise ValueError(f"{rule.name}: the state's {key} must be {expected!r}, got {got!r}")
-    keys = {"format_version", "optimizer", *(f"setting.{name}" for name in rule.settings)}
-    for slot in slots:
-        keys |= {f"step.{slot.label}", *(f"state.{name}.{slot.label}" for name in rule.state)}
-    if odd := sorted(keys ^ set(state), key=str):
-        problem = "lacks" if odd[0] in keys else "has an extra"
-        raise ValueError(f"{rule.name}: the state must be of the same params, but {problem} {odd[0]}")
+
+
+def _require(rule: Rule, state: State, keys: Sequence[str]) -> None:
+    for key in keys:
+        if key not in state:
+            raise ValueError(f"{rule.name}: the state must be of the same params, but lacks {key}")
 
 
 def _step(state: State, slot: Slot) -> int:
@@ -63,17 +76,19 @@ def _step(state: State, slot: Slot) -> int:
     return int(step)
 
 
-def _arrays(rule: Rule, state: State, slot: Slot) -> list[Array]:
-    arrays = []
-    for name in rule.state:
+def _arrays(rule: Rule, state: State, slot: Slot) -> dict[str, Array]:
+    arrays = {}
+    for name in rule.arrays:
         key = f"state.{name}.{slot.label}"
+        if key not in state:
+            continue
         array = _read(state, key)
         if array.shape != slot.shape or not dtypes.is_float(array.dtype):
             raise ValueError(
                 f"{rule.name}: {key} must be floats of shape {slot.shape}, "
                 f"got {array.dtype} of shape {array.shape}"
             )
-        arrays.append(to_device(np.array(array, dtypes.arithmetic(slot.data.dtype)), device_of(slot.data)))
+        arrays[name] = to_device(np.array(array, dtypes.arithmetic(slot.data.dtype)), device_of(slot.data))
     return arrays
 
 

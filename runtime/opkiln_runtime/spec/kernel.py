@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import sources
-from .description import Entry, Kind, OpSpec, Read, Write, Writes
+from .description import SEED_FOR_ELEMENTS, Entry, Kind, OpSpec, Read, Write, Writes
 from .parts import Parts
 
 
@@ -18,6 +18,7 @@ class Source(NamedTuple):
     reads: int  # how many of its operands it reads; the rest it writes
     params: int
     schema_hash: bytes = b""
+    is_update: bool = False  # an optimiser's, which include/updates.h wraps
 
     def read(self, target: str) -> tuple[Path, bytes]:
         path = Path(self.folder, f"_{target}", f"{self.stem}.{'cu' if target == 'cuda' else 'cpp'}")
@@ -32,14 +33,19 @@ class Kernel:
         reads: Sequence[Read],
         writes: Sequence[Write],
         parts: Parts | None = None,
+        *,
+        is_batched: bool = False,
     ) -> None:
+        """A kernel that `is_batched` is called on many arrays at a time, through `Launcher.run_many`."""
         self.op, self.entry, self.reads, self.writes, self.parts = op, entry, reads, writes, parts
+        self.is_batched = is_batched
         self.differentiated = [write.slot for write in writes if write.kind is Writes.GRADIENT]
 
     @property
     def source(self) -> Source:
         op, folder = self.op, str(Path(self.op.file).parent.parent)
-        return Source(folder, op.name, self.entry, len(self.reads), len(op.params), op.schema_hash)
+        is_update = any(write.kind is Writes.UPDATE for write in self.writes)
+        return Source(folder, op.name, self.entry, len(self.reads), len(op.params), op.schema_hash, is_update)
 
 
 class OpKernels(NamedTuple):
@@ -57,8 +63,17 @@ class OpKernels(NamedTuple):
         return self.forward.op
 
 
+# What include/updates.h reads after the formula's own operands. Each is None while its option is off.
+_OPTION_READS = [
+    Read("the master weights", Kind.STATE, optional=True),
+    Read("the gradient's scale", Kind.WEIGHT, optional=True),
+    *(read._replace(optional=True) for read in SEED_FOR_ELEMENTS),
+]
+
+
 def update_kernel(name: str, file: str, state: Sequence[str], entry: Entry, scalars: int) -> Kernel:
-    """An optimiser's step: reads a param, its gradient and its state, and writes the param and the state."""
+    """An optimiser's step. It writes the param, the state and the master weights."""
     reads = [Read("the param"), *(Read(item, Kind.STATE) for item in ("the gradient", *state))]
     op = OpSpec(name, file, reads, [], [f"scalar {index}" for index in range(scalars)])
-    return Kernel(op, entry, reads, [Write(Writes.UPDATE, slot) for slot in (0, *range(2, len(reads)))])
+    writes = [Write(Writes.UPDATE, slot) for slot in (0, *range(2, len(reads) + 1))]
+    return Kernel(op, entry, [*reads, *_OPTION_READS], writes, is_batched=True)

@@ -10,7 +10,7 @@ from ..dispatch.launcher import Launcher
 from ..dispatch.plan import Allocator
 from ..jobs.job import Job
 from ..jobs.space import Options
-from ..spec.buffers import HOST, Buffer, Layout, Outline, is_broadcast
+from ..spec.buffers import HOST, Buffer, Layout, Outline
 from ..spec.description import as_number
 from ..spec.dtypes import arithmetic
 from . import memory, private
@@ -66,10 +66,6 @@ class TensorLauncher(Launcher):
         return array.detach().to("cpu", wide, copy=True).numpy()
 
     def job(self, operands: Sequence[Outline], outs: Sequence[Layout | None], options: Options) -> Job:
-        if any(out and is_broadcast(out.shape, out.strides) for out in outs):
-            raise ValueError(
-                f"{self.kernel.op.name}: a param must have memory for each element, got an expanded tensor"
-            )
         space = space_of(self.kernel, operands, kernel_options(self.kernel, **options))
         return Job(space, outs, memory_order(space, [getattr(value, "strides", None) for value in operands]))
 
@@ -90,6 +86,7 @@ class TensorLauncher(Launcher):
                 as_number(kernel.op.name, *pair) for pair in zip(kernel.op.params, params, strict=True)
             ]
             outs = self.no_outs if out is None else out if len(self.no_outs) > 1 else (out,)
+            outs = [self._in_memory("out", tensor) for tensor in outs]
             results = self.launch(real, numbers, outs, options)
         return results if len(results) > 1 else results[0]
 

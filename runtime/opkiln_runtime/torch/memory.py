@@ -53,7 +53,7 @@ def allocator(layout: Layout, device: int) -> Allocator:
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=torch.device("cuda", device))
     allocate = partial(private.empty_strided_cpu, shape, strides, dtype)
     is_large = layout.bytes >= 2 * _HUGE_PAGE and _HUGE_PAGE_ADVICE
-    return (lambda: _with_huge_pages(allocate())) if is_large else allocate
+    return (lambda: with_huge_pages(allocate())) if is_large else allocate
 
 
 def empty(shape: Shape, dtype: DType, device: torch.device) -> torch.Tensor:
@@ -64,9 +64,10 @@ def empty(shape: Shape, dtype: DType, device: torch.device) -> torch.Tensor:
 _libc = ctypes.CDLL(None)
 
 
-def _with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+def with_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     """A large result is fresh memory, and with small pages its faults take longer than most kernels."""
     start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _HUGE_PAGE_ADVICE)
+    if length > 0 and _HUGE_PAGE_ADVICE:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _HUGE_PAGE_ADVICE)
     return tensor

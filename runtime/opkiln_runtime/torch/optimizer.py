@@ -1,44 +1,55 @@
 """A schema's optimiser as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from ..optim.rule import Rule, Update
+from ..optim.options import OPTIONS, add_keywords
+from ..optim.rule import Prepared, Rule
+from ..spec.buffers import is_broadcast
 from ..spec.description import kind_of
 from ..spec.dtypes import FLOAT_NAMES
-from . import private
-from .launch import TensorLauncher
-from .layout import ELEMENTWISE, FLOATS, PLAIN_TENSORS
+from . import private, sharding
+from .layout import FLOATS, PLAIN_TENSORS
 from .memory import in_memory
 from .namesakes import OPTIMIZER_SWITCHES
+from .updates import Work, state_dtype, take_step
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
 _BETAS = ("beta1", "beta2")
-
-_launcher = cache(TensorLauncher)
+_IGNORED = ("foreach", "fused")  # they choose among PyTorch's implementations
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Each step is one fused kernel for each param. The state of a half-precision param is float32."""
+    """Each step is one fused kernel over all the params. The state of a half-precision param is float32."""
 
     _rule: ClassVar[Rule]
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "_rule" in vars(cls) and cls._rule.is_version_1:
+            defaults = {
+                name: OPTIONS.get(name) for name in (*OPTIONS, *_IGNORED) if name not in cls._rule.names
+            }
+            add_keywords(cls, defaults, lambda self, options: vars(self).update(_options=options))
+
     def __init__(self, params: Params, settings: Mapping[str, Any], betas: Sequence[float] | None = None):
         defaults = dict(settings)
+        if given := vars(self).pop("_options", None):
+            defaults |= {name: given[name] for name in self._rule.options}
         if self._has_betas():  # PyTorch's schedulers and param groups know the two as one setting
             pair = tuple(defaults.pop(name) for name in _BETAS)
             defaults["betas"] = pair if betas is None else betas
-        self._rule.prepare(self._settings(defaults))
-        super().__init__(params, defaults)
+        self._prepare(defaults)
+        # torch.distributed.checkpoint looks for every key of a group, and older checkpoints lack these.
+        super().__init__(params, self._rule.stated(defaults))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            self._rule.prepare(self._settings(self.param_groups[-1]))
+            self._prepare(self.param_groups[-1])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -50,82 +61,90 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        work = []
-        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
-        for group in self.param_groups:
-            kernel, scalars = self._rule.prepare(self._settings(group))
-            params = [self._checked(param) for param in group["params"] if param.grad is not None]
-            if is_captured:
-                self._require_replayable(kernel, params)
-            work += [(param, _launcher(kernel.kernel), scalars) for param in params]
-        names = self._rule.state
-        for param, launcher, scalars in work:
-            state = self.state[param]
-            if not state:
-                state["step"] = 0
-                state |= {name: torch.zeros_like(param, dtype=_state_dtype(param)) for name in names}
-            step = int(state["step"]) + 1
-            arrays = [state[name] for name in names]
-            out = (param, *arrays) if arrays else param
-            launcher.run((param, param.grad, *arrays), scalars(step), out, settings=ELEMENTWISE)
-            state["step"] = step
-            # So that a backward which saved the param refuses to use its new value.
-            torch.autograd.graph.increment_version(param)
+        with torch.no_grad():
+            take_step(self._gather_work(), self.state)
         return loss
+
+    def _gather_work(self) -> list[Work]:
+        work, first = [], 0
+        for group in self.param_groups:
+            prepared, numbered = self._prepare(group), enumerate(group["params"], first)
+            work += [self._checked(p, number, prepared) for number, p in numbered if p.grad is not None]
+            first += len(group["params"])
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            self._require_replayable(work)
+        return work
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Checks the state that the user's pre-hooks leave, and restores it before their post-hooks run."""
         loaded: dict[str, Any] = {}
+
+        def translate(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            loaded.update(self._translated(given))
+            # PyTorch would round the state to each param's dtype, and share what it did not convert.
+            return {**loaded, "state": {}}
+
         with (
-            self.register_load_state_dict_pre_hook(
-                lambda _, state: loaded.update(self._checked_state(state))
-            ),
+            self.register_load_state_dict_pre_hook(translate),
             self.register_load_state_dict_post_hook(lambda _: self._restore(loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _checked_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        names = self._rule.state
-        for group in state_dict["param_groups"]:
-            self._rule.prepare(self._settings({**self.defaults, **group}))
-        for saved in state_dict["state"].values():
-            if saved and set(saved) != {"step", *names}:
-                raise ValueError(
-                    f"{self._rule.name}: a param's state must hold {', '.join(['step', *names])}, "
-                    f"got {', '.join(saved)}"
-                )
-        return state_dict
+    def _translated(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint of this optimiser or of PyTorch's, checked, and under the schema's names."""
+        rule, groups, states = self._rule, [*state_dict["param_groups"]], {}
+        defaults = {name: value for name, value in self.defaults.items() if name not in rule.implied}
+        for index, (present, saved) in enumerate(zip(self.param_groups, groups, strict=False)):
+            options = {name: present[name] for name in rule.options if name in present}
+            groups[index] = group = {**defaults, **options, **saved}
+            prepared = self._prepare(group)
+            for key in group["params"]:
+                states[key] = self._translated_state(state_dict["state"].get(key, {}), prepared)
+        return {**state_dict, "param_groups": groups, "state": states}
+
+    def _translated_state(self, saved: Mapping[str, Any], prepared: Prepared) -> dict[str, Any]:
+        rule, update = self._rule, prepared.update
+        ours = {theirs: name for name, theirs in rule.pytorch_state.items() if theirs not in rule.arrays}
+        state = {ours.get(key, key): value for key, value in saved.items() if value is not None}
+        if state and not update.reads_step:  # PyTorch's SGD counts no steps
+            state.setdefault("step", 0)
+        if state and not {"step", *update.state} <= state.keys() <= {"step", *rule.arrays}:
+            raise ValueError(
+                f"{rule.name}: a param's state must hold {', '.join(['step', *update.state])}, "
+                f"got {', '.join(saved)}"
+            )
+        return state and state | {"step": int(state["step"])}
 
     def _restore(self, state_dict: dict[str, Any]) -> None:
-        """PyTorch has rounded the state to each param's dtype, and shares what it did not convert."""
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
         params = (param for group in self.param_groups for param in group["params"])
         for key, param in zip(keys, params, strict=True):
-            if saved := state_dict["state"].get(key):
-                for name in self._rule.state:
-                    self.state[param][name] = saved[name].to(param.device, _state_dtype(param), copy=True)
+            for name, value in state_dict["state"][key].items():
+                own = value if name == "step" else value.to(param.device, state_dtype(param), copy=True)
+                self.state[param][name] = own
 
-    def _require_replayable(self, kernel: Update, params: Sequence[torch.Tensor]) -> None:
+    def _require_replayable(self, work: Sequence[Work]) -> None:
         name = self._rule.name
-        if params and kernel.reads_step:
+        if any(item.prepared.reads_step(item.local) for item in work):
             raise RuntimeError(
                 f"{name}: a step cannot be captured in a CUDA graph, because every replay would repeat its "
                 "step number; call step() after replaying the graph"
             )
-        if self._rule.state and not all(self.state.get(param) for param in params):
+        if any(
+            set(item.prepared.state(item.local)).difference(self.state.get(item.param, ())) for item in work
+        ):
             raise RuntimeError(
                 f"{name}: a param's first step cannot be captured in a CUDA graph, because every replay "
                 "would reset its state; take one step before the capture"
             )
 
     def _has_betas(self) -> bool:
-        own = (*self._rule.numbers, *self._rule.switches)
-        return "betas" not in own and all(name in self._rule.numbers for name in _BETAS)
+        return "betas" not in self._rule.settings and all(name in self._rule.numbers for name in _BETAS)
 
-    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A group's settings under the schema's names."""
+    def _prepare(self, group: dict[str, Any]) -> Prepared:
+        """Checks a group's settings."""
         rule = self._rule
-        settings = {name: group.get(name) for name in (*rule.numbers, *rule.switches)}
+        settings = {name: group.get(name, rule.implied.get(name)) for name in rule.settings}
         known = set(settings)
         if self._has_betas():
             betas = group["betas"]
@@ -142,32 +161,39 @@ class Optimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f"{rule.name}: a param group has {name}={group[name]!r}, which it does not take"
                 )
-        return {name: v.item() if isinstance(v, torch.Tensor) else v for name, v in settings.items()}
+        return rule.prepare(
+            {key: v.item() if isinstance(v, torch.Tensor) else v for key, v in settings.items()}
+        )
 
-    def _checked(self, param: Any) -> Any:
-        name, grad = self._rule.name, param.grad
-        if type(param) not in PLAIN_TENSORS or type(grad) not in PLAIN_TENSORS or param.is_neg():
-            odd = grad if type(param) in PLAIN_TENSORS else param
+    def _checked(self, param: Any, number: int, prepared: Prepared) -> Work:
+        name, local, grad = self._rule.name, param, param.grad
+        if type(param) not in PLAIN_TENSORS:
+            local, grad = sharding.local(param), sharding.local(grad, like=param)
+        if type(local) not in PLAIN_TENSORS or type(grad) not in PLAIN_TENSORS or local.is_neg():
+            odd = grad if type(local) in PLAIN_TENSORS else local
             raise TypeError(f"{name}: a param and its gradient must be plain tensors, got {kind_of(odd)}")
-        if param.dtype not in FLOATS:
-            raise TypeError(f"{name}: a param must be {FLOAT_NAMES}, got dtype {param.dtype}")
+        if local.dtype not in FLOATS:
+            raise TypeError(f"{name}: a param must be {FLOAT_NAMES}, got dtype {local.dtype}")
         if grad.layout is not torch.strided:
             raise TypeError(f"{name}: a gradient must be a dense tensor, got {grad.layout}")
-        if not (param.is_cpu or param.is_cuda):
-            raise ValueError(f"{name}: a param must be on the CPU or on CUDA, got one on {param.device}")
-        in_memory(name, "a param", param)
-        in_memory(name, "a gradient", grad)
-        for key, value in self.state.get(param, {}).items():
-            if key not in self._rule.state:
+        if not (local.is_cpu or local.is_cuda):
+            raise ValueError(f"{name}: a param must be on the CPU or on CUDA, got one on {local.device}")
+        if is_broadcast(local.shape, local.stride()):
+            raise ValueError(f"{name}: a param must have memory for each element, got an expanded tensor")
+        in_memory(name, "a param", local)
+        grad = in_memory(name, "a gradient", grad)
+        for key, held in self.state.get(param, {}).items():
+            if key not in self._rule.arrays:
                 continue
-            if value.shape != param.shape or value.device != param.device:
+            value = held if local is param else sharding.local(held)
+            if value.shape != local.shape or value.device != local.device:
                 raise ValueError(
-                    f"{name}: the state {key} must have its param's shape {tuple(param.shape)} on "
-                    f"{param.device}, got shape {tuple(value.shape)} on {value.device}"
+                    f"{name}: the state {key} must have its param's shape {tuple(local.shape)} on "
+                    f"{local.device}, got shape {tuple(value.shape)} on {value.device}"
+                )
+            if is_broadcast(value.shape, value.stride()):
+                raise ValueError(
+                    f"{name}: the state {key} must have memory for each element, got an expanded tensor"
                 )
             in_memory(name, f"the state {key}", value)
-        return param
-
-
-def _state_dtype(param: torch.Tensor) -> torch.dtype:
-    return torch.float64 if param.dtype is torch.float64 else torch.float32
+        return Work(param, number, prepared, local, grad)

@@ -9,7 +9,7 @@ from ..graph.updates import UpdateAnalysis, UpdateVariant
 from ..schema.model import Axis, Formula, Input, Param
 from . import python, tables
 from .python import Function
-from .signature import Signature, Words, param_argument
+from .signature import Signature, Words, optimizer_options, param_argument
 from .sizes import Sizes
 from .text import call, docstring, lines, literal, pack, render
 
@@ -190,13 +190,11 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     words = Words([optimizer.name, *(param.name for param in params)])
     numbers = ["step", *(param.name for param in params if not param.choices)]
     typed = [f"{name}: _rt.Dynamic" for name in numbers]
-    variants = {
-        _key(v): pack(
-            [tables.describe_entry(v.programs["update"]), str(len(v.scalars)), f"_scalars{v.suffix}"]
-        )
-        for v in analysis.variants
-    }
+    variants = {_key(v): _update_variant(v, optimizer.state) for v in analysis.variants}
+    options = optimizer_options(optimizer, words)
+    added = {param.name: param.default for param in params if param.name in optimizer.added_params}
     arguments = ["self", "params: _rt.Tree", *(str(param_argument(param, words)) for param in params)]
+    arguments += ["*", *map(str, options)] if options else []
     text = render(
         "optimizer.py",
         header=header,
@@ -220,12 +218,22 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
             limits={literal(param.name): f"_check_{param.name}" for param in params if param.limit},
             switches=[literal(param.name) for param in params if param.choices],
             variants=variants,
+            options=[literal(option.name) for option in options],
+            added={literal(name): literal(default) for name, default in added.items()} or None,
+            pytorch_state={literal(ours): literal(theirs) for ours, theirs in optimizer.pytorch_state}
+            or None,
         ),
         arguments=arguments,
-        settings=[param.name for param in params],
+        settings=[*(param.name for param in params), *(option.name for option in options)],
         imports=words.preamble("E741, E742", ["import opkiln_runtime as _rt"]),
     )
     return {f"_ops/{optimizer.name}.py": text}
+
+
+def _update_variant(variant: UpdateVariant, state: Sequence[str]) -> str:
+    entry = tables.describe_entry(variant.programs["update"])
+    used = [] if len(variant.state) == len(state) else [f"[{', '.join(map(literal, variant.state))}]"]
+    return pack([entry, str(len(variant.scalars)), f"_scalars{variant.suffix}", *used])
 
 
 def formula_lines(title: str, formula: Formula) -> list[str]:

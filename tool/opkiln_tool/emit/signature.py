@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..graph.analysis import Analysis
-from ..schema.model import Axis, Input, InputKind, Param
+from ..schema.model import Axis, Input, InputKind, Optimizer, Param
 from .python import AMBIGUOUS
 from .text import literal
 
@@ -60,6 +60,16 @@ def param_argument(param: Param, words: Words, whole: bool = False, is_size: boo
     kind = "float" if not param.choices else "bool" if isinstance(param.choices[0], bool) else "str"
     kind = "int" if is_size else kind
     return Argument(param.name, words[kind], None if default is None else literal(default))
+
+
+def optimizer_options(optimizer: Optimizer, words: Words) -> list[Argument]:
+    """The settings that the runtime gives to every optimiser. A name in the schema takes the place of one."""
+    options = [
+        Argument("master_weights", words["bool"], "False"),
+        Argument("stochastic_rounding", words["bool"], "False"),
+        Argument("max_grad_norm", f"{words['float']} | None", "None"),
+    ]
+    return [option for option in options if not optimizer.uses(option.name)]
 
 
 class Signature:

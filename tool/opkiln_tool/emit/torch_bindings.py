@@ -6,7 +6,7 @@ from ..graph.updates import UpdateAnalysis
 from ..schema.model import Axis, Input, InputKind, Schema
 from . import torch_released
 from .bindings import choice_subscript, formula_lines
-from .signature import Argument, Signature, Words, param_argument
+from .signature import Argument, Signature, Words, optimizer_options, param_argument
 from .text import literal, pack, render
 
 _TENSOR = "_bridge.Tensor"
@@ -79,6 +79,11 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     has_betas = {"beta1", "beta2"} <= numbers and "betas" not in names
     if has_betas:
         settings.append(f"betas: {words['tuple']}[{words['float']}, {words['float']}] | None = None")
+    options = optimizer_options(optimizer, words)
+    ignored = [
+        f"{name}: {words['bool']} | None = None" for name in ("foreach", "fused") if not optimizer.uses(name)
+    ]
+    settings += [*map(str, options), *ignored]
     # After the learning rate PyTorch's optimisers have other settings in other places.
     positional = int(names[:1] == ["lr"])
     text = render(
@@ -93,7 +98,7 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
             *(["*"] if len(settings) > positional else []),
             *settings[positional:],
         ],
-        settings=[f"{literal(name)}: {name}" for name in names],
+        settings=[f"{literal(name)}: {name}" for name in (*names, *(option.name for option in options))],
         has_betas=has_betas,
     )
     return {f"torch/_ops/{optimizer.name}.py": text}

@@ -8,7 +8,7 @@ from ..schema.problems import SchemaError
 from .build import scope_of
 from .choices import combinations, param_values, refuse
 from .expressions import Builder
-from .nodes import FULL, UNIFORM, WIDTH, ZERO, Node, leaf, make, remake, rewrite
+from .nodes import FULL, UNIFORM, WIDTH, ZERO, Node, leaf, make, remake, rewrite, walk
 from .opcodes import Opcode
 from .programs import Program, Write, lower_for_kernels, make_program
 
@@ -17,6 +17,7 @@ from .programs import Program, Write, lower_for_kernels, make_program
 class UpdateVariant:
     choices: Mapping[str, Choice]
     suffix: str
+    state: tuple[str, ...]  # the arrays that it reads or changes
     scalars: tuple[Node, ...]  # the kernel's params, which the host computes once a step in float64
     names: Mapping[Node, str]
     programs: Mapping[str, Program]  # update
@@ -54,7 +55,11 @@ def _variant(
     if builder.problems:
         raise SchemaError(builder.problems)
     plain = rewrite(results, _value_only)
-    results = [plain[node] for node in results]
+    new = {name: plain[node] for name, node in zip(updated, results, strict=True)}
+    changed = {name: node for name, node in new.items() if name == "p" or node is not updated[name]}
+    read = set(walk(changed.values()))
+    updated = {name: array for name, array in updated.items() if name in changed or array in read}
+    results = [new[name] for name in updated]
     names = {plain[node]: name for node, name in builder.names.items() if node in plain}
 
     scalars: dict[Node, Node] = {}
@@ -77,7 +82,7 @@ def _variant(
     in_kernel |= {param: names.get(node, "scalar") for node, param in scalars.items() if node.args}
     p, *state = updated.values()
     program = make_program(f"update{suffix}", [*scalars.values()], in_kernel, [p, grad, *state], writes, {})
-    return UpdateVariant(choices, suffix, tuple(scalars), names, {"update": program})
+    return UpdateVariant(choices, suffix, tuple(updated)[1:], tuple(scalars), names, {"update": program})
 
 
 def _value_only(node: Node, args: list[Node]) -> Node:

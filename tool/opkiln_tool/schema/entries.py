@@ -73,9 +73,34 @@ def read_optimizer(name: str, node: Node, report: Report, *, whole: bool) -> Opt
         _check_assigns(update, "every line of an update must assign", report)
         if all(line.target for line in update):
             _check_assigned([("p", update[-1].location), *state], update, "update", report)
-    return Optimizer(
-        name, read_doc(node), params, tuple(name for name, _ in state), update, node.key_location
-    )
+    arrays = tuple(name for name, _ in state)
+    added = _read_added_params(node, params, report) if whole else ()
+    renamed = _read_pytorch_state(node, arrays, report) if whole else ()
+    return Optimizer(name, read_doc(node), params, arrays, update, node.key_location, added, renamed)
+
+
+def _read_added_params(node: Node, params: Sequence[Param], report: Report) -> tuple[str, ...]:
+    defaults, added = {param.name: param.default for param in params}, _read_names(node, "added_params")
+    for name, location in added:
+        if name not in defaults:
+            report(location, f"{quoted(name)} is not one of the params{suggestion(name, [*defaults])}")
+        elif defaults[name] is None:
+            report(location, f"the added param {quoted(name)} needs a default, for checkpoints that lack it")
+    return tuple(dict(added))
+
+
+def _read_pytorch_state(node: Node, state: Sequence[str], report: Report) -> tuple[tuple[str, str], ...]:
+    names: dict[str, str] = {}
+    for name, item in node.fields_of("pytorch_state").items():
+        theirs = str(item.value)
+        if name not in state:
+            report(
+                item.key_location, f"{quoted(name)} is not one of the state arrays{suggestion(name, state)}"
+            )
+        elif theirs in {"step", *state, *names.values()} - {name}:
+            report(item.location, f"{quoted(theirs)} already names another part of the state")
+        names[name] = theirs
+    return tuple(sorted(names.items()))
 
 
 def _read_input(node: Node, report: Report) -> Input:

@@ -141,10 +141,15 @@ class Optimizer:
     state: tuple[str, ...]
     update: Formula
     location: Location
+    added_params: tuple[str, ...] = ()  # those that earlier checkpoints lack
+    pytorch_state: tuple[tuple[str, str], ...] = ()  # a state array's name, and PyTorch's for it
 
     @property
     def subject(self) -> str:
         return f'optimizer "{self.name}"'
+
+    def uses(self, name: str) -> bool:
+        return name in self.state or any(param.name == name for param in self.params)
 
 
 @dataclass(frozen=True)

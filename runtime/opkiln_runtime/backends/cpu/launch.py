@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...jobs.job import Job
 from ...spec.kernel import Source
-from ..executable import Executable
+from ..executable import Batch, Executable
 from . import compiler, native, structs
 from .processor import instruction_set
 from .tiling import Variant, round_up, tile
@@ -33,6 +33,7 @@ def _load_early() -> None:
 
 class _Packed:
     workspace_bytes = 0  # the launcher takes its own from the pool
+    batch: Batch | None = None  # and makes its own batches
 
     def __init__(self, packed: bytes) -> None:
         self.native: bytes | None = packed
@@ -93,6 +94,7 @@ def library(source: Source, variant: Variant) -> Path:
         f"-DOK_PASSES={source.entry.passes}",
         f"-DOK_PARAMS={source.params}",
         f"-DOK_COST={source.entry.cost}",
+        f"-DOK_UPDATE={source.is_update:d}",
         *variant.defines(),
     ]
     path, text = source.read("cpu")

@@ -1,6 +1,18 @@
 """The CUDA backend. Importing it imports neither CuPy nor NVRTC."""
 
+from collections.abc import Container
+
+from ...jobs.job import Job
+from ..executable import Executable
+from . import devices, geometry
+from .batches import Member
 from .devices import choose_device, describe
-from .plans import prepare
+from .plans import Launches
 
 __all__ = ["choose_device", "describe", "prepare"]
+
+
+def prepare(job: Job, device: int, misaligned: Container[int]) -> Executable:
+    """`misaligned` has the slots whose address is no multiple of 16."""
+    steps = geometry.steps(job, devices.hardware(device), misaligned)
+    return (Member if steps and steps[0].variant.batch else Launches)(job, steps, device)

@@ -91,6 +91,7 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
         "OK_PARAMS": source.params,
         "OK_PASSES": source.entry.passes,
         "OK_COST": source.entry.cost,
+        "OK_UPDATE": int(source.is_update),
         **variant.defines(),
     }
     path, text = source.read("cuda")

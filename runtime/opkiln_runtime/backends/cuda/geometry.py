@@ -14,7 +14,7 @@ from ...spec.buffers import Layout
 from ...spec.description import Kind
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
-from .structs import Plan, Strides
+from .structs import Plan, Strides, batch_room
 from .structs import Variant as Variant
 
 WARP = 32
@@ -109,6 +109,7 @@ class _Planner:
         views = tuple(None if slot in entry.unread else view for slot, view in enumerate(loop.views))
         self.loop = loop = _with_best_rows(loop._replace(views=views))
         self.rows, self.width = loop.shape[-2:]
+        self.is_batched = job.space.kernel.is_batched and job.loops[0].shape[:-1] == (1,)
         reads = loop.source.reads
         self.modes = [_mode(loop, view, slot >= reads) for slot, view in enumerate(loop.views)]
         self.adds = self.modes.count("ADD")
@@ -204,6 +205,15 @@ class _Planner:
             chunk = size * share * self.pack * (4 if "TOTAL" in self.modes and not self.adds else 1)
         return _Block(
             size, min(teams, _MOST_THREADS // size), across and teams > 1, min(max(chunk, 1), _MOST_CHUNK)
+        )
+
+    def _in_batch(self) -> _Block | None:
+        """Rows that share a launch share their blocks' shape, whatever their widths."""
+        share = _PACKS_A_THREAD * self.pack * (4 if "TOTAL" in self.modes else 1)
+        return (
+            _Block(256, 1, False, _MOST_CHUNK if self.reductions else 256 * share)
+            if self.is_batched
+            else None
         )
 
     def _in_registers(self) -> _Block | None:
@@ -313,7 +323,8 @@ class _Planner:
 
     def step(self) -> Step | None:
         """None if the loop is empty. Its sums are still folded, to zeros."""
-        loop, block = self.loop, self._in_registers() or self._in_cluster() or self._in_one_block()
+        loop = self.loop
+        block = self._in_batch() or self._in_registers() or self._in_cluster() or self._in_one_block()
         if self.adds:
             block.turns = self._turns(block)
         tiles = self._tiles(block)
@@ -325,7 +336,7 @@ class _Planner:
         if loop.is_empty:
             return None
         splits = splits or 1  # an empty row still has its per-row results
-        axes = max(_AXES, len(loop.shape))
+        axes = max(0 if self.is_batched else _AXES, len(loop.shape))
         offsets, shared_bytes = self._shared(block)
         grid = (tiles.number, *reversed(loop.shape[:-2]), *[1] * (axes - len(loop.shape)))
         plan = Plan(
@@ -374,6 +385,7 @@ class _Planner:
                 (c_name(view.dtype) if view else "float", mode)
                 for view, mode in zip(views, self.modes, strict=True)
             ),
+            batch=batch_room(plan, loop.source.params, sum(map(bool, views))) if self.is_batched else 0,
         )
         return Step(loop.source, variant, views, partials, block.threads, shared_bytes, launches)
 

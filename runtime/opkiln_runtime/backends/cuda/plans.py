@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ import numpy as np
 
 from ...jobs.job import Job
 from ...spec.kernel import Source
-from ..executable import Executable
+from ..executable import Batch
 from . import compiler, devices, geometry
 
 _ALIGNMENT = 256
 
 
-class _RawStream(NamedTuple):
+class RawStream(NamedTuple):
     ptr: int  # all that CuPy reads of the stream that it launches on
 
 
@@ -30,20 +30,21 @@ class _Step(NamedTuple):
     launches: list[tuple[tuple[int], np.void]]  # the grid and the geometry of each
 
 
-def prepare(job: Job, device: int, misaligned: Container[int]) -> Executable:
-    """`misaligned` has the slots whose address is no multiple of 16."""
-    return _Launches(job, device, misaligned)
+def workspace_layout(job: Job) -> tuple[list[int], int]:
+    """The offset of each temporary, and the bytes of them all."""
+    sizes = (geometry.ceil_div(layout.bytes, _ALIGNMENT) * _ALIGNMENT for layout in job.temporaries)
+    *offsets, total = accumulate(sizes, initial=0)
+    return offsets, total
 
 
-class _Launches:
+class Launches:
     native: bytes | None = None
+    batch: Batch | None = None
 
-    def __init__(self, job: Job, device: int, misaligned: Container[int]) -> None:
+    def __init__(self, job: Job, steps: Sequence[geometry.Step], device: int) -> None:
         cupy = devices.load_cupy()
-        steps = geometry.steps(job, devices.hardware(device), misaligned)
         self._device, self._runtime = device, cupy.cuda.runtime
-        sizes = (geometry.ceil_div(layout.bytes, _ALIGNMENT) * _ALIGNMENT for layout in job.temporaries)
-        *self._offsets, self.workspace_bytes = accumulate(sizes, initial=0)
+        self._offsets, self.workspace_bytes = workspace_layout(job)
         zero = len(job.defaults) + len(job.results) + len(job.temporaries)
         with cupy.cuda.Device(device):
             self._steps = [_prepare(step, device, zero) for step in steps]
@@ -62,7 +63,7 @@ class _Launches:
             values += [start + offset for offset in self._offsets]
         values.append(0)
         values += params
-        raw = None if stream is None else _RawStream(stream)
+        raw = None if stream is None else RawStream(stream)
         for function, pick, pack, block, shared_bytes, launches in self._steps:
             call = np.void(pack(*pick(values)))  # which CuPy passes by value, faster than any array
             for grid, shape in launches:
@@ -71,7 +72,7 @@ class _Launches:
 
 
 @cache
-def _function(source: Source, variant: geometry.Variant, device: int) -> Any:
+def load_function(source: Source, variant: geometry.Variant, device: int) -> Any:
     cubin = compiler.kernel(source, variant, devices.hardware(device).arch)
     return devices.function(cubin, compiler.kernel_name(source), device)
 
@@ -84,7 +85,7 @@ def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
     kinds = "".join("d" if view and view.number else "Q" for view in step.views)
     call = struct.Struct(f"{kinds}Q{step.source.params}d8x")  # `Call` in include/cuda/launch.h
     return _Step(
-        _function(step.source, step.variant, device),
+        load_function(step.source, step.variant, device),
         operator.itemgetter(*slots),
         call.pack,
         (step.threads,),

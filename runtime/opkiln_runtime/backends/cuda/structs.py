@@ -18,6 +18,7 @@ class Variant(NamedTuple):
     resident: int
     axes: int
     operands: tuple[tuple[str, str], ...]  # the type and the mode of each
+    batch: int = 0
 
     def defines(self) -> dict[str, object]:
         operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
@@ -67,6 +68,21 @@ class Plan(NamedTuple):
 
 
 _SCALARS = struct.Struct("2q12iq")
+_ARGUMENT_BYTES = 4096  # the most that every driver passes to a kernel
+
+
+def without_sizes(plan: Plan) -> Plan:
+    """The plan of one row, as rows of any width share it in a batch. Every block is in the first tile."""
+    strides = tuple(
+        one._replace(down=0, grid=(one.grid[0], *[0] * len(one.grid[1:]))) for one in plan.strides
+    )
+    return plan._replace(width=0, splits=1, sums_pitch=0, axes=(1 << 30, *plan.axes[1:]), strides=strides)
+
+
+def batch_room(plan: Plan, params: int, present: int) -> int:
+    """How many calls with that many operands fit in the `Batch` of include/cuda/batch.h."""
+    call_bytes = 8 * (len(plan.strides) + params + 2)
+    return (_ARGUMENT_BYTES - len(plan.pack()) - call_bytes - 8) // (16 + 8 * present)
 
 
 @lru_cache(maxsize=1024)

@@ -17,6 +17,13 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_square
+// Operands: 0 x, 1 result.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) { at.store<1>(at.load<0>() * at.load<0>()); });
+}
+#endif
+
 #ifdef OK_ENTRY_fold
 // The second stage of a sum over broadcast axes. Operands: 0 partial sums, 1 divisor, 2 result.
 OK_KERNEL run(Row& row) {

@@ -23,21 +23,36 @@ class Call {
       : launcher(launcher), reader(part(READER)), operands(operands), out(out), reads(PyTuple_Size(operands)),
         writes(PyTuple_Size(part(NO_OUTS))) {}
 
+  enum PlanField { JOB, ALLOCATORS, HAZARDS };
+
   // The results. Null with an exception set, or with none if Python must take over.
   Object* run(Object* params, Object* const* options, Object* names) {
-    if (out != None && writes > 1 && (out->type != &PyTuple_Type || PyTuple_Size(out) != writes)) return nullptr;
-    addresses = ON_STACK(char*, reads + writes);
-    numbers = ON_STACK(double, reads + PyTuple_Size(params));
-    Object* key = jobs::as_doubles(params, numbers + reads) ? make_key(options, names) : nullptr;
-    Object* plan = shared(key ? PyDict_GetItemWithError(part(PLANS), key) : nullptr);
-    Py_DecRef(key);
-    if (!plan) return PyErr_Clear(), nullptr;
-    Object* results = is_safe(PyTuple_GetItem(plan, HAZARDS)) ? execute(plan) : nullptr;
+    char** addresses = ON_STACK(char*, reads + writes);
+    double* numbers = ON_STACK(double, reads + PyTuple_Size(params));
+    Object* plan = find_plan(addresses, numbers, params, options, names);
+    Object* results = plan ? execute(plan) : nullptr;
     return Py_DecRef(plan), results;
   }
 
+  // A new reference to the plan, if the call can run as it is. Fills the two arrays.
+  Object* find_plan(char** own_addresses, double* own_numbers, Object* params, Object* const* options, Object* names) {
+    if (out != None && writes > 1 && (out->type != &PyTuple_Type || PyTuple_Size(out) != writes)) return nullptr;
+    addresses = own_addresses, numbers = own_numbers;
+    Object* key = jobs::as_doubles(params, numbers + reads) ? make_key(options, names) : nullptr;
+    Object* plan = key ? PyDict_GetItemWithError(part(PLANS), key) : nullptr;
+    Py_DecRef(key);
+    if (!plan) return PyErr_Clear(), nullptr;
+    return is_safe(PyTuple_GetItem(plan, HAZARDS)) ? shared(plan) : nullptr;
+  }
+
+  // Where the job finds each operand. `slots` may be the addresses themselves.
+  void fill_slots(const jobs::Job& job, char** slots) const {
+    for (i64 slot = 0; slot < reads + writes; slot++) {
+      slots[slot] = addresses[slot] || slot >= reads ? addresses[slot] : (char*)&job.defaults()[slot];
+    }
+  }
+
  private:
-  enum PlanField { JOB, ALLOCATORS, HAZARDS };
   enum Tag { ABSENT, NUMBER, LIKE, BUFFER };
   static constexpr i64 HOST = -1, MOST_WORDS = 1024;
 
@@ -120,9 +135,7 @@ class Call {
   Object* execute(Object* plan) {
     const jobs::Job& job = jobs::Job::of(PyTuple_GetItem(plan, JOB));
     char** slots = ON_STACK(char*, job.slots());
-    for (i64 slot = 0; slot < reads + writes; slot++) {
-      slots[slot] = addresses[slot] || slot >= reads ? addresses[slot] : (char*)&job.defaults()[slot];
-    }
+    fill_slots(job, slots);
     Object* results = writes > 1 ? PyTuple_New(writes) : None;
     for (i64 index = 0; results && index < writes; index++) {
       Object* result = make_result(index, PyTuple_GetItem(PyTuple_GetItem(plan, ALLOCATORS), index), slots[reads + index]);

@@ -32,17 +32,18 @@ struct Job {
 
   i64 slots() const { return reads + writes + temporaries; }
   const double* defaults() const { return (const double*)(this + 1); }
+  const i64* offsets() const { return (const i64*)(defaults() + reads); }
+  const steps::Step* first_step() const { return (const steps::Step*)(offsets() + temporaries); }
 
   // False with an exception set, or with `bad` set to the slot in which an index was out of range.
   bool run(char** slots, const double* params, bool in_place, int& bad) const {
-    const i64* offsets = (const i64*)(defaults() + reads);
     const int team = threads::available(threads);
     const i64 bytes = temporary_bytes + team * scratch_bytes;
     char* workspace = bytes ? (char*)memory::allocate(nullptr, bytes) : nullptr;
     if (bytes && !workspace) return PyErr_NoMemory();
-    for (i64 index = 0; index < temporaries; index++) slots[reads + writes + index] = workspace + offsets[index];
+    for (i64 index = 0; index < temporaries; index++) slots[reads + writes + index] = workspace + offsets()[index];
     void* thread_state = is_long ? PyEval_SaveThread() : nullptr;
-    const steps::Step* step = (const steps::Step*)(offsets + temporaries);
+    const steps::Step* step = first_step();
     for (i64 number = 0; number < steps && bad < 0; number++, step = step->next()) {
       steps::Run run = {step, slots, params, workspace + temporary_bytes, step->stream && !in_place, -1};
       threads::run(steps::run_tile, &run, step->tiles, int(lesser<i64>(team, step->threads)));

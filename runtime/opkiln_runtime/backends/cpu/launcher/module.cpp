@@ -1,7 +1,7 @@
 // The CPU launcher's Python functions. Python checks a call and plans it once; after that the same call on
 // other arrays of the same layout is carried out here, in about the time that NumPy takes to allocate a result.
 
-#include "calls.h"
+#include "batches.h"
 
 namespace {
 
@@ -23,6 +23,15 @@ Method run_method = {"run", (void*)run, FASTCALL | KEYWORDS, nullptr};
 
 // bind(launcher) gives its `run`.
 Object* bind(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_method, args[0], nullptr); }
+
+// run_many(calls, **options) gives a list of the calls that it has not run.
+Object* run_many(Object* launcher, Object* const* args, i64, Object* names) {
+  return bypassed ? shared(args[0]) : batches::run(launcher, args[0], args + 1, names);
+}
+
+Method run_many_method = {"run_many", (void*)run_many, FASTCALL | KEYWORDS, nullptr};
+
+Object* bind_many(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_many_method, args[0], nullptr); }
 
 // execute(job, values, params), where a value is an address or a float. Gives None, or the slot of a bad index.
 Object* execute(Object*, Object* const* args, i64) {
@@ -86,6 +95,7 @@ Object* release_memory(Object*, Object* const*, i64) {
 
 Method methods[] = {
     {"bind", (void*)bind, FASTCALL, nullptr},
+    {"bind_many", (void*)bind_many, FASTCALL, nullptr},
     {"new_array", (void*)new_array, FASTCALL, nullptr},
     {"reads_as", (void*)reads_as, FASTCALL, nullptr},
     {"execute", (void*)execute, FASTCALL, nullptr},

@@ -66,6 +66,8 @@ Object* PyTuple_GetItem(Object*, i64);
 int PyTuple_SetItem(Object*, i64, Object*);
 Object* PySequence_Tuple(Object*);
 Object* PyList_New(i64);
+i64 PyList_Size(Object*);
+Object* PyList_GetItem(Object*, i64);
 int PyList_Append(Object*, Object*);
 Object* PyDict_New();
 i64 PyDict_Size(Object*);

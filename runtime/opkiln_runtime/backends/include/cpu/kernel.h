@@ -416,4 +416,8 @@ extern "C" __attribute__((visibility("default"), flatten)) int opkiln_kernel(con
   return row.bad;
 }
 
+#if OK_UPDATE
+#include "updates.h"
+#endif
+
 #endif

@@ -22,9 +22,9 @@ class Cursor {
   int row, head, packs, edges;
   bool live;
 
-  OK_METHOD Cursor(const Plan& plan, const Call& call) : plan(plan), call(call), team(plan) {
-    tile = plan.axes[0].divide(blockIdx.x);
-    split = blockIdx.x - tile * plan.axes[0].size;
+  OK_METHOD Cursor(const Plan& plan, const Call& call, u32 block, i64 width) : plan(plan), call(call), team(plan) {
+    tile = plan.axes[0].divide(block);
+    split = block - tile * plan.axes[0].size;
     each_operand([&](auto slot) { data[slot.value] = call.operands[slot.value].data; });
     move(0, split);
     rows = plan.full_tiles ? plan.tile_rows : plan.short_rows;
@@ -35,7 +35,7 @@ class Cursor {
       move(axis, index);
       rest = quotient;
     }
-    columns = int(min(plan.width - first_column(), i64(plan.chunk)));
+    columns = int(min(width - first_column(), i64(plan.chunk)));
   }
 
   OK_METHOD i64 first_column() const { return i64(split) * plan.chunk; }

@@ -248,15 +248,27 @@ OK_KERNEL run(Row& row);
 }  // namespace ok
 
 #ifdef OK_NAME
+#if OK_BATCH
+#include "cuda/batch.h"
+#endif
 
 // Named for its op, as a profiler shows it.
 extern "C" __global__ void __launch_bounds__(512, OK_RESIDENT)
 #if OK_CLUSTER > 1
     __cluster_dims__(OK_CLUSTER, 1, 1)
 #endif
+#if OK_BATCH
+    OK_NAME(const __grid_constant__ ok::detail::Plan plan, const __grid_constant__ ok::detail::Call shared,
+            const __grid_constant__ ok::detail::Batch batch) {
+  using namespace ok::detail;
+  const Member& member = batch.owner_of(blockIdx.x);
+  const Call call = member.call(shared);
+  Cursor cursor(plan, call, blockIdx.x - ok::u32(member.first_block), member.width);
+#else
     OK_NAME(const __grid_constant__ ok::detail::Plan plan, const __grid_constant__ ok::detail::Call call) {
   using namespace ok::detail;
-  Cursor cursor(plan, call);
+  Cursor cursor(plan, call, blockIdx.x, plan.width);
+#endif
   AllSums<> sums;
   const bool adds = ADDS && (!cursor.is_staged() || plan.stage == OK_PASSES - 1);
   cursor.begin();
@@ -282,5 +294,9 @@ extern "C" __global__ void __launch_bounds__(512, OK_RESIDENT)
     });
   }
 }
+
+#if OK_UPDATE
+#include "updates.h"
+#endif
 
 #endif

@@ -11,6 +11,7 @@
 //   OK_CLUSTER    blocks in a thread block cluster, which share a row; 1 for no cluster
 //   OK_RESIDENT   blocks of 512 threads for which a processor must have registers; 0 leaves it to the compiler
 //   OK_AXES       the most axes that the grid may have
+//   OK_BATCH      the most calls that one launch serves (batch.h), or 0 if it serves one
 #pragma once
 
 #include "cuda/storage.h"
@@ -116,12 +117,14 @@ struct Plan {
   Strides strides[OPERANDS];
 };
 
+union Value {
+  char* data;
+  double number;
+};
+
 // What changes from call to call.
 struct Call {
-  union {
-    char* data;
-    double number;
-  } operands[OPERANDS];
+  Value operands[OPERANDS];
   Real* partials;  // of split rows: [tile's row][pass][term][chunk]
   double params[OK_PARAMS + 1];
 };

@@ -1,0 +1,109 @@
+// What every optimiser's kernel does around its formula: master weights, clipping and stochastic rounding.
+//
+// The generated `run` reads the param, the gradient and the state, and writes the param and the state. Here it
+// is given a Row and an At of its own, which also use the operands that `update_kernel` in spec/kernel.py adds.
+// An option whose operand is absent compiles to nothing.
+#pragma once
+
+namespace ok {
+namespace update {
+
+using detail::Element, detail::MODE;
+
+constexpr int PARAM = 0, GRADIENT = 1, MASTER = OK_READS - 5, SCALE = MASTER + 1, SEED = MASTER + 2, NUMBERING = MASTER + 4;
+constexpr int NEW_PARAM = OK_READS, NEW_MASTER = detail::OPERANDS - 1;
+constexpr int FORMULA_READS = MASTER;
+constexpr int STREAM = 1 << 30;  // no formula has so many streams, so none shares these draws
+
+OK_FN F spacing(F x, double epsilon, double least) {
+  return maximum(from_bits(to_bits(x) & to_bits(num(INF))) * num(epsilon), num(least));
+}
+
+// The distance between the two numbers of a type that x lies between.
+OK_FN F spacing(f16, F x) { return spacing(x, 0x1p-10, 0x1p-24); }
+OK_FN F spacing(bf16, F x) { return spacing(x, 0x1p-7, 0x1p-133); }
+
+// One of those two, with chances that make the mean x. `uniform` is in [0, 1). Every step is exact.
+template <class T>
+OK_FN F round_at_random(F x, F uniform) {
+  const F unit = spacing(T{}, x), steps = abs(x) / unit, below = floor(steps);
+  const F rounded = where(uniform < steps - below, below + num(1), below) * unit;
+  return where(abs(x) < num(INF), copysign(rounded, x), x);
+}
+
+// The master weight, unless the param is not its rounding: then the user has written to the param.
+template <class T>
+OK_FN F current(F param, F master) {
+  const F distance = abs(master - param), unit = spacing(T{}, master);
+  return where(MODE<SEED> == ABSENT ? distance + distance <= unit : distance < unit, master, param);
+}
+
+template <class PlainRow, class PlainAt>
+struct AtOf {
+  const PlainRow& row;
+  PlainAt& at;
+
+  template <int slot>
+  OK_METHOD F load() const {
+    const F value = at.template load<slot>();
+    if constexpr (slot == PARAM && MODE<MASTER> != ABSENT) return current<Element<slot>>(value, at.template load<MASTER>());
+    if constexpr (slot == GRADIENT && MODE<SCALE> != ABSENT) return value * at.template load<SCALE>();
+    return value;
+  }
+
+  template <int formula_slot>
+  OK_METHOD void store(F value) const {
+    constexpr int slot = formula_slot - FORMULA_READS + OK_READS;
+    if constexpr (slot == NEW_PARAM && MODE<NEW_MASTER> != ABSENT) at.template store<NEW_MASTER>(value);
+    if constexpr (slot == NEW_PARAM && MODE<SEED> != ABSENT) {
+      const F uniform = draw(row.template key<SEED>(), at.template counter<NUMBERING>(), STREAM);
+      value = round_at_random<Element<slot>>(value, uniform);
+    }
+    at.template store<slot>(value);
+  }
+
+  template <int slot>
+  OK_METHOD F look_up(F value) const {
+    return value;
+  }
+};
+
+using At = AtOf<ok::Row, ok::At>;
+
+struct Row {
+  ok::Row& row;
+
+  template <int index>
+  OK_METHOD F param() const {
+    return row.param<index>();
+  }
+
+  template <class Body>
+  OK_METHOD void map(Body body) const {
+    row.map([&](ok::At& plain) {
+      At at = {row, plain};
+      body(at);
+    });
+  }
+
+  // A master weight or a scaled gradient is in no table of 16-bit numbers.
+  template <int slot, int count, class Body>
+  OK_METHOD void map_with_table(Body body) const {
+    map(body);
+  }
+};
+
+}  // namespace update
+
+OK_KERNEL run(update::Row& row);
+
+OK_KERNEL run(Row& plain) {
+  update::Row row = {plain};
+  run(row);
+}
+
+}  // namespace ok
+
+// Sources that users have already generated spell the types so.
+#define Row update::Row
+#define At update::At
