@@ -33,7 +33,7 @@ OK_KERNEL run(Row& row) {
     const F t11 = div(logits2_, softcap_);
     const F t12 = expm1_negative(-abs(num(2.0) * t11));
     const F t13 = copysign(div_normal(t12, num(2.0) + t12), t11);
-    const F capped_ = where(t6, logits2_, softcap_ * t13);
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t13);
     at.keep<0>(capped_);
     return terms(capped_);
   });
@@ -46,7 +46,7 @@ OK_KERNEL run(Row& row) {
     const F t11 = div(logits2_, softcap_);
     const F t12 = expm1_negative(-abs(num(2.0) * t11));
     const F t13 = copysign(div_normal(t12, num(2.0) + t12), t11);
-    const F capped_ = at.recall<0>(where(t6, logits2_, softcap_ * t13));
+    const F capped_ = at.recall<0>((any(t6) ? logits2_ : softcap_ * t13));
     const F z_ = capped_ - t14;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(z_, where(t15, z_, num(0.0)), exp_negative(z_) - top_, top_);
@@ -94,7 +94,7 @@ OK_KERNEL run(Row& row) {
     const F t13 = div(logits2_, softcap_);
     const F t14 = expm1_negative(-abs(num(2.0) * t13));
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = where(t6, logits2_, softcap_ * t15);
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
     at.keep<0>(capped_);
     return terms(capped_);
   });
@@ -106,7 +106,7 @@ OK_KERNEL run(Row& row) {
     const F t13 = div(logits2_, softcap_);
     const F t14 = expm1_negative(-abs(num(2.0) * t13));
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = at.recall<0>(where(t6, logits2_, softcap_ * t15));
+    const F capped_ = at.recall<0>((any(t6) ? logits2_ : softcap_ * t15));
     const F z_ = capped_ - t16;
     const F t17 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
@@ -126,10 +126,10 @@ OK_KERNEL run(Row& row) {
     const F t23 = exp_negative(t22);
     const F t24 = div_normal(num(1.0), num(1.0) + t23);
     const F t25 = t7 * (num(4.0) * (t23 * t24 * t24)) * softcap_;
-    const F t26 = where(t6, num(1.0), t25);
+    const F t26 = (any(t6) ? num(1.0) : t25);
     const F t14 = expm1_negative(t22);
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = where(t6, logits2_, softcap_ * t15);
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
     const F z_ = capped_ - t16;
     const F t17 = at.recall<1>(exp_negative(z_));
     const F t27 = fma(-t26, t9, t26 * t17 * t20) + where(t21 & t10, -(t26 * t11), num(0.0));
@@ -172,10 +172,10 @@ OK_KERNEL run(Row& row) {
     const F t17 = exp_negative(t16);
     const F t18 = div_normal(num(1.0), num(1.0) + t17);
     const F t19 = t8 * (num(4.0) * (t17 * t18 * t18)) * softcap_;
-    const F t20 = where(t7, num(1.0), t19);
+    const F t20 = (any(t7) ? num(1.0) : t19);
     const F t21 = expm1_negative(t16);
     const F t22 = copysign(div_normal(t21, num(2.0) + t21), t15);
-    const F capped_ = where(t7, logits2_, softcap_ * t22);
+    const F capped_ = (any(t7) ? logits2_ : softcap_ * t22);
     const F z_ = capped_ - t1;
     const F t23 = fma(-t20, t10, t20 * exp_negative(z_) * t11);
     const F t24 = where(t14 & t12, -(t20 * t13), num(0.0));

@@ -109,11 +109,11 @@ OK_KERNEL run(Row& row) {
     const F t19 = at.recall<1>(exp(log_p_));
     const F t24 = div(t19, temperature_);
     const F t25 = fma(t24, where(t24 == num(0.0), num(0.0), log_p_), t24);
-    const F t26 = where(t1, -(t25 * grad_entropy_), num(0.0)) + where(t7, t4, num(0.0));
+    const F t26 = (any(t1) ? -(t25 * grad_entropy_) : num(0.0));
     const F t14 = at.recall<0>(exp_negative(z_));
     const F t27 = div(t14, temperature_);
     const F t28 = where(t12, t27 * zero_where_zero(t23, t27), num(0.0));
-    at.store<4>(where((t1 | t7) | t12, t26 + t28, num(0.0)));
+    at.store<4>(where((t1 | t7) | t12, t26 + where(t7, t4, num(0.0)) + t28, num(0.0)));
   });
   row.require<1>(t3);
 }
@@ -160,10 +160,10 @@ OK_KERNEL run(Row& row) {
     const F t10 = at.recall<0>(exp(log_p_));
     const F t19 = div(t10, temperature_);
     const F t20 = fma(t19, where(t19 == num(0.0), num(0.0), log_p_), t19);
-    const F t21 = where(t3, -(t20 * grad_entropy_), num(0.0)) + where(t9, t5, num(0.0));
+    const F t21 = (any(t3) ? -(t20 * grad_entropy_) : num(0.0));
     const F t22 = div(exp_negative(z_), temperature_);
     const F t23 = where(t16, t22 * zero_where_zero(t18, t22), num(0.0));
-    at.store<7>(where((t3 | t9) | t16, t21 + t23, num(0.0)));
+    at.store<7>(where((t3 | t9) | t16, t21 + where(t9, t5, num(0.0)) + t23, num(0.0)));
   });
 }
 #endif

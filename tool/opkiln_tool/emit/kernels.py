@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..graph.nodes import DType, Node, is_query
+from ..graph.nodes import DType, Node, is_query, walk
 from ..graph.opcodes import Opcode
 from ..graph.passes import Pass
+from ..graph.primitives import is_costly
 from ..graph.programs import Program
 from .outlining import Chunk, split
 from .printer import ARITHMETIC, BITWISE, Assignment, Printer, Syntax, Text
@@ -22,9 +23,19 @@ def _constant(value: float | bool) -> Text:
     return Text(f"num({'NOT_A_NUMBER' if math.isnan(value) else repr(value).replace('inf', 'INF')})")
 
 
+def _is_branch(node: Node) -> bool:
+    """A choice by a param, between values of which one is costly. The compiler then computes only one."""
+    condition, a, b = node.args
+    if not (condition.is_uniform and node.length and node.dtype is DType.REAL):
+        return False
+    return any(step.length and is_costly(step) for step in {*walk([a])} ^ {*walk([b])})
+
+
 def _call(node: Node, args: list[str]) -> str:
     if node.op == Opcode.EXACT and node.args[0].op == Opcode.CONST:
         return f"exact_{args[0]}"
+    if node.op == Opcode.WHERE and _is_branch(node):
+        return f"(any({args[0]}) ? {args[1]} : {args[2]})"
     if node.op == Opcode.DRAW:
         args = [*args, str(node.value)]
     return f"{node.op}({', '.join(args)})"

@@ -1,0 +1,24 @@
+"""The memory that a call needs at its peak. This needs Linux with glibc."""
+
+import ctypes
+import gc
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import opkiln as ok
+
+
+def peak_megabytes(call: Callable[[], object]) -> float:
+    """The largest resident set during the call, less that before it."""
+    gc.collect()
+    ok.release_memory()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _megabytes("VmRSS")
+    call()
+    return _megabytes("VmHWM") - before
+
+
+def _megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
