@@ -293,9 +293,10 @@ def _row_total(flow: Flow, length: Node) -> Flow:
         return Flow(anywhere(flow.live), reduction(Opcode.SUM, flow.masked(), length))
     # Per-row factors move outside the sum, so that it need not wait a pass for them.
     inside, outside = _factor(flow.value)
-    return Flow(
-        flow.live, outside * (size(length) if inside is ONE else reduction(Opcode.SUM, inside, length))
-    )
+    total = outside * (size(length) if inside is ONE else reduction(Opcode.SUM, inside, length))
+    # A part of a row may be empty. It then adds nothing to a gradient, though its mean is NaN.
+    is_part = any(member.args for member in members(length))
+    return Flow(flow.live & (size(length) > 0) if is_part else flow.live, total)
 
 
 def _factor(term: Node, depth: int = 8) -> tuple[Node, Node]:

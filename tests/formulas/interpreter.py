@@ -1,0 +1,115 @@
+"""Runs the kernels of an op that takes parts of rows on NumPy, so that a test need not compile them.
+
+It follows the generator's programs and the runtime's sweeps. Only the C++ is left out.
+"""
+
+import sys
+
+import numpy as np
+from row_reference import draws
+
+from opkiln_runtime.jobs.job import Job
+from opkiln_runtime.jobs.space import Space
+from opkiln_runtime.spec.buffers import Layout
+from opkiln_runtime.spec.parts import COVERS, POSITION
+from opkiln_tool.generate import analyse_schema, emit
+from opkiln_tool.graph.nodes import walk
+from opkiln_tool.loading import import_package
+
+UFUNCS = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "round": "rint"}
+UFUNCS |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal"}
+UFUNCS |= {"ne": "not_equal", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
+UFUNCS |= {"exp_negative": "exp", "expm1_negative": "expm1", "div_normal": "divide"}
+UFUNCS |= {"exact": "asarray", "real": "asarray"}
+STEPS = {
+    "fma": lambda a, b, c: a * b + c,
+    "rsqrt": lambda x: x**-0.5,
+    "zero_where_zero": lambda u, z: np.where((z == 0) & (u == u), 0, u),
+    "key": lambda low, high: int(low) + (int(high) << 32),
+}
+IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
+
+
+def computed(roots, known):
+    values = dict(known)
+    for node in walk(roots, known):
+        if node in values:
+            continue
+        args = [values[arg] for arg in node.args]
+        if node.op in ("const", "truth"):
+            values[node] = np.asarray(node.value)
+        elif node.op == "draw":
+            values[node] = draws(*args, node.value)
+        else:
+            values[node] = (STEPS.get(node.op) or getattr(np, UFUNCS.get(node.op, node.op)))(*args)
+    return [values[root] for root in roots]
+
+
+class Interpreted:
+    """The op `f` of a schema, on float64 arrays of shape (rows, length) or (rows,)."""
+
+    def __init__(self, schema):
+        analysed = analyse_schema(schema)
+        self.analysis = analysed.ops["f"]
+        self.kernels = sys.modules[import_package(emit(analysed)).f.__module__]._KERNELS.spec
+
+    def __call__(self, *inputs, **settings):
+        return self.run(self.kernels.saving, inputs, **settings)[0]
+
+    def backward(self, *operands, **settings):
+        """As the tape runs it, on the values that the forward has saved."""
+        _, *saved = self.run(self.kernels.saving, operands[:-1], **settings)
+        return self.run(self.kernels.backward_saved, operands, saved, **settings)
+
+    def run(self, kernel, arrays, saved=(), seed=0, **params):
+        program, rows = self.analysis.variants[0].programs[kernel.entry.name], len(arrays[0])
+        seeds = [float(seed % 2**32), float(seed >> 32), np.arange(rows)] * self.analysis.is_random
+        given = [*arrays, *seeds, *saved]
+        outlines = [Layout(x.shape, x.strides, x.dtype) if np.ndim(x) else x for x in given]
+        options = {"sizes": tuple(params[name] for name in self.analysis.size_params)}
+        job = Job(Space(kernel, outlines, options), [None] * len(kernel.writes))
+        plan = job.loops[-1].sweeps
+        results = [np.full(layout.shape, np.nan) for layout in job.results]
+        operands = [value[:, None] if np.ndim(value) == 1 else value for value in (*given, *results)]
+        known = dict(zip(program.reads, operands, strict=False))
+        known |= {node: np.float64(params[node.value]) for node in program.params}
+        known |= dict(zip(program.sizes, map(np.float64, plan.sizes), strict=True))
+
+        with np.errstate(all="ignore"):
+            for number, step in enumerate(program.schedule.passes):
+                terms = [np.zeros((len(step.reductions), rows, 0))]
+                for sweep in plan.sweeps:
+                    for piece in (piece for piece in sweep.pieces if piece.number == number):
+                        terms += run_piece(program, step, piece, (rows, sweep.length), operands, known)
+                for node, term in zip(step.reductions, np.concatenate(terms, -1), strict=True):
+                    known[node] = getattr(np, node.op)(term, -1, keepdims=True, initial=IDENTITIES[node.op])
+            for write, result in zip(program.writes, operands[len(program.reads) :], strict=True):
+                if not write.length:
+                    [result[:]] = computed([write.node], known)
+        return results
+
+
+def run_piece(program, step, piece, shape, operands, known):
+    """Stores its results, or gives the terms of its reductions."""
+
+    def positions(stream):
+        return stream.offset + stream.step * np.arange(shape[1])
+
+    def load(node, stream):
+        if stream is None or stream.slot == COVERS:
+            return np.asarray(stream is not None, bool if node.is_condition else float)
+        assert positions(stream).min() >= 0
+        return (
+            1.0 * positions(stream)
+            if stream.slot == POSITION
+            else operands[stream.slot][:, positions(stream)]
+        )
+
+    accesses = program.accesses(step)
+    loaded = {node: load(node, stream) for node, stream in zip(accesses, piece.streams, strict=False)}
+    values = [np.broadcast_to(value, shape) for value in computed(program.roots(step), known | loaded)]
+    if step.reductions:
+        return [np.array(values)]
+    for stream, value in zip(piece.streams[len(accesses) :], values, strict=True):
+        operands[stream.slot][:, positions(stream)] = value
+    return []
