@@ -1,7 +1,7 @@
 import pytest
 from cuda_checks import all_kernels
 
-from opkiln_runtime.backends.cuda import geometry
+from opkiln_runtime.backends.cuda import planning as launches
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +29,7 @@ class Planning:
 
 @pytest.fixture
 def planning(cuda, monkeypatch, forget_plans):
-    seen, plan = Planning(), geometry.steps
+    seen, plan = Planning(), launches.steps
 
     def steps(job, hardware, misaligned=()):
         found = plan(job, hardware._replace(**seen.hardware), misaligned)
@@ -37,6 +37,6 @@ def planning(cuda, monkeypatch, forget_plans):
         return found
 
     forget_plans()
-    monkeypatch.setattr(geometry, "steps", steps)
+    monkeypatch.setattr(launches, "steps", steps)
     yield seen
     forget_plans()

@@ -21,7 +21,7 @@ from opkiln_runtime.backends.cpu import native
 from opkiln_runtime.backends.cpu.launch import copier_library, library
 from opkiln_runtime.backends.cpu.processor import instruction_set
 from opkiln_runtime.backends.cpu.tiling import tile
-from opkiln_runtime.backends.cuda import compiler, geometry
+from opkiln_runtime.backends.cuda import compiler, geometry, planning
 from opkiln_runtime.cache import folder as cache_folder
 from opkiln_runtime.dispatch import plumbing
 from opkiln_runtime.dispatch.arrays import like
@@ -95,7 +95,7 @@ def cpu_variants(calls: Iterable[Call]) -> list[tuple[Source, Any]]:
 
 
 def cuda_variants(calls: Iterable[Call]) -> list[tuple[Source, geometry.Variant]]:
-    steps = (step for call in calls for step in geometry.steps(call.job(), _ANY_GPU))
+    steps = (step for call in calls for step in planning.steps(call.job(), _ANY_GPU))
     return list(dict.fromkeys((step.source, step.variant) for step in steps))
 
 

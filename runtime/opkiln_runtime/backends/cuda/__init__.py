@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from ...jobs.job import Job
 from ..executable import Executable
-from . import devices, geometry
+from . import devices, planning
 from .batches import Member
 from .devices import choose_device, describe
 from .plans import Launches
@@ -14,5 +14,5 @@ __all__ = ["choose_device", "describe", "prepare"]
 
 def prepare(job: Job, device: int, misaligned: Container[int]) -> Executable:
     """`misaligned` has the slots whose address is no multiple of 16."""
-    steps = geometry.steps(job, devices.hardware(device), misaligned)
+    steps = planning.steps(job, devices.hardware(device), misaligned)
     return (Member if steps and steps[0].variant.batch else Launches)(job, steps, device)

@@ -5,13 +5,13 @@ in one block or in a cluster. Sizes arrive with the launch (include/cuda/launch.
 """
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...jobs.job import FOLD, Job, Loop, View
 from ...spec.buffers import Layout
-from ...spec.description import Kind
+from ...spec.description import Writes
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
 from .structs import Plan, Strides, batch_room
@@ -46,6 +46,13 @@ class Step(NamedTuple):
     threads: int
     shared_bytes: int
     launches: list[Plan]
+
+    def extended(self, strides: Sequence[Strides], numbers: Sequence[int], **variant: Any) -> "Step":
+        """With what the kernel needs for runs or for sweeps."""
+        launches = [plan._replace(strides=tuple(strides), numbers=tuple(numbers)) for plan in self.launches]
+        return self._replace(
+            launches=launches, variant=self.variant._replace(numbers=len(numbers), **variant)
+        )
 
 
 @dataclass
@@ -90,31 +97,24 @@ def _power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def steps(job: Job, hardware: Hardware, misaligned: Container[int] = ()) -> list[Step]:
-    """The job's kernels in order. `misaligned` has the slots whose address is no multiple of 16."""
-    reads = job.space.kernel.reads
-    weights = {slot for slot, read in enumerate(reads) if read.kind in (Kind.WEIGHT, Kind.CHANNEL)}
-    # Sums add their second stage to `job.loops` on the way.
-    planned = (_Planner(job, loop, hardware, misaligned, weights).step() for loop in job.loops)
-    return [step for step in planned if step]
+class Planner:
+    least_added = _LEAST_ADDED
 
-
-class _Planner:
     def __init__(
         self, job: Job, loop: Loop, hardware: Hardware, misaligned: Container[int], weights: Container[int]
     ) -> None:
-        self.job, self.hardware = job, hardware
+        self.job, self.hardware, self.weights = job, hardware, weights
         entry = loop.source.entry
         self.terms = max(entry.terms, 1)  # a broadcast's gradient joins one, even where the kernel has none
         views = tuple(None if slot in entry.unread else view for slot, view in enumerate(loop.views))
-        self.loop = loop = _with_best_rows(loop._replace(views=views))
+        self.loop = loop = self._arranged(loop._replace(views=views))
         self.rows, self.width = loop.shape[-2:]
         self.is_batched = job.space.kernel.is_batched and job.loops[0].shape[:-1] == (1,)
         reads = loop.source.reads
-        self.modes = [_mode(loop, view, slot >= reads) for slot, view in enumerate(loop.views)]
+        self.modes = [self._mode(view, slot >= reads) for slot, view in enumerate(loop.views)]
         self.adds = self.modes.count("ADD")
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
-        self.passes = entry.passes
+        self.passes = loop.source.entry.passes
         self.reductions = self.passes - self.maps
 
         self.vectors = {
@@ -123,16 +123,37 @@ class _Planner:
         self.loaded = {slot: view for slot, view in self.vectors.items() if slot < reads}
         self.pack, self.unaligned, self.is_ragged = self._packing(misaligned)
         self.has_edges = self.is_ragged or self.width % self.pack > 0
-        # A weight is the same for every row, and the hardware's caches hold it.
         self.cached = {
             slot: view
             for slot, view in self.loaded.items()
-            if (self.passes > 1 or self.adds) and slot < 64 and (view.slot not in weights or view.strides[-2])
+            if (self.passes > 1 or self.adds) and slot < 64 and self._is_cached(slot, view)
         }
         # Blocks take turns at loading and at arithmetic, so the registers must allow several at once.
         # A block that adds up rows has its next row in flight instead.
         is_heavy = loop.real.itemsize == 8 or self.adds
         self.resident = 0 if self.passes < 2 and not self.adds else 1 if is_heavy else 2
+
+    def _arranged(self, loop: Loop) -> Loop:
+        return _with_best_rows(loop)
+
+    def _mode(self, view: View | None, written: bool) -> str:
+        if view is None:
+            return "ABSENT"
+        if view.number:
+            return "NUMBER"
+        if view.is_numbering:
+            return "NUMBERING"
+        if view.per_row:
+            return "SPLAT"
+        if view.summed and not view.strides[-1]:
+            return "TOTAL"
+        if view.summed and not view.strides[-2]:
+            return "ADD"
+        return "VECTOR" if view.strides[-1] or written or self.width < 2 else "SPLAT"
+
+    def _is_cached(self, slot: int, view: View) -> bool:
+        """A weight is the same for every row, and the hardware's caches hold it."""
+        return view.slot not in self.weights or bool(view.strides[-2])
 
     def _packing(self, misaligned: Container[int]) -> tuple[int, list[int], bool]:
         """A pack's length, the operands whose packs do not line up, and whether rows start between packs.
@@ -270,7 +291,7 @@ class _Planner:
         resident = min(self.hardware.shared_bytes // self._shared(block)[1], by_registers)
         total = self._blocks(block) * ceil_div(self.width, block.chunk)
         turns = max(ceil_div(total, resident * self.hardware.processors), 1)
-        return max(ceil_div(turns, ceil_div(turns, _MOST_ADDED)), ceil_div(_LEAST_ADDED, block.teams))
+        return max(ceil_div(turns, ceil_div(turns, _MOST_ADDED)), ceil_div(self.least_added, block.teams))
 
     def _widened(self, block: _Block) -> _Block:
         """Where shared memory leaves a processor few blocks, it takes larger teams to keep memory busy."""
@@ -321,12 +342,24 @@ class _Planner:
         rows = ceil_div(self.rows, count)
         return _Tiles(count, rows, self.rows - (rows - 1) * count, rows - 1, count, 1)
 
-    def step(self) -> Step | None:
-        """None if the loop is empty. Its sums are still folded, to zeros."""
-        loop = self.loop
+    def _block(self) -> _Block:
         block = self._in_batch() or self._in_registers() or self._in_cluster() or self._in_one_block()
         if self.adds:
             block.turns = self._turns(block)
+        return block
+
+    def _has_dense_draws(self) -> bool:
+        """Whether the elements of a pack share whole blocks of random bits."""
+        return any(
+            view.strides[-1] == 1
+            and not (self.is_ragged or any(n % 4 for n in (self.pack, *view.strides[:-1])))
+            for view in self.loop.views
+            if view and view.is_numbering
+        )
+
+    def step(self) -> Step | None:
+        """None if the loop is empty. Its sums are still folded, to zeros."""
+        loop, block = self.loop, self._block()
         tiles = self._tiles(block)
         splits = ceil_div(self.width, block.chunk) if self.passes else 1
         views = tuple(
@@ -371,7 +404,7 @@ class _Planner:
                     launches[-1] = launches[-1]._replace(axes=(1, *grid))
         variant = Variant(
             real=c_name(loop.real),
-            coarse=_is_coarse(loop),
+            coarse=_is_coarse(self.job, loop),
             pack=self.pack,
             cached=sum(1 << slot for slot in self.cached),
             held=block.held,
@@ -382,10 +415,10 @@ class _Planner:
             resident=self.resident,
             axes=axes,
             operands=tuple(
-                (c_name(view.dtype) if view else "float", mode)
-                for view, mode in zip(views, self.modes, strict=True)
+                (view.c_name if view else "float", mode) for view, mode in zip(views, self.modes, strict=True)
             ),
             batch=batch_room(plan, loop.source.params, sum(map(bool, views))) if self.is_batched else 0,
+            dense_draws=self._has_dense_draws(),
         )
         return Step(loop.source, variant, views, partials, block.threads, shared_bytes, launches)
 
@@ -393,20 +426,6 @@ class _Planner:
         last = len(self.loop.shape) - 1
         counts = {"TOTAL": {last: splits}, "ADD": {last - 1: tiles}}.get(mode, {})
         return self.job.partial_sums(self.loop, view, counts, inner=mode == "TOTAL")
-
-
-def _mode(loop: Loop, view: View | None, written: bool) -> str:
-    if view is None:
-        return "ABSENT"
-    if view.number:
-        return "NUMBER"
-    if view.per_row:
-        return "SPLAT"
-    if view.summed and not view.strides[-1]:
-        return "TOTAL"
-    if view.summed and not view.strides[-2]:
-        return "ADD"
-    return "VECTOR" if view.strides[-1] or written or loop.shape[-1] < 2 else "SPLAT"
 
 
 def _with_best_rows(loop: Loop) -> Loop:
@@ -435,8 +454,11 @@ def _strides(view: View | None, mode: str, chunk: int, tiles: _Tiles, axes: int,
     )
 
 
-def _is_coarse(loop: Loop) -> bool:
+def _is_coarse(job: Job, loop: Loop) -> bool:
     """Whether every result has 16 bits. Statistics do not count: only gradients as coarse read them."""
-    first, *others = [view for view in loop.views[loop.source.reads :] if view]
-    halves = all(view.dtype.itemsize == 2 for view in (first, *(v for v in others if not v.per_row)))
-    return halves and loop.real.itemsize == 4 and loop.source.folder != FOLD.folder
+    if loop.real.itemsize != 4 or loop.source.folder == FOLD.folder:
+        return False
+    writes = zip(job.space.kernel.writes, loop.views[loop.source.reads :], strict=True)
+    return all(
+        view.dtype.itemsize == 2 for write, view in writes if view and write.kind is not Writes.STATISTIC
+    )

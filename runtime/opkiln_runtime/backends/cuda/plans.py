@@ -79,7 +79,7 @@ def load_function(source: Source, variant: geometry.Variant, device: int) -> Any
 
 def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
     """`zero` is the index of a 0 among a call's values. The params follow it."""
-    slots = [view.slot if view else zero for view in step.views]
+    slots = [view.slot if view and not view.is_numbering else zero for view in step.views]
     slots += [zero if step.partials is None else step.partials]
     slots += range(zero + 1, zero + 1 + step.source.params)
     kinds = "".join("d" if view and view.number else "Q" for view in step.views)

@@ -19,10 +19,16 @@ class Variant(NamedTuple):
     axes: int
     operands: tuple[tuple[str, str], ...]  # the type and the mode of each
     batch: int = 0
+    dense_draws: bool = False
+    numbers: int = 0
+    run_axes: int = 0
+    repeated: int = 0
+    parts: tuple[tuple[str, str], ...] = ()  # the macros of include/cuda/sweeps.h
 
     def defines(self) -> dict[str, object]:
         operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
-        values = self._asdict() | {"operands": operands}
+        values = self._asdict() | {"operands": operands} | dict(self.parts)
+        del values["parts"]
         return {
             f"OK_{name.upper()}": int(value) if type(value) is bool else value
             for name, value in values.items()
@@ -56,15 +62,16 @@ class Plan(NamedTuple):
     caches: bool
     axes: tuple[int, ...]  # the grid's sizes
     strides: tuple[Strides, ...]
+    numbers: tuple[int, ...] = ()
 
     @property
     def blocks(self) -> int:
         return math.prod(self.axes)
 
     def pack(self) -> bytes:
-        *scalars, axes, strides = self
+        *scalars, axes, strides, numbers = self
         packed = [_SCALARS.pack(*scalars), *map(divisor, axes), *map(_pack_strides, strides)]
-        return b"".join(packed)
+        return b"".join(packed) + struct.pack(f"{len(numbers) + 1}Q", *(n % 2**64 for n in numbers), 0)
 
 
 _SCALARS = struct.Struct("2q12iq")

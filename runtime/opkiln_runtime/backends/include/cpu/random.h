@@ -1,29 +1,9 @@
-// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). An element's draw is word `index % 4` of the block whose
-// counter is (the two halves of index / 4, stream, 0). Its top 24 bits give a number in [0, 1).
+// The draws of philox.h, a vector at a time.
 #pragma once
 
 #include "cpu/exact.h"
 
-namespace ok {
-
-struct Key {
-  u32 low, high;
-};
-
-// The indices of a vector's elements.
-struct Counter {
-  u64 first;
-  i64 step;
-  bool is_dense;   // the step is 1, and `first` a multiple of 4
-  bool is_second;  // of two dense vectors that share their blocks. Then `first` is that of the other.
-};
-
-namespace detail {
-
-// Each 32-bit word is the low half of a lane, whose high half is ignored.
-struct Blocks {
-  Longs words[4];
-};
+namespace ok::detail {
 
 OK_FN Longs widening_product(Longs words, u32 factor) {
 #if defined(__clang__) || OK_NEON
@@ -41,16 +21,21 @@ OK_FN Longs widening_product(Longs words, u32 factor) {
 #endif
 }
 
-OK_FN Blocks philox(Key key, Longs block, u32 stream) {
-  Longs a = block, b = block >> 32, c = stream + Longs{}, d = {};
-  Longs low = key.low + Longs{}, high = key.high + Longs{};
-#pragma GCC unroll 10
-  for (int round = 0; round < 10; round++, low += 0x9E3779B9, high += 0xBB67AE85) {
-    const Longs first = widening_product(a, 0xD2511F53), second = widening_product(c, 0xCD9E8D57);
-    a = (second >> 32) ^ (b ^ low), b = second, c = (first >> 32) ^ (d ^ high), d = first;
-  }
-  return {{a, b, c, d}};
-}
+}  // namespace ok::detail
+
+#include "philox.h"
+
+namespace ok {
+
+// The indices of a vector's elements.
+struct Counter {
+  u64 first;
+  i64 step;
+  bool is_dense;   // the step is 1, and `first` a multiple of 4
+  bool is_second;  // of two dense vectors that share their blocks. Then `first` is that of the other.
+};
+
+namespace detail {
 
 template <int... lanes>
 OK_FN F dense_draw(Key key, Counter at, u32 stream, Places<lanes...>) {

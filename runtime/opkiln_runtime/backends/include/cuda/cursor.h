@@ -7,6 +7,7 @@
 
 #include "cuda/packs.h"
 #include "cuda/reduce.h"
+#include "cuda/runs.h"
 
 namespace ok::detail {
 
@@ -156,6 +157,17 @@ class Cursor {
     return single;
   }
 
+  // The bytes from the start of the block's chunk to a column of it. With runs, they count from the row's start.
+  template <int slot>
+  OK_METHOD i64 offset(int column) const {
+    if constexpr (RUN_AXES > 0) return offset_in_runs<slot>(plan, first_column() + column);
+    return column * (PACK == 1 || MODE<slot> != VECTOR ? plan.strides[slot].along : sizeof(Element<slot>));
+  }
+
+  // ptxas cannot tell that this is `number`. So the first pack's arithmetic gets a branch of its own, and all the
+  // loads stay ahead of it.
+  OK_METHOD int opaque(int number) const { return number + plan.axes[0].zero; }
+
  private:
   // What a thread has of a row in registers. `single` is its element of the head or the tail, and the per-row values.
   struct Share {
@@ -171,10 +183,6 @@ class Cursor {
   }
 
   OK_METHOD int column_of(int edge) const { return edge < head ? edge : edge + packs * PACK; }
-
-  // ptxas cannot tell that this is `number`. So the first pack's arithmetic gets a branch of its own, and all the
-  // loads stay ahead of it.
-  OK_METHOD int opaque(int number) const { return number + plan.axes[0].zero; }
 
   template <int ways, class Action>
   OK_METHOD void each_way(int first, Action action) const {
@@ -210,7 +218,7 @@ class Cursor {
   template <int slot>
   OK_METHOD Element<slot>* address(char* start, int column) const {
     __builtin_assume(__isGlobal(start));
-    return (Element<slot>*)(start + column * (PACK == 1 ? plan.strides[slot].along : sizeof(Element<slot>)));
+    return (Element<slot>*)(start + (MODE<slot> == SPLAT ? 0 : offset<slot>(column)));
   }
 
   template <int slot, int count>
@@ -218,6 +226,8 @@ class Cursor {
     const Element<slot>* first = address<slot>(from[slot], column);
     if constexpr (IS_UNALIGNED<slot> && count > 1) {
       load_unaligned(pack, first);
+    } else if constexpr (IS_REPEATED<slot>) {
+      pack.gather([item = *first](int) { return item; });
     } else {
       pack = *(const Pack<Element<slot>, count>*)first;
     }

@@ -9,6 +9,7 @@
 #define OK_KERNEL static __device__ __forceinline__ void
 
 #include "cuda/sums.h"
+#include "cuda/sweeps.h"
 #include "maths.h"
 
 namespace ok {
@@ -23,16 +24,27 @@ class At {
   }
 
   OK_METHOD F position() const { return F(first_column + column); }
+  OK_METHOD Exact exact_position() const { return exact_num(first_column + column); }
+
+  template <int slot>
+  OK_METHOD Counter counter() const {
+    return drawn;
+  }
 
   template <int slot>
   OK_METHOD B picked() const {
-    if constexpr (slot < detail::OPERANDS) return picks[slot] == column;
+    if constexpr (slot < detail::OPERANDS) return detail::RUN_AXES ? indices[slot] == first_column : picks[slot] == column;
     return false;
   }
 
   template <int slot>
   OK_METHOD void store(F value) {
-    if constexpr (slot < detail::OPERANDS) values[slot] = value;
+    if constexpr (slot < detail::OPERANDS) values[slot] = value, wholes[slot] = exact(value);
+  }
+
+  template <int slot>
+  OK_METHOD void store(Exact value) {
+    if constexpr (slot < detail::OPERANDS) wholes[slot] = value;
   }
 
   // Computing a value again is cheaper than the registers or shared memory that keeping it would take.
@@ -52,8 +64,10 @@ class At {
  private:
   friend class Row;
   F values[detail::OPERANDS];
+  Exact wholes[detail::OPERANDS];
   int picks[detail::OPERANDS], column;
-  i64 first_column;
+  i64 indices[detail::OPERANDS], first_column;  // with runs, `first_column` is the position and `column` is 0
+  Counter drawn;
 };
 
 class Row {
@@ -64,7 +78,9 @@ class Row {
     each_operand([&](auto slot) {
       constexpr int at = slot.value;
       constants.values[at] = MODE<at> == NUMBER ? F(cursor.call.operands[at].number) : 0;
-      constants.picks[at] = -1, inside[at] = false;
+      constants.wholes[at] = exact_num(MODE<at> == NUMBER ? cursor.call.operands[at].number : 0);
+      constants.picks[at] = constants.indices[at] = -1, inside[at] = false;
+      if constexpr (MODE<at> == NUMBERING) read_constant<at>(u64(cursor.start<at>()));
       if constexpr (at < OK_READS && MODE<at> == SPLAT) {
         read_constant<at>(cursor.constant<at>());
       }
@@ -77,7 +93,38 @@ class Row {
     return 0;
   }
 
+  template <int slot>
+  OK_METHOD Exact exact_param() const {
+    if constexpr (slot < OK_PARAMS) return exact_num(cursor.call.params[slot]);
+    return {};
+  }
+
   OK_METHOD F width() const { return F(cursor.plan.width); }
+  OK_METHOD Exact exact_width() const { return exact_num(cursor.plan.width); }
+
+  template <int index>
+  OK_METHOD Exact exact_size() const {
+    if constexpr (detail::SIZE_AT<index> < OK_NUMBERS) return exact_num(cursor.plan.numbers[detail::SIZE_AT<index>]);
+    return {};
+  }
+
+  template <int index>
+  OK_METHOD F size() const {
+    return real(exact_size<index>());
+  }
+
+  template <int slot>
+  OK_METHOD Exact exact_load() const {
+    if constexpr (detail::IS_LOADED<slot>) return widen_exactly(*cursor.start<slot>());  // a seed, in rows of one element
+    if constexpr (slot < detail::OPERANDS) return constants.wholes[slot];
+    return {};
+  }
+
+  // The seed's halves are the operand at `slot` and the next.
+  template <int slot>
+  OK_METHOD Key key() const {
+    return {u32(exact_load<slot>().value), u32(exact_load<slot + 1>().value)};
+  }
 
   template <int slot>
   OK_METHOD F load() const {
@@ -99,8 +146,8 @@ class Row {
   template <int slot>
   OK_METHOD void require(B) {}
 
-  template <int slot>
-  OK_METHOD void store(F value) const {
+  template <int slot, class Value>
+  OK_METHOD void store(Value value) const {
     if constexpr (detail::MODE<slot> == SPLAT) {
       if (leads() && cursor.split == 0 && !is_skipping()) *cursor.start<slot>() = narrow<detail::Element<slot>>(value);
     }
@@ -110,7 +157,32 @@ class Row {
   template <class... Reducers, class Body>
   OK_METHOD Terms<sizeof...(Reducers)> reduce(Body body) {
     using namespace detail;
-    using Totals = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
+    using Totals = TotalsOf<Reducers...>;
+    return join_pass<Totals>([&](Totals& totals, auto& some) {
+      cursor.walk([&](auto& loaded, int column) { some = Totals::join(some, terms_of<Totals>(body, loaded, column)); },
+                  [&] { if (!HELD) totals.absorb(some), some = Totals::identity(); });
+    });
+  }
+
+  template <int pass, class... Reducers, class Body>
+  OK_METHOD Terms<sizeof...(Reducers)> reduce_part(Body body) {
+    using namespace detail;
+    using Totals = TotalsOf<Reducers...>;
+    if constexpr (!HAS_SWEEPS<pass>) return Totals::identity();
+    return join_pass<Totals>([&](Totals& totals, auto&) {
+      each_sweep<pass>(cursor, constants.values, [&](auto sweep) { sweep.reduce(totals, body); });
+    });
+  }
+
+  template <int first_pass, class... Bodies>
+  OK_METHOD void map_parts(Bodies... bodies) {
+    if (!is_skipping()) detail::each_sweep<first_pass>(cursor, constants.values, [&](auto sweep) { sweep.map(bodies...); });
+  }
+
+  // Gives the whole row's totals. `walk(totals, some)` adds up the thread's terms: in `some` if they are in registers.
+  template <class Totals, class Walk>
+  OK_METHOD typename Totals::Values join_pass(Walk walk) {
+    using namespace detail;
     const Plan& plan = cursor.plan;
     if (is_skipping()) return Totals::identity();
     const int pass = passes++;
@@ -122,8 +194,7 @@ class Row {
         totals.absorb(Totals::read(partials(pass) + split, plan.splits));
       }
     } else {
-      cursor.walk([&](auto& loaded, int column) { some = Totals::join(some, terms_of<Totals>(body, loaded, column)); },
-                  [&] { if (!HELD) totals.absorb(some), some = Totals::identity(); });
+      walk(totals, some);
     }
     const auto joined = cursor.team.join<Totals>(HELD ? some : totals.total());
     if ((CLUSTER > 1 || is_skipping()) && leads()) Totals::write(partials(pass) + cursor.split, plan.splits, joined);
@@ -170,8 +241,8 @@ class Row {
 
   template <int slot, class T>
   OK_METHOD void read_constant(T value) {
-    constants.values[slot] = widen(value);
-    read_index<slot>(value);
+    constants.values[slot] = widen(value), constants.wholes[slot] = widen_exactly(value);
+    if constexpr (!__is_class(T)) read_index<slot>(value);
   }
 
   // An index is compared with positions, and never used as an address.
@@ -179,12 +250,8 @@ class Row {
   OK_METHOD void read_index(T index) {
     const u64 column = u64(index) - cursor.first_column();
     inside[slot] = u64(index) < u64(cursor.plan.width);
-    constants.picks[slot] = column < u64(cursor.columns) ? int(column) : -1;
+    constants.picks[slot] = column < u64(cursor.columns) ? int(column) : -1, constants.indices[slot] = index;
   }
-  template <int slot>
-  OK_METHOD void read_index(f16) {}
-  template <int slot>
-  OK_METHOD void read_index(bf16) {}
 
   OK_METHOD F* partials(int pass) const {
     const detail::Plan& plan = cursor.plan;
@@ -194,10 +261,16 @@ class Row {
 
   template <int count>
   OK_METHOD At element(detail::Packs<count>& loaded, int column, int lane) const {
+    using namespace detail;
     At at = constants;
-    at.column = column + lane;
-    detail::each_operand([&](auto slot) {
-      if constexpr (detail::IS_LOADED<slot.value>) at.values[slot.value] = loaded.template of<slot.value>().get(lane);
+    at.column = RUN_AXES ? 0 : column + lane;
+    if constexpr (RUN_AXES > 0) at.first_column = cursor.offset<POSITIONS>(column) + lane * cursor.plan.numbers[ROW_STRIDES_AT<POSITIONS>];
+    each_operand([&](auto slot) {
+      if constexpr (IS_LOADED<slot.value>) at.values[slot.value] = loaded.template of<slot.value>().get(lane);
+      if constexpr (MODE<slot.value> == NUMBERING) {
+        const u64 first = u64(cursor.start<slot.value>()) + cursor.offset<slot.value>(column);
+        at.drawn = OK_DENSE_DRAWS && count > 1 ? dense_counter(first, lane) : counter_of(first + lane * cursor.plan.strides[slot.value].along);
+      }
     });
     return at;
   }
@@ -219,17 +292,19 @@ class Row {
   OK_METHOD void map_pack(Body& body, detail::Packs<count>& loaded, int column, int way, detail::Accumulator<Sum>* totals) {
     using namespace detail;
     F results[OPERANDS][count];
+    Exact wholes[OPERANDS][count];
 #pragma unroll
     for (int lane = 0; lane < count; lane++) {
       At at = element(loaded, column, lane);
       call(body, at);
-      each_operand([&](auto slot) { results[slot.value][lane] = at.values[slot.value]; });
+      each_operand([&](auto slot) { results[slot.value][lane] = at.values[slot.value], wholes[slot.value][lane] = at.wholes[slot.value]; });
     }
     each_operand([&](auto slot) {
       constexpr int at = slot.value;
       if constexpr (at >= OK_READS && MODE<at> == VECTOR) {
         Pack<Element<at>, count> pack;
-        pack.set(results[at]);
+        if constexpr (IS_WHOLE<Element<at>>) pack.set(wholes[at]);
+        if constexpr (!IS_WHOLE<Element<at>>) pack.set(results[at]);
         cursor.at<at, count>(column) = pack;
       }
       if constexpr (MODE<at> == ADD) sums.of<at>().add(cursor, column, way, results[at]);

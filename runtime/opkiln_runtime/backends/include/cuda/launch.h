@@ -12,9 +12,13 @@
 //   OK_RESIDENT   blocks of 512 threads for which a processor must have registers; 0 leaves it to the compiler
 //   OK_AXES       the most axes that the grid may have
 //   OK_BATCH      the most calls that one launch serves (batch.h), or 0 if it serves one
+//   OK_NUMBERS    how many numbers a launch has for runs.h or sweeps.h
+//   OK_RUN_AXES   the axes of a row before its last, if they do not merge
+//   OK_REPEATED   a bit for each operand that varies along those axes alone, and so not within a pack
+//   OK_DENSE_DRAWS  whether each pack's indices count up from a multiple of 4
 #pragma once
 
-#include "cuda/storage.h"
+#include "cuda/random.h"
 #include "terms.h"
 
 #define OK_METHOD __device__ __forceinline__
@@ -32,6 +36,10 @@
 #define OK_UNALIGNED 0
 #define OK_CLUSTER 1
 #define OK_AXES 2
+#define OK_NUMBERS 0
+#define OK_RUN_AXES 0
+#define OK_REPEATED 0
+#define OK_DENSE_DRAWS 0
 #endif
 
 namespace ok {
@@ -43,6 +51,8 @@ enum Mode {
   SPLAT,   // one value for each row
   ADD,     // a result that is summed over the block's rows
   TOTAL,   // a result that is summed along the block's part of each row
+  TEAM_ADD,   // with sweeps, a result to which each team adds its rows in global memory
+  NUMBERING,  // has no memory: its addresses are the elements' indices, or the rows'
 };
 
 template <class T, Mode how>
@@ -70,6 +80,8 @@ template <int slot>
 constexpr bool IS_CACHED = slot < 64 && (u64(OK_CACHED) >> slot % 64 & 1);
 template <int slot>
 constexpr bool IS_UNALIGNED = slot < 64 && (u64(OK_UNALIGNED) >> slot % 64 & 1);
+template <int slot>
+constexpr bool IS_REPEATED = slot < 64 && (u64(OK_REPEATED) >> slot % 64 & 1);
 
 template <int slot>
 struct Slot {
@@ -115,6 +127,7 @@ struct Plan {
   i64 caches;                    // whether the rows are kept in shared memory
   Divisor axes[OK_AXES];
   Strides strides[OPERANDS];
+  i64 numbers[OK_NUMBERS + 1];
 };
 
 union Value {
@@ -129,7 +142,7 @@ struct Call {
   double params[OK_PARAMS + 1];
 };
 
-static_assert(sizeof(Plan) == 72 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES), "as structs.py packs it");
+static_assert(sizeof(Plan) == 80 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES) + 8 * OK_NUMBERS, "as structs.py packs it");
 static_assert(sizeof(Call) == 8 * (OPERANDS + OK_PARAMS + 2), "as plans.py packs it");
 
 }  // namespace detail

@@ -11,9 +11,15 @@ struct alignas(count * sizeof(T) < 16 ? count * sizeof(T) : 16) Pack {
 
   OK_METHOD F get(int lane) const { return widen(items[lane]); }
 
-  OK_METHOD void set(const F (&values)[count]) {
+  template <class Value>
+  OK_METHOD void set(const Value (&values)[count]) {
+    gather([&](int lane) { return narrow<T>(values[lane]); });
+  }
+
+  template <class Item>
+  OK_METHOD void gather(Item item) {
 #pragma unroll
-    for (int lane = 0; lane < count; lane++) items[lane] = narrow<T>(values[lane]);
+    for (int lane = 0; lane < count; lane++) items[lane] = item(lane);
   }
 };
 
@@ -31,6 +37,12 @@ struct alignas(count * 2) PairedPack {
   OK_METHOD void set(const F (&values)[count]) {
 #pragma unroll
     for (int pair = 0; pair < count / 2; pair++) pairs[pair] = narrow_pair<T>(values[2 * pair], values[2 * pair + 1]);
+  }
+
+  template <class Item>
+  OK_METHOD void gather(Item item) {
+#pragma unroll
+    for (int pair = 0; pair < count / 2; pair++) pairs[pair] = item(2 * pair).bits | u32(item(2 * pair + 1).bits) << 16;
   }
 };
 
@@ -87,13 +99,13 @@ __device__ constexpr bool has_mode(Mode mode, Places<slots...>) {
 template <int... slots>
 __device__ constexpr int narrowest(Places<slots...>) {
   int found = -1, size = 16;
-  ((MODE<slots> == VECTOR && !IS_UNALIGNED<slots> && sizeof(Element<slots>) < size
+  ((MODE<slots> == VECTOR && !IS_UNALIGNED<slots> && !IS_REPEATED<slots> && sizeof(Element<slots>) < size
     ? found = slots, size = sizeof(Element<slots>) : 0), ...);
   return found;
 }
 
 constexpr int LOADED = count_loaded(AllSlots{}), LEAD = narrowest(AllSlots{});
-constexpr bool ADDS = has_mode(ADD, AllSlots{});
+constexpr bool ADDS = has_mode(ADD, AllSlots{}) || has_mode(TEAM_ADD, AllSlots{});
 
 // A block that adds up rows loads its weights once. Any other reads them from the cache in each pass.
 template <int slot>

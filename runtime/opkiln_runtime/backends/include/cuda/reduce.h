@@ -52,6 +52,9 @@ struct Accumulators<Places<slots...>, Reducers...> : Numbered<slots, Reducers>..
   OK_METHOD Values total() const { return {{Numbered<slots, Reducers>::total()...}}; }
 };
 
+template <class... Reducers>
+using TotalsOf = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
+
 // Joins the values of the lanes whose numbers differ only in the bits of `mask`, which is under `limit`.
 template <class Totals, int limit>
 OK_FN typename Totals::Values join_lanes(typename Totals::Values own, int mask) {

@@ -1,5 +1,5 @@
-// Converts array elements of any type to F, and F to float elements with one rounding.
-// Narrowing rounds to nearest even and keeps NaN; neither direction flushes subnormals.
+// Converts array elements of any type to F, and back with one rounding. A value for an integer or float8 array must be
+// one that the array can hold. Narrowing rounds to nearest even and keeps NaN; neither direction flushes subnormals.
 #pragma once
 
 #include "cuda/lanes.h"
@@ -17,6 +17,15 @@ OK_FN F widen(f16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
   return wide;
+}
+
+// The high byte of a float16.
+OK_FN F widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
+
+// With one more bit of exponent, it is a float16 of 1/256 of its value. Its largest pattern is NaN.
+OK_FN F widen(e4m3 value) {
+  const F x = widen(f16{u16((value.bits & 0x7f) << 7 | (value.bits & 0x80) << 8)}) * 256;
+  return where(abs(x) == 480, num(NOT_A_NUMBER), x);
 }
 
 namespace detail {
@@ -38,6 +47,13 @@ OK_FN T narrow_as(T, F x) {
 OK_FN f16 narrow_as(f16 half, F x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(before_half(x)));
   return half;
+}
+
+OK_FN e5m2 narrow_as(e5m2, F x) { return {u8(narrow_as(f16{}, x).bits >> 8)}; }
+
+OK_FN e4m3 narrow_as(e4m3, F x) {
+  const u32 bits = narrow_as(f16{}, where(x == x, x, 480) * num(1. / 256)).bits;
+  return {u8((bits >> 7 & 0x7f) | (bits >> 8 & 0x80))};
 }
 
 OK_FN bf16 narrow_as(bf16 half, F x) {

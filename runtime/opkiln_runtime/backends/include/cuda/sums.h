@@ -35,13 +35,12 @@ class ColumnSums {
   }
 
   OK_METHOD void write(const Cursor& cursor) const {
-    const Plan& plan = cursor.plan;
+    if (fold_of<slot>(cursor.plan).sums) return write_folded(cursor);
 #pragma unroll 1
     for (int column = threadIdx.x; column < cursor.columns; column += blockDim.x) {
       Accumulator<Sum> sum;
-#pragma unroll 1
-      for (int team = 0; team < plan.teams; team++) sum.absorb(cells(cursor)[team * plan.sums_pitch + cell_of(cursor, column)]);
-      *(F*)((char*)cursor.template start<slot>() + column * plan.strides[slot].along) = sum.total();
+      add_teams(cursor, column, sum);
+      *(F*)((char*)cursor.template start<slot>() + cursor.offset<slot>(column)) = sum.total();
     }
   }
 
@@ -57,6 +56,31 @@ class ColumnSums {
   OK_FN int cell_of(const Cursor& cursor, int column, int lane = -1) {
     const u32 shifted = column + u32(-cursor.head) % PACK, within = lane < 0 ? shifted % PACK : lane;
     return within / RUN * (u32(cursor.plan.sums_pitch) / (PACK / RUN)) + shifted / PACK * RUN + within % RUN;
+  }
+
+  OK_FN void add_teams(const Cursor& cursor, int column, Accumulator<Sum>& sum) {
+    const Plan& plan = cursor.plan;
+#pragma unroll 1
+    for (int team = 0; team < plan.teams; team++) sum.absorb(cells(cursor)[team * plan.sums_pitch + cell_of(cursor, column)]);
+  }
+
+  // A warp takes each sum. Its lanes share the neighbouring columns that go to it or, if those are few, the periods.
+  OK_FN void write_folded(const Cursor& cursor) {
+    const auto [sums, repeats] = fold_of<slot>(cursor.plan);
+    const i64 period = sums * repeats, before = cursor.split ? cursor.first_column() % period : 0;
+    const int lane = threadIdx.x % 32, inner = repeats >= 8 ? 32 : 1;
+#pragma unroll 1
+    for (i64 index = threadIdx.x / 32; index < sums; index += blockDim.x / 32) {
+      Accumulator<Sum> sum;
+#pragma unroll 1
+      for (i64 first = index * repeats - before + lane / inner * period; first < cursor.columns; first += 32 / inner * period) {
+        const int end = int(min(max(first + repeats, i64(0)), i64(cursor.columns)));
+#pragma unroll 1
+        for (int column = int(max(first, i64(0))) + lane % inner; column < end; column += inner) add_teams(cursor, column, sum);
+      }
+      const F total = join_lanes<TotalsOf<Sum>, 32>(terms(sum.total()), 31)[0];
+      if (lane == 0) *(F*)((char*)cursor.template start<slot>() + offset_in_runs<slot>(cursor.plan, index * repeats)) = total;
+    }
   }
 
   template <int count>

@@ -1,0 +1,45 @@
+// Rows over several axes that do not merge. A column is an index into them all, the fastest in memory first.
+// backends/cuda/runs.py writes the numbers.
+#pragma once
+
+#include "cuda/launch.h"
+
+namespace ok::detail {
+
+constexpr int RUN_AXES = OK_RUN_AXES, ROW_AXES = RUN_AXES + 1;
+
+// Where each of a launch's numbers is. The strides of POSITIONS lead from a column to its position in C order.
+constexpr int POSITIONS = OPERANDS;
+template <int slot>
+constexpr int ROW_STRIDES_AT = 3 * RUN_AXES + slot * ROW_AXES;
+template <int slot>
+constexpr int FOLD_AT = ROW_STRIDES_AT<POSITIONS + 1> + 2 * slot;
+
+// The bytes from a row's start to one of its columns.
+template <int slot>
+OK_FN i64 offset_in_runs(const Plan& plan, u64 column) {
+  const i64* strides = plan.numbers + ROW_STRIDES_AT<slot>;
+  i64 offset = 0;
+#pragma unroll
+  for (int axis = 0; axis < RUN_AXES; axis++) {
+    const u64 size = plan.numbers[3 * axis], magic = plan.numbers[3 * axis + 1];
+    const u64 quotient = (__umul64hi(column, magic) + column) >> int(plan.numbers[3 * axis + 2]);
+    offset += (column - quotient * size) * strides[axis];
+    column = quotient;
+  }
+  return offset + column * strides[RUN_AXES];
+}
+
+// How a result is also summed along some of the row's axes, as the gradient of a weight for each channel is. The
+// columns go to its `sums` in turn, `repeats` neighbours to each. Without such axes, there are no sums.
+struct Fold {
+  i64 sums, repeats;
+};
+
+template <int slot>
+OK_FN Fold fold_of(const Plan& plan) {
+  if constexpr (RUN_AXES > 0) return {plan.numbers[FOLD_AT<slot>], plan.numbers[FOLD_AT<slot> + 1]};
+  return {};
+}
+
+}  // namespace ok::detail

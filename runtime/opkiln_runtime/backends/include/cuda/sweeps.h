@@ -1,0 +1,258 @@
+// Runs the sweeps of parts.h over one row. A team's members take a sweep's packs in turn, and each pass reads its
+// operands again, which the hardware's caches serve.
+//
+//   OK_WIDE  for each stream, whether it moves 16 bytes at a time. A sweep with no such stream takes single elements.
+#pragma once
+
+#ifndef OK_SWEEPS
+#define OK_SWEEPS
+#define OK_STREAMS
+#define OK_PIECES
+#define OK_WIDE
+#define OK_ACCESSES 0
+#endif
+
+#include "cuda/cursor.h"
+#include "parts.h"
+
+namespace ok::detail {
+
+using AllStreams = Counted<STREAMS>::Type;
+constexpr bool WIDE[] = {OK_WIDE false};
+
+template <int stream>
+constexpr int SLOT_OF = STREAM[stream].slot;
+
+template <int sweep, int... streams>
+__device__ constexpr int pack_of(Places<streams...>) {
+  return ((STREAM[streams].sweep == sweep && WIDE[streams]) || ...) ? PACK : 1;
+}
+
+template <int sweep, int... streams>
+__device__ constexpr int count_reads(Places<streams...>) {
+  return (0 + ... + (STREAM[streams].sweep == sweep && IS_LOADED<SLOT_OF<streams>>));
+}
+
+template <int stream, int count>
+struct StreamPack {
+  Pack<Element<SLOT_OF<stream>>, count> pack;
+};
+
+// A pack of each stream. Of a wide pair, the even stream has the first half of their elements and the odd one the rest.
+template <int count, class = AllStreams>
+struct StreamPacks;
+
+template <int count, int... streams>
+struct StreamPacks<count, Places<streams...>> : StreamPack<streams, count>... {
+  template <int stream>
+  OK_METHOD auto& of() {
+    return StreamPack<stream, count>::pack;
+  }
+};
+
+template <int sweep>
+class Sweep {
+ public:
+  // `constants` has the operands that do not vary along the row.
+  OK_METHOD Sweep(const Cursor& cursor, const F* constants) : cursor(cursor), plan(cursor.plan), constants(constants) {}
+
+  // Adds its pieces' terms to `totals`.
+  template <class Totals, class Body>
+  OK_METHOD void reduce(Totals& totals, const Body& body) const {
+    each_pack([&](Loaded& loaded, i64 index) {
+      auto some = Totals::identity();
+      each_piece(loaded, index, [&](auto, Part& at, int) { some = Totals::join(some, call(body, at)); });
+      totals.absorb(some);
+    });
+  }
+
+  // `bodies` are those of the passes that store, from this sweep's stage on.
+  template <class... Bodies>
+  OK_METHOD void map(const Bodies&... bodies) const {
+    each_pack([&](Loaded& loaded, i64 index) {
+      F results[STREAMS + 1][COUNT];
+      Exact wholes[STREAMS + 1][COUNT];
+      each_piece(loaded, index, [&](auto piece, Part& at, int lane) {
+        constexpr int pass = PIECE[piece.value].pass - STAGE_OF[sweep];
+        call(nth<pass>(bodies...), at);
+        each_access<piece.value>([&](auto access, auto stream) {
+          if constexpr (stream.value >= 0) {
+            constexpr int to = stream.value;
+            results[to][lane] = at.values[access.value], wholes[to][lane] = at.wholes[access.value];
+            if constexpr (MODE<SLOT_OF<to>> == TEAM_ADD) results[to][lane] += has_sums() ? value<to>(loaded, lane) : 0;
+          }
+        });
+      });
+      each_stream([&](auto stream) {
+        constexpr int slot = SLOT_OF<stream.value>;
+        if constexpr (slot >= OK_READS && IS_WHOLE<Element<slot>>) {
+          store<stream.value>(wholes, index);
+        } else if constexpr (slot >= OK_READS) {
+          store<stream.value>(results, index);
+        }
+      });
+    });
+  }
+
+ private:
+  static constexpr int COUNT = pack_of<sweep>(AllStreams{});
+  static constexpr int IN_FLIGHT = COUNT == 1 || count_reads<sweep>(AllStreams{}) <= 3 ? 2 : 1;
+  using Loaded = StreamPacks<COUNT>;
+
+  template <int stream>
+  static constexpr bool IS_PAIRED = WIDE[stream] && (STREAM[stream].spacing == EVEN || STREAM[stream].spacing == ODD);
+  template <int stream>
+  static constexpr int IS_SECOND = WIDE[stream] && STREAM[stream].spacing == ODD;
+
+  const Cursor& cursor;
+  const Plan& plan;
+  const F* constants;
+
+  // Whether the team has added an earlier row to its sums.
+  OK_METHOD bool has_sums() const { return cursor.row >= plan.teams; }
+
+  template <class Action>
+  OK_FN void each_stream(Action action) {
+    each_of([&](auto stream) {
+      if constexpr (STREAM[stream.value].sweep == sweep) action(stream);
+    }, AllStreams{});
+  }
+
+  // Calls `action(access, stream)`, with a stream of -1 for an access that leads nowhere.
+  template <int piece, class Action>
+  OK_FN void each_access(Action action) {
+    each_of([&](auto access) { action(access, Slot<PIECE[piece].streams[access.value] - 1>{}); }, Counted<OK_ACCESSES>::Type{});
+  }
+
+  // Calls `visit(loaded, index)` for the thread's packs in the block's chunk of the sweep.
+  template <class Visit>
+  OK_METHOD void each_pack(Visit visit) const {
+    const i64 start = cursor.first_column(), left = plan.numbers[sweep] - start;
+    const int packs = cursor.live ? int(min(max(left, i64(0)), i64(plan.chunk))) / COUNT : 0;
+#pragma unroll 1
+    for (int first = cursor.team.member; first < packs; first += IN_FLIGHT * plan.team_size) {
+      Loaded loaded[IN_FLIGHT];
+#pragma unroll
+      for (int way = 0; way < IN_FLIGHT; way++) {
+        const int pack = first + way * plan.team_size;
+        if (pack < packs) each_stream([&](auto stream) { load<stream.value>(loaded[way], start + pack * COUNT); });
+      }
+#pragma unroll
+      for (int way = 0; way < IN_FLIGHT; way++) {
+        const int pack = cursor.opaque(first) + way * plan.team_size;
+        if (pack < packs) visit(loaded[way], start + pack * COUNT);
+      }
+    }
+  }
+
+  // Calls `visit(piece, at, lane)` for each element of a pack, with `at` filled for each of the sweep's pieces.
+  template <class Visit>
+  OK_METHOD void each_piece(Loaded& loaded, i64 index, Visit visit) const {
+#pragma unroll
+    for (int lane = 0; lane < COUNT; lane++) {
+      each_of([&](auto piece) {
+        if constexpr (PIECE[piece.value].sweep == sweep) {
+          Part at;
+          each_access<piece.value>([&](auto access, auto stream) { fill<access.value, stream.value>(at, loaded, index, lane); });
+          visit(piece, at, lane);
+        }
+      }, Counted<PIECES>::Type{});
+    }
+  }
+
+  template <int access, int stream>
+  OK_METHOD void fill(Part& at, Loaded& loaded, i64 index, int lane) const {
+    at.is_covered[access] = stream >= 0, at.values[access] = 0, at.wholes[access] = exact_num(0);
+    if constexpr (stream >= 0) {
+      constexpr int slot = SLOT_OF<stream>;
+      if constexpr (slot == POSITION) {
+        at.wholes[access] = exact_num(position<stream>(index + lane));
+      } else if constexpr (slot >= 0 && slot < OK_READS) {
+        at.values[access] = IS_LOADED<slot> ? value<stream>(loaded, lane) : constants[slot];
+      }
+    }
+  }
+
+  template <int stream>
+  OK_METHOD i64 position(i64 index) const {
+    constexpr Spacing spacing = STREAM[stream].spacing;
+    const i64 step = spacing == STRIDED ? plan.numbers[STEP_AT<stream>] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
+    return plan.numbers[OFFSET_AT<stream>] + index * step;
+  }
+
+  // Of a wide stream's pack, and otherwise of one element.
+  template <int stream>
+  OK_METHOD auto* address(i64 index) const {
+    constexpr int slot = SLOT_OF<stream>, second = IS_SECOND<stream>;
+    constexpr bool is_wide = WIDE[stream];
+    char* start = (char*)cursor.start<slot>();
+    if constexpr (MODE<slot> == TEAM_ADD) start -= (cursor.row - cursor.team.number) * plan.strides[slot].down;
+    __builtin_assume(__isGlobal(start));
+    if constexpr (is_wide) {
+      return (Pack<Element<slot>, COUNT>*)((Element<slot>*)start + position<stream - second>(index)) + second;
+    } else {
+      return (Element<slot>*)(start + position<stream>(index) * plan.strides[slot].along);
+    }
+  }
+
+  template <int stream>
+  OK_METHOD void load(Loaded& loaded, i64 index) const {
+    constexpr int slot = SLOT_OF<stream>;
+    if constexpr (IS_LOADED<slot> || MODE<slot> == TEAM_ADD) {
+      if (MODE<slot> == TEAM_ADD && !has_sums()) return;
+      if constexpr (WIDE[stream]) {
+        loaded.template of<stream>() = *address<stream>(index);
+      } else {
+        loaded.template of<stream>().gather([&](int lane) { return *address<stream>(index + lane); });
+      }
+    }
+  }
+
+  template <int stream>
+  OK_FN F value(Loaded& loaded, int lane) {
+    if constexpr (IS_PAIRED<stream>) {
+      constexpr int even = stream - IS_SECOND<stream>;
+      const int element = 2 * lane + IS_SECOND<stream>;
+      return element < COUNT ? loaded.template of<even>().get(element) : loaded.template of<even + 1>().get(element - COUNT);
+    } else {
+      return loaded.template of<stream>().get(lane);
+    }
+  }
+
+  template <int stream, class Value>
+  OK_METHOD void store(const Value (&results)[STREAMS + 1][COUNT], i64 index) const {
+    using T = Element<SLOT_OF<stream>>;
+    if constexpr (WIDE[stream]) {
+      Value values[COUNT];
+#pragma unroll
+      for (int lane = 0; lane < COUNT; lane++) {
+        const int element = lane + IS_SECOND<stream> * COUNT;
+        values[lane] = IS_PAIRED<stream> ? results[stream - IS_SECOND<stream> + element % 2][element / 2] : results[stream][lane];
+      }
+      Pack<T, COUNT> pack;
+      pack.set(values);
+      *address<stream>(index) = pack;
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < COUNT; lane++) *address<stream>(index + lane) = narrow<T>(results[stream][lane]);
+    }
+  }
+};
+
+template <int stage, int... sweeps>
+__device__ constexpr bool has_sweeps(Places<sweeps...>) {
+  return ((STAGE_OF[sweeps] == stage) || ...);
+}
+
+template <int stage>
+constexpr bool HAS_SWEEPS = has_sweeps<stage>(Counted<SWEEPS>::Type{});
+
+// Runs `action` on each sweep of a stage.
+template <int stage, class Action>
+OK_FN void each_sweep(const Cursor& cursor, const F* constants, Action action) {
+  each_of([&](auto sweep) {
+    if constexpr (STAGE_OF[sweep.value] == stage) action(Sweep<sweep.value>(cursor, constants));
+  }, Counted<SWEEPS>::Type{});
+}
+
+}  // namespace ok::detail
