@@ -31,9 +31,9 @@ OK_KERNEL run(Row& row) {
 OK_KERNEL run(Row& row) {
   const auto pass1 = [&](Part& at) {
     const B t1 = at.covers<0>();
-    const B t2 = at.covers<1>();
-    const F x2_ = at.load<2>();
-    const F grad2_ = at.load<3>();
+    const F x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const B t2 = at.covers<3>();
     const F x3_ = at.load<4>();
     const F x4_ = at.load<5>();
     const F grad3_ = at.load<6>();
@@ -47,8 +47,7 @@ OK_KERNEL run(Row& row) {
     const F t10 = t9 * t8;
     const F t11 = fma(t10, where(t10 == num(0.0), num(0.0), x3_), where(x3_ < num(0.0), t9, t8));
     const F t12 = where(t2, t11 * zero_where_zero(x4_, t11) * grad3_, num(0.0));
-    const F t13 = where(t1, where(t1, t6, num(0.0)), num(0.0)) + where(t2, t12, num(0.0));
-    at.store<7>(where(t1 | t2, t13, num(0.0)));
+    at.store<7>(where(t1, t6, num(0.0)) + t12);
   };
   row.map_parts<0>(pass1);
 }
@@ -74,9 +73,9 @@ OK_KERNEL run(Row& row) {
 OK_KERNEL run(Row& row) {
   const auto pass1 = [&](Part& at) {
     const B t1 = at.covers<0>();
-    const B t2 = at.covers<1>();
-    const F x2_ = at.load<2>();
-    const F grad2_ = at.load<3>();
+    const F x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const B t2 = at.covers<3>();
     const F x3_ = at.load<4>();
     const F x4_ = at.load<5>();
     const F grad3_ = at.load<6>();
@@ -90,8 +89,7 @@ OK_KERNEL run(Row& row) {
     const F t10 = where(x3_ < num(0.0), t8, num(1.0) - t8);
     const F t11 = fma(t7, t9, t10);
     const F t12 = where(t2, t11 * zero_where_zero(x4_, t11) * grad3_, num(0.0));
-    const F t13 = where(t1, where(t1, t5, num(0.0)), num(0.0)) + where(t2, t12, num(0.0));
-    at.store<7>(where(t1 | t2, t13, num(0.0)));
+    at.store<7>(where(t1, t5, num(0.0)) + t12);
   };
   row.map_parts<0>(pass1);
 }
@@ -120,9 +118,9 @@ OK_KERNEL run(Row& row) {
 OK_KERNEL run(Row& row) {
   const auto pass1 = [&](Part& at) {
     const B t1 = at.covers<0>();
-    const B t2 = at.covers<1>();
-    const F x2_ = at.load<2>();
-    const F grad2_ = at.load<3>();
+    const F x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const B t2 = at.covers<3>();
     const F x3_ = at.load<4>();
     const F x4_ = at.load<5>();
     const F grad3_ = at.load<6>();
@@ -142,8 +140,7 @@ OK_KERNEL run(Row& row) {
     const F t16 = zero_where_zero(t10, t15) * t15;
     const F t17 = fma(t16, where(t16 == num(0.0), num(0.0), x3_), where(t11 < num(0.0), t14, t13));
     const F t18 = where(t2, t17 * zero_where_zero(x4_, t17) * grad3_, num(0.0));
-    const F t19 = where(t1, where(t1, t8, num(0.0)), num(0.0)) + where(t2, t18, num(0.0));
-    at.store<7>(where(t1 | t2, t19, num(0.0)));
+    at.store<7>(where(t1, t8, num(0.0)) + t18);
   };
   row.map_parts<0>(pass1);
 }

@@ -93,16 +93,14 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     weight = _call.operand(2)
     grad_y = _call.operand(3)
     grad_total = _call.operand(4)
-    _3 = _1 | _2
-    _4 = _ops.where(_1, residual, _call.detached(residual))
-    _5 = _ops.where(_1, x, _call.detached(x)) + _4
-    _6 = _ops.rsqrt(_call.sum(_5 * _5) / width + eps)
-    _7 = _ops.where(_1, weight, _call.detached(weight))
-    _8 = _ops.where(_1, grad_y, _call.detached(grad_y))
-    _9 = 1.0 / width * (-0.5 * _6 * _6 * _6) * _call.sum(_5 * _7 * _8)
-    _10 = _ops.where(_1, _6 * _7 * _8 + (_5 + _5) * _9, 0.0)
-    _11 = _ops.where(_3, grad_total, _call.detached(grad_total))
-    return _ops.where(_3, _10 + _ops.where(_2, _11, 0.0), 0.0)
+    _3 = _ops.where(_1, residual, _call.detached(residual))
+    _4 = _ops.where(_1, x, _call.detached(x)) + _3
+    _5 = _ops.rsqrt(_call.sum(_4 * _4) / width + eps)
+    _6 = _ops.where(_1, weight, _call.detached(weight))
+    _7 = _ops.where(_1, grad_y, _call.detached(grad_y))
+    _8 = 1.0 / width * (-0.5 * _5 * _5 * _5) * _call.sum(_4 * _6 * _7)
+    _9 = _ops.where(_1, _5 * _6 * _7 + (_4 + _4) * _8, 0.0)
+    return _ops.where(_1 | _2, _9 + _ops.where(_2, grad_total, 0.0), 0.0)
 
 
 def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:

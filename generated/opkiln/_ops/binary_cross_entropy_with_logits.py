@@ -91,21 +91,13 @@ def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     _2 = logits < 0.0
     wrong = _ops.where(_2, -target, 1.0 - target)
     certain = (wrong == 0.0) & (_ops.abs(logits) == _rt.INF)
-    _3 = ~certain
-    _4 = _ops.where(_2, logits, -logits) > 40.0
-    _5 = ~_4
-    _6 = _call.detached(target)
-    _7 = ~_2
-    _8 = -_ops.where(_3 & _2, target, _6)
-    _9 = 1.0 - _ops.where(_3 & _7, target, _6)
-    _10 = _ops.where(certain, 0.0, _ops.where(_2, _8, _9))
-    _11 = _call.detached(_ops.where(_2, _call.number(1.0), -1.0))
-    _12 = _call.detached(logits)
-    _13 = _ops.where(_2, _ops.where(_4, _12, logits), -_ops.where(_5 & _7, logits, _12))
-    _14 = _10 + _ops.where(_4, _11, _11 * _ops.sigmoid(_13))
-    _15 = _ops.where(_3 | _5, _14, _call.detached(_14))
-    _16 = _ops.where(_1, grad, _call.detached(grad)) / count
-    return _15 * _ops.where(_1, _16, grad)
+    _3 = _ops.where(_2, logits, -logits) > 40.0
+    _4 = _call.detached(_ops.where(_2, _call.number(1.0), -1.0))
+    _5 = _call.detached(logits)
+    _6 = _ops.where(_2, _ops.where(_3, _5, logits), -_ops.where(~_3 & ~_2, logits, _5))
+    _7 = _ops.where(certain, 0.0, wrong) + _ops.where(_3, _4, _4 * _ops.sigmoid(_6))
+    _8 = _ops.where(_1, grad, _call.detached(grad)) / count
+    return _7 * _ops.where(_1, _8, grad)
 
 
 def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:

@@ -184,9 +184,7 @@ def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     _20 = _call.sum(_8 - _call.detached(top)) + _call.detached(_call.sum(top) - 1.0)
     _21 = _8 * (_19 / (1.0 + _20)) - 1.0 / width * label_smoothing * _19
     _22 = (1.0 - label_smoothing) * _ops.where(_12, _17, _18)
-    _23 = -_22
-    _24 = _ops.where(_10, _ops.where(_5, _call.detached(_23), _23), 0.0)
-    return _ops.where(_5, 0.0, _21 + _24)
+    return _ops.where(_5, 0.0, _21 + _ops.where(_10, -_22, 0.0))
 
 
 _check_label_smoothing = _rt.limit(

@@ -47,10 +47,10 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     x = _call.operand(0)
     grad = _call.operand(1)
     _1 = x < 0.0
-    _2 = _ops.where(_1, x, _call.detached(x))
-    _3 = 3.141592653589793 * (_2 - _call.detached(_ops.round(x)))
-    _4 = 1.0 / (_ops.sin(_3) / 3.141592653589793)
-    _5 = _ops.where(_1, 1.0 - _2, x)
+    _2 = _ops.where(_1, x, _call.detached(x)) - _call.detached(_ops.round(x))
+    _3 = _ops.sin(3.141592653589793 * _2) / 3.141592653589793
+    _4 = 1.0 / _3
+    _5 = _ops.where(_1, 1.0 - x, x)
     _6 = 1.0 / (_5 + 9.0)
     _7 = 1.0 / (_5 + 8.0)
     _8 = 1.0 / (_5 + 7.0)
@@ -70,8 +70,7 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _22 = (_21 * _19 + 0.023809523809523808) * _19 + -0.03333333333333333
     _23 = 0.5 + _18 * (_22 * _19 + 0.16666666666666666)
     _24 = _16 + _17 * _17 + _19 * _23 + _18
-    _25 = _4 * _4 - _ops.where(_1, _24, _call.detached(_24))
-    return _ops.where(_1, _25, _24) * grad
+    return _ops.where(_1, _4 * _4 - _24, _24) * grad
 
 
 _OP = _rt.OpSpec("digamma", __file__, inputs=[_rt.Read("x")], results=[_rt.Write(_rt.Writes.RESULT, 0)])

@@ -98,11 +98,11 @@ def _gradient_tanh_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
     _4 = _2 * _ops.sigmoid(-u)
     _5 = (_ops.abs(_3) == _rt.INF) & (_4 == 0.0)
     _6 = _ops.where(_5, _call.detached(gate), gate)
-    _7 = _ops.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
+    _7 = _ops.where(_5, 0.0, _1 + (_6 + _6) * 0.07135481627260025 * _6)
     _8 = _ops.where(_5, 0.0, _3) * _4
     _9 = _ops.where((_ops.abs(gate) == _rt.INF) & (_8 == 0.0), 0.0, gate)
     _10 = (_ops.abs(up) == _rt.INF) & (_2 + _8 * _9 == 0.0)
-    _11 = (_2 + _ops.where(_5, 0.0, _7) * _4 * _9) * _ops.where(_10, 0.0, up)
+    _11 = (_2 + _7 * _4 * _9) * _ops.where(_10, 0.0, up)
     return _11 * grad
 
 

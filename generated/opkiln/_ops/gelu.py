@@ -75,10 +75,9 @@ def _gradient_tanh_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _4 = _2 * _ops.sigmoid(-u)
     _5 = (_ops.abs(_3) == _rt.INF) & (_4 == 0.0)
     _6 = _ops.where(_5, _call.detached(x), x)
-    _7 = _ops.where(_5, _call.detached(_1), _1) + (_6 + _6) * 0.07135481627260025 * _6
+    _7 = _ops.where(_5, 0.0, _1 + (_6 + _6) * 0.07135481627260025 * _6)
     _8 = (_ops.abs(x) == _rt.INF) & (_ops.where(_5, 0.0, _3) * _4 == 0.0)
-    _9 = _ops.where(_5, 0.0, _7) * _4 * _ops.where(_8, 0.0, x)
-    return (_2 + _9) * grad
+    return (_2 + _7 * _4 * _ops.where(_8, 0.0, x)) * grad
 
 
 _OP = _rt.OpSpec("gelu", __file__, inputs=[_rt.Read("x")], results=[_rt.Write(_rt.Writes.RESULT, 0)])

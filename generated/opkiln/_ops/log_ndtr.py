@@ -59,7 +59,7 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _11 = -0.5 * _ops.pow(_ops.clip(_10, -40.0, 40.0), 2.0)
     _12 = _ops.exp(_11) / 2.5066282746310002
     _13 = _ops.where((x >= -40.0) & (x <= 40.0), _12, _call.detached(_12))
-    _14 = _ops.where(_1, 1.0 / (_9 - _3) - _3, _13 / _ops.ndtr(_10))
+    _14 = _ops.where(_1, 1.0 / (_9 - _3) - x, _13 / _ops.ndtr(_10))
     return _14 * grad
 
 

@@ -64,19 +64,18 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(2)
     _1 = (x == y) & (_ops.abs(x) == _rt.INF)
     _2 = x > y
+    _3 = _call.detached(_ops.where(_2, _call.number(1.0), 0.0))
     low = _ops.where(_2, y, x)
     high = _ops.where(_2, x, y)
-    _3 = low - high > 40.0
-    _4 = _call.detached(_ops.where(_2, _call.number(1.0), 0.0))
+    _4 = low - high > 40.0
     _5 = _ops.where(_2, _call.number(0.0), 1.0) + _ops.where(_2, _call.number(-1.0), 0.0)
     _6 = _call.detached(_5)
-    _7 = ~_1 & ~_3
+    _7 = ~_1 & ~_4
     _8 = _ops.where(_7, y, _call.detached(y))
     _9 = _ops.where(_7, x, _call.detached(x))
     _10 = _ops.where(_2, _8, _9) - _ops.where(_2, _9, _8)
-    _11 = _4 + _ops.where(_3, _6, _6 * _ops.sigmoid(_10))
-    _12 = _ops.where(_1, 0.5, _ops.where(_3, _call.detached(_11), _11))
-    return _12 * grad
+    _11 = _3 + _ops.where(_4, _6, _6 * _ops.sigmoid(_10))
+    return _ops.where(_1, 0.5, _11) * grad
 
 
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
@@ -86,19 +85,18 @@ def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(2)
     _1 = (x == y) & (_ops.abs(x) == _rt.INF)
     _2 = x > y
+    _3 = _call.detached(_ops.where(_2, _call.number(0.0), 1.0))
     low = _ops.where(_2, y, x)
     high = _ops.where(_2, x, y)
-    _3 = low - high > 40.0
-    _4 = _call.detached(_ops.where(_2, _call.number(0.0), 1.0))
+    _4 = low - high > 40.0
     _5 = _ops.where(_2, _call.number(1.0), 0.0) + _ops.where(_2, _call.number(0.0), -1.0)
     _6 = _call.detached(_5)
-    _7 = ~_1 & ~_3
+    _7 = ~_1 & ~_4
     _8 = _ops.where(_7, y, _call.detached(y))
     _9 = _ops.where(_7, x, _call.detached(x))
     _10 = _ops.where(_2, _8, _9) - _ops.where(_2, _9, _8)
-    _11 = _4 + _ops.where(_3, _6, _6 * _ops.sigmoid(_10))
-    _12 = _ops.where(_1, 0.5, _ops.where(_3, _call.detached(_11), _11))
-    return _12 * grad
+    _11 = _3 + _ops.where(_4, _6, _6 * _ops.sigmoid(_10))
+    return _ops.where(_1, 0.5, _11) * grad
 
 
 _OP = _rt.OpSpec(

@@ -58,174 +58,77 @@ def _gradient_0_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _call.put(1.0, 1) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(1.0, 1) > 0.0
-    _4 = _call.put(1.0, 2) > 0.0
-    gate = _call.take(x, 2)
-    _5 = _ops.abs(gate) == _rt.INF
-    _6 = _ops.sigmoid(gate)
-    _7 = _5 & (_6 == 0.0)
-    _8 = _call.take(_ops.where(_1, _call.number(1.0), 0.0), 1)
-    _9 = _8 != 0.0
-    _10 = _call.take(_ops.where(_2, _call.number(1.0), 0.0), 2)
-    _11 = _10 != 0.0
-    _12 = _11 | _9
-    _13 = _ops.where((_11 | (_9 & ~_7)) | _12, _call.number(1.0), 0.0)
-    _14 = _call.detached(x)
-    _15 = _call.take(_ops.where(_call.put(_13, 2) != 0.0, x, _14), 2)
-    _16 = _call.detached(_15)
-    _17 = _ops.where(_7, 0.0, _ops.where(_9, _15, _16))
-    _18 = _ops.sigmoid(_ops.where(_12, _15, _16))
-    _19 = _call.detached(_18)
-    _20 = _call.detached(grad)
-    _21 = _17 * _ops.where(_9, _18, _19) * _ops.where(_9, grad, _20)
-    _22 = _call.put(_21, 1)
-    _23 = _ops.where(_1, _ops.where(_3, _22, _call.detached(_22)), 0.0)
-    _24 = _ops.where(_11, _18, _19)
-    _25 = _ops.where(_11, _15, _16)
-    _26 = _6 * _ops.sigmoid(-gate)
-    _27 = _5 & (_26 == 0.0)
-    _28 = _24 * _ops.sigmoid(-_25) * _ops.where(_27, 0.0, _25)
-    up = _call.take(x, 1)
-    _29 = (_ops.abs(up) == _rt.INF) & (_6 + _26 * _ops.where(_27, 0.0, gate) == 0.0)
-    _30 = _ops.where(_11 & ~_29, _call.number(1.0), 0.0)
-    _31 = _call.take(_ops.where(_call.put(_30, 1) != 0.0, x, _14), 1)
-    _32 = (_24 + _28) * _ops.where(_29, 0.0, _31) * _ops.where(_11, grad, _20)
-    _33 = _call.put(_32, 2)
-    _34 = _ops.where(_2, _ops.where(_4, _33, _call.detached(_33)), 0.0)
-    _35 = _23 + _34
-    _36 = _ops.where((_1 & _3) | (_2 & _4), _35, _call.detached(_35))
-    return _ops.where(_1 | _2, _36, 0.0)
+    gate = _call.take(x, 1)
+    _1 = _ops.abs(gate) == _rt.INF
+    _2 = _ops.sigmoid(gate)
+    _3 = _ops.where(_1 & (_2 == 0.0), 0.0, gate) * _2 * grad
+    _4 = _2 * _ops.sigmoid(-gate)
+    _5 = _2 + _4 * _ops.where(_1 & (_4 == 0.0), 0.0, gate)
+    up = _call.take(x, 2)
+    _6 = _ops.where((_ops.abs(up) == _rt.INF) & (_5 == 0.0), 0.0, up)
+    return _call.put(_3, 2) + _call.put(_5 * _6 * grad, 1)
 
 
 def _measure_0(_rows: _rt.Rows, x: _rt.Size) -> _rt.Measures:
     _1 = _rows.split(x, 2)
     _lengths = [_1, x]
-    return _lengths, [(_1, 1, _1, x), (0, 1, _1, x)]
+    return _lengths, [(0, 1, _1, x), (_1, 1, _1, x)]
 
 
 def _gradient_1_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _call.put(1.0, 1) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(1.0, 1) > 0.0
-    _4 = _call.put(1.0, 2) > 0.0
-    gate = _call.take(x, 2)
-    _5 = _ops.abs(gate) == _rt.INF
-    _6 = _ops.ndtr(gate)
-    _7 = _5 & (_6 == 0.0)
-    _8 = _call.take(_ops.where(_1, _call.number(1.0), 0.0), 1)
-    _9 = _8 != 0.0
-    _10 = _call.take(_ops.where(_2, _call.number(1.0), 0.0), 2)
-    _11 = _10 != 0.0
-    _12 = -0.5 * _ops.pow(_ops.clip(gate, -40.0, 40.0), 2.0)
-    _13 = _ops.exp(_12) / 2.5066282746310002
-    _14 = _5 & (_13 == 0.0)
-    _15 = ~_14
-    _16 = (gate >= -40.0) & (gate <= 40.0)
-    _17 = _11 | _9
-    _18 = (((_11 & _15) | (_11 & _16)) | (_9 & ~_7)) | _17
-    _19 = _call.put(_ops.where(_18, _call.number(1.0), 0.0), 2)
-    _20 = _call.detached(x)
-    _21 = _call.take(_ops.where(_19 != 0.0, x, _20), 2)
-    _22 = _call.detached(_21)
-    _23 = _ops.where(_7, 0.0, _ops.where(_9, _21, _22))
-    _24 = _ops.ndtr(_ops.where(_17, _21, _22))
-    _25 = _call.detached(_24)
-    _26 = _call.detached(grad)
-    _27 = _23 * _ops.where(_9, _24, _25) * _ops.where(_9, grad, _26)
-    _28 = _call.put(_27, 1)
-    _29 = _ops.where(_1, _ops.where(_3, _28, _call.detached(_28)), 0.0)
-    _30 = _ops.where(_11, _21, _22)
-    _31 = -0.5 * _ops.pow(_ops.clip(_30, -40.0, 40.0), 2.0)
-    _32 = _ops.exp(_31) / 2.5066282746310002
-    _33 = _ops.where(_16, _32, _call.detached(_32)) * _ops.where(_14, 0.0, _30)
-    _34 = _ops.where(_16 | _15, _33, _call.detached(_33))
-    up = _call.take(x, 1)
-    _35 = (_ops.abs(up) == _rt.INF) & (_6 + _13 * _ops.where(_14, 0.0, gate) == 0.0)
-    _36 = _ops.where(_11 & ~_35, _call.number(1.0), 0.0)
-    _37 = _call.take(_ops.where(_call.put(_36, 1) != 0.0, x, _20), 1)
-    _38 = (_ops.where(_11, _24, _25) + _34) * _ops.where(_35, 0.0, _37)
-    _39 = _call.put(_38 * _ops.where(_11, grad, _26), 2)
-    _40 = _ops.where(_2, _ops.where(_4, _39, _call.detached(_39)), 0.0)
-    _41 = _29 + _40
-    _42 = _ops.where((_1 & _3) | (_2 & _4), _41, _call.detached(_41))
-    return _ops.where(_1 | _2, _42, 0.0)
+    gate = _call.take(x, 1)
+    _1 = _ops.abs(gate) == _rt.INF
+    _2 = _ops.ndtr(gate)
+    _3 = _ops.where(_1 & (_2 == 0.0), 0.0, gate) * _2 * grad
+    _4 = (gate >= -40.0) & (gate <= 40.0)
+    _5 = -0.5 * _ops.pow(_ops.clip(gate, -40.0, 40.0), 2.0)
+    _6 = _ops.exp(_5) / 2.5066282746310002
+    _7 = _1 & (_6 == 0.0)
+    _8 = _ops.where(_7, 0.0, gate)
+    _9 = _ops.where(_4, _6, _call.detached(_6)) * _8
+    _10 = _2 + _ops.where(_4 | ~_7, _9, _call.detached(_9))
+    up = _call.take(x, 2)
+    _11 = (_ops.abs(up) == _rt.INF) & (_2 + _6 * _8 == 0.0)
+    _12 = _call.put(_10 * _ops.where(_11, 0.0, up) * grad, 1)
+    return _call.put(_3, 2) + _12
 
 
 def _measure_1(_rows: _rt.Rows, x: _rt.Size) -> _rt.Measures:
     _1 = _rows.split(x, 2)
     _lengths = [_1, x]
-    return _lengths, [(_1, 1, _1, x), (0, 1, _1, x)]
+    return _lengths, [(0, 1, _1, x), (_1, 1, _1, x)]
 
 
 def _gradient_2_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(1)
-    _1 = _call.put(1.0, 1) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(1.0, 1) > 0.0
-    _4 = _call.put(1.0, 2) > 0.0
-    gate = _call.take(x, 2)
-    _5 = _ops.abs(gate) == _rt.INF
-    _6 = 1.5957691216057308 + 0.07135481627260025 * (gate * gate)
-    u = gate * _6
-    _7 = _ops.sigmoid(u)
-    _8 = _5 & (_7 == 0.0)
-    _9 = _call.take(_ops.where(_1, _call.number(1.0), 0.0), 1)
-    _10 = _9 != 0.0
-    _11 = _call.take(_ops.where(_2, _call.number(1.0), 0.0), 2)
-    _12 = _11 != 0.0
-    _13 = _6 + (gate + gate) * 0.07135481627260025 * gate
-    _14 = _7 * _ops.sigmoid(-u)
-    _15 = (_ops.abs(_13) == _rt.INF) & (_14 == 0.0)
-    _16 = _ops.where(_15, 0.0, _13) * _14
-    _17 = _5 & (_16 == 0.0)
-    _18 = _12 & ~_15
-    _19 = _12 | _10
-    _20 = _18 | _19
-    _21 = ((((_12 & ~_17) | _18) | (_10 & ~_8)) | _19) | _20
-    _22 = _call.put(_ops.where(_21, _call.number(1.0), 0.0), 2)
-    _23 = _call.detached(x)
-    _24 = _call.take(_ops.where(_22 != 0.0, x, _23), 2)
-    _25 = _call.detached(_24)
-    _26 = _ops.where(_8, 0.0, _ops.where(_10, _24, _25))
-    _27 = _ops.where(_20, _24, _25)
-    _28 = 1.5957691216057308 + 0.07135481627260025 * (_27 * _27)
-    _29 = _call.detached(_28)
-    _30 = _ops.where(_19, _24, _25) * _ops.where(_19, _28, _29)
-    _31 = _ops.sigmoid(_30)
-    _32 = _call.detached(_31)
-    _33 = _call.detached(grad)
-    _34 = _26 * _ops.where(_10, _31, _32) * _ops.where(_10, grad, _33)
-    _35 = _call.put(_34, 1)
-    _36 = _ops.where(_1, _ops.where(_3, _35, _call.detached(_35)), 0.0)
-    _37 = _ops.where(_12, _31, _32)
-    _38 = _ops.where(_18, _24, _25)
-    _39 = _ops.where(_18, _28, _29) + (_38 + _38) * 0.07135481627260025 * _38
-    _40 = _ops.sigmoid(-_ops.where(_12, _30, _call.detached(_30)))
-    _41 = _ops.where(_17, 0.0, _ops.where(_12, _24, _25))
-    _42 = _ops.where(_15, 0.0, _39) * (_37 * _40) * _41
-    up = _call.take(x, 1)
-    _43 = (_ops.abs(up) == _rt.INF) & (_7 + _16 * _ops.where(_17, 0.0, gate) == 0.0)
-    _44 = _ops.where(_12 & ~_43, _call.number(1.0), 0.0)
-    _45 = _call.take(_ops.where(_call.put(_44, 1) != 0.0, x, _23), 1)
-    _46 = (_37 + _42) * _ops.where(_43, 0.0, _45) * _ops.where(_12, grad, _33)
-    _47 = _call.put(_46, 2)
-    _48 = _ops.where(_2, _ops.where(_4, _47, _call.detached(_47)), 0.0)
-    _49 = _36 + _48
-    _50 = _ops.where((_1 & _3) | (_2 & _4), _49, _call.detached(_49))
-    return _ops.where(_1 | _2, _50, 0.0)
+    gate = _call.take(x, 1)
+    _1 = _ops.abs(gate) == _rt.INF
+    _2 = 1.5957691216057308 + 0.07135481627260025 * (gate * gate)
+    u = gate * _2
+    _3 = _ops.sigmoid(u)
+    _4 = _ops.where(_1 & (_3 == 0.0), 0.0, gate) * _3 * grad
+    _5 = _2 + (gate + gate) * 0.07135481627260025 * gate
+    _6 = _3 * _ops.sigmoid(-u)
+    _7 = (_ops.abs(_5) == _rt.INF) & (_6 == 0.0)
+    _8 = _ops.where(_7, _call.detached(gate), gate)
+    _9 = _ops.where(_7, 0.0, _2 + (_8 + _8) * 0.07135481627260025 * _8)
+    _10 = _ops.where(_7, 0.0, _5) * _6
+    _11 = _ops.where(_1 & (_10 == 0.0), 0.0, gate)
+    up = _call.take(x, 2)
+    _12 = (_ops.abs(up) == _rt.INF) & (_3 + _10 * _11 == 0.0)
+    _13 = (_3 + _9 * _6 * _11) * _ops.where(_12, 0.0, up)
+    return _call.put(_4, 2) + _call.put(_13 * grad, 1)
 
 
 def _measure_2(_rows: _rt.Rows, x: _rt.Size) -> _rt.Measures:
     _1 = _rows.split(x, 2)
     _lengths = [_1, x]
-    return _lengths, [(_1, 1, _1, x), (0, 1, _1, x)]
+    return _lengths, [(0, 1, _1, x), (_1, 1, _1, x)]
 
 
 _OP = _rt.OpSpec(
@@ -249,14 +152,14 @@ _KERNELS = _rt.Choices(
                 writes=_OP.results,
                 parts=_rt.Parts(
                     _measure_0,
-                    passes=[_rt.Pass(0, [(0, 2), (0, 1), (1,)])],
+                    passes=[_rt.Pass(0, [(0, 1), (0, 2), (1,)])],
                     sizes=(),
                     classes={},
                 ),
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_0", passes=1, keeps=0, cost=65, terms=0, unread=()),
+                _rt.Entry("backward_0", passes=1, keeps=0, cost=61, terms=0, unread=()),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(
@@ -265,13 +168,13 @@ _KERNELS = _rt.Choices(
                         _rt.Pass(
                             1,
                             [
-                                (_rt.COVERS, -1),
                                 (_rt.COVERS, -2),
-                                (0, -1, 2),
-                                (1, -1),
-                                (0, -2, 2),
                                 (0, -2, 1),
                                 (1, -2),
+                                (_rt.COVERS, -1),
+                                (0, -1, 1),
+                                (0, -1, 2),
+                                (1, -1),
                                 (2,),
                             ],
                         ),
@@ -290,14 +193,14 @@ _KERNELS = _rt.Choices(
                 writes=_OP.results,
                 parts=_rt.Parts(
                     _measure_1,
-                    passes=[_rt.Pass(0, [(0, 2), (0, 1), (1,)])],
+                    passes=[_rt.Pass(0, [(0, 1), (0, 2), (1,)])],
                     sizes=(),
                     classes={},
                 ),
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_1", passes=1, keeps=0, cost=70, terms=0, unread=()),
+                _rt.Entry("backward_1", passes=1, keeps=0, cost=66, terms=0, unread=()),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(
@@ -306,13 +209,13 @@ _KERNELS = _rt.Choices(
                         _rt.Pass(
                             1,
                             [
-                                (_rt.COVERS, -1),
                                 (_rt.COVERS, -2),
-                                (0, -1, 2),
-                                (1, -1),
-                                (0, -2, 2),
                                 (0, -2, 1),
                                 (1, -2),
+                                (_rt.COVERS, -1),
+                                (0, -1, 1),
+                                (0, -1, 2),
+                                (1, -1),
                                 (2,),
                             ],
                         ),
@@ -331,14 +234,14 @@ _KERNELS = _rt.Choices(
                 writes=_OP.results,
                 parts=_rt.Parts(
                     _measure_2,
-                    passes=[_rt.Pass(0, [(0, 2), (0, 1), (1,)])],
+                    passes=[_rt.Pass(0, [(0, 1), (0, 2), (1,)])],
                     sizes=(),
                     classes={},
                 ),
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_2", passes=1, keeps=0, cost=76, terms=0, unread=()),
+                _rt.Entry("backward_2", passes=1, keeps=0, cost=72, terms=0, unread=()),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(
@@ -347,13 +250,13 @@ _KERNELS = _rt.Choices(
                         _rt.Pass(
                             1,
                             [
-                                (_rt.COVERS, -1),
                                 (_rt.COVERS, -2),
-                                (0, -1, 2),
-                                (1, -1),
-                                (0, -2, 2),
                                 (0, -2, 1),
                                 (1, -2),
+                                (_rt.COVERS, -1),
+                                (0, -1, 1),
+                                (0, -1, 2),
+                                (1, -1),
                                 (2,),
                             ],
                         ),

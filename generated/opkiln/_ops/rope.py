@@ -2,7 +2,6 @@
 # schema=ml_training.json#/ops/rope schema_version=1 generator_version=2
 # schema_sha256=e6f223488eb5f2d13b29dbad98b833d75c1d7083eda2b1f3c79d7fbed866f015
 # mypy: no-warn-return-any
-import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
@@ -84,100 +83,37 @@ def record_rope(
 
 # The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
 def _gradient_False_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
-    _ops = _call.ops(_opkiln)
     grad = _call.operand(3)
     cos = _call.operand(1)
     sin = _call.operand(2)
-    _1 = _call.put(1.0, 1) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(1.0, 3) != 0.0
-    _4 = _call.put(_ops.where(_2 | _3, _call.number(1.0), 0.0), 4)
-    _5 = _4 != 0.0
-    _6 = _call.put(1.0, 1) > 0.0
-    _7 = _call.put(1.0, 2) > 0.0
-    _8 = _call.put(1.0, 3) > 0.0
-    _9 = (_2 & _7) | (_3 & _8)
-    _10 = _call.put(_ops.where(_9, _call.number(1.0), 0.0), 4)
-    _11 = _10 > 0.0
-    _12 = _call.take(_ops.where(_1, _call.number(1.0), 0.0), 1)
-    _13 = _ops.where(_12 != 0.0, _call.number(1.0), 0.0)
-    _14 = _call.detached(grad)
-    _15 = _ops.where(_call.put(_13, 5) != 0.0, grad, _14)
-    _16 = _call.put(_call.take(_15, 5), 1)
-    _17 = _ops.where(_1, _ops.where(_6, _16, _call.detached(_16)), 0.0)
-    _18 = _call.take(_ops.where(_5, _call.number(1.0), 0.0), 4)
-    _19 = _18 != 0.0
-    _20 = _call.take(_ops.where(_19 & _2, _call.number(1.0), 0.0), 2)
-    _21 = _20 != 0.0
-    _22 = _call.detached(cos)
-    _23 = _call.take(_ops.where(_19 & _3, _call.number(1.0), 0.0), 3)
-    _24 = _23 != 0.0
-    _25 = _ops.where(_24 | _21, _call.number(1.0), 0.0)
-    _26 = _call.put(_25, 6) != 0.0
-    _27 = _call.put(_25, 7) != 0.0
-    _28 = _ops.where(_27 | _26, _call.number(1.0), 0.0)
-    _29 = _ops.where(_call.put(_28, 8) != 0.0, grad, _14)
-    _30 = _call.take(_29, 8)
-    _31 = _call.detached(_30)
-    _32 = _call.take(_ops.where(_26, _30, _31), 6)
-    _33 = _call.detached(_32)
-    _34 = _ops.where(_21, cos, _22) * _ops.where(_21, _32, _33)
-    _35 = _call.detached(sin)
-    _36 = _call.take(_ops.where(_27, _30, _31), 7)
-    _37 = _call.detached(_36)
-    _38 = _ops.where(_21, sin, _35) * _ops.where(_21, _36, _37)
-    _39 = _call.put(_call.fold(_34 - _38, 4, 1), 2)
-    _40 = _ops.where(_2, _ops.where(_7, _39, _call.detached(_39)), 0.0)
-    _41 = _ops.where(_24, cos, _22) * _ops.where(_24, _36, _37)
-    _42 = _ops.where(_24, sin, _35) * _ops.where(_24, _32, _33)
-    _43 = _call.put(_call.fold(_41 + _42, 4, 1), 3)
-    _44 = _ops.where(_3, _ops.where(_8, _43, _call.detached(_43)), 0.0)
-    _45 = _40 + _44
-    _46 = _call.put(_ops.where(_9, _45, _call.detached(_45)), 4)
-    _47 = _ops.where(_5, _ops.where(_11, _46, _call.detached(_46)), 0.0)
-    _48 = _17 + _47
-    _49 = _ops.where((_1 & _6) | (_5 & _11), _48, _call.detached(_48))
-    return _ops.where(_1 | _5, _49, 0.0)
+    _1 = _call.take(grad, 3)
+    _2 = _call.take(_1, 4)
+    _3 = _call.take(_1, 5)
+    _4 = _call.put(_call.fold(cos * _2 - sin * _3, 4, 1), 6)
+    _5 = _call.put(_call.fold(cos * _3 + sin * _2, 4, 1), 7)
+    return _call.put(_call.take(grad, 1), 2) + _call.put(_4 + _5, 8)
 
 
 def _gradient_False_of_cos(_call: _rt.Recomputation) -> _rt.Dynamic:
-    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(3)
-    _1 = _call.put(1.0, 3) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(_ops.where(_2 | _1, _call.number(1.0), 0.0), 4)
-    _4 = _call.take(_ops.where(_3 != 0.0, x, _call.detached(x)), 4)
-    _5 = _call.detached(_4)
-    _6 = _call.put(1.0, 7) != 0.0
-    _7 = _call.put(1.0, 6) != 0.0
-    _8 = _call.put(_ops.where(_7 | _6, _call.number(1.0), 0.0), 8)
-    _9 = _ops.where(_8 != 0.0, grad, _call.detached(grad))
-    _10 = _call.take(_9, 8)
-    _11 = _call.detached(_10)
-    _12 = _call.take(_ops.where(_1, _4, _5), 3) * _call.take(_ops.where(_6, _10, _11), 7)
-    _13 = _call.take(_ops.where(_2, _4, _5), 2) * _call.take(_ops.where(_7, _10, _11), 6)
-    return _call.fold(_12 + _13, 4, 5)
+    _1 = _call.take(x, 8)
+    a = _call.take(_1, 7)
+    _2 = _call.take(grad, 3)
+    b = _call.take(_1, 6)
+    _3 = a * _call.take(_2, 5) + b * _call.take(_2, 4)
+    return _call.fold(_3, 4, 5)
 
 
 def _gradient_False_of_sin(_call: _rt.Recomputation) -> _rt.Dynamic:
-    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(3)
-    _1 = _call.put(1.0, 3) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(_ops.where(_2 | _1, _call.number(1.0), 0.0), 4)
-    _4 = _call.take(_ops.where(_3 != 0.0, x, _call.detached(x)), 4)
-    _5 = _call.detached(_4)
-    _6 = _call.put(1.0, 6) != 0.0
-    _7 = _call.put(1.0, 7) != 0.0
-    _8 = _call.put(_ops.where(_7 | _6, _call.number(1.0), 0.0), 8)
-    _9 = _ops.where(_8 != 0.0, grad, _call.detached(grad))
-    _10 = _call.take(_9, 8)
-    _11 = _call.detached(_10)
-    _12 = _call.take(_ops.where(_1, _4, _5), 3) * _call.take(_ops.where(_6, _10, _11), 6)
-    _13 = _call.take(_ops.where(_2, _4, _5), 2) * _call.take(_ops.where(_7, _10, _11), 7)
-    return _call.fold(_12 - _13, 4, 6)
+    _1 = _call.take(x, 8)
+    a = _call.take(_1, 7)
+    _2 = _call.take(grad, 3)
+    b = _call.take(_1, 6)
+    _3 = a * _call.take(_2, 4) - b * _call.take(_2, 5)
+    return _call.fold(_3, 4, 6)
 
 
 def _measure_False(_rows: _rt.Rows, x: _rt.Size, cos: _rt.Size, sin: _rt.Size) -> _rt.Measures:
@@ -205,14 +141,14 @@ def _measure_False(_rows: _rt.Rows, x: _rt.Size, cos: _rt.Size, sin: _rt.Size) -
         x,
     ]
     return _lengths, [
+        (_5, 1, _6, _7),
         (_1, 1, _6, x),
+        (0, 1, _5, _7),
+        (_4, 1, _4, _5),
+        (0, 1, _4, _5),
         (_3, 1, _3, _2),
         (0, 1, _3, _2),
         (0, 1, _2, x),
-        (_5, 1, _6, _7),
-        (_4, 1, _4, _5),
-        (0, 1, _4, _5),
-        (0, 1, _5, _7),
         (0, 1, (_3 if _8 else 0), _3),
         (0, 1, (cos if _9 else 0), cos),
         (0, 1, (sin if _10 else 0), sin),
@@ -220,89 +156,35 @@ def _measure_False(_rows: _rt.Rows, x: _rt.Size, cos: _rt.Size, sin: _rt.Size) -
 
 
 def _gradient_True_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
-    _ops = _call.ops(_opkiln)
     grad = _call.operand(3)
     cos = _call.operand(1)
     sin = _call.operand(2)
-    _1 = _call.put(1.0, 1) != 0.0
-    _2 = _call.put(1.0, 2) != 0.0
-    _3 = _call.put(1.0, 3) != 0.0
-    _4 = (_1 | _2) | _3
-    _5 = _call.put(1.0, 1) > 0.0
-    _6 = _call.put(1.0, 2) > 0.0
-    _7 = (_1 & _5) | (_2 & _6)
-    _8 = _call.put(1.0, 3) > 0.0
-    _9 = _call.take(_ops.where(_4 & _1, _call.number(1.0), 0.0), 1)
-    _10 = _ops.where(_9 != 0.0, _call.number(1.0), 0.0)
-    _11 = _call.detached(grad)
-    _12 = _ops.where(_call.put(_10, 4) != 0.0, grad, _11)
-    _13 = _call.put(_call.take(_12, 4), 1)
-    _14 = _ops.where(_1, _ops.where(_5, _13, _call.detached(_13)), 0.0)
-    _15 = _call.take(_ops.where(_4 & _2, _call.number(1.0), 0.0), 2)
-    _16 = _15 != 0.0
-    _17 = _call.detached(cos)
-    _18 = _call.take(_ops.where(_3, _call.number(1.0), 0.0), 3)
-    _19 = _18 != 0.0
-    _20 = _ops.where(_19 | _16, _call.number(1.0), 0.0)
-    _21 = _call.put(_20, 5) != 0.0
-    _22 = _call.put(_20, 6) != 0.0
-    _23 = _ops.where(_22 | _21, _call.number(1.0), 0.0)
-    _24 = _ops.where(_call.put(_23, 7) != 0.0, grad, _11)
-    _25 = _call.take(_24, 7)
-    _26 = _call.detached(_25)
-    _27 = _call.take(_ops.where(_21, _25, _26), 5)
-    _28 = _call.detached(_27)
-    _29 = _ops.where(_16, cos, _17) * _ops.where(_16, _27, _28)
-    _30 = _call.detached(sin)
-    _31 = _call.take(_ops.where(_22, _25, _26), 6)
-    _32 = _call.detached(_31)
-    _33 = _ops.where(_16, sin, _30) * _ops.where(_16, _31, _32)
-    _34 = _call.put(_call.fold(_29 - _33, 3, 7), 2)
-    _35 = _ops.where(_2, _ops.where(_6, _34, _call.detached(_34)), 0.0)
-    _36 = _14 + _35
-    _37 = _ops.where(_19, cos, _17) * _ops.where(_19, _31, _32)
-    _38 = _ops.where(_19, sin, _30) * _ops.where(_19, _27, _28)
-    _39 = _call.put(_call.fold(_37 + _38, 3, 8), 3)
-    _40 = _ops.where(_3, _ops.where(_8, _39, _call.detached(_39)), 0.0)
-    _41 = _ops.where(_7, _36, _call.detached(_36)) + _40
-    _42 = _ops.where(_7 | (_3 & _8), _41, _call.detached(_41))
-    return _ops.where(_4, _42, 0.0)
+    _1 = _call.take(grad, 3)
+    _2 = _call.take(_1, 4)
+    _3 = _call.take(_1, 5)
+    _4 = _call.put(_call.fold(cos * _2 - sin * _3, 3, 7), 6)
+    _5 = _call.put(_call.fold(cos * _3 + sin * _2, 3, 8), 7)
+    return _call.put(_call.take(grad, 1), 2) + _4 + _5
 
 
 def _gradient_True_of_cos(_call: _rt.Recomputation) -> _rt.Dynamic:
-    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(3)
-    _1 = _call.detached(x)
-    _2 = _call.take(_ops.where(_call.put(1.0, 3) != 0.0, x, _1), 3)
-    _3 = _call.put(1.0, 6) != 0.0
-    _4 = _call.put(1.0, 5) != 0.0
-    _5 = _call.put(_ops.where(_4 | _3, _call.number(1.0), 0.0), 7)
-    _6 = _ops.where(_5 != 0.0, grad, _call.detached(grad))
-    _7 = _call.take(_6, 7)
-    _8 = _call.detached(_7)
-    _9 = _call.take(_ops.where(_call.put(1.0, 2) != 0.0, x, _1), 2)
-    _10 = _2 * _call.take(_ops.where(_3, _7, _8), 6)
-    _11 = _9 * _call.take(_ops.where(_4, _7, _8), 5)
-    return _call.fold(_10 + _11, 3, 9)
+    a = _call.take(x, 7)
+    _1 = _call.take(grad, 3)
+    b = _call.take(x, 6)
+    _2 = a * _call.take(_1, 5) + b * _call.take(_1, 4)
+    return _call.fold(_2, 3, 9)
 
 
 def _gradient_True_of_sin(_call: _rt.Recomputation) -> _rt.Dynamic:
-    _ops = _call.ops(_opkiln)
     x = _call.operand(0)
     grad = _call.operand(3)
-    _1 = _call.detached(x)
-    _2 = _call.take(_ops.where(_call.put(1.0, 3) != 0.0, x, _1), 3)
-    _3 = _call.put(1.0, 5) != 0.0
-    _4 = _call.put(1.0, 6) != 0.0
-    _5 = _call.put(_ops.where(_4 | _3, _call.number(1.0), 0.0), 7)
-    _6 = _ops.where(_5 != 0.0, grad, _call.detached(grad))
-    _7 = _call.take(_6, 7)
-    _8 = _call.detached(_7)
-    _9 = _call.take(_ops.where(_call.put(1.0, 2) != 0.0, x, _1), 2)
-    _10 = _2 * _call.take(_ops.where(_3, _7, _8), 5)
-    _11 = _9 * _call.take(_ops.where(_4, _7, _8), 6)
-    return _call.fold(_10 - _11, 3, 10)
+    a = _call.take(x, 7)
+    _1 = _call.take(grad, 3)
+    b = _call.take(x, 6)
+    _2 = a * _call.take(_1, 4) - b * _call.take(_1, 5)
+    return _call.fold(_2, 3, 10)
 
 
 def _measure_True(_rows: _rt.Rows, x: _rt.Size, cos: _rt.Size, sin: _rt.Size) -> _rt.Measures:
@@ -337,13 +219,13 @@ def _measure_True(_rows: _rt.Rows, x: _rt.Size, cos: _rt.Size, sin: _rt.Size) ->
         x,
     ]
     return _lengths, [
-        (_1, 1, _7, x),
-        (_3, 2, _4, x),
-        (0, 2, _2, x),
         (_6, 1, _7, _8),
+        (_1, 1, _7, x),
+        (0, 1, _6, _8),
         (1, 2, _5, _6),
         (0, 2, _5, _6),
-        (0, 1, _6, _8),
+        (_3, 2, _4, x),
+        (0, 2, _2, x),
         (0, 1, (_4 if _9 else 0), _4),
         (0, 1, (_2 if _10 else 0), _2),
         (0, 1, (cos if _11 else 0), cos),
@@ -380,17 +262,17 @@ _KERNELS = _rt.Choices(
                         _rt.Pass(
                             0,
                             [
-                                (_rt.COVERS, -8),
-                                (_rt.COVERS, -8, -7),
-                                (0, -8, -7, 2, 4),
-                                (2, -8, -7),
-                                (0, -8, -7, 3, 4),
-                                (1, -8, -7),
-                                (0, -8, -6, 3, 4),
-                                (2, -8, -6),
-                                (0, -8, -6, 2, 4),
-                                (1, -8, -6),
-                                (0, -5, 1),
+                                (_rt.COVERS, -3),
+                                (_rt.COVERS, -3, -5),
+                                (0, -3, -5, 6, 8),
+                                (2, -3, -5),
+                                (0, -3, -5, 7, 8),
+                                (1, -3, -5),
+                                (0, -3, -4, 7, 8),
+                                (2, -3, -4),
+                                (0, -3, -4, 6, 8),
+                                (1, -3, -4),
+                                (0, -1, 2),
                                 (3,),
                             ],
                         ),
@@ -401,33 +283,33 @@ _KERNELS = _rt.Choices(
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_False", passes=6, keeps=0, cost=93, terms=2, unread=()),
+                _rt.Entry("backward_False", passes=6, keeps=0, cost=85, terms=2, unread=()),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(
                     _measure_False,
                     passes=[
-                        _rt.Pass(7, [(2,), (3, 7, 8), (1,), (3, 6, 8)]),
-                        _rt.Pass(8, [(0, 2, 4), (3, 6, 8), (0, 3, 4), (3, 7, 8)]),
-                        _rt.Pass(9, [(0, 2, 4), (3, 7, 8), (0, 3, 4), (3, 6, 8)]),
+                        _rt.Pass(7, [(2,), (3, 5, 3), (1,), (3, 4, 3)]),
+                        _rt.Pass(8, [(0, 6, 8), (3, 4, 3), (0, 7, 8), (3, 5, 3)]),
+                        _rt.Pass(9, [(0, 6, 8), (3, 5, 3), (0, 7, 8), (3, 4, 3)]),
                         _rt.Pass(
                             10,
                             [
-                                (_rt.COVERS, -1),
-                                (_rt.COVERS, -4),
-                                (_rt.COVERS, -4, -2),
-                                (_rt.COVERS, -4, -3),
-                                (3, -1, 5),
-                                (_rt.COVERS, -4, -2, -9),
-                                (2, -4, -2, -9),
-                                (3, -4, -2, -9, 7, 8),
-                                (1, -4, -2, -9),
-                                (3, -4, -2, -9, 6, 8),
-                                (_rt.COVERS, -4, -3, -9),
-                                (2, -4, -3, -9),
-                                (3, -4, -3, -9, 6, 8),
-                                (1, -4, -3, -9),
-                                (3, -4, -3, -9, 7, 8),
+                                (_rt.COVERS, -2),
+                                (3, -2, 1),
+                                (_rt.COVERS, -8),
+                                (_rt.COVERS, -8, -6),
+                                (_rt.COVERS, -8, -6, -9),
+                                (2, -8, -6, -9),
+                                (3, -8, -6, -9, 5, 3),
+                                (1, -8, -6, -9),
+                                (3, -8, -6, -9, 4, 3),
+                                (_rt.COVERS, -8, -7),
+                                (_rt.COVERS, -8, -7, -9),
+                                (2, -8, -7, -9),
+                                (3, -8, -7, -9, 4, 3),
+                                (1, -8, -7, -9),
+                                (3, -8, -7, -9, 5, 3),
                                 (4,),
                             ],
                         ),
@@ -435,10 +317,10 @@ _KERNELS = _rt.Choices(
                             5,
                             [
                                 (_rt.COVERS, -10),
-                                (0, -10, 2, 4),
-                                (3, -10, 6, 8),
-                                (0, -10, 3, 4),
-                                (3, -10, 7, 8),
+                                (0, -10, 6, 8),
+                                (3, -10, 4, 3),
+                                (0, -10, 7, 8),
+                                (3, -10, 5, 3),
                                 (5,),
                             ],
                         ),
@@ -446,10 +328,10 @@ _KERNELS = _rt.Choices(
                             6,
                             [
                                 (_rt.COVERS, -11),
-                                (0, -11, 2, 4),
-                                (3, -11, 7, 8),
-                                (0, -11, 3, 4),
-                                (3, -11, 6, 8),
+                                (0, -11, 6, 8),
+                                (3, -11, 5, 3),
+                                (0, -11, 7, 8),
+                                (3, -11, 4, 3),
                                 (6,),
                             ],
                         ),
@@ -472,17 +354,17 @@ _KERNELS = _rt.Choices(
                         _rt.Pass(
                             0,
                             [
-                                (_rt.COVERS, -7),
-                                (_rt.COVERS, -7, -6),
-                                (0, -7, -6, 2),
-                                (2, -7, -6),
-                                (0, -7, -6, 3),
-                                (1, -7, -6),
-                                (0, -7, -5, 3),
-                                (2, -7, -5),
-                                (0, -7, -5, 2),
-                                (1, -7, -5),
-                                (0, -4, 1),
+                                (_rt.COVERS, -3),
+                                (_rt.COVERS, -3, -5),
+                                (0, -3, -5, 6),
+                                (2, -3, -5),
+                                (0, -3, -5, 7),
+                                (1, -3, -5),
+                                (0, -3, -4, 7),
+                                (2, -3, -4),
+                                (0, -3, -4, 6),
+                                (1, -3, -4),
+                                (0, -1, 2),
                                 (3,),
                             ],
                         ),
@@ -493,33 +375,33 @@ _KERNELS = _rt.Choices(
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_True", passes=7, keeps=0, cost=96, terms=1, unread=()),
+                _rt.Entry("backward_True", passes=7, keeps=0, cost=90, terms=1, unread=()),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(
                     _measure_True,
                     passes=[
-                        _rt.Pass(11, [(2,), (3, 6, 7), (1,), (3, 5, 7)]),
-                        _rt.Pass(12, [(2,), (3, 5, 7), (1,), (3, 6, 7)]),
-                        _rt.Pass(13, [(0, 2), (3, 5, 7), (0, 3), (3, 6, 7)]),
-                        _rt.Pass(14, [(0, 2), (3, 6, 7), (0, 3), (3, 5, 7)]),
+                        _rt.Pass(11, [(2,), (3, 5, 3), (1,), (3, 4, 3)]),
+                        _rt.Pass(12, [(2,), (3, 4, 3), (1,), (3, 5, 3)]),
+                        _rt.Pass(13, [(0, 6), (3, 4, 3), (0, 7), (3, 5, 3)]),
+                        _rt.Pass(14, [(0, 6), (3, 5, 3), (0, 7), (3, 4, 3)]),
                         _rt.Pass(
                             15,
                             [
-                                (_rt.COVERS, -1),
                                 (_rt.COVERS, -2),
-                                (_rt.COVERS, -3),
-                                (3, -1, 4),
-                                (_rt.COVERS, -2, -8),
-                                (2, -2, -8),
-                                (3, -2, -8, 6, 7),
-                                (1, -2, -8),
-                                (3, -2, -8, 5, 7),
-                                (_rt.COVERS, -3, -9),
-                                (2, -3, -9),
-                                (3, -3, -9, 5, 7),
-                                (1, -3, -9),
-                                (3, -3, -9, 6, 7),
+                                (3, -2, 1),
+                                (_rt.COVERS, -6),
+                                (_rt.COVERS, -6, -8),
+                                (2, -6, -8),
+                                (3, -6, -8, 5, 3),
+                                (1, -6, -8),
+                                (3, -6, -8, 4, 3),
+                                (_rt.COVERS, -7),
+                                (_rt.COVERS, -7, -9),
+                                (2, -7, -9),
+                                (3, -7, -9, 4, 3),
+                                (1, -7, -9),
+                                (3, -7, -9, 5, 3),
                                 (4,),
                             ],
                         ),
@@ -527,10 +409,10 @@ _KERNELS = _rt.Choices(
                             9,
                             [
                                 (_rt.COVERS, -10),
-                                (0, -10, 2),
-                                (3, -10, 5, 7),
-                                (0, -10, 3),
-                                (3, -10, 6, 7),
+                                (0, -10, 6),
+                                (3, -10, 4, 3),
+                                (0, -10, 7),
+                                (3, -10, 5, 3),
                                 (5,),
                             ],
                         ),
@@ -538,10 +420,10 @@ _KERNELS = _rt.Choices(
                             10,
                             [
                                 (_rt.COVERS, -11),
-                                (0, -11, 2),
-                                (3, -11, 6, 7),
-                                (0, -11, 3),
-                                (3, -11, 5, 7),
+                                (0, -11, 6),
+                                (3, -11, 5, 3),
+                                (0, -11, 7),
+                                (3, -11, 4, 3),
                                 (6,),
                             ],
                         ),

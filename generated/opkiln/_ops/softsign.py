@@ -56,9 +56,8 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _4 = _3 * r * r
     _5 = _call.detached(_4)
     _6 = _ops.where(_2, _4, _5) * _ops.where(_2, x, _call.detached(x))
-    _7 = _ops.where(_2, r, _call.detached(r)) - _6
-    _8 = _ops.where(_2, _5, _4) * _3
-    return _ops.where(_2, _7, _8) * grad
+    _7 = _ops.where(_2, r - _6, _ops.where(_2, _5, _4) * _3)
+    return _7 * grad
 
 
 _OP = _rt.OpSpec("softsign", __file__, inputs=[_rt.Read("x")], results=[_rt.Write(_rt.Writes.RESULT, 0)])

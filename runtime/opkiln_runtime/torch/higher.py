@@ -1,11 +1,13 @@
 """The derivatives of a backward, for PyTorch."""
 
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ..spec.dtypes import DType
 from ..spec.hints import Shape
 from ..spec.kernel import OpKernels
 from ..transforms.recomputation import Recomputation, WrittenBackward
@@ -18,12 +20,12 @@ def gradients(
     kernels: OpKernels, tensors: Sequence[Any], call: Call, incoming: Sequence[Any], needed: Sequence[bool]
 ) -> list[Any]:
     """The gradient of each of a backward's operands, given those of its results."""
-    op, kernel = kernels.op, kernels.backward
+    op, kernel, places = kernels.op, kernels.backward, kernels.backward.differentiated
     slots = [slot for slot in range(len(tensors)) if needed[slot]]
     indices = [index for index, grad in enumerate(incoming) if call.wanted[index] and grad is not None]
     operands = call.operands(op, tensors)
     space = space_of(kernel, [*map(outline, operands)], kernel_options(kernel, call.settings(op)))
-    xp = _Tensors(next(tensor.device for tensor in tensors if tensor is not None), to_torch(space.real))
+    xp = _Tensors(next(tensor.device for tensor in tensors if tensor is not None))
 
     def recompute(*sources: torch.Tensor) -> list[Any]:
         """The gradients, before each is summed to the shape of its input."""
@@ -31,10 +33,10 @@ def gradients(
         again = Recomputation(
             xp, space, [replaced.get(*pair) for pair in enumerate(operands)], call.params(op)
         )
-        return [again.whole(kernels.gradients[index](again)) for index in indices]
+        return [again.spread(kernels.gradients[i](again), places[i]) for i in indices]
 
     given = Recomputation(xp, space, operands, ())
-    weights = [given.whole(given.aligned(incoming[i], kernel.differentiated[i])) for i in indices]
+    weights = [given.spread(given.aligned(incoming[i], places[i]), places[i]) for i in indices]
     found = dict(zip(slots, _pull_back(recompute, [tensors[slot] for slot in slots], weights), strict=True))
     return [found.get(slot) for slot in range(len(tensors))]
 
@@ -57,8 +59,8 @@ def _pull_back(function: Callable[..., Any], sources: Sequence[Any], weights: li
 class _Tensors:
     """The `Namespace` of PyTorch's tensors."""
 
-    def __init__(self, device: torch.device, real: torch.dtype) -> None:
-        self._device, self._real = device, real
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     def ops(self, package: ModuleType) -> ModuleType:
         return package.torch
@@ -66,19 +68,30 @@ class _Tensors:
     def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def number(self, value: float) -> torch.Tensor:
-        return torch.full((), value, dtype=torch.float64, device=self._device).to(self._real)
+    def number(self, value: float, dtype: DType) -> torch.Tensor:
+        [number] = sizes([value])
+        return torch.full((), number, dtype=torch.float64, device=self._device).to(to_torch(dtype))
 
-    def as_real(self, x: torch.Tensor) -> torch.Tensor:
-        return x.to(self._real)
+    def astype(self, x: torch.Tensor, dtype: DType) -> torch.Tensor:
+        return x.to(to_torch(dtype))
 
-    def as_index(self, x: torch.Tensor) -> torch.Tensor:
+    def integers(self, x: torch.Tensor) -> torch.Tensor:
         return x.to(torch.int64)
 
-    def arange(self, count: int) -> torch.Tensor:
-        return torch.arange(count, device=self._device)
+    def constant(self, x: torch.Tensor) -> torch.Tensor:
+        return x
 
-    def reshape(self, x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    def numbering(self, shape: Shape) -> torch.Tensor:
+        return torch.arange(math.prod(sizes(shape)), device=self._device).reshape(sizes(shape))
+
+    def take(self, x: torch.Tensor, axis: int, part: slice) -> torch.Tensor:
+        return x[(*[slice(None)] * axis, slice(*sizes([part.start, part.stop, part.step])))]
+
+    def put(self, x: torch.Tensor, axis: int, part: slice, shape: Shape) -> torch.Tensor:
+        zeros = x.new_zeros(sizes(shape))
+        return zeros.slice_scatter(x, axis, *sizes([part.start, part.stop, part.step]))
+
+    def reshape(self, x: torch.Tensor, shape: Shape) -> torch.Tensor:
         return x.reshape(sizes(shape))
 
     def broadcast_to(self, x: torch.Tensor, shape: Shape) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """Records an op's backward on the tape, so that it has derivatives itself."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ..array_ops import structure
+from ..array_ops import indexing, structure
 from ..autograd.op_launchers import Launchers
 from ..autograd.tape import GradientTape, record, unwrap
 from ..autograd.traced import Traced, data_of, traced, wrap
@@ -20,8 +21,8 @@ from .recomputation import Recomputation, WrittenBackward
 class _Tensors:
     """The `Namespace` of the tape's Tensors, on the device of `neighbour`."""
 
-    def __init__(self, cls: type[Traced], neighbour: Array, real: DType) -> None:
-        self._cls, self._neighbour, self._real = cls, neighbour, real
+    def __init__(self, cls: type[Traced], neighbour: Array) -> None:
+        self._cls, self._neighbour = cls, neighbour
 
     def ops(self, package: ModuleType) -> ModuleType:
         return package
@@ -29,21 +30,29 @@ class _Tensors:
     def is_array(self, value: object) -> bool:
         return isinstance(value, Traced)
 
-    def number(self, value: float) -> Any:
-        return traced(self._cls, full(self._neighbour, (), value, self._real))
+    def number(self, value: float, dtype: DType) -> Any:
+        return traced(self._cls, full(self._neighbour, (), value, dtype))
 
-    def as_real(self, x: Any) -> Any:
-        return x if x.dtype == self._real else x.astype(self._real)
+    def astype(self, x: Any, dtype: DType) -> Any:
+        return x if x.dtype == dtype else structure.astype(x, dtype)
 
-    def as_index(self, x: Any) -> Any:
-        return x
+    def integers(self, x: Any) -> Array:
+        return x.data.astype(np.int64, copy=False)
 
-    def arange(self, count: int) -> Any:
-        with device_context(self._neighbour):
-            return traced(self._cls, namespace(self._neighbour).arange(count))
+    def constant(self, x: Array) -> Any:
+        return traced(self._cls, namespace(self._neighbour).asarray(x))
 
-    def reshape(self, x: Any, shape: Sequence[int]) -> Any:
-        return x if x.shape == tuple(shape) else structure.reshape(x, shape)
+    def numbering(self, shape: Shape) -> Array:
+        return namespace(self._neighbour).arange(math.prod(shape), dtype=np.int64).reshape(shape)
+
+    def take(self, x: Any, axis: int, part: slice) -> Any:
+        return indexing.take(x, (*[slice(None)] * axis, part))
+
+    def put(self, x: Any, axis: int, part: slice, shape: Shape) -> Any:
+        return indexing.scatter(shape, [(x, (*[slice(None)] * axis, part))])
+
+    def reshape(self, x: Any, shape: Shape) -> Any:
+        return x if x.shape == shape else structure.reshape(x, shape)
 
     def broadcast_to(self, x: Any, shape: Shape) -> Any:
         return structure.broadcast_to(x, shape)
@@ -73,7 +82,7 @@ def _recomputation(
         for given, value in zip(operands, plain, strict=True)
     ]
     neighbour = next(filter(is_array, plain), np.empty(0))
-    return Recomputation(_Tensors(cls, neighbour, space.real), space, tensors, numbers)
+    return Recomputation(_Tensors(cls, neighbour), space, tensors, numbers)
 
 
 def record_backward(
@@ -89,7 +98,8 @@ def record_backward(
         return wrap(cls, result)
 
     def backward(incoming: Any, wanted: Sequence[bool], *saved: Any) -> list[Any]:
-        recorded = any(isinstance(grad, Traced) for grad in (incoming if len(places) > 1 else [incoming]))
+        given = incoming if len(places) > 1 else [incoming]
+        recorded = any(isinstance(grad, Traced) for grad in given)
         inputs = [
             _source(cls, value) if flag and is_array(data_of(value)) else value
             for value, flag in zip(saved, wanted, strict=True)
@@ -97,13 +107,14 @@ def record_backward(
         sources = [
             value for value, flag in zip(inputs, wanted, strict=True) if flag and isinstance(value, Traced)
         ]
-        with GradientTape() as tape:
+        with GradientTape() as tape, device_context(data_of(next(g for g in given if g is not None))):
             call = _recomputation(cls, kernels, inputs, params, options)
             seeds = []
-            for place, grad in zip(places, incoming if len(places) > 1 else [incoming], strict=True):
+            for place, grad in zip(places, given, strict=True):
                 if grad is not None:
-                    weight = call.aligned(wrap(cls, grad), kernels.spec.backward.differentiated[place])
-                    seeds.append((call.whole(kernels.spec.gradients[place](call)), call.whole(weight)))
+                    slot = kernels.spec.backward.differentiated[place]
+                    pair = kernels.spec.gradients[place](call), call.aligned(wrap(cls, grad), slot)
+                    seeds.append((call.spread(pair[0], slot), call.spread(pair[1], slot)))
         found = dict(zip(map(id, sources), tape._gradients(seeds, sources), strict=True))
         parts = [found.get(id(value)) for value in inputs]
         return parts if recorded else list(map(data_of, parts))

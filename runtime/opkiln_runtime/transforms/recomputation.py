@@ -1,8 +1,7 @@
-"""Derivatives of a backward.
+"""An op's backward again, from ops that have gradients, for the derivatives that have no kernel.
 
-A backward always gets its value from its fused kernel. Only when that value is itself differentiated does the
-op's module compute it again, from ops that have gradients. Its `_gradient_of_<input>` functions do that, on a
-`Recomputation`.
+The op's module does that in its `_gradient_of_<input>` functions, on a `Recomputation`. In an op that takes
+parts of rows, they refer to lengths and windows by their index in the call's `Space`.
 """
 
 import math
@@ -10,86 +9,147 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
-from ..jobs.space import Space
+from ..jobs.space import Space, with_size
 from ..spec.description import Kind, Reduction
+from ..spec.dtypes import FLOAT64, DType
 from ..spec.hints import Shape
+from ..spec.parts import Size
+from ..spec.seeds import philox_bits
 
 Value = Any  # one of the namespace's arrays, or a number
+Integers = Any  # an int64 array of the library underneath, whose arithmetic stays in int64
 WrittenBackward = Callable[..., Sequence[Value | None]]
 
 
 class Namespace(Protocol):
-    """Differentiable arrays on one device, in one precision: the tape's Tensors, or PyTorch's."""
+    """Differentiable arrays on one device: the tape's Tensors, or PyTorch's."""
 
     def ops(self, package: ModuleType) -> ModuleType:
         """The built-in package's ops on these arrays."""
 
     def is_array(self, value: object) -> bool: ...
-    def number(self, value: float) -> Value: ...
-    def as_real(self, x: Value) -> Value: ...
-    def as_index(self, x: Value) -> Value: ...
-    def arange(self, count: int) -> Value: ...
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value: ...
+    def number(self, value: float, dtype: DType) -> Value: ...
+    def astype(self, x: Value, dtype: DType) -> Value: ...
+    def reshape(self, x: Value, shape: Shape) -> Value: ...
     def broadcast_to(self, x: Value, shape: Shape) -> Value: ...
+
+    def integers(self, x: Value) -> Integers: ...
+    def constant(self, x: Integers) -> Value: ...
+
+    def numbering(self, shape: Shape) -> Integers:
+        """Each element's index in C order."""
 
     def reduce(self, name: str, x: Value, axes: tuple[int, ...]) -> Value:
         """The sum, max or min, with the axes kept."""
+
+    def take(self, x: Value, axis: int, part: slice) -> Value: ...
+
+    def put(self, x: Value, axis: int, part: slice, shape: Shape) -> Value:
+        """Zeros of that shape, with `x` in that part."""
 
     def with_backward(self, backward: WrittenBackward, value: Value, inputs: Sequence[Value]) -> Value:
         """`value`, with `backward(grad, *inputs)` as the gradients of `inputs`, summed to their shapes."""
 
 
 class Recomputation:
-    """A backward's operands in the arithmetic's precision, each with all of the call's axes."""
+    """A backward's operands in the arithmetic's precision, each with all of the call's axes.
+
+    What is asked for as `exact` is in float64.
+    """
 
     def __init__(self, xp: Namespace, space: Space, operands: Sequence[Any], params: Sequence[float]) -> None:
         self._xp, self._space, self._operands, self._params = xp, space, operands, params
-        self.ops, self.number = xp.ops, xp.number
+        self.ops = xp.ops
 
-    def param(self, index: int) -> Value:
-        return self.number(self._params[index])
+    def number(self, value: float, exact: bool = False) -> Value:
+        return self._xp.number(value, FLOAT64 if exact else self._space.real)
 
-    def operand(self, slot: int) -> Value:
+    def exact(self, x: Value) -> Value:
+        return self._float(x, exact=True)
+
+    def param(self, index: int, exact: bool = False) -> Value:
+        return self.number(self._params[index], exact)
+
+    def operand(self, slot: int, exact: bool = False) -> Value:
         value, read = self._operands[slot], self._space.kernel.reads[slot]
         if self._xp.is_array(value):
-            return self.aligned(self._xp.as_real(value), slot)
+            return self.aligned(self._float(value, exact), slot)
         if value is None and read.kind is Kind.COUNT:
             return self.number(math.prod(self._space.unreduced().shape))
-        return self.number((read.default or 0) if value is None else value)
+        return self.number((read.default or 0) if value is None else value, exact)
 
     def aligned(self, x: Value, slot: int) -> Value:
         """An array with the shape of an operand, reshaped to broadcast as that operand does."""
-        sizes = dict(zip(self._space.places[slot].axes, x.shape, strict=True))
-        return self._xp.reshape(x, [sizes.get(axis, 1) for axis in range(len(self._space.shape))])
+        return self._xp.reshape(x, self._space.aligned(self._space.places[slot]))
+
+    def spread(self, x: Value, slot: int) -> Value:
+        """Broadcasts as far as an operand does."""
+        space = self._space
+        if space.kernel.reads[slot].per_row:
+            return self.per_row(x)
+        return self._with_length(x, space.length(space.places[slot])) if space.kernel.parts else self.whole(x)
 
     def given(self, slot: int) -> Value:
         if self._space.kernel.reads[slot].kind is Kind.COUNT:
             return self.number(self._space.reduction is Reduction.MEAN) != 0
         return self.number(self._operands[slot] is not None) != 0
 
-    def width(self) -> Value:
-        return self.number(self._space.width)
+    def width(self, exact: bool = False, length: int | None = None) -> Value:
+        return self.number(self._length(length), exact)
 
-    def position(self) -> Value:
-        return self._xp.as_real(self._positions())
+    def position(self, exact: bool = False, length: int | None = None) -> Value:
+        return self._float(self._xp.constant(self._positions(length)), exact)
 
     def picked(self, slot: int) -> Value:
-        return self._positions() == self._index(slot)
+        return self._xp.constant(self._positions(None)) == self._index(slot)
 
-    def in_row(self, slot: int) -> Value:
-        return (self._index(slot) >= 0) & (self._index(slot) < self._space.width)
+    def in_row(self, slot: int, length: int | None = None) -> Value:
+        return (self._index(slot) >= 0) & (self._index(slot) < self.width(True, length))
 
-    def sum(self, x: Value) -> Value:
-        return self._xp.reduce("sum", self.whole(x), self._space.row_axes)
+    def random(self, stream: int, length: int | None = None) -> Value:
+        """The numbers that the kernels draw."""
+        pairs = zip(self._space.kernel.reads, self._operands, strict=True)
+        halves = [value for read, value in pairs if read.kind is Kind.SEED]
+        key = [self._xp.integers(half) if self._xp.is_array(half) else int(half) for half in halves]
+        if length is None:
+            index = self._xp.numbering(self._space.shape)
+        else:  # with parts, a row's elements are numbered in a run, whichever axis it lies along
+            axis, rows = self._space.row_axes[0], self._space.rows().shape
+            index = self._xp.numbering((*rows, self._length(length)))
+            for later in range(len(rows), axis, -1):
+                index = index.swapaxes(later, later - 1)
+        return self._float(self._xp.constant(philox_bits(key, stream, index) >> 8)) * 2.0**-24
 
-    def max(self, x: Value) -> Value:
-        return self._xp.reduce("max", self.whole(x), self._space.row_axes)
+    def sum(self, x: Value, length: int | None = None) -> Value:
+        return self._xp.reduce("sum", self.whole(x, length), self._space.row_axes)
 
-    def min(self, x: Value) -> Value:
-        return self._xp.reduce("min", self.whole(x), self._space.row_axes)
+    def max(self, x: Value, length: int | None = None) -> Value:
+        return self._xp.reduce("max", self.whole(x, length), self._space.row_axes)
 
-    def whole(self, x: Value) -> Value:
-        return self._xp.broadcast_to(self._array(x), self._space.shape)
+    def min(self, x: Value, length: int | None = None) -> Value:
+        return self._xp.reduce("min", self.whole(x, length), self._space.row_axes)
+
+    def take(self, x: Value, window: int) -> Value:
+        start, step, count, whole = self._space.windows[window - 1]
+        part = slice(start, start + step * count, step)
+        return self._xp.take(self._with_length(x, whole), self._space.row_axes[0], part)
+
+    def put(self, x: Value, window: int) -> Value:
+        start, step, count, whole = self._space.windows[window - 1]
+        axis, part = self._space.row_axes[0], slice(start, start + step * count, step)
+        return self._xp.put(
+            self._with_length(x, count), axis, part, with_size(self._space.shape, axis, whole)
+        )
+
+    def fold(self, x: Value, length: int, target: int) -> Value:
+        """Undoes the broadcast of a row from the target's length."""
+        is_same = self._length(length) == self._length(target)
+        return self.whole(x, length) if is_same else self.sum(x, length)
+
+    def whole(self, x: Value, length: int | None = None) -> Value:
+        if length is None:
+            return self._xp.broadcast_to(self._array(x), self._space.shape)
+        return self._with_length(x, self._length(length))
 
     def per_row(self, x: Value) -> Value:
         return self._xp.broadcast_to(self._array(x), self._space.rows(keepdims=True).shape)
@@ -105,10 +165,25 @@ class Recomputation:
     def _array(self, x: Value) -> Value:
         return x if self._xp.is_array(x) else self.number(x)
 
-    def _index(self, slot: int) -> Value:
-        return self.aligned(self._xp.as_index(self._operands[slot]), slot)
+    def _float(self, x: Value, exact: bool = False) -> Value:
+        if not self._xp.is_array(x):
+            return self.number(x, exact)
+        return self._xp.astype(x, FLOAT64 if exact else self._space.real)
 
-    def _positions(self) -> Value:
+    def _index(self, slot: int) -> Value:
+        return self.aligned(self._xp.constant(self._xp.integers(self._operands[slot])), slot)
+
+    def _length(self, length: int | None) -> Size:
+        return self._space.width if length is None else self._space.lengths[length]
+
+    def _with_length(self, x: Value, size: Size) -> Value:
+        return self._xp.broadcast_to(
+            self._array(x), with_size(self._space.shape, self._space.row_axes[0], size)
+        )
+
+    def _positions(self, length: int | None) -> Integers:
         space = self._space
-        shape = [size if axis in space.row_axes else 1 for axis, size in enumerate(space.shape)]
-        return self._xp.reshape(self._xp.arange(space.width), shape)
+        shape = tuple(size if axis in space.row_axes else 1 for axis, size in enumerate(space.shape))
+        if length is not None:
+            shape = with_size(shape, space.row_axes[0], space.lengths[length])
+        return self._xp.numbering(shape)

@@ -17,6 +17,7 @@ from .movement import (
     any_onto,
     anywhere,
     fold,
+    masked,
     moved_condition,
     source_length,
     transposed,
@@ -59,7 +60,7 @@ class Flow(NamedTuple):
     value: Node
 
     def masked(self) -> Node:
-        return where(self.live, self.value, 0)
+        return masked(self.value, self.live)
 
     def only(self, condition: Node) -> "Flow":
         return Flow(condition & self.live, self.value)
@@ -270,7 +271,7 @@ def _add(flows: Iterable[Flow]) -> Flow:
         if live is not FALSE:
             by_condition[live] = by_condition.get(live, ZERO) + value
     live = reduce(Node.__or__, by_condition, FALSE)
-    terms = (value if when is live else where(when, value, 0) for when, value in by_condition.items())
+    terms = (value if when is live else masked(value, when) for when, value in by_condition.items())
     return Flow(live, sum(terms, ZERO))
 
 

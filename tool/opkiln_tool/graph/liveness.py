@@ -10,6 +10,7 @@ from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 _FIXED = (Opcode.INDEX, Opcode.POSITION, Opcode.COUNT, Opcode.RANDOM)  # leaves that have no gradient
+_COPYING = (Opcode.ADD, Opcode.SUB, Opcode.NEG, Opcode.WHERE, *MOVEMENTS)  # they multiply by nothing
 
 # The condition under which a node uses its argument at a place, given that under which it is used itself.
 Edge = Callable[[Node, int, Node], Node]
@@ -67,15 +68,17 @@ def differentiable(root: Node) -> Node:
     """
     root = rewrite([root], spell_out)[root]
     live, varies = _liveness([root], _gradient_edge), _variation(root)
+    passes_zeros, holds_zeros = _exact_zeros(root, live, varies)
 
     def gated(node: Node, place: int, new: Node) -> Node:
         old, use = node.args[place], _gradient_edge(node, place, live[node])
         if use is FALSE or varies[old] is FALSE:
             return _cut_off(old)
         is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
-        condition = TRUE if is_sealed else use if node.op in (Opcode.WRITTEN, *MOVEMENTS) else live[node]
+        condition = use if node.op in (Opcode.WRITTEN, *MOVEMENTS) else live[node]
+        condition = TRUE if is_sealed or node in passes_zeros else condition
         outside = _gradient_edge(node, place, TRUE) if node.op == Opcode.WHERE else varies[node]
-        if old.op != Opcode.WHERE and (varies[old] is not outside or node.op in MOVEMENTS):
+        if old not in holds_zeros and (varies[old] is not outside or node.op in MOVEMENTS):
             condition &= varies[old]
         return _gate(condition, new)
 
@@ -88,7 +91,27 @@ def differentiable(root: Node) -> Node:
     if varies[root] is FALSE:
         return _cut_off(root)
     result = rewrite([root], rule)[root]
-    return result if root.op == Opcode.WHERE else _gate(varies[root], result)
+    return result if root in holds_zeros else _gate(varies[root], result)
+
+
+def _exact_zeros(root: Node, live: dict[Node, Node], varies: dict[Node, Node]) -> tuple[set[Node], set[Node]]:
+    """The steps that need no gate, because nothing has multiplied their zeros.
+
+    The first pass on a gradient of exactly 0 where they are not live. The second have a derivative of exactly
+    0 where they do not vary.
+    """
+    order = walk([root])
+    passing, holding, spoiled = set[Node](), set[Node](), set[Node]()
+    for node in reversed(order):
+        if node.op in _COPYING and (node not in spoiled or live[node] is TRUE):
+            passing.add(node)
+        elif live[node] not in (TRUE, FALSE):
+            spoiled.update(node.args)
+    for node in order:
+        is_exact = all(arg in holding or varies[arg] in (TRUE, FALSE) for arg in node.args)
+        if node.op in (Opcode.WHERE, *MOVEMENTS) or (node.op in _COPYING and is_exact):
+            holding.add(node)
+    return passing, holding
 
 
 def _masked_written(node: Node, args: list[Node], live: Node) -> Node:

@@ -9,7 +9,7 @@ Lengths and bounds are nodes too. They are known once a call's shapes are, and t
 """
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, cast
 
 from .nodes import (
@@ -133,9 +133,62 @@ def transposed(node: Node, index: int, value: Node) -> Node:
 
 
 def transposed_condition(node: Node, index: int, condition: Node) -> Node:
-    if node.op != Opcode.TAKE and not condition.length:
+    if node.op == Opcode.TAKE:
+        return _put_condition(condition, node.value)
+    if node.op == Opcode.FOLD:
         return condition
-    return make(Opcode.NE, transposed(node, index, where(condition, 1, 0)), 0)
+    return _take_condition(condition, node.value[index] if node.op == Opcode.JOIN else node.value)
+
+
+def _put_condition(condition: Node, window: Window) -> Node:
+    return FALSE if condition is FALSE else make(Opcode.NE, put(where(condition, 1, 0), window), 0)
+
+
+def _inside(condition: Node) -> tuple[Node, Window] | None:
+    """The arguments of `_put_condition`, if that made the condition."""
+    moved = condition.args[0] if condition.op == Opcode.NE and condition.args[1] is ZERO else None
+    if moved is None or moved.op != Opcode.PUT:
+        return None
+    return make(Opcode.NE, moved.args[0], 0), moved.value
+
+
+def _take_condition(condition: Node, window: Window) -> Node:
+    if not condition.length:
+        return condition
+    if condition.op in (Opcode.AND, Opcode.OR) and any(map(_inside, _terms(condition, condition.op))):
+        return reduce(
+            partial(make, condition.op), (_take_condition(c, window) for c in _terms(condition, condition.op))
+        )
+    if (inside := _inside(condition)) and inside[1] == window:
+        return inside[0]
+    return make(Opcode.NE, take(where(condition, 1, 0), window), 0)
+
+
+def _terms(node: Node, op: Opcode) -> list[Node]:
+    """The operands of a chain of that step."""
+    seen, pending = {}, [node]
+    while pending:
+        term = pending.pop()
+        if term not in seen:
+            seen[term] = term.op != op
+            pending += reversed(term.args) if term.op == op else ()
+    return [term for term, is_operand in seen.items() if is_operand]
+
+
+def masked(value: Node, condition: Node) -> Node:
+    """The value where the condition holds, and 0 elsewhere. A sum of puts needs no mask for that."""
+    return value if _is_zero_outside(value, condition) else where(condition, value, 0)
+
+
+def _is_zero_outside(value: Node, condition: Node) -> bool:
+    if condition is TRUE:
+        return True
+    parts = dict.fromkeys(filter(None, map(_inside, _terms(condition, Opcode.OR))))
+    return all(
+        term.op == Opcode.PUT
+        and any(window == term.value and _is_zero_outside(term.args[0], inner) for inner, window in parts)
+        for term in _terms(value, Opcode.ADD)
+    )
 
 
 def moved_condition(node: Node, conditions: Sequence[Node]) -> Node:
@@ -144,7 +197,8 @@ def moved_condition(node: Node, conditions: Sequence[Node]) -> Node:
         return FALSE
     if node.op != Opcode.PUT and all(condition is TRUE for condition in conditions):
         return TRUE
-    return intern(node.op, tuple(where(c, 1, 0) for c in conditions), node.value, node.axes) > 0
+    moved = intern(node.op, tuple(where(c, 1, 0) for c in conditions), node.value, node.axes)
+    return make(Opcode.NE, moved, 0)
 
 
 def anywhere(condition: Node) -> Node:

@@ -1,0 +1,177 @@
+"""Derivatives to the third order, on the tape and through the bridge, against PyTorch's own ops."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import opkiln as ok
+import opkiln_tool
+from autograd_peer import assert_close, normal
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+OPS = {
+    "noisy": {"formula": ["a, b = split(x, 2)", "concat(a, b * a) * where(rand() < 0.4, 0, sin(x))"]},
+    "noise": {"formula": ["a, b = split(x, 2)", "concat(a, b) * (rand() >= 0.4)"]},
+    "roots": {"formula": "concat(sqrt(x)[1::2] * mean(x), x[:1] * (position[:1] + len(x)))"},
+    "weighted": {
+        "inputs": ["x", {"name": "target", "kind": "index"}, {"name": "scale", "kind": "row"}],
+        "loss": {"ignore": "target < 0"},
+        "formula": "scale * scale * pick(log_softmax(x[1:]), target)",
+    },
+    "after_peak": {"formula": "where(position >= argmax(x), x * x, sin(x))"},
+    "cube": {"formula": "x * x * x", "backward": {"x": "3 * grad * x * x"}},
+    "cubed_half": {"formula": ["a, b = split(x, 2)", "cube(a) * b"]},
+}
+TARGET = np.array([2, -1, 0])
+
+
+@functools.cache
+def mine():
+    return opkiln_tool.load({"schema_version": 1, "package": "higher", "ops": OPS})
+
+
+class OnTape:
+    def __init__(self, device):
+        self.ops, self.put, self.axis, self.grad = ok, device.put, "axis", ok.grad
+
+    @property
+    def mine(self):
+        return mine()
+
+
+class InPyTorch:
+    axis, put = "dim", staticmethod(torch.tensor)
+
+    @property
+    def ops(self):
+        return ok.torch
+
+    @property
+    def mine(self):
+        return mine().torch
+
+    @staticmethod
+    def grad(f):
+        def gradient(values):
+            values = [x if x.requires_grad else x.detach().requires_grad_() for x in values]
+            return torch.autograd.grad(f(values), values, create_graph=True)
+
+        return gradient
+
+
+def rope(x, cos, sin, interleaved=False):
+    n = cos.shape[-1]
+    a, b = (x[..., : 2 * n : 2], x[..., 1 : 2 * n : 2]) if interleaved else (x[..., :n], x[..., n : 2 * n])
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), x[..., 2 * n :]], -1)
+
+
+def dropped(x):
+    return torch.tensor(ok.dropout(np.ones(x.shape), 0.25, seed=2**63 + 5)) * x
+
+
+def noisy(x):
+    kept = torch.tensor(mine().noise(np.ones(x.shape), axis=0, seed=7))
+    a, b = x.chunk(2)
+    return torch.cat([a, b * a]) * kept * x.sin()
+
+
+def weighted(x, scale):
+    losses = F.cross_entropy(x[:, 1:], torch.tensor(TARGET), ignore_index=-1, reduction="none")
+    return -(scale * scale * losses).sum() / 2
+
+
+def after_peak(x):
+    return torch.where(torch.arange(x.shape[1]) >= x.argmax(1, keepdim=True), x * x, x.sin())
+
+
+def with_zeros_between(array):
+    return np.abs(array) * (np.arange(array.shape[-1]) % 2)
+
+
+# Ours, PyTorch's, and the inputs.
+CASES = {
+    "rope": (lambda w, *xs: w.ops.rope(*xs), rope, [normal(3, 7), normal(3, 2), normal(2)]),
+    "rope of pairs, with one sine for all": (
+        lambda w, *xs: w.ops.rope(*xs, interleaved=True),
+        functools.partial(rope, interleaved=True),
+        [normal(2, 3, 6), normal(3, 3), normal(1)],
+    ),
+    "packed_glu": (
+        lambda w, x: w.ops.packed_glu(x, **{w.axis: 0}),
+        lambda x: F.silu(x[:2]) * x[2:],
+        [normal(4, 3)],
+    ),
+    "dropout": (lambda w, x: w.ops.dropout(x, 0.25, seed=2**63 + 5), dropped, [normal(3, 7)]),
+    "group_norm": (
+        lambda w, *xs: w.ops.group_norm(*xs, groups=2),
+        lambda x, *affine: F.group_norm(x, 2, *affine),
+        [normal(2, 6, 3), normal(6), normal(6, seed=1)],
+    ),
+    "several axes": (
+        lambda w, x: w.ops.softmax(x, **{w.axis: (0, 2)}),
+        lambda x: (x - x.logsumexp((0, 2), keepdim=True)).exp(),
+        [normal(2, 3, 4)],
+    ),
+    "random parts": (lambda w, x: w.mine.noisy(x, **{w.axis: 0}, seed=7), noisy, [normal(6, 3)]),
+    "infinite derivatives outside a slice": (
+        lambda w, x: w.mine.roots(x),
+        lambda x: torch.cat([x[:, 1::2].sqrt() * x.mean(1, keepdim=True), 5 * x[:, :1]], 1),
+        [with_zeros_between(normal(3, 5))],
+    ),
+    "a float for each row": (
+        lambda w, x, scale: w.mine.weighted(x, w.put(TARGET), scale),
+        weighted,
+        [normal(3, 4), normal(3)],
+    ),
+    "exact positions": (lambda w, x: w.mine.after_peak(x), after_peak, [normal(3, 5)]),
+    "a written backward on a part": (
+        lambda w, x: w.mine.cubed_half(x),
+        lambda x: x[:, :2] ** 3 * x[:, 2:],
+        [normal(3, 4)],
+    ),
+}
+QUICK = ("rope", "dropout")
+cases = pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
+
+
+def derivatives(way, f, arrays):
+    """The first three gradients of the sum of f cubed, each after contracting the last with noise."""
+
+    def scalar(depth, values):
+        if depth == 0:
+            result = f(*values)
+            return (result * result * result).sum()
+        grads = way.grad(functools.partial(scalar, depth - 1))(values)
+        return sum((grad * way.put(normal(*grad.shape, seed=depth))).sum() for grad in grads)
+
+    return [way.grad(functools.partial(scalar, depth))([*map(way.put, arrays)]) for depth in range(3)]
+
+
+def check(way, name):
+    ours, theirs, arrays = CASES[name]
+    found = derivatives(way, functools.partial(ours, way), arrays)
+    for grads, expected in zip(found, derivatives(InPyTorch(), theirs, arrays), strict=True):
+        for grad, peer in zip(grads, expected, strict=True):
+            assert_close(grad.detach().numpy() if isinstance(grad, torch.Tensor) else grad, peer, 1e-8)
+
+
+@cases
+def test_three_derivatives_on_the_tape(cpu, name):
+    check(OnTape(cpu), name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_three_derivatives_on_cuda(cuda, name):
+    check(OnTape(cuda), name)
+
+
+@cases
+def test_three_derivatives_through_the_bridge(name):
+    check(InPyTorch(), name)
