@@ -8,10 +8,7 @@ The LoRA rows take very long on a CPU without bfloat16 instructions.
 """
 
 import argparse
-import ctypes
-import gc
 import multiprocessing
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -24,6 +21,7 @@ import transformers
 import opkiln as ok
 import opkiln.torch as ot
 import report
+from peak_memory import peak_megabytes
 
 
 class Contender(NamedTuple):
@@ -80,22 +78,13 @@ def make_step(contender: Contender, options: argparse.Namespace) -> Callable[[],
     return step
 
 
-def megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
 def measure(contender: Contender, options: argparse.Namespace) -> Result:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(ok.get_num_threads())
     step = make_step(contender, options)
     losses, times = [step()], []  # this one compiles, and makes the optimiser's state
 
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    resting = megabytes("VmRSS")
-    losses.append(step())
-    extra = megabytes("VmHWM") - resting
+    extra = peak_megabytes(lambda: losses.append(step()))
 
     while len(times) < 5 and sum(times) < options.seconds:
         start = time.perf_counter()

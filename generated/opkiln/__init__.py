@@ -20,7 +20,6 @@ from opkiln_runtime import (
     set_num_threads,
 )
 
-from . import optim
 from ._autodiff import (
     concatenate,
     custom_gradient,
@@ -33,104 +32,6 @@ from ._autodiff import (
     value_and_grad,
     vjp,
 )
-from ._ops.abs import abs, abs_backward
-from ._ops.acos import acos, acos_backward
-from ._ops.acosh import acosh, acosh_backward
-from ._ops.add import add, add_backward
-from ._ops.add_rms_norm import add_rms_norm, add_rms_norm_backward
-from ._ops.asin import asin, asin_backward
-from ._ops.asinh import asinh, asinh_backward
-from ._ops.atan import atan, atan_backward
-from ._ops.atan2 import atan2, atan2_backward
-from ._ops.atanh import atanh, atanh_backward
-from ._ops.binary_cross_entropy_with_logits import (
-    binary_cross_entropy_with_logits,
-    binary_cross_entropy_with_logits_backward,
-)
-from ._ops.ceil import ceil, ceil_backward
-from ._ops.celu import celu, celu_backward
-from ._ops.clip import clip, clip_backward
-from ._ops.cos import cos, cos_backward
-from ._ops.cosh import cosh, cosh_backward
-from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
-from ._ops.digamma import digamma, digamma_backward
-from ._ops.div import div, div_backward
-from ._ops.dropout import dropout, dropout_backward
-from ._ops.elu import elu, elu_backward
-from ._ops.erf import erf, erf_backward
-from ._ops.erfc import erfc, erfc_backward
-from ._ops.exp import exp, exp_backward
-from ._ops.exp2 import exp2, exp2_backward
-from ._ops.expm1 import expm1, expm1_backward
-from ._ops.floor import floor, floor_backward
-from ._ops.floor_divide import floor_divide, floor_divide_backward
-from ._ops.geglu import geglu, geglu_backward
-from ._ops.gelu import gelu, gelu_backward
-from ._ops.group_norm import group_norm, group_norm_backward
-from ._ops.hardsigmoid import hardsigmoid, hardsigmoid_backward
-from ._ops.hardswish import hardswish, hardswish_backward
-from ._ops.huber_loss import huber_loss, huber_loss_backward
-from ._ops.kl_divergence import kl_divergence, kl_divergence_backward
-from ._ops.layer_norm import layer_norm, layer_norm_backward
-from ._ops.leaky_relu import leaky_relu, leaky_relu_backward
-from ._ops.lgamma import lgamma, lgamma_backward
-from ._ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_backward
-from ._ops.linear_log_probs import linear_log_probs, linear_log_probs_backward
-from ._ops.log import log, log_backward
-from ._ops.log1p import log1p, log1p_backward
-from ._ops.log2 import log2, log2_backward
-from ._ops.log10 import log10, log10_backward
-from ._ops.log_ndtr import log_ndtr, log_ndtr_backward
-from ._ops.log_sigmoid import log_sigmoid, log_sigmoid_backward
-from ._ops.log_softmax import log_softmax, log_softmax_backward
-from ._ops.log_softmax_backward_from_output import (
-    log_softmax_backward_from_output,
-    log_softmax_backward_from_output_backward,
-)
-from ._ops.logaddexp import logaddexp, logaddexp_backward
-from ._ops.logsumexp import logsumexp, logsumexp_backward
-from ._ops.max import max, max_backward
-from ._ops.maximum import maximum, maximum_backward
-from ._ops.mean import mean, mean_backward
-from ._ops.min import min, min_backward
-from ._ops.minimum import minimum, minimum_backward
-from ._ops.mish import mish, mish_backward
-from ._ops.mod import mod, mod_backward
-from ._ops.mse_loss import mse_loss, mse_loss_backward
-from ._ops.mul import mul, mul_backward
-from ._ops.ndtr import ndtr, ndtr_backward
-from ._ops.neg import neg, neg_backward
-from ._ops.packed_glu import packed_glu, packed_glu_backward
-from ._ops.pow import pow, pow_backward
-from ._ops.prelu import prelu, prelu_backward
-from ._ops.relu import relu, relu_backward
-from ._ops.relu6 import relu6, relu6_backward
-from ._ops.rms_norm import rms_norm, rms_norm_backward
-from ._ops.rope import rope, rope_backward
-from ._ops.round import round, round_backward
-from ._ops.rsqrt import rsqrt, rsqrt_backward
-from ._ops.selu import selu, selu_backward
-from ._ops.sigmoid import sigmoid, sigmoid_backward
-from ._ops.sign import sign, sign_backward
-from ._ops.silu import silu, silu_backward
-from ._ops.sin import sin, sin_backward
-from ._ops.sinh import sinh, sinh_backward
-from ._ops.softmax import softmax, softmax_backward
-from ._ops.softmax_backward_from_output import (
-    softmax_backward_from_output,
-    softmax_backward_from_output_backward,
-)
-from ._ops.softplus import softplus, softplus_backward
-from ._ops.softsign import softsign, softsign_backward
-from ._ops.sqrt import sqrt, sqrt_backward
-from ._ops.stop_gradient import stop_gradient, stop_gradient_backward
-from ._ops.sub import sub, sub_backward
-from ._ops.sum import sum, sum_backward
-from ._ops.swiglu import swiglu, swiglu_backward
-from ._ops.tan import tan, tan_backward
-from ._ops.tanh import tanh, tanh_backward
-from ._ops.where import where, where_backward
-from ._ops.xlogy import xlogy, xlogy_backward
 from ._tensor import Tensor
 
 __all__ = [
@@ -333,12 +234,117 @@ __all__ = [
     "xlogy_backward",
 ]
 
-# PyTorch is optional and slow to import, so the submodule that needs it loads when it is first used.
+# To keep this import quick, each op and each submodule loads when it is first used.
 if _typing.TYPE_CHECKING:
+    from . import optim
     from . import torch as torch
+    from ._ops.abs import abs, abs_backward
+    from ._ops.acos import acos, acos_backward
+    from ._ops.acosh import acosh, acosh_backward
+    from ._ops.add import add, add_backward
+    from ._ops.add_rms_norm import add_rms_norm, add_rms_norm_backward
+    from ._ops.asin import asin, asin_backward
+    from ._ops.asinh import asinh, asinh_backward
+    from ._ops.atan import atan, atan_backward
+    from ._ops.atan2 import atan2, atan2_backward
+    from ._ops.atanh import atanh, atanh_backward
+    from ._ops.binary_cross_entropy_with_logits import (
+        binary_cross_entropy_with_logits,
+        binary_cross_entropy_with_logits_backward,
+    )
+    from ._ops.ceil import ceil, ceil_backward
+    from ._ops.celu import celu, celu_backward
+    from ._ops.clip import clip, clip_backward
+    from ._ops.cos import cos, cos_backward
+    from ._ops.cosh import cosh, cosh_backward
+    from ._ops.cross_entropy import cross_entropy, cross_entropy_backward
+    from ._ops.digamma import digamma, digamma_backward
+    from ._ops.div import div, div_backward
+    from ._ops.dropout import dropout, dropout_backward
+    from ._ops.elu import elu, elu_backward
+    from ._ops.erf import erf, erf_backward
+    from ._ops.erfc import erfc, erfc_backward
+    from ._ops.exp import exp, exp_backward
+    from ._ops.exp2 import exp2, exp2_backward
+    from ._ops.expm1 import expm1, expm1_backward
+    from ._ops.floor import floor, floor_backward
+    from ._ops.floor_divide import floor_divide, floor_divide_backward
+    from ._ops.geglu import geglu, geglu_backward
+    from ._ops.gelu import gelu, gelu_backward
+    from ._ops.group_norm import group_norm, group_norm_backward
+    from ._ops.hardsigmoid import hardsigmoid, hardsigmoid_backward
+    from ._ops.hardswish import hardswish, hardswish_backward
+    from ._ops.huber_loss import huber_loss, huber_loss_backward
+    from ._ops.kl_divergence import kl_divergence, kl_divergence_backward
+    from ._ops.layer_norm import layer_norm, layer_norm_backward
+    from ._ops.leaky_relu import leaky_relu, leaky_relu_backward
+    from ._ops.lgamma import lgamma, lgamma_backward
+    from ._ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_backward
+    from ._ops.linear_log_probs import linear_log_probs, linear_log_probs_backward
+    from ._ops.log import log, log_backward
+    from ._ops.log1p import log1p, log1p_backward
+    from ._ops.log2 import log2, log2_backward
+    from ._ops.log10 import log10, log10_backward
+    from ._ops.log_ndtr import log_ndtr, log_ndtr_backward
+    from ._ops.log_sigmoid import log_sigmoid, log_sigmoid_backward
+    from ._ops.log_softmax import log_softmax, log_softmax_backward
+    from ._ops.log_softmax_backward_from_output import (
+        log_softmax_backward_from_output,
+        log_softmax_backward_from_output_backward,
+    )
+    from ._ops.logaddexp import logaddexp, logaddexp_backward
+    from ._ops.logsumexp import logsumexp, logsumexp_backward
+    from ._ops.max import max, max_backward
+    from ._ops.maximum import maximum, maximum_backward
+    from ._ops.mean import mean, mean_backward
+    from ._ops.min import min, min_backward
+    from ._ops.minimum import minimum, minimum_backward
+    from ._ops.mish import mish, mish_backward
+    from ._ops.mod import mod, mod_backward
+    from ._ops.mse_loss import mse_loss, mse_loss_backward
+    from ._ops.mul import mul, mul_backward
+    from ._ops.ndtr import ndtr, ndtr_backward
+    from ._ops.neg import neg, neg_backward
+    from ._ops.packed_glu import packed_glu, packed_glu_backward
+    from ._ops.pow import pow, pow_backward
+    from ._ops.prelu import prelu, prelu_backward
+    from ._ops.relu import relu, relu_backward
+    from ._ops.relu6 import relu6, relu6_backward
+    from ._ops.rms_norm import rms_norm, rms_norm_backward
+    from ._ops.rope import rope, rope_backward
+    from ._ops.round import round, round_backward
+    from ._ops.rsqrt import rsqrt, rsqrt_backward
+    from ._ops.selu import selu, selu_backward
+    from ._ops.sigmoid import sigmoid, sigmoid_backward
+    from ._ops.sign import sign, sign_backward
+    from ._ops.silu import silu, silu_backward
+    from ._ops.sin import sin, sin_backward
+    from ._ops.sinh import sinh, sinh_backward
+    from ._ops.softmax import softmax, softmax_backward
+    from ._ops.softmax_backward_from_output import (
+        softmax_backward_from_output,
+        softmax_backward_from_output_backward,
+    )
+    from ._ops.softplus import softplus, softplus_backward
+    from ._ops.softsign import softsign, softsign_backward
+    from ._ops.sqrt import sqrt, sqrt_backward
+    from ._ops.stop_gradient import stop_gradient, stop_gradient_backward
+    from ._ops.sub import sub, sub_backward
+    from ._ops.sum import sum, sum_backward
+    from ._ops.swiglu import swiglu, swiglu_backward
+    from ._ops.tan import tan, tan_backward
+    from ._ops.tanh import tanh, tanh_backward
+    from ._ops.where import where, where_backward
+    from ._ops.xlogy import xlogy, xlogy_backward
 else:
 
     def __getattr__(name):
-        if name == "torch":
-            return _importlib.import_module(".torch", __name__)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name in ("optim", "torch"):
+            return _importlib.import_module(f".{name}", __name__)
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = _importlib.import_module(f"._ops.{name.removesuffix('_backward')}", __name__)
+        return globals().setdefault(name, getattr(module, name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -15,7 +15,6 @@ from .autograd.traced import any_tensor, wrap
 from .backends.cpu import cpu_info, get_num_threads, release_memory, set_num_threads
 from .dispatch.anomaly import detect_anomaly
 from .dispatch.arrays import like
-from .linear.launchers import LinearLaunchers
 from .optim import scalars
 from .optim.optimizer import Optimizer
 from .optim.rule import Rule
@@ -71,7 +70,6 @@ __all__ = [
     "Kernels",
     "Kind",
     "Launchers",
-    "LinearLaunchers",
     "Measures",
     "Op",
     "OpSpec",

@@ -124,7 +124,7 @@ def test_a_changed_source_flag_or_header_is_compiled_anew(folder, tmp_path, monk
     paths.add(compiler.library("op", source, ["-O1"]))
     source.write_text("int two;")
     paths.add(compiler.library("op", source, []))
-    monkeypatch.setattr(cache, "headers_fingerprint", lambda target: "of another version")
+    monkeypatch.setattr("opkiln_runtime.backends.headers.digest", lambda target: "of another version")
     paths.add(compiler.library("op", source, []))
     assert len(paths) == 4
 

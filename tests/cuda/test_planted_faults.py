@@ -5,6 +5,7 @@ from cuda_checks import normal
 
 import opkiln as ok
 from cuda_on_host import Fault
+from opkiln_runtime.backends import headers
 from opkiln_runtime.backends.cuda import plans
 from opkiln_runtime.cache import store as cache
 
@@ -16,11 +17,11 @@ def plant(stand_in, monkeypatch, forget_plans):
         plans._function.cache_clear()
 
     def plant(header, right, wrong):
-        headers = dict(cache.headers("cuda"))
-        assert right.encode() in headers[header]
-        headers[header] = headers[header].replace(right.encode(), wrong.encode(), 1)
-        monkeypatch.setattr(cache, "headers", lambda _: headers)
-        monkeypatch.setattr(cache, "headers_fingerprint", lambda _: cache.fingerprint(*headers.values()))
+        texts = dict(headers.read("cuda"))
+        assert right.encode() in texts[header]
+        texts[header] = texts[header].replace(right.encode(), wrong.encode(), 1)
+        monkeypatch.setattr(headers, "read", lambda _: texts)
+        monkeypatch.setattr(headers, "digest", lambda _: cache.fingerprint(*texts.values()))
         forget()
 
     yield plant

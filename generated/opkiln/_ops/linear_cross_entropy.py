@@ -3,6 +3,7 @@
 # schema_sha256=d2d4d67b0853734c2916582677ca3a8d59c2869e0688bd85f5d02053d8cc7d81
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
+import opkiln_runtime.linear as _linear
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
@@ -183,7 +184,7 @@ _OP = _rt.OpSpec(
 _GRADS = [_rt.Read("grad", _rt.Kind.GRAD, per_row=True)]
 _GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 2)]
 _COUNT = [_rt.Read("count", _rt.Kind.COUNT, per_row=True, optional=True)]
-_KERNELS = _rt.LinearLaunchers(
+_KERNELS = _linear.LinearLaunchers(
     _rt.Launchers(
         forward=_rt.Kernel(
             _OP,

@@ -3,6 +3,7 @@
 # schema_sha256=cb085b8a101ca04ce9ced165f142fc6adca7f885565ca8dd2ad0d67ad587a278
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
+import opkiln_runtime.linear as _linear
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
@@ -102,7 +103,7 @@ _GRADS = [
     _rt.Read("grad[1]", _rt.Kind.GRAD, per_row=True, optional=True, result=1),
 ]
 _GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
-_KERNELS = _rt.LinearLaunchers(
+_KERNELS = _linear.LinearLaunchers(
     _rt.Launchers(
         forward=_rt.Kernel(
             _OP,

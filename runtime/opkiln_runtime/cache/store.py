@@ -12,12 +12,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from pathlib import Path
 
 from .folder import folder, note_stored
 
-INCLUDE = Path(__file__).parents[1] / "backends" / "include"
 _QUIET_SECONDS = 2.0  # how long a compile runs before a terminal gets a notice
 
 _lock = threading.Lock()
@@ -34,25 +32,6 @@ def fingerprint(*parts: str | bytes) -> str:
         data = part.encode(errors="surrogateescape") if isinstance(part, str) else part
         digest.update(b"%d:%b" % (len(data), data))
     return digest.hexdigest()[:24]
-
-
-@cache
-def headers(target: str) -> dict[str, bytes]:
-    """The headers that a target's kernels may include, by the names under which they do."""
-    other = "cuda" if target == "cpu" else "cpu"
-    found = {}
-    for parent, folders, files in os.walk(INCLUDE):
-        folders[:] = [name for name in folders if name != other]
-        prefix = parent[len(str(INCLUDE)) + 1 :]
-        for name in files:
-            with open(f"{parent}/{name}", "rb") as file:  # noqa: PTH123 - pathlib is slow for a first call
-                found[f"{prefix}/{name}".lstrip("/")] = file.read()
-    return dict(sorted(found.items()))
-
-
-@cache
-def headers_fingerprint(target: str) -> str:
-    return fingerprint(*headers(target), *headers(target).values())
 
 
 def fetch(

@@ -29,6 +29,8 @@ def require_generator(package: str, version: int) -> None:
         for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
             del sys.modules[name]
             names.pop(name.removeprefix(f"{package}."), None)
+        for name in names.get("__all__", ()):
+            names.pop(name, None)
     _package_hashes[package] = current
 
 

@@ -3,8 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -46,7 +45,7 @@ def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None 
             return _note_views(wrap(cls, result), args) if any_tensor(*args) else result
         # The backward may read any argument or result, so all are guarded.
         saved = [*arrays, *_parts(result)]
-        adapter = _Backward(cls, name, backward, len(args), on_tensors is not None)
+        adapter = _Backward(cls, name, backward, len(args), on_tensors is not None, [])
         tensors = record(cls, name, keys, result, saved, adapter)
         for tensor in _parts(tensors):
             tensor.requires_grad = dtypes.is_float(tensor.dtype)
@@ -88,8 +87,7 @@ def _as_results(name: str, result: Any, args: Sequence[Any]) -> Any:
     return arrays if isinstance(result, tuple) else arrays[0]
 
 
-@dataclass
-class _Backward:
+class _Backward(NamedTuple):
     """The user's backward, in the form that a tape calls."""
 
     cls: type[Traced]
@@ -97,7 +95,7 @@ class _Backward:
     function: Function
     arguments: int
     takes_tensors: bool
-    result_keys: list[object] = field(default_factory=list)
+    result_keys: list[object]
 
     def __call__(self, grad: Any, wanted: Sequence[bool], *saved: Any) -> list[Any]:
         inputs, results = saved[: self.arguments], [*map(data_of, saved[self.arguments :])]

@@ -22,6 +22,7 @@ def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, s
     imports = [
         *(["import opkiln as _opkiln"] if any("_opkiln" in f.body[0] for f in functions) else []),
         "import opkiln_runtime as _rt",
+        *(["import opkiln_runtime.linear as _linear"] if analysis.linear else []),
         f"from {'opkiln._tensor' if builtin else 'opkiln'} import {words.imported('Tensor')}",
         f"from opkiln_runtime import {words.imported('ArrayT')}",
     ]
@@ -170,7 +171,7 @@ def _launchers(analysis: Analysis) -> tuple[list[Function], str]:
         if linear := analysis.linear:
             inputs = [*map(tables.describe_input, linear.op.inputs)]
             launchers = call(
-                "_rt.LinearLaunchers", launchers, inputs=inputs, products=[*map(str, linear.products)]
+                "_linear.LinearLaunchers", launchers, inputs=inputs, products=[*map(str, linear.products)]
             )
         by_choice[_key(variant)] = launchers
         functions += writer.functions

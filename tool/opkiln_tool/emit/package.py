@@ -13,8 +13,13 @@ _OPERATORS |= {"%": "mod", "//": "floordiv"}
 
 def emit(schema: Schema, analyses: Sequence[Analysis], header: list[str], builtin: bool) -> dict[str, str]:
     values = {"header": header, "schema": schema, "builtin": builtin}
+    exported = [
+        *schema.ops,
+        *(f"{name}_backward" for name in schema.ops),
+        *(["optim"] if schema.optimizers else []),
+    ]
     files = {
-        "__init__.py": render("package.py", w=Words(schema.ops), **values),
+        "__init__.py": render("package.py", w=Words(schema.ops), exported=exported, **values),
         "_ops/__init__.py": render("header.py", **values),
         "py.typed": render("header.py", **values),
     }

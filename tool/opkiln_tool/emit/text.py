@@ -29,10 +29,15 @@ def _templates() -> "jinja2.Environment":
         auto_reload=False,
     )
     environment.globals.update(
-        listing=listing, pack=pack, docstring=docstring, generator_version=GENERATOR_VERSION
+        from_import=from_import, pack=pack, docstring=docstring, generator_version=GENERATOR_VERSION
     )
     environment.filters.update(
-        literal=literal, ascii=ascii_line, commas=", ".join, lines=lines, import_order=_import_order
+        literal=literal,
+        ascii=ascii_line,
+        commas=", ".join,
+        lines=lines,
+        import_order=_import_order,
+        exports=_exports,
     )
     return environment
 
@@ -40,6 +45,10 @@ def _templates() -> "jinja2.Environment":
 def _import_order(names: Iterable[str]) -> list[str]:
     """As linters sort imports: log2 comes before log10."""
     return sorted(names, key=lambda name: re.sub(r"[1-9][0-9]*", lambda n: f"1{n[0].zfill(64)}", name))
+
+
+def _exports(names: Iterable[str]) -> str:
+    return ", ".join(map(literal, sorted(names)))
 
 
 def render(template: str, **values: Any) -> str:
@@ -92,13 +101,10 @@ def call(function: str, *positional: object, **keywords: object) -> str:
     return f"{function}({', '.join([*map(source, positional), *named])})"
 
 
-def listing(indent: int, head: str, items: Iterable[str], tail: str = ")") -> str:
-    """`head`, the items and `tail` on one line if they fit, and otherwise an item to a line."""
-    words, margin = list(items), " " * indent
-    line = f"{margin}{head}{', '.join(words)}{tail}"
-    if len(line) <= WIDTH:
-        return line
-    return "\n".join([margin + head, *(f"{margin}    {word}," for word in words), margin + tail])
+def from_import(module: str, names: Iterable[str], indent: int = 0) -> str:
+    """An import, which has brackets only if it needs wrapping."""
+    head, items = f"from {module} import ", ", ".join(names)
+    return head + items if indent + len(head + items) <= WIDTH else f"{head}({items})"
 
 
 def docstring(indent: int, *paragraphs: str | list[str]) -> str:

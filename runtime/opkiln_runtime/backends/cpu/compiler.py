@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...cache import store as kernel_cache
 from ...cache.store import CompileError
+from .. import headers
 from .processor import instruction_set
 
 # No headers and no libraries: that keeps compiling short, and a bare compiler is enough.
@@ -90,7 +91,7 @@ def library(
     compiler = find()
     texts = [path.read_bytes() for path in includes]
     code = source.read_bytes() if text is None else text
-    key = [code, *texts, kernel_cache.headers_fingerprint("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]
+    key = [code, *texts, headers.digest("cpu"), *flags, *_FLAGS, *_GCC_FLAGS, sys.platform]
     build = partial(_build, source, code, flags)
     return kernel_cache.fetch(name, key, compiler and compiler.identity, ".so", build)
 
@@ -125,7 +126,7 @@ def _build(source: Path, text: bytes, flags: Sequence[str]) -> bytes:
     with scratch as folder:
         copy, output = Path(folder, "source.cpp"), Path(folder, "library.so")
         copy.write_bytes(text)  # the file may have changed since the cache key was taken
-        paths = [f"-I{source.parent}", f"-I{kernel_cache.INCLUDE}", str(copy), "-o", str(output)]
+        paths = [f"-I{source.parent}", f"-I{headers.INCLUDE}", str(copy), "-o", str(output)]
         arguments = [*_FLAGS, *flags, *paths]
         _call([*require().command, *arguments], f"compile {source}")
         return output.read_bytes()

@@ -9,6 +9,7 @@ from typing import Any
 from ...cache import store as kernel_cache
 from ...cache.store import CompileError
 from ...spec.kernel import Source
+from .. import headers
 from .structs import Variant
 
 OLDEST_ARCH = 75
@@ -100,7 +101,7 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
 
 def cubin(name: str, source: Path, defines: Mapping[str, object], arch: int, text: bytes = b"") -> Path:
     text = text or source.read_bytes()
-    key: list[str | bytes] = [text, kernel_cache.headers_fingerprint("cuda"), *_flags(defines, arch)]
+    key: list[str | bytes] = [text, headers.digest("cuda"), *_flags(defines, arch)]
     compiler = version() and f"NVRTC {version()}"
 
     def build() -> bytes:
@@ -123,9 +124,9 @@ def _flags(defines: Mapping[str, object], arch: int) -> list[str]:
 def _build(source: Path, text: bytes, flags: list[str]) -> bytes:
     from cuda.bindings import nvrtc
 
-    headers = kernel_cache.headers("cuda")
-    names = [name.encode() for name in headers]
-    _, program = nvrtc.nvrtcCreateProgram(text, source.name.encode(), len(names), [*headers.values()], names)
+    texts = headers.read("cuda")
+    names = [name.encode() for name in texts]
+    _, program = nvrtc.nvrtcCreateProgram(text, source.name.encode(), len(names), [*texts.values()], names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         if status:
