@@ -90,8 +90,8 @@ def in_parallel(work: Sequence[Callable[[], Path]]) -> Iterator[Path]:
 def cpu_variants(calls: Iterable[Call]) -> list[tuple[Source, Any]]:
     vector_bytes = instruction_set().vector_bytes
     jobs = (call.job() for call in calls)
-    steps = (tile(job, loop, vector_bytes) for job in jobs for loop in job.loops)
-    return list(dict.fromkeys((step.source, step.variant) for step in steps if step))
+    steps = (step for job in jobs for loop in job.loops for step in tile(job, loop, vector_bytes))
+    return list(dict.fromkeys((step.source, step.variant) for step in steps))
 
 
 def cuda_variants(calls: Iterable[Call]) -> list[tuple[Source, geometry.Variant]]:

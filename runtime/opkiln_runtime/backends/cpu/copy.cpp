@@ -3,6 +3,8 @@
 
 #include "cpu/tile.h"
 
+#define INLINE inline __attribute__((always_inline))
+
 namespace {
 
 using i64 = long long;
@@ -10,84 +12,152 @@ using ok::Layout;
 
 constexpr i64 AHEAD = 16;  // processors do not foresee a stride that leaves the page
 
-// A square of 16-byte lines, transposed by interleaving its two halves again and again.
-template <class T>
-inline __attribute__((always_inline)) void transpose(char* to, i64 to_step, const char* from, i64 from_step) {
-  typedef T Line __attribute__((vector_size(16)));
-  constexpr int side = 16 / sizeof(T);
+// In bytes: a register, and the longest piece of one within which any interleaving is one instruction.
+#if defined(__AVX512BW__)
+constexpr int REGISTER = 64, LONGEST_PIECE = 64;
+#elif defined(__AVX2__)
+constexpr int REGISTER = 32, LONGEST_PIECE = 16;
+#else
+constexpr int REGISTER = 16, LONGEST_PIECE = 16;
+#endif
+
+template <class T, int bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(bytes)));
+};
+
+template <int size>
+struct __attribute__((may_alias)) Span {
+  char bytes[size];
+};
+
+// A register's pieces lie `step` apart in memory. Without assembly, g++ moves them through the stack.
+template <int piece, int number = 0, class Line>
+INLINE void gather(Line& line, const char* from, i64 step) {
+  const auto& span = *(const Span<piece>*)(from + number * step);
+  if constexpr (sizeof line == piece) {
+    __builtin_memcpy(&line, &span, piece);
+  } else if constexpr (number == 0) {
+    if constexpr (sizeof line == 32) asm("vbroadcasti128 %1, %0" : "=x"(line) : "m"(span));
+    if constexpr (sizeof line == 64) asm("vbroadcasti32x%c2 %1, %0" : "=v"(line) : "m"(span), "n"(piece / 4));
+  } else if constexpr (sizeof line == 32) {
+    asm("vinserti128 $1, %1, %0, %0" : "+x"(line) : "m"(span));
+  } else {
+    asm("vinserti32x%c2 %3, %1, %0, %0" : "+v"(line) : "m"(span), "n"(piece / 4), "n"(number));
+  }
+  if constexpr (piece * (number + 1) < sizeof line) gather<piece, number + 1>(line, from, step);
+}
+
+template <int piece, int number = 0, class Line>
+INLINE void scatter(Line line, char* to, i64 step) {
+  auto& span = *(Span<piece>*)(to + number * step);
+  if constexpr (sizeof line == piece) {
+    __builtin_memcpy(&span, &line, piece);
+  } else if constexpr (sizeof line == 32) {
+    asm("vextracti128 %2, %1, %0" : "=m"(span) : "x"(line), "n"(number));
+  } else {
+    asm("vextracti32x%c3 %2, %1, %0" : "=m"(span) : "v"(line), "n"(number), "n"(piece / 4));
+  }
+  if constexpr (piece * (number + 1) < sizeof line) scatter<piece, number + 1>(line, to, step);
+}
+
+// Within each piece of `side` elements, alternates those of one half of `a` and of `b`.
+template <int side, int half, class Line, int... lanes>
+INLINE Line interleave(Line a, Line b) {
+  constexpr int count = sizeof a / sizeof a[0], lane = sizeof...(lanes);
+  if constexpr (lane < count) {
+    constexpr int source = lane / side * side + half * side / 2 + lane % side / 2 + lane % 2 * count;
+    return interleave<side, half, Line, lanes..., source>(a, b);
+  } else {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, lanes...);
+#else
+    return __builtin_shuffle(a, b, Line{lanes...});
+#endif
+  }
+}
+
+// Transposes as many squares as a register of `bytes` has pieces, by interleaving each one's two halves again
+// and again. The squares lie side by side at `near`, and one after another at `far`.
+template <class T, bool gathers, int piece, int bytes>
+INLINE void transpose(char* far, i64 far_step, char* near, i64 near_step) {
+  using Line = typename VectorOf<T, bytes>::Type;
+  constexpr int side = piece / sizeof(T);
   Line lines[side], mixed[side];
-#pragma GCC unroll 8
-  for (int i = 0; i < side; i++) __builtin_memcpy(&lines[i], from + i * from_step, 16);
-#pragma GCC unroll 3
+#pragma GCC unroll 16
+  for (int i = 0; i < side; i++) {
+    if constexpr (gathers) gather<piece>(lines[i], far + i * far_step, side * far_step);
+    if constexpr (!gathers) __builtin_memcpy(&lines[i], near + i * near_step, bytes);
+  }
+#pragma GCC unroll 4
   for (int round = 1; round < side; round *= 2) {
 #pragma GCC unroll 8
-    for (int i = 0; i < side; i++) {
-      const Line a = lines[i / 2], b = lines[i / 2 + side / 2];
-#ifdef __clang__
-#define SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(...) __builtin_shuffle(a, b, Line{__VA_ARGS__})
-#endif
-      if constexpr (side == 2) mixed[i] = i % 2 ? SHUFFLE(1, 3) : SHUFFLE(0, 2);
-      if constexpr (side == 4) mixed[i] = i % 2 ? SHUFFLE(2, 6, 3, 7) : SHUFFLE(0, 4, 1, 5);
-      if constexpr (side == 8) {
-        mixed[i] = i % 2 ? SHUFFLE(4, 12, 5, 13, 6, 14, 7, 15) : SHUFFLE(0, 8, 1, 9, 2, 10, 3, 11);
-      }
+    for (int i = 0; i < side / 2; i++) {
+      mixed[2 * i] = interleave<side, 0>(lines[i], lines[i + side / 2]);
+      mixed[2 * i + 1] = interleave<side, 1>(lines[i], lines[i + side / 2]);
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < side; i++) lines[i] = mixed[i];
   }
-#pragma GCC unroll 8
-  for (int i = 0; i < side; i++) __builtin_memcpy(to + i * to_step, &lines[i], 16);
+#pragma GCC unroll 16
+  for (int i = 0; i < side; i++) {
+    if constexpr (gathers) __builtin_memcpy(near + i * near_step, &lines[i], bytes);
+    if constexpr (!gathers) scatter<piece>(lines[i], far + i * far_step, side * far_step);
+  }
 }
 
 template <class T>
-__attribute__((noinline)) void one_by_one(Layout to, Layout from, i64 line, i64 lines, i64 item, i64 items) {
-  for (; line < lines; line++) {
-    for (i64 i = item; i < items; i++) {
+__attribute__((noinline)) void one_by_one(const Layout to, const Layout from, i64 lines, i64 items) {
+  for (i64 line = 0; line < lines; line++) {
+    for (i64 i = 0; i < items; i++) {
       __builtin_memcpy(to.data + line * to.line + i * to.item, from.data + line * from.line + i * from.item,
                        sizeof(T));
     }
   }
 }
 
-// Whole squares. `strided` is the side that is not contiguous along a line, and so is not in the cache.
-template <class T, bool gathers>
+INLINE Layout moved(const Layout& layout, i64 lines, i64 items) {
+  return {layout.data + lines * layout.line + items * layout.item, layout.line, layout.item};
+}
+
+// The largest squares that fit, and then smaller ones for the rest. `strided` is the side that is not
+// contiguous along a line, and so is not in the cache. A square has at most 16 lines, to stay in registers.
+template <class T, bool gathers, int piece = LONGEST_PIECE / (sizeof(T) == 2 && LONGEST_PIECE == 64 ? 2 : 1),
+          int bytes = REGISTER>
 __attribute__((noinline)) void squares(const Layout strided, const Layout dense, i64 lines, i64 items) {
-  constexpr i64 size = sizeof(T), side = 16 / size;
-  const auto square = [&](char* far, char* near) __attribute__((always_inline)) {
-    gathers ? transpose<T>(near, dense.line, far, strided.item) : transpose<T>(far, strided.item, near, dense.line);
-  };
-  if (strided.item == lines * size && lines < items) {  // short rows with no gaps: the longer loop goes inside
-    for (i64 line = 0; line < lines; line += side) {
-      char *far = strided.data + line * size, *near = dense.data + line * dense.line;
-      for (const char* end = near + items * size; near < end; near += 16, far += side * strided.item) square(far, near);
-    }
-    return;
-  }
-  for (i64 item = 0; item < items; item += side) {
+  constexpr i64 size = sizeof(T), side = piece / size, group = bytes / size;
+  const i64 whole_lines = lines / side * side, whole_items = whole_lines ? items / group * group : 0;
+  const bool has_gaps = strided.item != lines * size;
+  for (i64 item = 0; item < whole_items; item += group) {
     char *far = strided.data + item * strided.item, *near = dense.data + item * size;
-    for (i64 ahead = AHEAD; strided.item != lines * size && ahead < AHEAD + side; ahead++) {
+    for (i64 ahead = AHEAD; has_gaps && ahead < AHEAD + group; ahead++) {
       for (i64 byte = 0; byte < lines * size; byte += 64) __builtin_prefetch(far + ahead * strided.item + byte);
     }
-    for (const char* end = far + lines * size; far < end; far += 16, near += side * dense.line) square(far, near);
+    for (const char* end = far + whole_lines * size; far < end; far += piece, near += side * dense.line) {
+      transpose<T, gathers, piece, bytes>(far, strided.item, near, dense.line);
+    }
   }
+  const auto rest = [&](i64 line, i64 item, i64 lines_left, i64 items_left) __attribute__((always_inline)) {
+    if (!lines_left || !items_left) return;
+    const Layout far = moved(strided, line, item), near = moved(dense, line, item);
+    if constexpr (bytes > 16) {
+      squares<T, gathers, (piece > 16 ? piece / 2 : 16), (piece > 16 ? bytes : 16)>(far, near, lines_left, items_left);
+    } else {
+      one_by_one<T>(gathers ? near : far, gathers ? far : near, lines_left, items_left);
+    }
+  };
+  rest(whole_lines, 0, lines - whole_lines, whole_items);
+  rest(0, whole_items, lines, items - whole_items);
 }
 
 template <class T>
-void block(Layout to, Layout from, i64 lines, i64 items) {
-  constexpr i64 size = sizeof(T), side = 16 / size;
-  i64 whole_lines = 0, whole_items = 0;
+void block(const Layout& to, const Layout& from, i64 lines, i64 items) {
+  constexpr i64 size = sizeof(T);
   if constexpr (size > 1) {
-    const bool gathers = from.line == size && to.item == size, scatters = to.line == size && from.item == size;
-    if (gathers || scatters) {
-      whole_lines = lines / side * side, whole_items = items / side * side;
-      gathers ? squares<T, true>(from, to, whole_lines, whole_items)
-              : squares<T, false>(to, from, whole_lines, whole_items);
-    }
+    if (from.line == size && to.item == size) return squares<T, true>(from, to, lines, items);
+    if (to.line == size && from.item == size) return squares<T, false>(to, from, lines, items);
   }
-  if (whole_items < items) one_by_one<T>(to, from, 0, whole_lines, whole_items, items);
-  if (whole_lines < lines) one_by_one<T>(to, from, whole_lines, lines, 0, items);
+  one_by_one<T>(to, from, lines, items);
 }
 
 }  // namespace

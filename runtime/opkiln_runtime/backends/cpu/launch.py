@@ -44,7 +44,7 @@ class _Packed:
 
 def _pack(job: Job) -> bytes:
     """The job as `jobs::Job` in launcher/jobs.h has it."""
-    steps = [step for loop in job.loops if (step := tile(job, loop, instruction_set().vector_bytes))]
+    steps = [step for loop in job.loops for step in tile(job, loop, instruction_set().vector_bytes)]
     offsets = list(accumulate((round_up(layout.bytes, 64) for layout in job.temporaries), initial=0))
     head = structs.Job(
         reads=len(job.defaults),
@@ -92,6 +92,8 @@ def library(source: Source, variant: Variant) -> Path:
         f"-DOK_ENTRY_{source.entry.name}",
         f"-DOK_READS={source.reads}",
         f"-DOK_PASSES={source.entry.passes}",
+        f"-DOK_TERMS={source.entry.terms}",
+        f"-DOK_KEEPS={source.entry.keeps}",
         f"-DOK_PARAMS={source.params}",
         f"-DOK_COST={source.entry.cost}",
         f"-DOK_UPDATE={source.is_update:d}",

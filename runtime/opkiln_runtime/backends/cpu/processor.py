@@ -20,8 +20,10 @@ class InstructionSet(NamedTuple):
 
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
+_AVX512 = (*_AVX2, "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL")
 INSTRUCTION_SETS = (
-    InstructionSet("avx512", "x86_64", 64, (*_AVX2, "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL")),
+    InstructionSet("avx512bf16", "x86_64", 64, (*_AVX512, "AVX512BF16")),
+    InstructionSet("avx512", "x86_64", 64, _AVX512),
     InstructionSet("avx2", "x86_64", 32, _AVX2),
     InstructionSet("sse2", "x86_64", 16, ()),
     InstructionSet("neon", "aarch64", 16, ()),

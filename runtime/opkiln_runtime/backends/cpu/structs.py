@@ -31,6 +31,7 @@ class Step(NamedTuple):
     tile_width: int
     across: bool
     stream: bool
+    only_pass: int = -1
     kernel: int = 0
     copy: int = 0
 

@@ -5,10 +5,14 @@ copies any other operand, a tile at a time, through scratch memory.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ...jobs.job import FOLD, Job, Loop, View
-from ...spec.buffers import dense_strides
+from ...jobs.sweeps import Spacing
+from ...spec.buffers import Layout, dense_strides
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
 from . import structs
@@ -16,7 +20,9 @@ from . import structs
 _TILE = 8192  # elements; a tile of each operand fits the first-level cache
 # Along a short row, each reduction ends in a slow sum over the lanes. So up to this width for each
 # reduction, each lane takes a row of its own.
-_SHORT_ROW = 24
+_SHORT_ROW = 32
+_SEGMENT = 16384  # as in include/cpu/operands.h
+_FEW_ROWS = 8  # up to this many, threads share each long row
 _MOST_ADDED = 64  # rows whose weight gradients are added up one by one
 _STAGE_BYTES = 1 << 21
 _STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
@@ -67,8 +73,8 @@ def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
-def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
-    """The step that runs a loop, or None if it is empty. Sums add their second stage to the job."""
+def tile(job: Job, loop: Loop, vector_bytes: int) -> list[Step]:
+    """The steps that run a loop, which are none if it is empty. Sums add their second stage to the job."""
     loop = _with_best_rows(loop)
     lanes = vector_bytes // loop.real.itemsize
     rows, width = loop.shape[-2:]
@@ -80,40 +86,21 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
         for place, view in enumerate(loop.views)
     ]
     if loop.is_empty:
-        return None
+        return []
     grid[-1] = grid[-1] or 1  # an empty row still has its per-row results
 
-    length, lines = size if across else size[::-1]
-    scratch = loop.source.entry.keeps * vector_bytes * loop.runs * (lines if across else -(-length // lanes))
-    packed: list[structs.Operand] = []
-    streamed: list[int] = []
-    run_shape = loop.shape[: loop.run_axes]
-    run_steps: list[int] = []  # as the kernel sees them
-    for place, operand in enumerate(operands):
-        if operand is None:
-            packed.append(structs.Operand())
-            run_steps += [0] * loop.run_axes
-            continue
-        view, mode, line, item, _ = operand
-        item_size, stage, pitch = 0 if view.is_numbering else view.dtype.itemsize, -1, 0
-        if mode == "VECTOR" and item_size and item not in (0, item_size):
-            # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
-            stage, pitch = round_up(scratch, 64), round_up((view.length or length) * item_size, 64) | 64
-            scratch = stage + pitch * loop.runs * (lines if line else 1)
-        run_steps += dense_strides(run_shape, pitch) if pitch else view.strides[: loop.run_axes]
-        streams = (
-            mode == "VECTOR" and place >= loop.source.reads and not (across or loop.run_axes or loop.sweeps)
-        )
-        if streams:
-            streamed.append(item_size * math.prod(loop.shape) if stage < 0 else 0)
-        packed.append(
-            structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, streams)
-        )
+    # What the passes over one row leave for each other: kept values, and the sums of its segments.
+    entry, shares_rows = loop.source.entry, _shares_rows(loop)
+    vectors = entry.keeps * loop.runs * (width if across else -(-width // lanes))
+    segments = -(-width // _SEGMENT) if width > _SEGMENT else 0
+    row_bytes = (vectors + segments * entry.passes * entry.terms) * vector_bytes
+    packed, scratch = _packed(loop, operands, size if across else size[::-1], 0 if shares_rows else row_bytes)
 
     # The numbering's step from lane to lane. Then the sweeps' numbers, or else the shape of a row's runs and
     # each operand's steps over them.
     numbers = [sum(operand.item for operand in operands if operand and operand.view.is_numbering)]
-    numbers += loop.sweeps.numbers() if loop.sweeps else [*run_shape, *run_steps]
+    numbers += loop.sweeps.numbers() if loop.sweeps else _run_numbers(loop, operands, packed)
+    streams = not across and _streams(loop, operands, packed)
     tiles, nanoseconds = math.prod(grid[loop.run_axes :]), _nanoseconds(loop)
     head = structs.Step(
         operand_count=len(operands),
@@ -129,20 +116,82 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> Step | None:
         tile_rows=size[0],
         tile_width=size[1],
         across=across,
-        stream=min(streamed, default=0) >= _STREAM_BYTES,
+        stream=streams,
     )
     modes = tuple((o.view.c_name, o.mode) if o else ("float", "ABSENT") for o in operands)
     grids = [grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)]
-    variant = Variant(
-        c_name(loop.real),
-        across,
-        modes,
-        loop.run_axes,
-        tuple(loop.sweeps.defines().items()) if loop.sweeps else (),
-    )
-    return Step(
-        loop.source, variant, head, packed, grids, numbers, is_long=nanoseconds > _NANOSECONDS_A_THREAD
-    )
+    parts = tuple(loop.sweeps.defines().items()) if loop.sweeps else ()
+    variant = Variant(c_name(loop.real), across, modes, loop.run_axes, parts)
+    step = Step(loop.source, variant, head, packed, grids, numbers, nanoseconds > _NANOSECONDS_A_THREAD)
+    return _pass_by_pass(job, loop, step, row_bytes) if shares_rows else [step]
+
+
+def _packed(
+    loop: Loop, operands: Sequence[_Operand | None], size: tuple[int, int], scratch: int
+) -> tuple[list[structs.Operand], int]:
+    """The operands for the launcher, and how much scratch memory there is once their copies are added."""
+    (length, lines), packed = size, []
+    for place, operand in enumerate(operands):
+        if operand is None:
+            packed.append(structs.Operand())
+            continue
+        view, mode, line, item, _ = operand
+        item_size, stage, pitch = 0 if view.is_numbering else view.dtype.itemsize, -1, 0
+        if mode == "VECTOR" and item_size and item not in (0, item_size):
+            # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
+            stage, pitch = round_up(scratch, 64), round_up((view.length or length) * item_size, 64) | 64
+            scratch = stage + pitch * loop.runs * (lines if line else 1)
+        stores = mode == "VECTOR" and place >= loop.source.reads
+        packed.append(structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, stores))
+    return packed, scratch
+
+
+def _run_numbers(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand]) -> list[int]:
+    numbers = [*(shape := loop.shape[: loop.run_axes])]
+    for operand, placed in zip(operands, packed, strict=True):
+        own = operand.view.strides[: len(shape)] if operand else [0] * len(shape)
+        numbers += dense_strides(shape, placed.pitch) if placed.pitch else own
+    return numbers
+
+
+def _streams(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand]) -> bool:
+    """Whether to store past the cache. Every run and every part of a row must then start a cache line."""
+    sizes, starts = [], []
+    for place, (operand, placed) in enumerate(zip(operands, packed, strict=True)):
+        if operand and placed.streams:
+            elements = math.prod(loop.shape[:-1]) * (placed.length or loop.shape[-1])
+            sizes.append(placed.item_size * elements if placed.stage < 0 else 0)
+            starts += operand.view.strides[: loop.run_axes]
+            for sweep in loop.sweeps.sweeps if loop.sweeps else ():
+                firsts = (stream for stream, spacing in sweep.streams.items() if spacing is not Spacing.ODD)
+                starts += [stream.offset * placed.item_size for stream in firsts if stream.slot == place]
+    return min(sizes, default=0) >= _STREAM_BYTES and not any(start % 64 for start in starts)
+
+
+def _shares_rows(loop: Loop) -> bool:
+    """Whether each segment of a row is a tile. That changes no bit of a reduction along the row."""
+    has_segments = loop.along_rows and not (loop.run_axes or loop.sweeps or _goes_across(loop))
+    return has_segments and loop.shape[-1] > 2 * _SEGMENT and math.prod(loop.shape[:-1]) <= _FEW_ROWS
+
+
+def _pass_by_pass(job: Job, loop: Loop, step: Step, row_bytes: int) -> list[Step]:
+    """A step for each pass that reduces, and one for what follows. They meet in a temporary."""
+    shape = (*loop.shape[:-1], row_bytes)
+    *outer, down, _ = strides = dense_strides(shape, 1)
+    common = structs.Operand(job.temporary(Layout(shape, strides, np.dtype(np.uint8))), 1, line=down)
+    grids = [*step.grids, [*outer, down * step.head.tile_rows, 0]]
+    head, last = step.head._replace(operand_count=len(step.operands) + 1), _reductions(loop)
+    # Until the last step, nothing may be copied to a result: it can be an input.
+    early = [structs.Operand() if o.streams and o.stage >= 0 else o for o in step.operands]
+    steps = [
+        step._replace(head=head._replace(only_pass=number), operands=[*early, common], grids=grids)
+        for number in range(last)
+    ]
+    if last == loop.source.entry.passes:  # only per-row results are left, which the first segment stores
+        grids = [[*grids[0][:-1], 1], *grids[1:]]
+        head = head._replace(tiles=math.prod(grids[0]), threads=1)
+    final = step._replace(head=head._replace(only_pass=last), operands=[*step.operands, common], grids=grids)
+    return [*steps, final]
 
 
 def _nanoseconds(loop: Loop) -> float:
@@ -196,12 +245,20 @@ def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
     transposes = any(_is_strided(view) and view.strides[line_axis] == view.dtype.itemsize for view in views)
     if not loop.along_rows:
         width = min(width, 128 if transposes and rows >= 16 else 1024 if adds and rows > 1 else _TILE)
+    elif _shares_rows(loop):
+        width = _SEGMENT
     count = max(_TILE // (width * loop.runs), 1)
     if transposes:  # whole cache lines, if the scratch memory for that stays modest
         count = max(count, min(32, _STAGE_BYTES // (4 * width)) // loop.runs)
     if adds and not (transposes and count < 8):
         count = min(max(count, rows // 8, 8), _MOST_ADDED)
     return min(count, rows), width
+
+
+def _is_whole_sum(loop: Loop, view: View, grid: list[int]) -> bool:
+    """Whether a tile's sum over its rows is the gradient itself, and needs no second stage."""
+    is_alone = math.prod(grid[:-1]) == 1 and not loop.sweeps
+    return is_alone and view.dtype == loop.real and view.strides[-1] == view.dtype.itemsize
 
 
 def _operand(
@@ -224,7 +281,10 @@ def _operand(
         elif by_rows:
             per_tile[0] = lanes if across else 1
             mode, counts = "ADD", {rank - 2: grid[-2] * per_tile[0]}
-        view = job.partial_sums(loop, view, counts, inner=across and mode == "ADD")
+        if mode == "ADD" and not across and _is_whole_sum(loop, view, grid):
+            job.allows_in_place = False  # later rows still read the weight
+        else:
+            view = job.partial_sums(loop, view, counts, inner=across and mode == "ADD")
     *outer, down, along = view.strides
     line, item = (along, down) if across else (down, along)
     if mode == "ADD" and not across:

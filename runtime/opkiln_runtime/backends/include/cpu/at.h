@@ -5,6 +5,10 @@
 #include "cpu/tables.h"
 
 namespace ok {
+namespace detail {
+template <class>
+class Results;
+}
 
 // Its stores wait until all the vectors in flight have been loaded.
 class At {
@@ -80,6 +84,8 @@ class At {
 
  private:
   friend class Row;
+  template <class>
+  friend class detail::Results;
   const detail::Cursor& row;
   i64 group, index;
   int count;

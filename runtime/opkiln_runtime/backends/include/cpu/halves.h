@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/memory.h"
+#include "terms.h"
 
 namespace ok::detail {
 
@@ -21,6 +22,9 @@ OK_FN Words to_upper_halves(Halves halves) {
   return words;
 #elif defined(__clang__)
   return __builtin_convertvector(halves, Words) << 16;
+#elif defined(__AVX512BF16__)  // on these processors one permutation is quicker than widening and shifting
+  const Shorts padded = (Shorts)__builtin_ia32_si512_256si((Register<32>)halves);
+  return (Words)__builtin_ia32_permvarhi512_mask(padded, counting<Shorts>() / 2, Shorts{}, 0xaaaaaaaa);
 #elif OK_AVX512
   return (Words)__builtin_ia32_pmovzxwd512_mask((SignedHalves)halves, SignedWords{}, -1) << 16;
 #elif OK_AVX2
@@ -51,22 +55,56 @@ OK_FN Halves upper_halves(Words words) {
 
 OK_FN Floats from_halves(bf16, Halves halves) { return (Floats)to_upper_halves(halves); }
 
-// The processors' own instructions for this flush subnormals.
-OK_FN Halves to_halves(bf16, Floats x) {
-  Words bits = (Words)x;
+// Each word's upper half is the bfloat16 nearest to that float.
+OK_FN Words rounded_to_upper_halves(Floats x) {
+  const Words bits = (Words)x;
 #if OK_AVX512
-  Words rounded = x == x ? bits + 0x7fff : Words{} + 0x7fc00000;
+  const Words rounded = x == x ? bits + 0x7fff : Words{} + 0x7fc00000;
 #ifdef __clang__
-  return upper_halves((bits & 0x10000) != 0 ? rounded + 1 : rounded);
+  return (bits & 0x10000) != 0 ? rounded + 1 : rounded;
 #else
   const u16 odd = __builtin_ia32_ptestmd512((SignedWords)bits, SignedWords{} + 0x10000, -1);
   const SignedWords even = (SignedWords)rounded;
-  return upper_halves((Words)__builtin_ia32_paddd512_mask(even, SignedWords{} + 1, even, odd));
+  return (Words)__builtin_ia32_paddd512_mask(even, SignedWords{} + 1, even, odd);
 #endif
 #else
-  return upper_halves((bits + 0x7fff + (bits >> 16 & 1)) | (Words)(x != x));
+  return (bits + 0x7fff + (bits >> 16 & 1)) | (Words)(x != x);
 #endif
 }
+
+#ifdef __AVX512BF16__
+// The processor's own conversion rounds as ours does, except that it flushes subnormals. It is written in
+// assembly because its builtins have other names and types in each version of the compilers.
+OK_FN u16 subnormal_lanes(Floats x) { return __builtin_ia32_fpclassps512_mask(x, 0x20, -1); }
+#endif
+
+OK_FN Halves to_halves(bf16, Floats x) {
+#ifdef __AVX512BF16__
+  if (__builtin_expect(!subnormal_lanes(x), true)) {
+    Halves halves;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+    return halves;
+  }
+#endif
+  return upper_halves(rounded_to_upper_halves(x));
+}
+
+#if OK_AVX512
+// The same for two registers, in fewer steps.
+template <int... lanes>
+OK_FN Shorts to_halves(bf16, Floats first, Floats second, Places<lanes...>) {
+#ifdef __AVX512BF16__
+  if (__builtin_expect(__builtin_ia32_kortestzhi(subnormal_lanes(first), subnormal_lanes(second)), true)) {
+    Shorts halves;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first), "v"(second));
+    return halves;
+  }
+#endif
+  return OK_SHUFFLE(Shorts, (Shorts)rounded_to_upper_halves(first), (Shorts)rounded_to_upper_halves(second), 2 * lanes + 1 ...);
+}
+
+OK_FN Shorts to_halves(bf16, Floats first, Floats second) { return to_halves(bf16{}, first, second, Counted<32>::Type{}); }
+#endif
 
 #if OK_AVX2
 // Within each half of the register.

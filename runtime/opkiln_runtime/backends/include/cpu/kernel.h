@@ -12,7 +12,7 @@
 
 #ifdef OK_OPERANDS
 
-#include "cpu/at.h"
+#include "cpu/results.h"
 #ifdef OK_SWEEPS
 #include "cpu/sweeps.h"
 #endif
@@ -26,18 +26,6 @@ constexpr int LEAST_TILE_FOR_TABLE = 4096;
 template <int slots>
 static Tables<slots, OK_PARAMS> tables;
 
-// The sums of the results that have the mode TOTAL. In an array, g++ would clear the others too for each row.
-template <int place, bool = MODE<place> == TOTAL>
-struct Total : Accumulator<Sum> {};
-template <int place>
-struct Total<place, false> {};
-
-template <class>
-struct EveryTotal;
-template <int... places>
-struct EveryTotal<Places<places...>> : Total<places>... {};
-using RowTotals = EveryTotal<AllPlaces>;
-
 }  // namespace detail
 
 class Row {
@@ -47,11 +35,13 @@ class Row {
     for (int place = 0; place < OK_PARAMS; place++) params[place] = Real(tile.params[place]);
     exact_params = tile.params;
     cursor.scratch = scratch = (F*)tile.scratch;
+    cursor.run_start = HAS_SEGMENTS ? tile.column : 0, cursor.row_width = tile.row_width;
+    only_pass = tile.only_pass;
     cursor.numbering_step = tile.numbers[0], cursor.numbers = tile.numbers + 1;
     cursor.runs = 1;
     for (int axis = 0; axis < RUN_AXES; axis++) cursor.runs *= cursor.numbers[axis];
     cursor.length = tile.width;
-    cursor.kept_pitch = cursor.runs * ((tile.width + STRIDE - 1) / STRIDE);
+    cursor.kept_pitch = cursor.runs * ((tile.row_width + STRIDE - 1) / STRIDE);
     cursor.stream = tile.stream;
     is_large = tile.rows * tile.width >= LEAST_TILE_FOR_TABLE;
   }
@@ -63,6 +53,11 @@ class Row {
     cursor.rows = tile.rows - row < LANES ? int(tile.rows - row) : LANES;
     passes = 0;
     (seek_operand<places>(tile, row), ...);
+    if (detail::HAS_SEGMENTS && only_pass >= 0) {
+      scratch = (F*)(tile.data[detail::OPERANDS] + row * tile.step[detail::OPERANDS]);
+      cursor.scratch = scratch + u64(tile.column) / LANES;
+    }
+    if constexpr (detail::ACROSS) ahead = tile.ahead, ahead_count = tile.ahead_count;
   }
 
   template <int place>
@@ -117,12 +112,13 @@ class Row {
 
   template <int place>
   OK_METHOD void require(B holds) {
-    if (any(detail::ACROSS ? !holds & first_lanes(cursor.rows) : !holds)) bad = place;
+    if (ends_row() && any(detail::ACROSS ? !holds & first_lanes(cursor.rows) : !holds)) bad = place;
   }
 
   template <int place>
   OK_METHOD void store(F value) const {
     using namespace detail;
+    if (!ends_row()) return;
     if constexpr (MODE<place> == VECTOR) store_some(cursor.address<place>(0), value, cursor.rows);
     if constexpr (MODE<place> == SPLAT) store_one(cursor.address<place>(0), value);
   }
@@ -130,6 +126,7 @@ class Row {
   template <int place>
   OK_METHOD void store(Exact value) const {
     constexpr Mode mode = detail::MODE<place>;
+    if (!ends_row()) return;
     if constexpr (mode != ABSENT) exact_store(cursor.address<place>(0), value, mode == VECTOR ? cursor.rows : 1);
   }
 
@@ -162,12 +159,17 @@ class Row {
   OK_LOOP Terms<sizeof...(Reducers)> reduce(Body body) {
     using namespace detail;
     using Totals = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
-    Totals totals;
     auto block = Totals::identity();
-    for (i64 run = 0; run < runs(); run++) {
-      seek_run(run, AllPlaces{});
-      block = reduce_run(body, totals);
-      if (RUN_AXES || cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
+    if constexpr (HAS_SEGMENTS) {
+      block = reduce_segments<Totals>(body);
+    } else {
+      Totals totals;
+      prefetch_staged();
+      for (i64 run = 0; run < runs(); run++) {
+        seek_run(run, AllPlaces{});
+        block = reduce_span(body, totals, 0, cursor.length);
+        if (RUN_AXES || cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
+      }
     }
     passes++;
     return ACROSS ? block : Totals::by_row(block);
@@ -176,10 +178,12 @@ class Row {
   // The last pass, in which `body` stores the results that are as wide as the row.
   template <class Body>
   OK_METHOD void map(Body body) {
+    if (!is_due()) return;
+    prefetch_staged();
     for (i64 run = 0; run < runs(); run++) {
       seek_run(run, detail::AllPlaces{});
-      detail::RowTotals totals;
-      map_rest(body, totals, map_groups(body, totals));
+      detail::RowResults results(cursor);
+      map_rest(body, results, map_groups(body, results));
     }
   }
 
@@ -188,7 +192,7 @@ class Row {
   OK_LOOP void map_with_table(Body body) {
     using namespace detail;
     if constexpr (RUN_AXES > 0) return map(body);
-    RowTotals totals;
+    RowResults results(cursor);
     const Real* table = nullptr;
     if constexpr (!ACROSS && !OK_DOUBLE && MODE<place> == VECTOR && sizeof(Element<place>) == 2) {
       if (is_large) table = tables<slots>.find(params, [&](Real* entries) { fill<place, slots>(body, entries); });
@@ -197,7 +201,7 @@ class Row {
       at.slots = slots, at.table = table, at.patterns = (const Pattern*)cursor.address<place>(at.index);
       body(at);
     };
-    map_rest(body, totals, table ? map_groups(looking_up, totals) : map_groups(body, totals));
+    map_rest(body, results, table ? map_groups(looking_up, results) : map_groups(body, results));
   }
 
   int bad = -1;
@@ -205,24 +209,52 @@ class Row {
  private:
   OK_METHOD i64 runs() const { return detail::RUN_AXES ? cursor.runs : 1; }
 
-  // Gives the terms that `totals` has not yet absorbed.
-  template <class Body, class Totals>
-  OK_LOOP auto reduce_run(Body& body, Totals& totals) {
+  // Whether this tile runs the next pass, and whether it stores the per-row results that follow the last.
+  OK_METHOD bool is_due() const { return !detail::HAS_SEGMENTS || only_pass < 0 || only_pass == passes; }
+  OK_METHOD bool ends_row() const { return is_due() && !(detail::HAS_SEGMENTS && cursor.run_start); }
+
+  // A long row is reduced segment by segment, whether one tile has them all or each has a tile of its own.
+  template <class Totals, class Body>
+  OK_LOOP auto reduce_segments(Body& body) {
     using namespace detail;
     auto block = Totals::identity();
-    i64 index = 0;
+    const bool is_long = __builtin_expect(cursor.row_width > SEGMENT, false);
+    const auto segment = [&](i64 position) __attribute__((always_inline)) {
+      return (decltype(block)*)(scratch + OK_KEEPS * cursor.kept_pitch + (position / SEGMENT * OK_PASSES + passes) * OK_TERMS);
+    };
+    for (i64 start = 0; is_due();) {
+      Totals totals;
+      const i64 end = start + SEGMENT < cursor.length ? start + SEGMENT : cursor.length;
+      block = reduce_span(body, totals, start, end);
+      if (cursor.row_width > BLOCK) totals.absorb(block), block = totals.by_lane();
+      if (!is_long) return block;
+      *segment(cursor.run_start + start) = block;
+      if ((start = end) == cursor.length) break;
+    }
+    if (only_pass >= 0 && only_pass <= passes) return block;  // nothing in this tile reads it
+    Totals totals;
+#pragma GCC unroll 1
+    for (i64 start = 0; start < cursor.row_width; start += SEGMENT) totals.absorb(*segment(start));
+    return totals.by_lane();
+  }
+
+  // Gives the terms that `totals` has not yet absorbed.
+  template <class Body, class Totals>
+  OK_LOOP auto reduce_span(Body& body, Totals& totals, i64 index, const i64 length) {
+    using namespace detail;
+    auto block = Totals::identity();
     for (;; totals.absorb(block), block = Totals::identity()) {
-      for (const i64 end = block_end(index); index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
+      for (const i64 end = index + BLOCK < length ? index + BLOCK : length; index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
         At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
         const auto ta = call(body, a), tb = call(body, b), tc = call(body, c), td = call(body, d);
         block = Totals::join(block, Totals::join(Totals::join(ta, tb), Totals::join(tc, td)));
         put_aside(a), put_aside(b), put_aside(c), put_aside(d);
         prefetch(index, AllPlaces{});
       }
-      if (index + WAYS * STRIDE > cursor.length) break;
+      if (index + WAYS * STRIDE > length) break;
     }
 #pragma GCC unroll 1
-    for (; index < cursor.length; index += STRIDE) {
+    for (; index < length; index += STRIDE) {
       At at = rest(index);
       const auto term = call(body, at);
       block = Totals::join(block, ACROSS ? term : Totals::only(first_lanes(at.count), term));
@@ -233,28 +265,28 @@ class Row {
 
   // Gives the position at which the whole groups of vectors end.
   template <class Body>
-  OK_LOOP i64 map_groups(Body& body, detail::RowTotals& totals) {
+  OK_LOOP i64 map_groups(Body& body, detail::RowResults& results) {
     using namespace detail;
     i64 index = 0;
     for (; index + WAYS * STRIDE <= cursor.length; index += WAYS * STRIDE) {
       At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
       call(body, a), call(body, b), call(body, c), call(body, d);
-      put_all(AllPlaces{}, totals, a, b, c, d);
+      results.put(a, b, c, d);
       prefetch(index, AllPlaces{});
     }
     return index;
   }
 
   template <class Body>
-  OK_LOOP void map_rest(Body& body, detail::RowTotals& totals, i64 index) {
+  OK_LOOP void map_rest(Body& body, detail::RowResults& results, i64 index) {
     using namespace detail;
 #pragma GCC unroll 1
     for (; index < cursor.length; index += STRIDE) {
       At at = rest(index);
       call(body, at);
-      put_all(AllPlaces{}, totals, at);
+      results.put(at);
     }
-    put_totals(AllPlaces{}, totals);
+    results.finish();
   }
 
   template <int place, int slots, class Body>
@@ -310,10 +342,6 @@ class Row {
     }
   }
 
-  OK_METHOD i64 block_end(i64 index) const {
-    return index + detail::BLOCK < cursor.length ? index + detail::BLOCK : cursor.length;
-  }
-
   OK_METHOD At full(i64 index, int way) const {
     return At(cursor, index, way, detail::ACROSS ? cursor.rows : LANES);
   }
@@ -326,6 +354,15 @@ class Row {
   OK_METHOD void put_aside(const At& at) const {
     if (at.keeping[0]) *cursor.kept(0, at.index) = at.kept[0];
     if (at.keeping[1]) *cursor.kept(1, at.index) = at.kept[1];
+  }
+
+  // Across, the kernel itself touches only copies. So each pass fetches a part of what the launcher copies next.
+  OK_METHOD void prefetch_staged() const {
+    for (int number = 0; detail::ACROSS && number < ahead_count; number++) {
+      const char* byte = ahead[number].next;
+      const char* const end = ahead[number].next += ahead[number].row_bytes * LANES / (OK_PASSES + !OK_PASSES);
+      for (; byte < end; byte += 64) __builtin_prefetch(byte, 0, 2);
+    }
   }
 
   // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next row.
@@ -347,57 +384,12 @@ class Row {
     }
   }
 
-  template <int... places, class... Ats>
-  OK_METHOD void put_all(Places<places...>, detail::RowTotals& totals, const Ats&... ats) const {
-    (put<places>(totals, ats...), ...);
-  }
-
-  template <int place, class... Ats>
-  OK_METHOD void put(detail::Total<place>& total, const Ats&... ats) const {
-    using namespace detail;
-    constexpr Mode mode = place < OK_READS ? ABSENT : MODE<place>;
-    if (!(ats.stored[place] && ...)) return;  // it is a per-row result
-    if constexpr (mode == VECTOR) {
-      if constexpr (!ACROSS && sizeof...(ats) == WAYS) {
-        put_group<place>(ats...);
-      } else {
-        (store_some(cursor.address<place>(ats.index), ats.results[place], ats.count), ...);
-      }
-    }
-    if constexpr (mode == ADD) (add_to<place>(ats), ...);
-    if constexpr (mode == TOTAL) total.absorb((where(first_lanes(ats.count), ats.results[place], num(0)) + ...));
-  }
-
-  template <int place>
-  OK_METHOD void put_group(const At& a, const At& b, const At& c, const At& d) const {
-    store_pair(cursor.address<place>(a.index), a.results[place], b.results[place], cursor.stream);
-    store_pair(cursor.address<place>(c.index), c.results[place], d.results[place], cursor.stream);
-  }
-
-  template <int place>
-  OK_METHOD void add_to(const At& at) const {
-    using namespace detail;
-    auto* partial = cursor.address<place>(at.index);
-    const int count = ACROSS ? LANES : at.count;
-    const F term = ACROSS ? where(first_lanes(at.count), at.results[place], num(0)) : at.results[place];
-    store_some(partial, where(truth(cursor.first), term, load_some(partial, count) + term), count);
-  }
-
-  template <int... places>
-  OK_METHOD void put_totals(Places<places...>, const detail::RowTotals& totals) const {
-    (put_total<places>(totals), ...);
-  }
-
-  template <int place>
-  OK_METHOD void put_total(const detail::Total<place>& total) const {
-    if constexpr (detail::MODE<place> == TOTAL) store_one(cursor.address<place>(0), sum_lanes(total.lanes()));
-  }
-
   detail::Cursor cursor;
   Real params[OK_PARAMS + 1];
   const double* exact_params;
   F* scratch;
-  int passes;
+  Tile::Ahead* ahead;
+  int ahead_count, passes, only_pass;
   bool is_large;
 };
 

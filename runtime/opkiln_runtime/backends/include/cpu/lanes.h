@@ -260,7 +260,7 @@ OK_FN B lane_is(long long lane, int first = 0) {
 
 // Each gives its result in every lane, and combines the lanes in a fixed order.
 OK_FN F sum_lanes(F x) { return detail::across_lanes<detail::add>(x); }
-OK_FN F max_lanes(F x) { return detail::across_lanes<maximum>(x); }
-OK_FN F min_lanes(F x) { return detail::across_lanes<minimum>(x); }
+OK_FN F max_lanes(F x) { return any(x != x) ? num(NOT_A_NUMBER) : detail::across_lanes<at_least>(x); }
+OK_FN F min_lanes(F x) { return any(x != x) ? num(NOT_A_NUMBER) : detail::across_lanes<at_most>(x); }
 
 }  // namespace ok

@@ -2,7 +2,8 @@
 //
 //   OK_OPERANDS   an Operand<type, mode> for each operand, the first OK_READS of which are read
 //   OK_PARAMS     the number of scalar params
-//   OK_PASSES     the number of passes over a row
+//   OK_PASSES     the number of passes over a row. OK_TERMS is the most reductions that one of them makes, and
+//                 OK_KEEPS the number of values that they keep for each other.
 //   OK_ACROSS     0: vectors run along a row. 1: each lane is a row of its own, which suits short rows.
 //   OK_RUN_AXES   the axes of a row before its last. Along the last lies a run, and there is a run for each index.
 #pragma once
@@ -52,6 +53,14 @@ constexpr int WAYS = 4;                     // vectors in flight: one polynomial
 constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
 constexpr int MOST_KEPT = 2;
 
+// Threads can share a row that is one run, a segment each. tiling.py knows this length too.
+#ifdef OK_SWEEPS
+constexpr bool HAS_SEGMENTS = false;
+#else
+constexpr bool HAS_SEGMENTS = !ACROSS && !RUN_AXES;
+#endif
+constexpr i64 SEGMENT = 16384;
+
 // With AVX-512 a mask costs nothing. Elsewhere a branch around it is cheaper.
 template <class T>
 OK_FN F load_some(const T* from, int count) {
@@ -76,8 +85,8 @@ struct Cursor {
   F splat[OPERANDS];
   F* scratch;
   const i64* numbers;
-  i64 length, kept_pitch;
-  i64 runs, run_start, numbering_step;  // `run_start` is the position of the current run in its row
+  i64 length, row_width, kept_pitch;  // `length` is that of a run, or of the tile's part of the row
+  i64 runs, run_start, numbering_step;  // `run_start` is the position at which that starts
   int rows;  // across: the lanes in use
   bool first, stream;
 
@@ -85,8 +94,8 @@ struct Cursor {
   OK_METHOD Element<place>* address(i64 position) const {
     return (Element<place>*)(data[place] + position * (ACROSS ? step[place] : i64(sizeof(Element<place>))));
   }
-  OK_METHOD i64 position(i64 index) const { return RUN_AXES ? run_start + index : index; }
-  OK_METHOD i64 width() const { return RUN_AXES ? runs * length : length; }
+  OK_METHOD i64 position(i64 index) const { return ACROSS ? index : run_start + index; }
+  OK_METHOD i64 width() const { return RUN_AXES ? runs * length : row_width; }
   OK_METHOD F* kept(int slot, i64 position) const { return scratch + slot * kept_pitch + u64(position) / STRIDE; }
 };
 

@@ -225,12 +225,14 @@ OK_FN void store_pair(T* to, F first, F second, bool streaming) {
   streaming ? (stream(to, first), stream(to + LANES, second)) : (store(to, first), store(to + LANES, second));
 }
 
-#if OK_AVX2 && !OK_DOUBLE
+#if (OK_AVX512 || OK_AVX2) && !OK_DOUBLE
 OK_FN void store_pair(bf16* to, F first, F second, bool streaming) {
   const auto halves = detail::to_halves(bf16{}, first, second);
   streaming ? detail::write_streaming(to, halves) : detail::write(to, halves);
 }
+#endif
 
+#if OK_AVX2 && !OK_DOUBLE
 // Two steps fewer than widening what has been loaded.
 OK_FN F load(const bf16* from) {
   using namespace detail;

@@ -5,13 +5,25 @@
 namespace ok {
 
 struct Tile {
+  // Memory that the launcher will copy from or to once the kernel is done.
+  struct Ahead {
+    const char* next;
+    long long row_bytes;
+  };
+
   long long rows, width;
+  long long column, row_width;  // where the tile starts in its rows, and their whole width
   char* const* data;      // the first element of each operand
   const long long* step;  // its bytes from one line to the next
   const double* params;
   const long long* numbers;  // what else it needs to find its elements; tiling.py lists them
   void* scratch;  // for the values that one pass keeps for another
   bool stream;    // the results are aligned, and too large to be worth caching
+  // Tiles that share a row run one pass at a time, and one more operand is their common scratch memory.
+  // Otherwise it is -1.
+  int only_pass;
+  int ahead_count;
+  Ahead* ahead;
 };
 
 // Returns the place of an index operand that was out of range, or -1.
