@@ -27,16 +27,21 @@ struct VectorOf {
 };
 
 template <int size>
-struct __attribute__((may_alias)) Span {
+struct Span {
   char bytes[size];
+};
+
+template <class Line>
+struct __attribute__((packed)) Unaligned {
+  Line line;
 };
 
 // A register's pieces lie `step` apart in memory. Without assembly, g++ moves them through the stack.
 template <int piece, int number = 0, class Line>
-INLINE void gather(Line& line, const char* from, i64 step) {
+INLINE Line gather(const char* from, i64 step, Line line) {
   const auto& span = *(const Span<piece>*)(from + number * step);
   if constexpr (sizeof line == piece) {
-    __builtin_memcpy(&line, &span, piece);
+    line = ((const Unaligned<Line>&)span).line;
   } else if constexpr (number == 0) {
     if constexpr (sizeof line == 32) asm("vbroadcasti128 %1, %0" : "=x"(line) : "m"(span));
     if constexpr (sizeof line == 64) asm("vbroadcasti32x%c2 %1, %0" : "=v"(line) : "m"(span), "n"(piece / 4));
@@ -45,14 +50,15 @@ INLINE void gather(Line& line, const char* from, i64 step) {
   } else {
     asm("vinserti32x%c2 %3, %1, %0, %0" : "+v"(line) : "m"(span), "n"(piece / 4), "n"(number));
   }
-  if constexpr (piece * (number + 1) < sizeof line) gather<piece, number + 1>(line, from, step);
+  if constexpr (piece * (number + 1) < sizeof line) line = gather<piece, number + 1>(from, step, line);
+  return line;
 }
 
 template <int piece, int number = 0, class Line>
 INLINE void scatter(Line line, char* to, i64 step) {
   auto& span = *(Span<piece>*)(to + number * step);
   if constexpr (sizeof line == piece) {
-    __builtin_memcpy(&span, &line, piece);
+    ((Unaligned<Line>&)span).line = line;
   } else if constexpr (sizeof line == 32) {
     asm("vextracti128 %2, %1, %0" : "=m"(span) : "x"(line), "n"(number));
   } else {
@@ -86,8 +92,7 @@ INLINE void transpose(char* far, i64 far_step, char* near, i64 near_step) {
   Line lines[side], mixed[side];
 #pragma GCC unroll 16
   for (int i = 0; i < side; i++) {
-    if constexpr (gathers) gather<piece>(lines[i], far + i * far_step, side * far_step);
-    if constexpr (!gathers) __builtin_memcpy(&lines[i], near + i * near_step, bytes);
+    lines[i] = gathers ? gather<piece>(far + i * far_step, side * far_step, Line{}) : gather<bytes>(near + i * near_step, 0, Line{});
   }
 #pragma GCC unroll 4
   for (int round = 1; round < side; round *= 2) {
@@ -101,8 +106,7 @@ INLINE void transpose(char* far, i64 far_step, char* near, i64 near_step) {
   }
 #pragma GCC unroll 16
   for (int i = 0; i < side; i++) {
-    if constexpr (gathers) __builtin_memcpy(near + i * near_step, &lines[i], bytes);
-    if constexpr (!gathers) scatter<piece>(lines[i], far + i * far_step, side * far_step);
+    gathers ? scatter<bytes>(lines[i], near + i * near_step, 0) : scatter<piece>(lines[i], far + i * far_step, side * far_step);
   }
 }
 
@@ -120,6 +124,10 @@ INLINE Layout moved(const Layout& layout, i64 lines, i64 items) {
   return {layout.data + lines * layout.line + items * layout.item, layout.line, layout.item};
 }
 
+struct Loop {
+  i64 count, far, near;  // and the steps on each side
+};
+
 // The largest squares that fit, and then smaller ones for the rest. `strided` is the side that is not
 // contiguous along a line, and so is not in the cache. A square has at most 16 lines, to stay in registers.
 template <class T, bool gathers, int piece = LONGEST_PIECE / (sizeof(T) == 2 && LONGEST_PIECE == 64 ? 2 : 1),
@@ -127,13 +135,19 @@ template <class T, bool gathers, int piece = LONGEST_PIECE / (sizeof(T) == 2 && 
 __attribute__((noinline)) void squares(const Layout strided, const Layout dense, i64 lines, i64 items) {
   constexpr i64 size = sizeof(T), side = piece / size, group = bytes / size;
   const i64 whole_lines = lines / side * side, whole_items = whole_lines ? items / group * group : 0;
-  const bool has_gaps = strided.item != lines * size;
-  for (i64 item = 0; item < whole_items; item += group) {
-    char *far = strided.data + item * strided.item, *near = dense.data + item * size;
-    for (i64 ahead = AHEAD; has_gaps && ahead < AHEAD + group; ahead++) {
+  // Short rows with no gaps are in the cache after the first lines, and the longer loop goes inside.
+  const bool is_short = strided.item == lines * size && lines < items;
+  Loop inner = {whole_lines / side, piece, side * dense.line}, outer = {whole_items / group, group * strided.item, bytes};
+  if (is_short) {
+    const Loop longer = outer;
+    outer = inner, inner = longer;
+  }
+  for (i64 turn = 0; turn < outer.count; turn++) {
+    char *far = strided.data + turn * outer.far, *near = dense.data + turn * outer.near;
+    for (i64 ahead = AHEAD; strided.item != lines * size && ahead < AHEAD + group; ahead++) {
       for (i64 byte = 0; byte < lines * size; byte += 64) __builtin_prefetch(far + ahead * strided.item + byte);
     }
-    for (const char* end = far + whole_lines * size; far < end; far += piece, near += side * dense.line) {
+    for (i64 left = inner.count; left; left--, far += inner.far, near += inner.near) {
       transpose<T, gathers, piece, bytes>(far, strided.item, near, dense.line);
     }
   }

@@ -54,9 +54,8 @@ inline void run_tile(void* context, i64 number, int thread) {
   char* scratch = run.scratch + thread * step.scratch_bytes;
   const i64 rows = lesser(step.tile_rows, step.rows - index[step.rank - 2] * step.tile_rows);
   const i64 column = index[step.rank - 1] * step.tile_width, width = lesser(step.tile_width, step.width - column);
-  auto* ahead = ON_STACK(ok::Tile::Ahead, step.operand_count);
   ok::Tile tile = {rows, width, column, step.width, data, lines, run.params, step.numbers(), scratch, run.stream,
-                   int(step.only_pass), 0, ahead};
+                   int(step.only_pass)};
 
   i64 runs = 1;
   for (i64 axis = 0; axis < step.run_axes; axis++) runs *= step.grid()[axis];
@@ -87,9 +86,6 @@ inline void run_tile(void* context, i64 number, int thread) {
     data[place] = operand.stage < 0 ? homes[place] : scratch + operand.stage;
     lines[place] = operand.stage < 0 ? operand.line : operand.line ? operand.pitch * runs : 0;
     if (operand.stage >= 0 && place < step.read_count) transfer(place);
-    if (operand.stage >= 0 && step.across && operand.item == width * operand.item_size) {
-      ahead[tile.ahead_count++] = {homes[place] + (place < step.read_count ? rows * operand.item : 0), operand.item};
-    }
     if (operand.streams && (size_t(data[place]) | (rows > 1 ? lines[place] : 0)) % 64) tile.stream = false;
   }
   const int bad = step.kernel(&tile);

@@ -57,7 +57,6 @@ class Row {
       scratch = (F*)(tile.data[detail::OPERANDS] + row * tile.step[detail::OPERANDS]);
       cursor.scratch = scratch + u64(tile.column) / LANES;
     }
-    if constexpr (detail::ACROSS) ahead = tile.ahead, ahead_count = tile.ahead_count;
   }
 
   template <int place>
@@ -164,7 +163,6 @@ class Row {
       block = reduce_segments<Totals>(body);
     } else {
       Totals totals;
-      prefetch_staged();
       for (i64 run = 0; run < runs(); run++) {
         seek_run(run, AllPlaces{});
         block = reduce_span(body, totals, 0, cursor.length);
@@ -179,7 +177,6 @@ class Row {
   template <class Body>
   OK_METHOD void map(Body body) {
     if (!is_due()) return;
-    prefetch_staged();
     for (i64 run = 0; run < runs(); run++) {
       seek_run(run, detail::AllPlaces{});
       detail::RowResults results(cursor);
@@ -356,15 +353,6 @@ class Row {
     if (at.keeping[1]) *cursor.kept(1, at.index) = at.kept[1];
   }
 
-  // Across, the kernel itself touches only copies. So each pass fetches a part of what the launcher copies next.
-  OK_METHOD void prefetch_staged() const {
-    for (int number = 0; detail::ACROSS && number < ahead_count; number++) {
-      const char* byte = ahead[number].next;
-      const char* const end = ahead[number].next += ahead[number].row_bytes * LANES / (OK_PASSES + !OK_PASSES);
-      for (; byte < end; byte += 64) __builtin_prefetch(byte, 0, 2);
-    }
-  }
-
   // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next row.
   template <int... places>
   OK_METHOD void prefetch(i64 index, Places<places...>) const {
@@ -388,8 +376,7 @@ class Row {
   Real params[OK_PARAMS + 1];
   const double* exact_params;
   F* scratch;
-  Tile::Ahead* ahead;
-  int ahead_count, passes, only_pass;
+  int passes, only_pass;
   bool is_large;
 };
 

@@ -5,12 +5,6 @@
 namespace ok {
 
 struct Tile {
-  // Memory that the launcher will copy from or to once the kernel is done.
-  struct Ahead {
-    const char* next;
-    long long row_bytes;
-  };
-
   long long rows, width;
   long long column, row_width;  // where the tile starts in its rows, and their whole width
   char* const* data;      // the first element of each operand
@@ -22,8 +16,6 @@ struct Tile {
   // Tiles that share a row run one pass at a time, and one more operand is their common scratch memory.
   // Otherwise it is -1.
   int only_pass;
-  int ahead_count;
-  Ahead* ahead;
 };
 
 // Returns the place of an index operand that was out of range, or -1.
