@@ -97,9 +97,15 @@ OK_FN double exact_element(const Numbering* from) { return double(u64(from)); }
 
 template <class T>
 OK_FN Exact exact_load(const T* from, int count) {
-  double lanes[LANES] = {};
-  for (int lane = 0; lane < count; lane++) lanes[lane] = detail::exact_element(from + lane);
-  return detail::resize<Exact>(lanes);
+  using namespace detail;
+  if constexpr (sizeof(T) < 4) {
+    return exact(load(from, count));
+  } else {
+    const int low = count < DOUBLE_LANES ? count : DOUBLE_LANES;
+#define OK_STEP(h) convert<Doubles>(read_first<T, DOUBLE_LANES>(from + h * low, h ? count - low : low))
+    return OK_EACH_HALF(OK_STEP);
+#undef OK_STEP
+  }
 }
 
 // To int32 or int64, saturating. The elements are `step` apart.

@@ -142,9 +142,14 @@ class Row {
 
   template <int pass, class... Reducers, class Body>
   OK_LOOP Terms<sizeof...(Reducers)> reduce_part(Body body) {
-    detail::Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...> totals;
-    detail::each_sweep<pass>(cursor, [&](auto&& sweep) __attribute__((always_inline)) { sweep.reduce(totals, body); });
-    return totals.by_row(totals.by_lane());
+    using Totals = detail::Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
+    Totals totals;
+    auto block = Totals::identity();
+    if constexpr (!detail::has_sweeps(pass)) return block;
+    i64 blocks = 0;
+    detail::each_sweep<pass>(cursor, [&](auto&& sweep) __attribute__((always_inline)) { sweep.reduce(totals, block, blocks, body); });
+    if (blocks > 1) totals.absorb(block), block = totals.by_lane();
+    return Totals::by_row(block);
   }
 
   template <int first_pass, class... Bodies>

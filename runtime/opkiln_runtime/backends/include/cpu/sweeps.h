@@ -1,4 +1,5 @@
-// Runs the sweeps of parts.h over one row, a vector at a time.
+// Runs the sweeps of parts.h over one row, two vectors at a time. A sweep often has several pieces, and each
+// of them adds to the steps in flight.
 #pragma once
 
 #include "cpu/operands.h"
@@ -11,76 +12,109 @@ class Sweep {
  public:
   OK_METHOD explicit Sweep(const Cursor& row) : row(row), length(row.numbers[sweep]) { aim(AllStreams{}); }
 
-  // Adds its pieces' terms to `totals`.
+  // Adds its pieces' terms to `totals`, but for those of the last block. It counts the blocks.
   template <class Totals, class Body>
-  OK_LOOP void reduce(Totals& totals, const Body& body) {
-    for (index = 0; index < length;) {
-      auto block = Totals::identity();
-      const i64 end = index + BLOCK / WAYS < length ? index + BLOCK / WAYS : length;
-      for (count = LANES; index + LANES <= end; index += LANES) add_terms<Totals>(AllPieces{}, block, body);
-      if (index < end) count = int(end - index), add_terms<Totals>(AllPieces{}, block, body), index = end;
-      totals.absorb(block);
+  OK_LOOP void reduce(Totals& totals, typename Totals::Values& block, i64& blocks, const Body& body) const {
+    for (i64 index = 0; index < length;) {
+      if (blocks++) totals.absorb(block), block = Totals::identity();
+      const i64 end = index + BLOCK / 2 < length ? index + BLOCK / 2 : length;
+      for (; index + 2 * LANES <= end; index += 2 * LANES) {
+        const auto first = terms_at<Totals>(AllPieces{}, {index, LANES}, body);
+        block = Totals::join(block, Totals::join(first, terms_at<Totals>(AllPieces{}, {index + LANES, LANES}, body)));
+      }
+#pragma GCC unroll 1
+      for (; index < end; index += LANES) {
+        const Stretch here = rest(index);
+        block = Totals::join(block, Totals::only(first_lanes(here.count), terms_at<Totals>(AllPieces{}, here, body)));
+      }
     }
   }
 
   // `bodies` are those of the passes that store, from this sweep's stage on.
   template <class... Bodies>
-  OK_LOOP void map(const Bodies&... bodies) {
-    for (index = 0, count = LANES; index + LANES <= length; index += LANES) map_vector(AllPieces{}, bodies...);
-    if (index < length) count = int(length - index), map_vector(AllPieces{}, bodies...);
+  OK_LOOP void map(const Bodies&... bodies) const {
+    i64 index = 0;
+    for (; index + 2 * LANES <= length; index += 2 * LANES) {
+      const Results first = results_at(AllPieces{}, {index, LANES}, bodies...);
+      store_all(AllStreams{}, first, results_at(AllPieces{}, {index + LANES, LANES}, bodies...));
+    }
+#pragma GCC unroll 1
+    for (; index < length; index += LANES) store_all(AllStreams{}, results_at(AllPieces{}, rest(index), bodies...));
   }
 
  private:
   using AllStreams = Counted<STREAMS>::Type;
   using AllPieces = Counted<PIECES>::Type;
   using AllAccesses = Counted<OK_ACCESSES>::Type;
+  using AllLanes = Counted<LANES>::Type;
+
+  // One vector's worth of the sweep.
+  struct Stretch {
+    i64 index;
+    int count;
+  };
+
+  struct Results {
+    Stretch here;
+    F values[STREAMS + 1];
+  };
 
   const Cursor& row;
   const i64 length;
-  i64 offsets[STREAMS + 1], steps[STREAMS + 1], index;
-  int count;
-  F results[STREAMS + 1];
+  i64 offsets[STREAMS + 1], steps[STREAMS + 1];
 
   template <int... streams>
   OK_METHOD void aim(Places<streams...>) {
     ((offsets[streams] = row.numbers[OFFSET_AT<streams>], steps[streams] = row.numbers[STEP_AT<streams>]), ...);
   }
 
+  OK_METHOD Stretch rest(i64 index) const { return {index, length - index < LANES ? int(length - index) : LANES}; }
+
   // An odd stream is reached from its even one, so that the compiler sees that they share their loads.
   template <int stream>
-  OK_METHOD auto* address() const {
+  OK_METHOD auto* address(Stretch here) const {
     constexpr Spacing spacing = STREAM[stream].spacing;
     const i64 step = spacing == STRIDED ? steps[stream] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
-    return row.address<STREAM[stream].slot>(offsets[stream - (spacing == ODD)] + index * step);
+    return row.address<STREAM[stream].slot>(offsets[stream - (spacing == ODD)] + here.index * step);
   }
 
   template <int stream>
-  OK_METHOD F load() const {
+  OK_METHOD F load(Stretch here) const {
     constexpr Spacing spacing = STREAM[stream].spacing;
     constexpr int slot = STREAM[stream].slot;
+    const auto* from = address<stream>(here);
     if constexpr (MODE<slot> == SPLAT) {
       return row.splat[slot];
     } else if constexpr (spacing == FIXED) {
-      return load_one(address<stream>());
+      return load_one(from);
     } else if constexpr (spacing == DENSE) {
-      return load_some(address<stream>(), count);
+      return load_some(from, here.count);
     } else if constexpr (spacing == STRIDED) {
       Element<slot> elements[LANES] = {};
-      for (int lane = 0; lane < count; lane++) {
-        __builtin_memcpy(elements + lane, address<stream>() + lane * steps[stream], sizeof *elements);
+      for (int lane = 0; lane < here.count; lane++) {
+        __builtin_memcpy(elements + lane, from + lane * steps[stream], sizeof *elements);
       }
       return ok::load(elements);
     } else {
-      const F low = load_some(address<stream>(), 2 * count < LANES ? 2 * count : LANES);
-      const F high = 2 * count > LANES ? load_some(address<stream>() + LANES, 2 * count - LANES) : num(0);
-      return every_second<spacing == ODD>(low, high, Counted<LANES>::Type{});
+      return every_second<spacing == ODD>(from, here.count, AllLanes{});
     }
   }
 
-  template <int first, int... lanes>
-  OK_FN F every_second(F low, F high, Places<lanes...>) {
+  template <int first, class T, int... lanes>
+  OK_FN F every_second(const T* from, int count, Places<lanes...>) {
+    const F low = load_some(from, 2 * count < LANES ? 2 * count : LANES);
+    const F high = 2 * count > LANES ? load_some(from + LANES, 2 * count - LANES) : num(0);
     return OK_SHUFFLE(Bits, low, high, 2 * lanes + first...);
   }
+
+#if !OK_DOUBLE
+  // A pair fills a float's bits, and each of the two needs only to be its upper half.
+  template <int first>
+  OK_FN F every_second(const bf16* from, int count, AllLanes) {
+    const Bits pairs = to_bits(load_some((const float*)from, count));
+    return from_bits(first ? pairs & 0xffff0000 : pairs << 16);
+  }
+#endif
 
   template <int first, int... lanes>
   OK_FN F interleaved(F even, F odd, Places<lanes...>) {
@@ -88,97 +122,131 @@ class Sweep {
   }
 
   template <int stream>
-  OK_METHOD F result() const {
-    if constexpr (MODE<STREAM[stream].slot> == ADD) {
-      return row.first ? results[stream] : load<stream>() + results[stream];
-    } else {
-      return results[stream];
+  OK_METHOD F result(const Results& results) const {
+    const bool adds = MODE<STREAM[stream].slot> == ADD && !row.first;
+    return adds ? load<stream>(results.here) + results.values[stream] : results.values[stream];
+  }
+
+  template <int... streams, class... Several>
+  OK_METHOD void store_all(Places<streams...>, const Several&... results) const {
+    (store_stream<streams>(results...), ...);
+  }
+
+  // `collect` has stored the whole numbers, and an odd stream goes with its even one.
+  template <int stream, class... Several>
+  OK_METHOD void store_stream(const Several&... results) const {
+    constexpr int slot = STREAM[stream].slot;
+    if constexpr (STREAM[stream].sweep == sweep && slot >= OK_READS && STREAM[stream].spacing != ODD) {
+      if constexpr (!IS_WHOLE<Element<slot>>) store<stream>(results...);
     }
   }
 
   template <int stream>
-  OK_METHOD void store() const {
-    constexpr Spacing spacing = STREAM[stream].spacing;
-    constexpr int slot = STREAM[stream].slot;
-    if constexpr (STREAM[stream].sweep != sweep || slot < OK_READS || spacing == ODD) {
-    } else if constexpr (IS_WHOLE<Element<slot>>) {  // `collect` has stored it
-    } else if constexpr (spacing == EVEN) {
-      const F even = result<stream>(), odd = result<stream + 1>();
-      const auto lanes = Counted<LANES>::Type{};
-      store_some(address<stream>(), interleaved<0>(even, odd, lanes), 2 * count < LANES ? 2 * count : LANES);
-      if (2 * count > LANES) {
-        store_some(address<stream>() + LANES, interleaved<LANES / 2>(even, odd, lanes), 2 * count - LANES);
-      }
-    } else if constexpr (spacing == STRIDED) {
-      Element<slot> elements[LANES];
-      ok::store(elements, result<stream>());
-      for (int lane = 0; lane < count; lane++) write(address<stream>() + lane * steps[stream], elements[lane]);
+  OK_METHOD void store(const Results& first, const Results& second) const {
+    const bool streaming = MODE<STREAM[stream].slot> == VECTOR && row.stream;
+    if constexpr (STREAM[stream].spacing == DENSE) {
+      store_pair(address<stream>(first.here), result<stream>(first), result<stream>(second), streaming);
+    } else if constexpr (STREAM[stream].spacing == EVEN) {
+      store_pairs<stream>(first, streaming), store_pairs<stream>(second, streaming);
     } else {
-      store_some(address<stream>(), result<stream>(), count);
+      store<stream>(first), store<stream>(second);
+    }
+  }
+
+  template <int stream>
+  OK_METHOD void store_pairs(const Results& results, bool streaming) const {
+    const F even = result<stream>(results), odd = result<stream + 1>(results);
+    const F low = interleaved<0>(even, odd, AllLanes{}), high = interleaved<LANES / 2>(even, odd, AllLanes{});
+    auto* to = address<stream>(results.here);
+    const int count = 2 * results.here.count;
+    if (count == 2 * LANES) return store_pair(to, low, high, streaming);
+    store_some(to, low, count < LANES ? count : LANES);
+    if (count > LANES) store_some(to + LANES, high, count - LANES);
+  }
+
+  template <int stream>
+  OK_METHOD void store(const Results& results) const {
+    auto* to = address<stream>(results.here);
+    if constexpr (STREAM[stream].spacing == EVEN) {
+      store_pairs<stream>(results, false);
+    } else if constexpr (STREAM[stream].spacing == STRIDED) {
+      Element<STREAM[stream].slot> elements[LANES];
+      ok::store(elements, result<stream>(results));
+      for (int lane = 0; lane < results.here.count; lane++) write(to + lane * steps[stream], elements[lane]);
+    } else {
+      store_some(to, result<stream>(results), results.here.count);
     }
   }
 
   template <int piece, int access>
-  OK_METHOD void fill(Part& at) const {
+  OK_METHOD void fill(Part& at, Stretch here) const {
     constexpr int stream = PIECE[piece].streams[access] - 1;
     at.is_covered[access] = stream >= 0, at.values[access] = num(0), at.wholes[access] = exact_num(0);
     if constexpr (stream >= 0) {
       constexpr int slot = STREAM[stream].slot;
-      if constexpr (slot == POSITION) at.wholes[access] = exact_range(offsets[stream] + index * steps[stream], steps[stream]);
-      if constexpr (slot >= 0 && slot < OK_READS) at.values[access] = load<stream>();
+      if constexpr (slot == POSITION) at.wholes[access] = exact_range(offsets[stream] + here.index * steps[stream], steps[stream]);
+      if constexpr (slot >= 0 && slot < OK_READS) at.values[access] = load<stream>(here);
     }
   }
 
   template <int piece, int access>
-  OK_METHOD void collect(const Part& at) {
+  OK_METHOD void collect(const Part& at, Results& results) const {
     constexpr int stream = PIECE[piece].streams[access] - 1;
     if constexpr (stream >= 0) {
       constexpr int slot = STREAM[stream].slot;
       if constexpr (slot >= OK_READS) {
-        results[stream] = at.values[access];
+        results.values[stream] = at.values[access];
         if constexpr (IS_WHOLE<Element<slot>>) {
-          exact_store(row.address<slot>(offsets[stream] + index * steps[stream]), at.wholes[access], count, steps[stream]);
+          auto* to = row.address<slot>(offsets[stream] + results.here.index * steps[stream]);
+          exact_store(to, at.wholes[access], results.here.count, steps[stream]);
         }
       }
     }
   }
 
   template <class Totals, int... pieces, class Body>
-  OK_METHOD void add_terms(Places<pieces...>, typename Totals::Values& block, const Body& body) const {
-    (add_piece<pieces, Totals>(AllAccesses{}, block, body), ...);
+  OK_METHOD auto terms_at(Places<pieces...>, Stretch here, const Body& body) const {
+    auto sum = Totals::identity();
+    bool is_first = true;
+    (add_piece<pieces, Totals>(AllAccesses{}, here, sum, is_first, body), ...);
+    return sum;
   }
 
   template <int piece, class Totals, int... accesses, class Body>
-  OK_METHOD void add_piece(Places<accesses...>, typename Totals::Values& block, const Body& body) const {
+  OK_METHOD void add_piece(Places<accesses...>, Stretch here, typename Totals::Values& sum, bool& is_first, const Body& body) const {
     if constexpr (PIECE[piece].sweep == sweep) {
       Part at;
-      (fill<piece, accesses>(at), ...);
+      (fill<piece, accesses>(at, here), ...);
       const auto term = call(body, at);
-      block = Totals::join(block, count == LANES ? term : Totals::only(first_lanes(count), term));
+      sum = is_first ? term : Totals::join(sum, term), is_first = false;
     }
   }
 
   template <int... pieces, class... Bodies>
-  OK_METHOD void map_vector(Places<pieces...>, const Bodies&... bodies) {
-    (map_piece<pieces>(AllAccesses{}, bodies...), ...);
-    store_all(AllStreams{});
+  OK_METHOD Results results_at(Places<pieces...>, Stretch here, const Bodies&... bodies) const {
+    Results results;
+    results.here = here;
+    (map_piece<pieces>(AllAccesses{}, results, bodies...), ...);
+    return results;
   }
 
   template <int piece, int... accesses, class... Bodies>
-  OK_METHOD void map_piece(Places<accesses...>, const Bodies&... bodies) {
+  OK_METHOD void map_piece(Places<accesses...>, Results& results, const Bodies&... bodies) const {
     if constexpr (PIECE[piece].sweep == sweep) {
       Part at;
-      (fill<piece, accesses>(at), ...);
+      (fill<piece, accesses>(at, results.here), ...);
       call(nth<PIECE[piece].pass - STAGE_OF[sweep]>(bodies...), at);
-      (collect<piece, accesses>(at), ...);
+      (collect<piece, accesses>(at, results), ...);
     }
   }
-
-  template <int... streams>
-  OK_METHOD void store_all(Places<streams...>) const {
-    (store<streams>(), ...);
-  }
 };
+
+constexpr bool has_sweeps(int stage) {
+  for (int sweep = 0; sweep < SWEEPS; sweep++) {
+    if (STAGE_OF[sweep] == stage) return true;
+  }
+  return false;
+}
 
 // Runs `action` on each sweep of a stage.
 template <int stage, int sweep = 0, class Action>
