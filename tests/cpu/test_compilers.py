@@ -14,7 +14,8 @@ from opkiln_runtime.backends.cpu import processor
 
 HERE = Path(__file__).parent
 
-# Each kind of loop: plain, staged, along and across rows, an index, both ways of summing a gradient, tables.
+# Each kind of loop: plain, staged, along and across rows, an index, both ways of summing a gradient, tables,
+# rows of several runs, parts of rows and random numbers. Then every size of transposition.
 WORKOUT = """
     import hashlib, ml_dtypes
     rng = np.random.default_rng(0)
@@ -32,7 +33,21 @@ WORKOUT = """
     close(ok.gelu(half), ok.gelu(half.astype(float)), 1e-2)
     exact = ok.swiglu_backward(half.astype(float), half, half)
     close(np.array(ok.swiglu_backward(half, half, half)), exact, 1e-2)
-    print(ok.cpu_info(), hashlib.sha256(ok.silu(x).tobytes()).hexdigest())
+
+    images = x[:300, :200].reshape(3, 100, 200).copy().transpose(0, 2, 1)
+    groups = images.astype(float).reshape(3, 50, -1)
+    normed = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    close(ok.group_norm(images, groups=50), normed.reshape(images.shape))
+    cos, sin = np.cos(x[:, :100]), np.sin(x[:, :100])
+    turned = (half[:, :200].astype(float).view(complex) * (cos + 1j * sin)).view(float)
+    close(ok.rope(half, cos, sin, interleaved=True), np.hstack([turned, wide[:, 200:]]), 1e-2)
+    dropped = ok.dropout(x[:, :200].copy(), 0.5, seed=7)
+    close(dropped, np.where(dropped == 0, 0, 2 * wide[:, :200]))
+
+    for values in (x, half, wide):
+        np.testing.assert_array_equal(ok.neg(values.T, out=np.empty(values.T.shape, values.dtype)), -values.T)
+        np.testing.assert_array_equal(ok.neg(values, out=np.empty_like(values, order="F")), -values)
+    print(ok.cpu_info(), hashlib.sha256(ok.silu(x).tobytes() + dropped.tobytes()).hexdigest())
 """
 
 
@@ -87,7 +102,8 @@ def test_the_layout_tests_under_address_and_undefined_behaviour_sanitizers(tmp_p
     checked = "g++ -fsanitize=address,undefined -fno-sanitize=alignment -fno-sanitize-recover=all"
     environment = os.environ | {"CXX": checked, "LD_PRELOAD": ":".join(libraries), "OPKILN_POOL_MB": "0"}
     environment |= {"ASAN_OPTIONS": "detect_leaks=0", "OPKILN_CACHE_DIR": str(tmp_path)}
-    tests = [str(HERE / f"test_{name}.py") for name in ("layouts", "calls", "tables")]
+    files = ["dispatch/test_layouts", "dispatch/test_calls", "cpu/test_tables", "cpu/test_long_rows"]
+    tests = [str(HERE.parent / f"{name}.py") for name in files]
     subprocess.run(
         [sys.executable, "-m", "pytest", "-xqs", "-k", "not cuda", *tests], env=environment, check=True
     )

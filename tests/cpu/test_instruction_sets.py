@@ -7,11 +7,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from opkiln_runtime.backends.cpu import compiler, launch, native, processor
-from opkiln_tool import precompile
+from opkiln_tool import load, precompile
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("objdump"), reason="it needs x86-64 and objdump"
@@ -24,11 +25,13 @@ AFTER_SSE2 = (
     r"\t(v|p?blend|round|pshufb|palignr|pabs|pmov[sz]x|pmulld|packusdw|p(ins|ext)r[bdq]|movddup|popcnt)"
 )
 BEYOND = {
-    "avx512": SCALAR_EXTENSIONS,
+    "avx512bf16": SCALAR_EXTENSIONS,
+    "avx512": f"bf16 |{SCALAR_EXTENSIONS}",
     "avx2": f"{AVX512}|{SCALAR_EXTENSIONS}",
     "sse2": f"{AVX512}|{SCALAR_EXTENSIONS}|{AFTER_SSE2}",
 }
-REGISTERS = {"avx512": "%zmm", "avx2": "%ymm", "sse2": "%xmm"}
+REGISTERS = {"avx512bf16": "%zmm", "avx512": "%zmm", "avx2": "%ymm", "sse2": "%xmm"}
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 SETS = [option for option in processor.INSTRUCTION_SETS if option.machine == "x86_64"]
 
 # An op, its arithmetic and its operands: tables, reductions, rounding, roots and each float conversion.
@@ -78,6 +81,29 @@ def test_kernels_hold_the_chosen_set_alone(each_compiler, monkeypatch, vectors):
         lines = listing(sample_kernel(*kernel))
         assert matching(REGISTERS[vectors.name], lines), kernel
         assert matching(BEYOND[vectors.name], lines) == [], kernel
+
+
+LANGUAGE = {
+    "schema_version": 1,
+    "package": "instruction_sets",
+    "ops": {
+        "quantize": {
+            "outputs": [{"name": "q", "dtype": "int8"}, {"name": "f", "dtype": "float8_e4m3fn"}],
+            "formula": ["q = x / max(abs(x)) * 127", "f = x"],
+        }
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vectors", SETS, ids=lambda vectors: vectors.name)
+def test_parts_groups_draws_and_small_results_hold_the_chosen_set_alone(each_compiler, monkeypatch, vectors):
+    calls = precompile.ordinary_calls("opkiln", ["rope", "packed_glu", "dropout", "group_norm"], BFLOAT16)
+    own = precompile.ordinary_calls(load(LANGUAGE).__name__, ["quantize"], BFLOAT16)
+    monkeypatch.setattr(launch, "instruction_set", lambda: vectors)
+    for source, variant in dict(precompile.cpu_variants([*calls, *own])).items():
+        lines = listing(launch.library(source, variant))
+        assert matching(BEYOND[vectors.name], lines) == [], source
 
 
 def test_the_launcher_and_the_baseline_copier_run_on_any_processor(each_compiler, monkeypatch):

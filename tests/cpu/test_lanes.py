@@ -21,7 +21,8 @@ FLAGS += [
     str(Path(__file__).with_name("lanes_driver.cpp")),
 ]
 AVX2 = ["avx2", "fma", "f16c"]
-FEATURES = {"avx512": ["avx512f", "avx512dq", "avx512bw", "avx512vl", *AVX2], "avx2": AVX2, "baseline": []}
+AVX512 = ["avx512f", "avx512dq", "avx512bw", "avx512vl", *AVX2]
+FEATURES = {"avx512bf16": [*AVX512, "avx512bf16"], "avx512": AVX512, "avx2": AVX2, "baseline": []}
 COMPILERS = {
     "g++": ["g++"],
     "clang": ["clang++"],
@@ -72,7 +73,7 @@ def skip_unless_available(compiler, isa):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
     description = Path("/proc/cpuinfo")
-    features = description.read_text().split() if on_x86 and description.exists() else []
+    features = description.read_text().replace("avx512_bf16", "avx512bf16").split() if on_x86 and description.exists() else []
     if not set(FEATURES[isa]) <= set(features):
         pytest.skip(f"the processor has no {isa}")
 

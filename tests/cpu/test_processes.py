@@ -13,13 +13,6 @@ import opkiln as ok
 import scripts
 
 
-@pytest.fixture
-def threads():
-    before = ok.get_num_threads()
-    yield ok.set_num_threads
-    ok.set_num_threads(before)
-
-
 def everything(x):
     grads = ok.layer_norm_backward(x, x[0], x[1], x)
     return [ok.gelu(x), ok.softmax(x, 0), ok.mse_loss(x, x[0]), *grads]

@@ -65,7 +65,7 @@ def accuracy(output):
 def test_the_demo_learns_the_digits_and_names_its_kernels():
     done = python(ROOT / "examples/digits.py", check=True)
     assert accuracy(done.stdout) >= 96
-    assert re.match(r"kernels: cpu, (avx512|avx2|sse2|neon), \d+ thread", done.stdout)
+    assert re.match(r"kernels: cpu, (avx512bf16|avx512|avx2|sse2|neon), \d+ thread", done.stdout)
     assert "1000/1000" in done.stderr
 
 

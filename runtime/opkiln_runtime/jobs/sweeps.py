@@ -144,8 +144,11 @@ def _follow(
         last = offset + step * (length - 1)
         if count == 0 or last < 0 or offset > end:
             return None
-        if offset < 0 or last > end:
-            cut = -(offset // step) if offset < 0 else (end - offset) // step + 1
+        # Cuts fall between whole strides, so that they part no even element from its odd one.
+        low = -(start % stride)
+        high = low + end + stride - 1
+        if offset < low or last > high:
+            cut = -((offset - low) // step) if offset < low else (high - offset) // step + 1
             return [slice(cut), slice(cut, None)]
         if length > 1 and step % stride:
             period = stride // math.gcd(step, stride)
