@@ -73,7 +73,11 @@ def skip_unless_available(compiler, isa):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
     description = Path("/proc/cpuinfo")
-    features = description.read_text().replace("avx512_bf16", "avx512bf16").split() if on_x86 and description.exists() else []
+    features = (
+        description.read_text().replace("avx512_bf16", "avx512bf16").split()
+        if on_x86 and description.exists()
+        else []
+    )
     if not set(FEATURES[isa]) <= set(features):
         pytest.skip(f"the processor has no {isa}")
 

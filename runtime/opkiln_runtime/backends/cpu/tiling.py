@@ -142,11 +142,15 @@ def _packed(
             stage, pitch = round_up(scratch, 64), round_up((view.length or length) * item_size, 64) | 64
             scratch = stage + pitch * loop.runs * (lines if line else 1)
         stores = mode == "VECTOR" and place >= loop.source.reads
-        packed.append(structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, stores))
+        packed.append(
+            structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, stores)
+        )
     return packed, scratch
 
 
-def _run_numbers(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand]) -> list[int]:
+def _run_numbers(
+    loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand]
+) -> list[int]:
     numbers = [*(shape := loop.shape[: loop.run_axes])]
     for operand, placed in zip(operands, packed, strict=True):
         own = operand.view.strides[: len(shape)] if operand else [0] * len(shape)

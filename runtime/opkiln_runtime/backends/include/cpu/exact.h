@@ -46,8 +46,8 @@ OK_EXACT_FUNCTION(operator+, x + y)
 OK_EXACT_FUNCTION(operator-, x - y)
 OK_EXACT_FUNCTION(operator*, x* y)
 OK_EXACT_FUNCTION(div, x / y)
-OK_EXACT_FUNCTION(minimum, (x < y) | (x != x) ? x : y)
-OK_EXACT_FUNCTION(maximum, (x > y) | (x != x) ? x : y)
+OK_EXACT_FUNCTION(minimum, ((x < y) | (x != x)) ? x : y)
+OK_EXACT_FUNCTION(maximum, ((x > y) | (x != x)) ? x : y)
 
 namespace detail {
 OK_EXACT_FUNCTION(one_if_less, x < y ? zero + 1 : zero)

@@ -107,6 +107,7 @@ OK_FN void write_first(void* to, Values values, int count) {
   constexpr int size = sizeof(values[0]);
 #if OK_AVX512
   auto* span = (Span<sizeof(Values)>*)to;
+  static_assert(sizeof *span == sizeof values, "clang takes no operand whose type it has not yet completed");
   asm("vmovdqu%c3 %1, %0%{%2%}"
       : "+m"(*span)
       : "v"(resize<Register<sizeof(Values)>>(values)), "Yk"(u16((1u << count) - 1)), "n"(8 * size));
