@@ -152,7 +152,8 @@ class LinearForward(_RegisteredLinear):
 
     def compute(self, call: LinearCall, rest: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         results, found = call.forward(wanted)
-        return [*results, *found]
+        # Autograd forbids `loss += ...` on a result that is a view.
+        return [*(result.clone() for result in results), *found]
 
     def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
         op, found = self._linear, results[len(self._linear.op.results) :]

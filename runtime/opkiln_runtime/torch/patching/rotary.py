@@ -79,7 +79,7 @@ class _Maths(NamedTuple):
 
 
 # For each table that was compared: whether it repeats its angles, by its version and by how it is paired.
-_repeats = WeakTensorKeyDictionary()
+_repeats: Any = WeakTensorKeyDictionary()
 
 
 def _table_obstacle(maths: _Maths, table: Tensor) -> str | None:
