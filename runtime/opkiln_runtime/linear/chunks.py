@@ -81,7 +81,7 @@ class LinearCall:
                 self._add_gradients(chunk, weights, totals, [grad[chunk.rows]], found[len(results) :])
         if space.reduction is Reduction.NONE:
             return [result.reshape(space.shape[:-1]) for result in results], self._gradients(totals)
-        total = library.cast(results[0], space.real).sum(0, keepdims=True) / self._divisor()
+        total = library.cast(results[0], space.real).sum(0, keepdims=True) / self.divisor()
         return [library.cast(total, outputs[0].dtype).reshape(())], self._gradients(totals)
 
     def backward(self, grads: Sequence[Any], wanted: Sequence[bool]) -> Gradients:
@@ -109,7 +109,7 @@ class LinearCall:
         operands += [self._inputs[slot] for slot in self._op.others]
         return library.launch(counter, operands, self._params, self._row_options)[0].reshape(self._rows)
 
-    def _divisor(self) -> Any:
+    def divisor(self) -> Any:
         if self._space.reduction is not Reduction.MEAN:
             return 1
         return self._rows if self._kept is None else self._kept.sum()
@@ -118,7 +118,7 @@ class LinearCall:
         """The gradient of each row's result."""
         if self._space.reduction is Reduction.NONE:
             return grad.reshape(self._rows)
-        share = self._library.cast(grad, self._space.real).reshape(1) / self._divisor()
+        share = self._library.cast(grad, self._space.real).reshape(1) / self.divisor()
         return self._library.module.broadcast_to(share, (self._rows,))
 
     def _weights(self) -> list[Array]:

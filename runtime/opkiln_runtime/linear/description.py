@@ -8,7 +8,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from ..jobs.space import Options, Space
+from ..jobs.space import Options, Placed, Space
 from ..spec import dtypes
 from ..spec.buffers import Like
 from ..spec.description import Kind, Read, Write, Writes
@@ -45,6 +45,15 @@ class LinearOp:
         kernel = self.rows.backward if grads else self.rows.forward
         dtype = dtypes.arithmetic(Space(kernel, operands, options).input_dtype)
         return Space(kernel, operands, {**options, "dtype": dtype})
+
+    def places(self, inputs: Sequence[Any], space: Space) -> list[Placed]:
+        """Where each input lies in that space. A factor's other axes lie along the row."""
+        places = dict(zip(self.others, space.places[len(self.products) :], strict=False))
+        for (left, _), logits in zip(self.products, space.places, strict=False):
+            places[left] = Placed(inputs[left].shape, logits.axes)
+        for _, right in self.products:
+            places[right] = Placed(inputs[right].shape, space.row_axes * 2)
+        return [places[slot] for slot in range(len(inputs))]
 
     def _logits(self, inputs: Sequence[Any], left: int, right: int) -> Like:
         name, reads = self.op.name, self.op.inputs

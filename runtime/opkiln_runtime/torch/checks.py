@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from ..jobs.space import Placed, Space
 from ..spec.description import Axis, Kind, as_number, kind_of
 from ..spec.dtypes import FLOAT_NAMES
 from ..spec.kernel import Kernel
@@ -21,6 +22,8 @@ from .call import size_params
 from .eager import Eager
 from .layout import ELEMENTWISE, FLOAT8, FLOATS, PLAIN_TENSORS, Settings, have_one_shape
 from .private import autocast_may_be_on, is_eager
+from .sharded_calls import call_sharded
+from .sharding import is_sharded
 
 
 def require_values_only(op: str, dim: object, indices: object) -> None:
@@ -118,9 +121,11 @@ class Operator(ABC):
             settings = self._checked_settings(inputs, dim, keepdim, dtype, reduction)
         seeds = _seed_operands(self._name, inputs, seed) if self._is_random else ()
 
+        if not is_plain and any(map(is_sharded, inputs)):
+            return call_sharded(self, self._op, inputs, seeds, self._checked_params(params), settings)
         eager = self._eager
         if eager is None or not (is_plain and is_eager()):
-            return self._call_registered(inputs, seeds, self._checked_params(params), settings)
+            return self.call_registered(inputs, seeds, self._checked_params(params), settings)
         if self._has_sizes:
             settings = (*settings[:4], size_params(self._op, params))
         if needs_gradient and torch.is_grad_enabled():
@@ -128,9 +133,17 @@ class Operator(ABC):
         return eager.run(inputs, seeds, params, settings)
 
     @abstractmethod
-    def _call_registered(
+    def call_registered(
         self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
     ) -> Any: ...
+
+    @abstractmethod
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]:
+        """Checks the inputs' shapes. Gives the call's space, and where each input lies in it."""
+
+    @abstractmethod
+    def count(self, inputs: Sequence[Any], params: Sequence[float], settings: Settings) -> Tensor | None:
+        """How many of a loss's results are not ignored, or None if it ignores none."""
 
     def _record_for_fx(
         self, proxy: Proxy, inputs: Sequence[Any], params: Sequence[Any], options: Mapping[str, Any]

@@ -155,6 +155,14 @@ class LinearForward(_RegisteredLinear):
         # Autograd forbids `loss += ...` on a result that is a view.
         return [*(result.clone() for result in results), *found]
 
+    def count(self, tensors: Sequence[Any], call: Call) -> Tensor | None:
+        """What a mean divides by, if the loss ignores rows."""
+        op, inputs = self._linear, self.operands(tensors, call)
+        if op.rows.counter is None:
+            return None
+        library = _Tensors(common_device(self.kernel, inputs))
+        return LinearCall(op, library, inputs, call.params(op.op), self.options(call)).divisor()
+
     def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
         op, found = self._linear, results[len(self._linear.op.results) :]
         ctx.wanted = [getattr(tensors[slot], "requires_grad", False) for slot in op.backward.differentiated]

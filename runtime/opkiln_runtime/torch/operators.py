@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..autograd.op_launchers import Launchers
+from ..jobs.space import Placed, Space
 from ..linear.description import LinearOp
 from ..linear.launchers import LinearLaunchers
 from ..spec import sources
@@ -18,7 +19,7 @@ from . import namesakes, private
 from .call import describe
 from .checks import Operator
 from .eager import Eager
-from .layout import Settings
+from .layout import Settings, common_device, kernel_options, outline, space_of
 from .linear import LinearBackward, LinearForward
 from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
 
@@ -66,7 +67,7 @@ class KernelOperator(Operator):
         self.counter = Registered(kernels.counter, version) if kernels.counter else None
         self._eager = Eager(self.forward, self.backward, self.counter, version)
 
-    def _call_registered(
+    def call_registered(
         self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
     ) -> Any:
         tensors, call = describe(inputs, params, settings)
@@ -77,6 +78,21 @@ class KernelOperator(Operator):
             tensors.append(count)
         results = self.forward([*tensors, *seeds], call)
         return results[0] if self._results == 1 else results[: self._results]
+
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]:
+        kernel = self.forward.kernel
+        operands = [*inputs, *[None] * (len(kernel.reads) - len(inputs))]
+        common_device(kernel, operands)
+        space = space_of(kernel, [*map(outline, operands)], kernel_options(kernel, settings))
+        return space, space.places[: len(inputs)]
+
+    def count(
+        self, inputs: Sequence[Any], params: Sequence[float], settings: Settings
+    ) -> torch.Tensor | None:
+        if self.counter is None:
+            return None
+        with torch.no_grad():
+            return self.counter(*describe(inputs, params, settings))[0]
 
 
 class LinearOperator(Operator):
@@ -94,9 +110,10 @@ class LinearOperator(Operator):
         self._autocast = dict.fromkeys(("cpu", "cuda"), namesakes.Autocast.LOWER)
         self.backward = LinearBackward(op, version)
         self.forward = LinearForward(self.backward, op, version)
+        self._linear = op
         self._factors = [slot for pair in op.products for slot in pair]
 
-    def _call_registered(
+    def call_registered(
         self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
     ) -> Any:
         wanted = []
@@ -106,6 +123,17 @@ class LinearOperator(Operator):
             ]
         results = self.forward(*describe(inputs, params, settings, wanted))
         return results[0] if self._results == 1 else results[: self._results]
+
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]:
+        common_device(self.forward.kernel, inputs)
+        outlines = [*map(outline, inputs)]
+        space = self._linear.space(outlines, kernel_options(self.forward.kernel, settings))
+        return space, self._linear.places(outlines, space)
+
+    def count(
+        self, inputs: Sequence[Any], params: Sequence[float], settings: Settings
+    ) -> torch.Tensor | None:
+        return self.forward.count(*describe(inputs, params, settings))
 
     def _scales_last(self, inputs: Sequence[Any], dtype: torch.dtype | None) -> bool:
         """As `LinearCall.scales_last`. Under `torch.func`, what needs a gradient is known only later."""

@@ -1,9 +1,4 @@
-"""Ops and optimisers on DTensors. Kernels run on each rank's own shard.
-
-One rule serves every op. Along each dim of the mesh, a call stays sharded on the axis that its first sharded
-input has, unless rows run along that axis: then it is gathered. Importing DTensor takes most of a second, so
-this module never does so first.
-"""
+"""A DTensor's part on this rank. Importing DTensor takes most of a second, so this never does so first."""
 
 import sys
 from typing import Any

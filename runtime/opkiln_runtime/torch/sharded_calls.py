@@ -1,0 +1,135 @@
+"""Ops on DTensors. Kernels run on each rank's own shard.
+
+One rule serves every op. Along each dim of the mesh, a call stays sharded on the axis that its first sharded
+input has, unless rows run along that axis: then it is gathered.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..jobs.space import Placed, Space
+from ..spec.buffers import dense_strides
+from ..spec.description import OpSpec, Reduction
+from . import private
+from .call import size_params
+from .layout import Settings, to_torch
+from .sharding import is_sharded
+
+Axes = Sequence[int | None]  # for each dim of the mesh, the axis of the call's space that it shards
+
+_SCALAR = Placed((), ())
+
+
+class PlainOperator(Protocol):
+    """An op on plain tensors."""
+
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]: ...
+
+    def count(self, inputs: Sequence[Any], params: Sequence[float], settings: Settings) -> Tensor | None: ...
+
+    def call_registered(
+        self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
+    ) -> Any: ...
+
+
+@private.disable_dynamo
+def call_sharded(
+    operator: PlainOperator,
+    op: OpSpec,
+    inputs: Sequence[Any],
+    seeds: Sequence[Any],
+    params: Sequence[float],
+    settings: Settings,
+) -> Any:
+    mesh = _common_mesh(op, inputs)
+    dim, keepdim, dtype, reduction, _ = settings
+    space, places = operator.locate(inputs, (dim, keepdim, dtype, reduction, size_params(op, params)))
+    axes = [_sharded_axis(space, inputs, places, mesh_dim) for mesh_dim in range(mesh.ndim)]
+    if seeds:  # a draw depends on its element's index in the whole tensor
+        axes, seeds = [None] * mesh.ndim, _first_ranks(seeds, mesh)
+    shards = [_shard(value, placed, mesh, axes) for value, placed in zip(inputs, places, strict=True)]
+    if space.reduction is Reduction.NONE or all(axis is None for axis in axes):
+        results = operator.call_registered(shards, seeds, params, settings)
+        if type(results) is not tuple:
+            return _joined(results, space.result(0), mesh, axes)
+        return tuple(_joined(part, space.result(index), mesh, axes) for index, part in enumerate(results))
+
+    # The shards' losses are summed in a dtype that does not overflow, and divided only then.
+    wide = torch.float32 if space.dtype.itemsize < 4 else dtype
+    part = operator.call_registered(shards, seeds, params, (dim, keepdim, wide, Reduction.SUM.value, ()))
+    loss = _joined(part, _SCALAR, mesh, axes)
+    if space.reduction is Reduction.MEAN:
+        count = operator.count(shards, params, settings)
+        if count is None:
+            loss = loss / math.prod(space.unreduced().shape)
+        else:  # if every result is ignored, the loss is NaN and its gradients are 0
+            total = _joined(count, _SCALAR, mesh, axes)
+            loss = loss / total.clamp(min=1) + 0 / total
+    return loss.to(to_torch(next(output.dtype for output in space.outputs() if output)))
+
+
+def _common_mesh(op: OpSpec, inputs: Sequence[Any]) -> Any:
+    named = [(read.name, value) for read, value in zip(op.inputs, inputs, strict=True)]
+    first, mesh = next((name, value.device_mesh) for name, value in named if is_sharded(value))
+    for name, value in named:
+        if is_sharded(value) and value.device_mesh != mesh:
+            raise ValueError(f"{op.name}: {name} must be on {mesh}, as {first} is, got {value.device_mesh}")
+        if isinstance(value, Tensor) and value.ndim and not is_sharded(value):
+            raise TypeError(
+                f"{op.name}: {name} must be a DTensor, as {first} is, got a torch.Tensor; "
+                "say how the ranks share it with DTensor.from_local or distribute_tensor"
+            )
+    return mesh
+
+
+def _first_ranks(seeds: Sequence[Any], mesh: Any) -> list[Any]:
+    """The first rank's seed, since the ranks' generators may differ."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return [None if half is None else distribute_tensor(half, mesh).to_local() for half in seeds]
+
+
+def _sharded_axis(space: Space, inputs: Sequence[Any], places: Sequence[Placed], mesh_dim: int) -> int | None:
+    from torch.distributed.tensor import Shard
+
+    for value, placed in zip(inputs, places, strict=True):
+        if is_sharded(value) and type(placement := value.placements[mesh_dim]) is Shard:
+            axis = placed.axes[placement.dim]
+            if axis not in space.row_axes and placed.shape[placement.dim] > 1:
+                return axis
+    return None
+
+
+def _placements(placed: Placed, axes: Axes, is_summed: bool) -> list[Any]:
+    """An array is replicated over a sharded axis that it lacks. A gradient or a loss is summed there."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    dims = {axis: dim for dim, axis in enumerate(placed.axes) if placed.shape[dim] > 1}
+    return [
+        Shard(dims[axis]) if axis in dims else Partial() if is_summed and axis is not None else Replicate()
+        for axis in axes
+    ]
+
+
+def _shard(value: Any, placed: Placed, mesh: Any, axes: Axes) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    if not isinstance(value, Tensor):
+        return value
+    whole: Any = value if is_sharded(value) else DTensor.from_local(value, mesh)
+    moved = whole.redistribute(mesh, _placements(placed, axes, is_summed=False))
+    return moved.to_local(grad_placements=_placements(placed, axes, is_summed=True))
+
+
+def _joined(part: Tensor, placed: Placed, mesh: Any, axes: Axes) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    # A shard may be too small to show its memory order, and all ranks must state the same.
+    shape, strides = torch.Size(placed.shape), dense_strides(placed.shape, 1)
+    placements = _placements(placed, axes, is_summed=True)
+    whole = DTensor.from_local(part.contiguous(), mesh, placements, shape=shape, stride=strides)
+    return whole.redistribute(mesh, _placements(placed, axes, is_summed=False))
