@@ -176,6 +176,15 @@ def test_many_params_of_any_size_and_layout_each_get_their_own_step(device):
         assert_close(param, start * (1 - 0.5 * (1 + 1.5 + 1.75) / norm), 1e-6)
 
 
+def test_on_the_cpu_planned_params_share_one_launch(monkeypatch):
+    params = [np.ones(size, np.float32) for size in (3, 20_000, 70)]
+    grads, optimizer = [param.copy() for param in params], ok.optim.SGD(params, lr=0.25)
+    optimizer.step(grads)
+    monkeypatch.setattr(optimizer._rule.variants[False, False], "run", None)  # what launches one param
+    optimizer.step(grads)
+    assert all((param == 0.5).all() for param in params)
+
+
 @pytest.mark.launch_strategy
 def test_params_share_launches_and_clipping_does_not_wait(stand_in, cuda):
     params = [cuda.put(np.ones(2 + size), np.float32) for size in range(30)]

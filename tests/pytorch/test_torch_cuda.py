@@ -245,3 +245,19 @@ def test_a_gpu_takes_pytorchs_optimiser_step():
         weights[-1].sin().sum().backward()
         module.AdamW(weights[-1:], 0.1).step()
     close(*weights)
+
+
+@real_gpu
+def test_a_gpu_clips_many_half_params_and_keeps_their_master_weights():
+    halves = [torch.ones(size, dtype=torch.bfloat16, device="cuda") for size in (1, 70_000, *[5] * 60)]
+    singles = [half.float() for half in halves]
+    ours = ot.optim.SGD(halves, 0.1, momentum=0.9, master_weights=True, max_grad_norm=1.0)
+    theirs = torch.optim.SGD(singles, 0.1, momentum=0.9)
+    for _ in range(3):
+        for half, single in zip(halves, singles, strict=True):
+            half.grad = torch.randn_like(half)
+            single.grad = half.grad.float()
+        torch.nn.utils.clip_grad_norm_(singles, 1.0)
+        theirs.step()
+        ours.step()
+    torch.testing.assert_close([ours.state[half]["master_weights"] for half in halves], singles)

@@ -183,6 +183,16 @@ INDEX = {"name": "t", "kind": "index"}
         (with_optimizer(state=["m"]), 'never assigns "m"'),
         (with_optimizer(update="q = p"), 'never assigns "p"'),
         (with_optimizer(update="p - grad"), "every line of an update must assign"),
+        (
+            with_optimizer(params={"rate": 1}, added_params=["rates"]),
+            'not one of the params; did you mean "rate"?',
+        ),
+        (with_optimizer(params={"rate": {}}, added_params=["rate"]), "needs a default"),
+        (with_optimizer(pytorch_state={"m": "exp_avg"}), '"m" is not one of the state arrays'),
+        (
+            with_optimizer(state=["m"], update=["m = grad", "p = p - m"], pytorch_state={"m": "step"}),
+            '"step" already names another part',
+        ),
         (named("star-relu"), 'did you mean "star_relu"?'),
         (named("../f"), "is not a name"),
         (named("f\n"), "is not a name"),
