@@ -1,15 +1,16 @@
-"""The opkiln generator. `load` and `SchemaError` are public; for the rest, use the `opkiln` command."""
+"""The opkiln generator. `load`, `op` and `SchemaError` are public; for the rest, use the `opkiln` command."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .loading import load
+    from .notebook import op
     from .schema.problems import SchemaError
 
-__all__ = ["SchemaError", "load"]
+__all__ = ["SchemaError", "load", "op"]
 
-_MODULES = {"load": ".loading", "SchemaError": ".schema.problems"}
+_MODULES = {"load": ".loading", "op": ".notebook", "SchemaError": ".schema.problems"}
 
 
 def __getattr__(name: str) -> object:

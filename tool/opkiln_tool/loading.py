@@ -1,4 +1,7 @@
-"""Generates a schema's package and imports it, with no step in between: for notebooks, tests and `verify`."""
+"""Generates a schema's package and imports it, with no step in between: for notebooks, tests and `verify`.
+
+Another process cannot import such a package, so its pickles carry the schema, and generate it again.
+"""
 
 import atexit
 import hashlib
@@ -15,27 +18,38 @@ from types import ModuleType
 
 from .generate import BUILTIN_PACKAGE, Package, generate
 from .output import compare, write
-from .schema.read import SchemaSource
+from .schema.read import NamedText, SchemaSource, named_text
 
 _lock = threading.RLock()
+_schemas: dict[str, NamedText] = {}  # by the name of their package's module
 
 
 def load(schema: SchemaSource) -> ModuleType:
     """The package of a schema, given as a path, as JSON or YAML text, or as a dict.
 
-    Loading a changed schema gives a new module and leaves the old one working.
+    Loading a changed schema gives a new module and leaves the old one working. The module pickles, and so do
+    its functions and optimisers.
     """
+    return load_text(named_text(schema))
+
+
+def load_text(schema: NamedText) -> ModuleType:
+    """Warnings point at the caller's caller."""
     package = generate(schema)
     for problem in package.warnings:
-        warnings.warn(str(problem), stacklevel=2)
-    return import_package(package)
+        warnings.warn(str(problem), stacklevel=3)
+    module = import_package(package)
+    if package.name != BUILTIN_PACKAGE:
+        _schemas[module.__name__] = schema
+        _make_picklable(module)
+    return module
 
 
 def import_package(package: Package) -> ModuleType:
     if package.name == BUILTIN_PACKAGE:
         return _builtin(package)
     content = "\0".join(part for item in package.files.items() for part in item)
-    name = f"{package.name}_{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+    name = f"{package.name.replace('.', '_')}_{hashlib.sha256(content.encode()).hexdigest()[:12]}"
     with _lock:
         if name not in sys.modules:
             _import(name, package)
@@ -43,7 +57,7 @@ def import_package(package: Package) -> ModuleType:
 
 
 def _import(name: str, package: Package) -> None:
-    folder = _scratch_folder() / name
+    folder = _scratch_folder() / str(os.getpid()) / name  # forked workers may all write one package at once
     write(package.files, folder)
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     assert spec and spec.loader
@@ -68,3 +82,42 @@ def _scratch_folder() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="opkiln-packages-")), os.getpid()
     atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
     return folder
+
+
+class _ModuleName(str):
+    """The name of a module in a loaded package. Unpickling it loads that package.
+
+    Pickle stores a function or a class as its `__module__` and its name. With this as their `__module__`,
+    they pickle and yet stay plain functions and classes, with no wrapper to call through.
+    """
+
+    def __reduce__(self) -> tuple[object, ...]:
+        package = self.partition(".")[0]
+        return _restore, (*_schemas[package], self.removeprefix(package))
+
+
+class _Module(ModuleType):
+    def __reduce__(self) -> tuple[object, ...]:
+        return importlib.import_module, (_ModuleName(self.__name__),)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Python sets a submodule on its parent after importing it, which for `torch` is at its first use."""
+        if isinstance(value, ModuleType) and value.__name__ == f"{self.__name__}.{name}":
+            _make_picklable(value)
+        super().__setattr__(name, value)
+
+
+def _make_picklable(module: ModuleType) -> None:
+    module.__class__ = _Module
+    for name in vars(module).get("__all__", ()):
+        value = getattr(module, name)
+        if isinstance(value, ModuleType):
+            _make_picklable(value)
+        else:
+            value.__module__ = _ModuleName(value.__module__)
+
+
+@cache  # a worker gets the same pickle with each task
+def _restore(file: str, text: str, submodule: str) -> str:
+    """Stored pickles call this, so its name and its arguments must stay."""
+    return load_text(NamedText(file, text)).__name__ + submodule

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from . import limits
 from .document import Node, Source
@@ -16,22 +16,35 @@ from .read_json import JsonReader
 if TYPE_CHECKING:
     from .read_yaml import YamlReader
 
-SchemaSource = Path | str | Mapping[str, Any]
+
+class NamedText(NamedTuple):
+    """A schema that no longer depends on a file or a dict. Messages cite it by `name`."""
+
+    name: str
+    text: str
+
+
+SchemaSource = Path | str | Mapping[str, Any] | NamedText
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*["/]|/[/*])')
 _TOO_LARGE = f"the schema is larger than {limits.FILE_BYTES // 2**20} MiB; split it into several packages"
 
 
+def named_text(source: SchemaSource) -> NamedText:
+    if isinstance(source, NamedText):
+        return source
+    if isinstance(source, Mapping):
+        return NamedText("<dict>", _dump(source))
+    if isinstance(source, str) and _is_text(source):
+        return NamedText("<text>", source)
+    if isinstance(source, str | os.PathLike):
+        return NamedText(os.fspath(source), _read_file(Path(source)))
+    raise TypeError(f"a schema is a path, its text or a dict, got {type(source).__name__}")
+
+
 def read(source: SchemaSource) -> tuple[Node, list[Problem]]:
     """The data, and the problems that did not stop the reading."""
-    if isinstance(source, Mapping):
-        name, text = "<dict>", _dump(source)
-    elif isinstance(source, str) and _is_text(source):
-        name, text = "<text>", source
-    elif isinstance(source, str | os.PathLike):
-        name, text = os.fspath(source), _read_file(Path(source))
-    else:
-        raise TypeError(f"a schema is a path, its text or a dict, got {type(source).__name__}")
+    name, text = named_text(source)
     if len(text) > limits.FILE_BYTES:
         _refuse(name, _TOO_LARGE)
     text = re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
