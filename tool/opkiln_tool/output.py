@@ -92,12 +92,12 @@ def _check_file(name: str, text: str) -> None:
 
 
 def _walk(folder: Path, prefix: str = "") -> Iterator[tuple[str, Path]]:
-    """Everything but folders. Links are listed and never followed."""
+    """Everything but folders and the generated packages inside. Links are listed and never followed."""
     with os.scandir(folder) as entries:
         for entry in entries:
             if not entry.is_dir(follow_symlinks=False):
                 yield prefix + entry.name, Path(entry)
-            elif entry.name != "__pycache__":
+            elif entry.name != "__pycache__" and not _is_ours(Path(entry, "py.typed")):
                 yield from _walk(Path(entry), f"{prefix}{entry.name}/")
 
 

@@ -44,15 +44,16 @@ def run(arguments: argparse.Namespace) -> int:
     folder = _folder(schema.package, name)
     print("\nSources:" if folder else "\nSources, in the folder given to `opkiln generate --out`:")
     files = [f"_ops/{name}.py", *(f"_{target}/{name}.{suffix}" for target, suffix in TARGETS.items())]
-    print(
-        f"  {entry.location}", *(f"  {(folder or Path(schema.package)) / file}" for file in files), sep="\n"
-    )
+    folder = folder or Path(*schema.package.split("."))
+    print(f"  {entry.location}", *(f"  {folder / file}" for file in files), sep="\n")
     return OK
 
 
 def _folder(package: str, name: str) -> Path | None:
     """Where the package with this op is, if it is installed or in one of the usual places."""
-    spec = importlib.util.find_spec(package)
+    top, *inner = package.split(".")
+    spec = importlib.util.find_spec(top)  # a dotted name would run the library that holds the package
     installed = spec.submodule_search_locations if spec else None
-    folders = [*map(Path, installed or ()), *(Path(out, package) for out in ("src", "generated", "."))]
+    tops = [*(installed or ()), *(Path(out, top) for out in ("src", "generated", "."))]
+    folders = (Path(folder, *inner) for folder in tops)
     return next((folder for folder in folders if (folder / "_ops" / f"{name}.py").is_file()), None)

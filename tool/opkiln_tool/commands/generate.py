@@ -25,7 +25,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=_DEFAULT_OUT,
         metavar="DIR",
-        help="the package is written to DIR/<package>/ (default: %(default)s)",
+        help="the package is written to DIR/<package>/, and a.b to DIR/a/b/ (default: %(default)s)",
     )
     parser.add_argument(
         "--check",
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     package = generate(arguments.schema)
     for problem in package.warnings:
         print(problem, file=sys.stderr)
-    folder = arguments.out / package.name
+    folder = arguments.out.joinpath(*package.name.split("."))
     differences = compare(package.files, folder) if arguments.check else write(package.files, folder)
     if not differences:
         print(f"{folder} is up to date ({len(package.files)} files)")

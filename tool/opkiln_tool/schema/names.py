@@ -41,11 +41,15 @@ def name_fault(name: str) -> str:
 
 
 def package_fault(name: str) -> str:
-    if name in sys.stdlib_module_names or name in _IMPORTED:
-        return (
-            f'the package "{name}" would shadow the module of that name; choose another, such as "{name}_ops"'
-        )
-    return name_fault(name)
+    """A package inside another is dotted, as in `mylib.kernels`, and may be private: `mylib._kernels`."""
+    top, *inner = name.split(".")
+    if top in sys.stdlib_module_names or top in _IMPORTED or (inner and top == BUILTIN_PACKAGE):
+        other = quoted(f"{top}_ops{name.removeprefix(top)}")
+        return f'the package {quoted(name)} would shadow the module "{top}"; choose another, such as {other}'
+    if not all([top, *inner]):
+        return name_fault(name)
+    parts = [top, *(re.sub(r"^_(?=[A-Za-z])", "", part) for part in inner)]
+    return next(filter(None, map(name_fault, parts)), "")
 
 
 def reserved_arguments(op: Op, package: str) -> frozenset[str]:
