@@ -54,17 +54,28 @@ def test_built_in_entries_from_any_folder(tmp_path, monkeypatch, capsys):
     assert 'did you mean "gelu"?' in capsys.readouterr().err
 
 
+def printed_backward(analysis):
+    text = re.search(r"^Backward.*\n((?:  .*\n)+)", "\n".join(explain_op(analysis)), re.MULTILINE)[1]
+    return [line.strip() for line in text.splitlines() if not line.startswith("  #")]
+
+
+def analysis_of(formula, **fields):
+    return analyse_schema(
+        {"schema_version": 1, "package": "mine", "ops": {"f": {"formula": formula, **fields}}}
+    ).ops["f"]
+
+
 def as_written(analysis):
     """The op's entry, with the backward that `explain` prints as its own."""
     entry = json.loads(BUILTIN.read_text())["ops"][analysis.op.name]
-    text = re.search(r"^Backward.*\n((?:  .*\n)+)", "\n".join(explain_op(analysis)), re.MULTILINE)[1]
-    lines = [line.strip() for line in text.splitlines() if not line.startswith("  #")]
+    lines = printed_backward(analysis)
     entry.pop("operator", None)
     return entry | {"backward": {item.name: [*lines, f"d{item.name}"] for item in analysis.float_inputs}}
 
 
 def test_every_printed_backward_is_a_formula(analysed):
-    ops = {f"my_{name}": as_written(analysis) for name, analysis in analysed.ops.items()}
+    plain = {name: op for name, op in analysed.ops.items() if not (op.has_parts or op.is_random)}
+    ops = {f"my_{name}": as_written(analysis) for name, analysis in plain.items()}
     assert len(analyse_schema({"schema_version": 1, "package": "mine", "ops": ops}).ops) == len(ops)
     assert all(list(explain_optimizer(rule)) for rule in analysed.optimizers.values())
 
@@ -78,3 +89,50 @@ def test_the_printed_backward_is_the_gradient(analysed, name):
     grad = 0.7 if analysis.op.loss else rng.standard_normal((3, 4))
     expected = getattr(ok, f"{name}_backward")(*inputs, grad)
     np.testing.assert_allclose(mine.f_backward(*inputs, grad), expected, rtol=1e-12, atol=1e-14)
+
+
+def put(values, length, start, step):
+    row = np.zeros(length)
+    row[start::step][: len(values)] = values
+    return row
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "where(split(x, 2)[0] > 0, split(x, 2)[0], 0) * split(x, 2)[1]",
+        "x[1:] * x[:-1] + sum(x[::5] * x[::5])",
+        "interleave(x[1::2] * x[::2], exp(x)[6:]) * x",
+        "concat(x[-3:] * x[:3], split(x, 3)[1] / len(x[2:]), x[:width // 4] * split(x, 4)[3])",
+    ],
+)
+def test_the_printed_backward_of_parts_is_the_difference_quotient(formula):
+    names = {"where": np.where, "exp": np.exp, "split": np.split, "put": put, "width": 12}
+    names |= {
+        "concat": lambda *parts: np.concatenate(parts),
+        "interleave": lambda *parts: np.ravel(parts, "F"),
+    }
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(12)
+    grad = rng.standard_normal(len(eval(formula, names, {"x": x})))
+    found = {"x": x, "grad": grad}
+    exec("\n".join(printed_backward(analysis_of(formula))), names, found)
+    moved = [[eval(formula, names, {"x": x + step}) @ grad for step in h * np.eye(12)] for h in (1e-6, -1e-6)]
+    np.testing.assert_allclose(found["dx"], np.subtract(*moved) / 2e-6, atol=1e-7)
+
+
+def test_a_packed_input_has_one_packed_gradient():
+    lines = printed_backward(analysis_of(["gate, up = split(x, 2)", "relu(gate) * up"]))
+    assert lines[-1].startswith("dx = concat(") and "put" not in "".join(lines)
+
+
+def test_a_random_op_saves_its_seed_and_no_mask():
+    text = "\n".join(explain_op(analysis_of("where(rand() < 0.5, 0, x)")))
+    assert "where(draw < 0.5, 0, grad)" in text and "The tape saves:\n  no array\n  the seed\n" in text
+
+
+def test_a_results_dtype_counts_in_the_traffic():
+    outputs = [{"name": "q", "dtype": "int8"}, {"name": "at", "dtype": "int64"}]
+    text = "\n".join(explain_op(analysis_of(["q = x", "at = argmax(x)"], outputs=outputs)))
+    assert "5 bytes per element (reads x; writes q) and 8 per row" in text
+    assert "nothing, since no result has a gradient" in text

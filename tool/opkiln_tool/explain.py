@@ -1,26 +1,22 @@
 """What the generator made of a formula, in words that its author can read."""
 
-import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from .emit.bindings import forwarded, saved_for
-from .emit.printer import ARITHMETIC, Binding, Printer, Syntax, Text
-from .graph.analysis import Analysis, Program, UpdateAnalysis, Variant
+from opkiln_runtime.spec import dtypes
+
+from .emit.bindings import forwarded, is_detached, saved_for
+from .formula_text import formula_text
+from .graph.analysis import Analysis, Variant
 from .graph.build import ARITIES
-from .graph.expressions import CONSTANTS
-from .graph.liveness import spell_out
-from .graph.nodes import FALSE, FULL, PER_ROW, TRUE, WIDTH, Node, intern, position, rewrite, walk
+from .graph.nodes import PER_ROW, Node, walk
 from .graph.opcodes import Opcode
-from .schema.model import Choice, Op
+from .graph.programs import Program, Write
+from .graph.updates import UpdateAnalysis
+from .schema.model import Choice, InputKind, Op, ResultDType
 
 _FLOAT32, _INDEX = 4, 8  # bytes
 _BYTES_NOTE = "Bytes are for float32, with all gradients wanted, weights left out and each array moved once."
-_INFIX = ARITHMETIC | {
-    "div": ("/", Binding.PRODUCT),
-    "and": ("and", Binding.LOGIC),
-    "or": ("or", Binding.LOGIC),
-}
+_PARTS_NOTE = "This is with all gradients wanted and weights left out. No part of a row is copied."
 _KERNELS = {
     "count": "count",
     "forward": "forward",
@@ -43,7 +39,7 @@ def explain_op(analysis: Analysis) -> Iterator[str]:
             for kind, label in _KERNELS.items()
             if kind in variant.programs
         ]
-        yield from _section(f"Kernels{title}", [*rows, _BYTES_NOTE])
+        yield from _section(f"Kernels{title}", [*rows, _PARTS_NOTE if analysis.has_parts else _BYTES_NOTE])
 
 
 def explain_optimizer(analysis: UpdateAnalysis) -> Iterator[str]:
@@ -55,11 +51,12 @@ def explain_optimizer(analysis: UpdateAnalysis) -> Iterator[str]:
         computed = [node for node in variant.scalars if node.args]
         if computed:
             taken = {"p", "grad", "step", *optimizer.state, *(param.name for param in optimizer.params)}
-            lines, _ = _formula(computed, variant.names, taken, {}, named=True)
+            lines, _ = formula_text(computed, variant.names, taken, {}, named=True)
             yield from _section(f"Computed once a step, in float64{title}", lines)
         read = set(walk(write.node for write in program.writes))
         reads = [node.value for node in program.reads if node in read]
-        moved = _traffic(reads, [write.name for write in program.writes], 0)
+        writes = [write.name for write in program.writes]
+        moved = f"{_FLOAT32 * (len(reads) + len(writes))} bytes per element ({_moved(reads, writes)})"
         yield from _section(f"Kernel{title}", [f"update: 1 pass; {moved}", "Bytes are for float32."])
 
 
@@ -86,7 +83,7 @@ def _backward(analysis: Analysis, variant: Variant) -> list[str]:
             name += "_"
         taken.add(name)
         results.append(name)
-    lines, texts = _formula(variant.gradients, variant.names, taken, _incoming(op, variant))
+    lines, texts = formula_text(variant.gradients, variant.names, taken, _incoming(op, variant))
     for item, name, text in zip(analysis.float_inputs, results, texts, strict=True):
         lines.append(f"{name} = {text}" + "  # written" * (item.name in op.backward))
     if op.loss:
@@ -99,70 +96,26 @@ def _backward(analysis: Analysis, variant: Variant) -> list[str]:
 
 
 def _incoming(op: Op, variant: Variant) -> dict[Node, str]:
-    grads = [node for node in variant.programs["backward"].reads if node.op == "grad"]
-    return {node: op.grad_name + f"[{place}]" * bool(op.outputs) for place, node in enumerate(grads)}
-
-
-def _formula(
-    roots: Sequence[Node],
-    names: Mapping[Node, str],
-    taken: set[str],
-    leaves: Mapping[Node, str],
-    named: bool = False,
-) -> tuple[list[str], list[str]]:
-    """Lines of the formula language, and the expression of each root."""
-    plain = rewrite(roots, _in_formula_words)
-    roots = [plain[root] for root in roots]
-    hints = {plain[node]: name for node, name in names.items() if node in plain and plain[node].args}
-    known = {node: node.value for node in walk(roots) if isinstance(node.value, str)} | dict(leaves)
-    printer = Printer(_SYNTAX, hints, {*taken, *ARITIES, *CONSTANTS}, dict(known))
-    lines, texts = printer.block(roots, known, named=roots if named else ())
-    return [f"{line.name} = {line.text}" for line in lines], texts
-
-
-def _in_formula_words(node: Node, args: list[Node]) -> Node:
-    if node.op in ("zero_where_zero", "written"):  # the language settles inf * 0 by itself
-        return args[0]
-    if node.op in ("given", "in_row"):
-        return FALSE if args[0].op == "count" else TRUE
-    if node.op == "picked":
-        return intern(Opcode.EQ, (position(WIDTH), args[0]), None, FULL)
-    if node.op == "div" and args[1] is WIDTH and args[0].op == "sum":
-        return intern(Opcode.MEAN, args[0].args, None, PER_ROW)
-    return spell_out(node, args)
-
-
-def _constant(value: float | bool) -> Text:
-    if math.isnan(value):
-        return Text("inf - inf", Binding.SUM)
-    text = repr(value).removesuffix(".0")
-    return Text(text, Binding.UNARY if text.startswith("-") else Binding.ATOM)
-
-
-def _call(node: Node, args: list[str]) -> str:
-    atoms = [text if re.fullmatch(r"[\w.]+", text) else f"({text})" for text in args]
-    if node.op == "not":
-        return f"(not {atoms[0]})"
-    if node.op == "pow":
-        return " ** ".join(atoms)
-    return f"{node.op}({', '.join(args)})"
-
-
-_SYNTAX = Syntax(_INFIX, {"neg": "-"}, _constant, _call)
+    grads = enumerate(variant.forward.grads)
+    return {node: op.grad_name + f"[{index}]" * bool(op.outputs) for index, node in grads}
 
 
 def _saved(analysis: Analysis, variant: Variant) -> list[str]:
+    if is_detached(analysis):
+        return ["nothing, since no result has a gradient"]
     floats, lines = analysis.float_inputs, []
     for item in analysis.op.inputs:
-        places = range(len(floats)) if item.kind == "index" else saved_for(analysis, item)
-        if len(places) == len(floats):
+        readers = floats if item not in floats else [floats[index] for index in saved_for(analysis, item)]
+        if len(readers) == len(floats):
             lines.append(item.name)
-        elif places:
-            lines.append(f"{item.name}, for the gradient in {' or '.join(floats[p].name for p in places)}")
+        elif readers:
+            lines.append(f"{item.name}, for the gradient in {' or '.join(other.name for other in readers)}")
     if variant.statistics:
         lines.append(_count(len(variant.statistics), "value", "values") + " for each row")
     lines = lines or ["no array"]
-    if passed := [floats[int(place)].name for place in forwarded(analysis)]:
+    if analysis.is_random:
+        lines.append("the seed")
+    if passed := [floats[index].name for index in forwarded(analysis)]:
         lines.append(
             f"The gradient in {' and '.join(passed)} is handed on with no kernel, unless it was broadcast."
         )
@@ -172,30 +125,42 @@ def _saved(analysis: Analysis, variant: Variant) -> list[str]:
 def _kernel(label: str, program: Program, analysis: Analysis) -> str:
     """One line on a kernel's passes and its traffic. Weights are small beside the rest, and are left out."""
     op = analysis.op
-    small = {item.name for item in op.inputs if item.kind in ("weight", "channel")}
-    used = set(
-        walk([*(write.node for write in program.writes), *program.checks.values()], set(program.reads))
-    )
-    reads = [node for node in program.reads if node in used and node.op != "count"]
+    small = {item.name for item in op.inputs if item.kind in (InputKind.WEIGHT, InputKind.CHANNEL)}
     # Under the default reduction a loss gives one number, and gets one number as its gradient.
-    reads = [node for node in reads if not (op.loss and node.op == "grad")]
-    writes = list(program.writes)
+    free = {Opcode.COUNT, Opcode.NUMBERING, *[Opcode.GRAD] * bool(op.loss)}
+    reads = [node for slot, node in enumerate(program.reads) if slot not in program.unread]
+    reads = [node for node in reads if node.op not in free and node.value not in small]
+    writes: list[tuple[Write, int]]
     if label.startswith("backward"):
-        writes = [w for w, item in zip(writes, analysis.float_inputs, strict=True) if item.name not in small]
+        pairs = zip(program.writes, analysis.float_inputs, strict=True)
+        writes = [(write, _FLOAT32) for write, item in pairs if item.name not in small]
     else:
-        writes = [] if op.loss else writes[: len(analysis.per_row)]
-    full = [node.value for node in reads if node.length and node.value not in small]
-    per_row = sum(_INDEX if node.op == "index" else _FLOAT32 for node in reads if node.axes == PER_ROW)
-    per_row += _FLOAT32 * sum(write.per_row for write in writes)
-    passes = _count(len(program.schedule.passes), "pass", "passes") + " over a row" * bool(analysis.axis)
-    return (
-        f"{label}: {passes}; {_traffic(full, [write.name for write in writes if not write.per_row], per_row)}"
+        writes = [] if op.loss else [*zip(program.writes, map(_bytes, op.result_dtypes), strict=False)]
+    full = [node.value for node in reads if node.length]
+    per_element = _FLOAT32 * len(full) + sum(size for write, size in writes if write.length)
+    per_row = sum(_INDEX if node.op == Opcode.INDEX else _FLOAT32 for node in reads if node.axes == PER_ROW)
+    per_row += sum(size for write, size in writes if not write.length)
+    moved = _moved(full, [write.name for write, _ in writes if write.length])
+    if not analysis.has_parts:  # with parts, each array has a length of its own
+        moved = f"{per_element} bytes per element" + f" ({moved})" * bool(moved)
+    passes = _count(_passes(program), "pass", "passes") + " over a row" * bool(analysis.axis)
+    return f"{label}: {passes}; {moved}" + f" and {per_row}{' bytes' * analysis.has_parts} per row" * bool(
+        per_row
     )
 
 
-def _traffic(reads: Sequence[str], writes: Sequence[str], per_row: int) -> str:
-    parts = [f"{verb} {', '.join(names)}" for verb, names in (("reads", reads), ("writes", writes)) if names]
-    text = f"{_FLOAT32 * (len(reads) + len(writes))} bytes per element" + f" ({'; '.join(parts)})" * bool(
-        parts
-    )
-    return text + f" and {per_row} per row" * bool(per_row)
+def _passes(program: Program) -> int:
+    """The stores of rows of different lengths share a pass. The sum over a broadcast row seldom runs."""
+    passes = program.schedule.passes
+    reducing = [step for step in passes if not step.stores and step.length.op != Opcode.WHERE]
+    return len(reducing) + any(step.stores for step in passes)
+
+
+def _bytes(dtype: ResultDType | None) -> int:
+    parsed = dtypes.parse(str(dtype)) if dtype else None
+    return _FLOAT32 if parsed is None else parsed.itemsize
+
+
+def _moved(reads: Sequence[str], writes: Sequence[str]) -> str:
+    lists = (("reads", reads), ("writes", writes))
+    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in lists if names)

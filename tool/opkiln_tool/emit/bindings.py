@@ -94,7 +94,7 @@ def _shim(analysis: Analysis, signature: Signature) -> dict[str, object]:
     detaches = [dtype and not dtype.has_gradient for dtype in op.result_dtypes]
     results = [f"_tensors[{index}]{'.detach()' if flag else ''}" for index, flag in enumerate(detaches)]
     return {
-        "is_detached": _is_detached(analysis),
+        "is_detached": is_detached(analysis),
         "floats": pack(floats),
         "snapshot_indices": lines(f"{name} = _rt.snapshot({name})" for name in indices),
         "freeze_settings": lines(f"{name} = _rt.frozen({name})" for name in mutable),
@@ -277,7 +277,7 @@ def _saved(analysis: Analysis, item: Input) -> str:
     return f"{item.name} if {needed} else {outline}" if readers else outline
 
 
-def _is_detached(analysis: Analysis) -> bool:
+def is_detached(analysis: Analysis) -> bool:
     """Whether no result has a gradient. The tape then detaches it, since 0 * inf would give NaN."""
     op = analysis.op
     if all(dtype and not dtype.has_gradient for dtype in op.result_dtypes):
