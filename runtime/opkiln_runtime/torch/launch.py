@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..backends.cpu import native
 from ..dispatch.launcher import Launcher
 from ..dispatch.plan import Allocator
 from ..jobs.job import Job
@@ -27,6 +28,8 @@ from .layout import (
 )
 
 _scalar_types: dict[torch.dtype, type] = {}  # NumPy's, for the dtypes that have passed a check
+
+native.borrow_threads(private.library_path)
 
 
 class TensorLauncher(Launcher):

@@ -27,6 +27,7 @@ check: Callable[[Any], None] = torch._check
 disable_dynamo = _disable_dynamo  # the public decorator would import the compiler at once
 functorch_is_active = torch._C._are_functorch_transforms_active
 is_zero_tensor = methodcaller("_is_zerotensor")
+library_path: str = torch._C.__file__
 map_tensors = torch.utils._pytree.tree_map_only
 version_of = attrgetter("_version")  # counts a tensor's changes in place
 without_torch_function = torch._C.DisableTorchFunctionSubclass

@@ -25,6 +25,8 @@ _lock = threading.RLock()
 loaded: Any = None
 threads: int | None = None  # as the user set them
 _bypass_count = 0
+_OPENMP = ("GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num")  # as launcher/threads.h has them
+_openmp = [0] * len(_OPENMP)
 
 
 def library() -> Path:
@@ -48,6 +50,16 @@ def bypass(count: int) -> None:
     _bypass_count = count
     if loaded:
         loaded.bypass(count)
+
+
+def borrow_threads(path: str) -> None:
+    """Runs calls on tensors on the OpenMP threads of the library at that path, if it has any."""
+    opened = ctypes.CDLL(path)
+    if all(hasattr(opened, name) for name in _OPENMP):
+        with _lock:
+            _openmp[:] = [ctypes.cast(opened[name], ctypes.c_void_p).value or 0 for name in _OPENMP]
+            if loaded:
+                loaded.borrow_threads(structs.pack(_openmp))
 
 
 def array_allocator(layout: Layout, result_index: int) -> Callable[[], Any]:
@@ -110,12 +122,14 @@ def _start(opened: ctypes.CDLL) -> Any:
     _check_layouts(module)
     module.set_threads(min(count, 1 << 20))
     module.bypass(_bypass_count)
+    module.borrow_threads(structs.pack(_openmp))
     return module
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()  # the thread that held it is gone
+    _openmp[:] = [0] * len(_OPENMP)  # so are OpenMP's, and it would wait for them
     if loaded:
         loaded.forget_threads()
 

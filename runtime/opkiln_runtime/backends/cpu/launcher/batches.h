@@ -48,9 +48,9 @@ inline bool add(Batch& batch, Object* launcher, Object* arguments, char** slots,
   return true;
 }
 
-inline bool execute(Batch& batch) {
-  const int team = threads::available(1 + batch.elements / ELEMENTS_A_THREAD);
-  batch.scratch = batch.scratch_bytes ? (char*)memory::allocate(nullptr, team * batch.scratch_bytes) : nullptr;
+inline bool execute(Batch& batch, bool on_tensors) {
+  const threads::Team team = threads::available(1 + batch.elements / ELEMENTS_A_THREAD, on_tensors);
+  batch.scratch = batch.scratch_bytes ? (char*)memory::allocate(nullptr, team.size * batch.scratch_bytes) : nullptr;
   if (batch.scratch_bytes && !batch.scratch) return PyErr_NoMemory();
   void* thread_state = batch.elements >= ELEMENTS_A_THREAD ? PyEval_SaveThread() : nullptr;
   threads::run(run_tile, &batch, batch.tiles, team);
@@ -78,7 +78,7 @@ inline Object* run(Object* launcher, Object* list, Object* const* options, Objec
     is_well = add(batch, launcher, call, addresses + index * slots, values + index * numbers, options, names) ||
               !PyList_Append(left, call);
   }
-  is_well = is_well && execute(batch);
+  is_well = is_well && execute(batch, PyTuple_GetItem(launcher, calls::READER) != None);
   for (i64 index = 0; index < batch.count; index++) Py_DecRef(batch.members[index].plan);
   memory::release(nullptr, batch.members, 0);
   return is_well ? left : (Py_DecRef(left), nullptr);

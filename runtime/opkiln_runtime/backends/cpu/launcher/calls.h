@@ -146,7 +146,7 @@ class Call {
       }
     }
     int bad = -1;
-    if (results && job.run(slots, numbers + reads, in_place, bad)) return results;
+    if (results && job.run(slots, numbers + reads, in_place, part(READER) != None, bad)) return results;
     return Py_DecRef(results), nullptr;
   }
 

@@ -36,9 +36,9 @@ struct Job {
   const steps::Step* first_step() const { return (const steps::Step*)(offsets() + temporaries); }
 
   // False with an exception set, or with `bad` set to the slot in which an index was out of range.
-  bool run(char** slots, const double* params, bool in_place, int& bad) const {
-    const int team = threads::available(threads);
-    const i64 bytes = temporary_bytes + team * scratch_bytes;
+  bool run(char** slots, const double* params, bool in_place, bool on_tensors, int& bad) const {
+    const threads::Team team = threads::available(threads, on_tensors);
+    const i64 bytes = temporary_bytes + team.size * scratch_bytes;
     char* workspace = bytes ? (char*)memory::allocate(nullptr, bytes) : nullptr;
     if (bytes && !workspace) return PyErr_NoMemory();
     for (i64 index = 0; index < temporaries; index++) slots[reads + writes + index] = workspace + offsets()[index];
@@ -46,7 +46,7 @@ struct Job {
     const steps::Step* step = first_step();
     for (i64 number = 0; number < steps && bad < 0; number++, step = step->next()) {
       steps::Run run = {step, slots, params, workspace + temporary_bytes, step->stream && !in_place, -1};
-      threads::run(steps::run_tile, &run, step->tiles, int(lesser<i64>(team, step->threads)));
+      threads::run(steps::run_tile, &run, step->tiles, {int(lesser<i64>(team.size, step->threads)), team.is_borrowed});
       bad = run.bad;
     }
     if (thread_state) PyEval_RestoreThread(thread_state);

@@ -45,7 +45,7 @@ Object* execute(Object*, Object* const* args, i64) {
     slots[slot] = is_number ? (char*)&numbers[slot] : (char*)PyLong_AsLongLong(value);
   }
   int bad = -1;
-  if (job.run(slots, numbers + job.reads, false, bad)) return shared(None);
+  if (job.run(slots, numbers + job.reads, false, false, bad)) return shared(None);
   return bad < 0 ? nullptr : PyLong_FromLongLong(bad);
 }
 
@@ -79,6 +79,12 @@ Object* set_threads(Object*, Object* const* args, i64) {
   return shared(None);
 }
 
+// borrow_threads(the three addresses of `threads::openmp`, packed)
+Object* borrow_threads(Object*, Object* const* args, i64) {
+  __builtin_memcpy(&threads::openmp, PyBytes_AsString(args[0]), sizeof threads::openmp);
+  return shared(None);
+}
+
 Object* forget_threads(Object*, Object* const*, i64) { return threads::forget(), shared(None); }
 
 // pooled(function, *arguments)
@@ -103,6 +109,7 @@ Method methods[] = {
     {"saved_near", (void*)saved_near, FASTCALL, nullptr},
     {"bypass", (void*)bypass, FASTCALL, nullptr},
     {"set_threads", (void*)set_threads, FASTCALL, nullptr},
+    {"borrow_threads", (void*)borrow_threads, FASTCALL, nullptr},
     {"forget_threads", (void*)forget_threads, FASTCALL, nullptr},
     {"pooled", (void*)pooled, FASTCALL, nullptr},
     {"release_memory", (void*)release_memory, FASTCALL, nullptr},

@@ -3,6 +3,9 @@
 // Each thread begins on its own share of the tasks, so that it meets the same memory in call after call, and
 // then helps with the others' shares. Idle workers spin briefly and then sleep, which leaves the cores to the
 // BLAS between our ops. OpenMP does neither, and hangs in a forked child.
+//
+// PyTorch's OpenMP threads spin for milliseconds after each of its ops, and ours would compete with them for
+// the cores. So a call on its tensors borrows those threads.
 #pragma once
 
 #include "python.h"
@@ -38,6 +41,18 @@ static struct {
 } pool;
 
 static int limit = 1;
+
+// From the OpenMP library that PyTorch has loaded, or null.
+static struct {
+  void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+  int (*most_threads)();
+  int (*thread_number)();
+} openmp;
+
+struct Team {
+  int size;
+  bool is_borrowed;
+};
 
 inline void relax() {
 #ifdef __x86_64__
@@ -136,19 +151,44 @@ inline void serve(void* argument) {
   }
 }
 
-// How many threads a job can have, starting workers as needed. Call it with the GIL.
-inline int available(i64 wanted) {
+// The threads that a job can have, starting workers as needed. Call it with the GIL.
+inline Team available(i64 wanted, bool may_borrow) {
   const int count = int(lesser<i64>(wanted, limit));
+  const int lent = count > 1 && may_borrow && openmp.parallel ? openmp.most_threads() : 1;
+  if (lent > 1) return {lesser(count, lent), true};
   while (pool.started + 1 < count) {
     Worker& worker = pool.workers[pool.started + 1];
     if (!worker.alarm && (worker.alarm = PyThread_allocate_lock())) PyThread_acquire_lock(worker.alarm, 1);
     if (!worker.alarm || PyThread_start_new_thread(serve, (void*)size_t(pool.started + 1)) == ~0ul) break;
     pool.started++;
   }
-  return lesser(count, pool.started + 1);
+  return {lesser(count, pool.started + 1), false};
 }
 
-inline void run(Task* task, void* context, i64 tasks, int size) {
+inline void work_with_own_threads() {
+  __atomic_add_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
+  for (int thread = 1; thread < pool.size; thread++) {
+    Worker& worker = pool.workers[thread];
+    keep_apart(worker);
+    __atomic_add_fetch(&worker.invitation, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_exchange_n(&worker.asleep, 0, __ATOMIC_SEQ_CST)) PyThread_release_lock(worker.alarm);
+  }
+  work(0);
+  __atomic_sub_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
+  for (int spins = 0; peek(pool.attendance); spins++) spins < 1000 ? relax() : (void)sched_yield();
+}
+
+// Always with its whole team: to form a smaller one, GNU's library ends threads, and later starts them again.
+inline void work_with_borrowed_threads() {
+  const auto body = [](void*) {
+    const int thread = openmp.thread_number();
+    if (thread < pool.size) work(thread);
+  };
+  openmp.parallel(body, nullptr, 0, 0);
+}
+
+inline void run(Task* task, void* context, i64 tasks, Team team) {
+  const int size = team.size;
   if (size < 2 || __atomic_exchange_n(&pool.taken, 1, __ATOMIC_ACQUIRE)) {
     DefaultFloatMode mode;
     for (i64 number = 0; number < tasks; number++) task(context, number, 0);
@@ -158,20 +198,11 @@ inline void run(Task* task, void* context, i64 tasks, int size) {
   for (int thread = 0; thread < size; thread++) {
     pool.shares[thread] = {tasks * thread / size, tasks * (thread + 1) / size};
   }
-  __atomic_add_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
-  for (int thread = 1; thread < size; thread++) {
-    Worker& worker = pool.workers[thread];
-    keep_apart(worker);
-    __atomic_add_fetch(&worker.invitation, 1, __ATOMIC_SEQ_CST);
-    if (__atomic_exchange_n(&worker.asleep, 0, __ATOMIC_SEQ_CST)) PyThread_release_lock(worker.alarm);
-  }
-  work(0);
-  __atomic_sub_fetch(&pool.attendance, OPEN, __ATOMIC_SEQ_CST);
-  for (int spins = 0; peek(pool.attendance); spins++) spins < 1000 ? relax() : (void)sched_yield();
+  team.is_borrowed ? work_with_borrowed_threads() : work_with_own_threads();
   __atomic_store_n(&pool.taken, 0, __ATOMIC_RELEASE);
 }
 
 // A forked child has none of the parent's threads.
-inline void forget() { __builtin_memset(&pool, 0, sizeof pool); }
+inline void forget() { __builtin_memset(&pool, 0, sizeof pool), openmp = {}; }
 
 }  // namespace threads
