@@ -29,6 +29,7 @@ class Contender(NamedTuple):
     is_patched: bool = False
     is_lora: bool = False
     is_compiled: bool = False
+    has_onednn: bool = True
 
 
 class Result(NamedTuple):
@@ -41,6 +42,7 @@ CONTENDERS = {
     "stock": Contender("stock"),
     "compile": Contender("torch.compile", is_compiled=True),
     "opkiln": Contender("opkiln", is_patched=True),
+    "no-onednn": Contender("opkiln without oneDNN", is_patched=True, has_onednn=False),
     "lora-stock": Contender("stock", is_lora=True),
     "lora-opkiln": Contender("opkiln", is_patched=True, is_lora=True),
 }
@@ -81,6 +83,7 @@ def make_step(contender: Contender, options: argparse.Namespace) -> Callable[[],
 def measure(contender: Contender, options: argparse.Namespace) -> Result:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(ok.get_num_threads())
+    torch.backends.mkldnn.enabled = contender.has_onednn
     step = make_step(contender, options)
     losses, times = [step()], []  # this one compiles, and makes the optimiser's state
 
@@ -112,14 +115,18 @@ def table(results: dict[Contender, Result], options: argparse.Namespace) -> str:
 def headline(results: dict[Contender, Result]) -> str:
     stock, ours = results[CONTENDERS["stock"]], results[CONTENDERS["opkiln"]]
     speed, share = stock.seconds / ours.seconds, ours.megabytes / stock.megabytes
-    return f"**{speed:.2f} times as fast, in {share:.0%} of the memory.**"
+    fusion = stock.seconds / results[CONTENDERS["no-onednn"]].seconds
+    return (
+        f"**{speed:.2f} times as fast, in {share:.0%} of the memory.** Fusion alone gives {fusion:.2f} times; "
+        "on AMD CPUs\nwith AVX-512, the MLPs also get [a faster BLAS](docs/fine-tuning.md#speed-and-memory)."
+    )
 
 
 def plot(results: dict[Contender, Result], options: argparse.Namespace, path: Path) -> None:
     from matplotlib.figure import Figure
 
     full = {contender: result for contender, result in results.items() if not contender.is_lora}
-    figure = Figure(figsize=(9, 2.3), layout="constrained")
+    figure = Figure(figsize=(9, 2.5), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     titles = ["time of a step", "peak memory beyond weights and optimiser state"]
     for field, (panel, title, label) in enumerate(
@@ -145,11 +152,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--seconds", type=float, default=12, help="for each contender's timed steps")
+    parser.add_argument("--seconds", type=float, default=10, help="for each contender's timed steps")
     parser.add_argument("--write", action="store_true", help="update the docs, the README and its plot")
     options = parser.parse_args()
-    if options.write and not {"stock", "opkiln"} <= set(options.only):
-        parser.error("--write needs the contenders stock and opkiln")
+    if options.write and not {"stock", "opkiln", "no-onednn"} <= set(options.only):
+        parser.error("--write needs the contenders stock, opkiln and no-onednn")
 
     results = {}
     for name in options.only:

@@ -3,11 +3,13 @@
 import copy
 import functools
 import pickle
+from collections import Counter
 
 import pytest
 from torch_cases import close, torch
 
 import opkiln as ok
+from opkiln_runtime.torch.patching import projection
 
 nn, F, ot = torch.nn, torch.nn.functional, ok.torch
 
@@ -235,24 +237,55 @@ def test_a_gated_mlp_follows_changes_after_patch(change):
     close(results(patched, x), results(stock, x))
 
 
-def test_a_gated_mlps_backward_repeats_no_matrix_product():
-    def products(module):
-        """The profiler also lists a product that is stopped before it starts, but with no work inside it."""
-        with torch.profiler.profile() as profile:
-            module(torch.randn(5, 6)).sum().backward()
-        found = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-        return sum(any(part.name == "aten::resolve_conj" for part in e.cpu_children) for e in found)
+@pytest.fixture(params=[False, True], ids=["default_blas", "onednn"])
+def onednn(request, monkeypatch):
+    if request.param and not torch.backends.mkldnn.is_available():
+        pytest.skip("PyTorch has no oneDNN")
+    monkeypatch.setattr(projection, "_onednn_is_faster", lambda: request.param)
+    monkeypatch.setattr(projection, "_FEWEST_FOR_ONEDNN", 1)
+    return request.param
 
-    module = mlp(separate)
-    expected = products(module)
+
+@pytest.mark.parametrize(("frozen", "count"), [([], 9), (["out"], 8), (["a", "b", "out"], 6)])
+def test_a_gated_mlp_runs_only_the_matrix_products_that_it_needs(onednn, frozen, count):
+    module, x = mlp(separate), torch.randn(2, 5, 6, requires_grad=True)
+    for name in frozen:
+        getattr(module, name).requires_grad_(False)
     ot.patch(module)
-    assert products(module) == expected == 7
+    with torch.profiler.profile() as profile:
+        module(x).sum().backward()
+    names = Counter(event.name for event in profile.events())
+    found = names["aten::mm"] + names["aten::addmm"], names["mkldnn::_linear_pointwise"]
+    assert found == ((0, count) if onednn else (count, 0))
 
 
-def test_a_gated_mlp_has_second_derivatives_and_works_under_transforms():
+@pytest.mark.parametrize("shape", [(6,), (0, 6), (5, 6), (2, 5, 6), (3, 1, 2, 6)])
+def test_a_gated_mlps_projections_take_any_shape_and_layout(onednn, shape):
+    stock, x = mlp(separate), torch.randn(*shape, 2)[..., 1]
+    stock.a.weight.data, stock.b.weight.data = torch.randn(6, 8).T, torch.randn(8, 12)[:, 1::2]
+    stock.out.bias.data = torch.randn(12)[::2]
+    expected = results(stock, x)
+    ot.patch(stock)
+    close(results(stock, x), expected, rtol=1e-4, atol=1e-4)
+    stock(x).add_(1).sum().backward()
+
+
+def test_a_parametrized_weight_is_computed_once_in_a_call(onednn):
+    stock, x = mlp(separate), torch.randn(5, 6)
+    for layer in (stock.a, stock.out):
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Dropout(0.5))
+    expected = results(stock, x)
+    ot.patch(stock)
+    close(results(stock, x), expected)
+
+
+def test_a_gated_mlp_has_second_derivatives_and_works_under_transforms(onednn):
     def derivatives(module):
-        (first,) = torch.autograd.grad(module(x).sum(), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), x), torch.func.grad(lambda x: module(x).sum())(x)
+        inputs, y = [x, module.a.weight, module.out.weight], module(x)
+        first = torch.autograd.grad(y.square().sum(), inputs, create_graph=True)
+        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs, retain_graph=True)
+        batched = torch.autograd.grad(y, inputs, torch.eye(30).view(30, 5, 6), is_grads_batched=True)
+        return second, batched, torch.func.grad(lambda x: module(x).sum())(x)
 
     module, x = mlp(separate), torch.randn(5, 6, requires_grad=True)
     expected = derivatives(module)

@@ -59,6 +59,8 @@ raw_stream = _find("_C._cuda_getCurrentRawStream") or (lambda gpu: torch.cuda.cu
 autocast_may_be_on = _find("_C._is_any_autocast_enabled") or (lambda: True)
 is_tracing = _find("_C._is_tracing") or _find("jit.is_tracing")
 cpu_multiplies_bfloat16 = _find("ops.mkldnn._is_mkldnn_bf16_supported") or (lambda: False)
+cpu_capabilities = _find("cpu.get_capabilities") or dict
+onednn_linear = _find("ops.mkldnn._linear_pointwise.default")  # without it, `F.linear`
 
 
 def _dispatch_check() -> Callable[[], bool]:

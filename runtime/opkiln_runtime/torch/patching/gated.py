@@ -1,6 +1,6 @@
 """Gated MLPs: `down(activation(gate(x)) * up(x))`, where gate and up may be halves of one projection.
 
-The projections are still called as modules, so adapters, quantised layers and their hooks work.
+The projections may be any modules, so adapters, quantised layers and their hooks work.
 """
 
 import re
@@ -9,13 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Linear, Module
-from torch.utils.checkpoint import checkpoint
+from torch.nn import Module
 
-from ..private import functorch_is_active, is_tracing
 from . import activations
 from .activations import Activation
 from .forms import (
@@ -31,6 +28,7 @@ from .forms import (
     require_own_forward,
 )
 from .probing import Only, StandIn, agree, gradients_agree, probing, require_one_input, sample
+from .projection import project, project_product
 
 _ALLOWED = frozenset({"mul", "chunk", "split", "silu", "gelu"})
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,7 +36,6 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
-_LINEAR_FORWARD = Linear.forward
 
 
 class _Wiring(NamedTuple):
@@ -63,19 +60,15 @@ class Gated(UnaryForm):
         return None
 
     def run(self, module: Module, x: Tensor) -> Tensor:
-        parts = [getattr(module, name)(x) for name in self.wiring.before]
+        parts = [project(getattr(module, name), x) for name in self.wiring.before]
         if not self.wiring.is_gate_first:
             parts.reverse()
         after = [getattr(module, name) for name in self.wiring.after]
         if not all(is_ordinary(part) for part in parts):
             note_fallback(module, f"a projection is {UNUSUAL}")
             y = _reference(self.wiring.activation, parts)
-        elif after and _saves_its_input(after[0]):
-            # The product is a third of what the MLP would save, and one kernel makes it again. The
-            # checkpoint stops as soon as it has that, so the matrix product is not repeated.
-            down = after.pop(0)
-            operands = down.weight, down.bias, *parts
-            y = checkpoint(self._project, *operands, use_reentrant=False, preserve_rng_state=False)
+        elif after:
+            y = project_product(after.pop(0), self._product, *parts)
         else:
             y = self._product(*parts)
         for child in after:
@@ -87,28 +80,6 @@ class Gated(UnaryForm):
         if len(parts) == 1:
             return self.op(*parts, activation=activation)
         return self.op(*parts, approximate="tanh") if activation == "gelu_tanh" else self.op(*parts)
-
-    def _project(self, weight: Tensor, bias: Tensor | None, *parts: Tensor) -> Tensor:
-        return F.linear(self._product(*parts), weight, bias)
-
-
-def is_plain_linear(module: Module) -> bool:
-    return type(module).forward is _LINEAR_FORWARD and not is_observed(module) and is_ordinary(module.weight)
-
-
-def _saves_its_input(module: Module) -> bool:
-    return (
-        torch.is_grad_enabled()
-        and is_plain_linear(module)
-        and module.weight.requires_grad is True
-        and _can_checkpoint()
-    )
-
-
-def _can_checkpoint() -> bool:
-    if torch.compiler.is_compiling():
-        return not torch.compiler.is_exporting()
-    return not (functorch_is_active() or is_tracing())
 
 
 def _reference(activation: str, parts: list[Tensor]) -> Tensor:
