@@ -1,3 +1,6 @@
+import sys
+from functools import lru_cache
+
 import pytest
 from cuda_checks import all_kernels
 
@@ -11,10 +14,11 @@ def cupy(cuda):
 
 @pytest.fixture(scope="session")
 def forget_plans():
-    kernels = all_kernels()
+    # Searching is slow, and only an import brings new launchers.
+    kernels = lru_cache(maxsize=1)(lambda _modules: all_kernels())
 
     def forget():
-        for kernel in kernels:
+        for kernel in kernels(len(sys.modules)):
             kernel.plans.clear()
 
     return forget

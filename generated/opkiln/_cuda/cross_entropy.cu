@@ -19,36 +19,43 @@ OK_KERNEL run(Row& row) {
   const F label_smoothing_ = row.param<1>();
   const F width_ = row.width();
   const B t3 = row.in_row<1>();
-  const B t4 = t1 == t2;
-  const F t5 = -label_smoothing_;
-  const F t6 = num(1.0) - label_smoothing_;
-  const F t7 = -t6;
-  const F t8 = where(t3, num(0.0), num(NOT_A_NUMBER));
-  const B t9 = t3 | t4;
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const F t4 = row.load_picked<0, 1>();
+  const B t5 = t1 == t2;
+  const F t6 = -label_smoothing_;
+  const F t7 = num(1.0) - label_smoothing_;
+  const F t8 = -t7;
+  const F t9 = where(t3, num(0.0), num(NOT_A_NUMBER));
+  const B t10 = t3 | t5;
+  const auto pass1 = row.reduce_online<3, Max>([&](At& at) {
     const F logits_ = at.load<0>();
     return terms(logits_);
-  });
-  const F t10 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
-    const B t11 = at.picked<1>();
-    const F z_ = logits_ - t10;
+    const F t11 = peaks[0];
+    const F z_ = logits_ - t11;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    return terms(z_, where(t11, z_, num(0.0)), exp_negative(z_) - top_, top_);
+    return terms(z_, exp_negative(z_) - top_, top_, num(1.0));
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      sums[0].absorb(rise.step * old[3]);
+      rise.scale(sums[1], rise.power * old[2]);
+      sums[2] = {};
+    }
   });
-  const F t12 = pass2[2];
-  const F t13 = pass2[3];
-  const F t14 = pass2[0];
-  const F t15 = pass2[1];
+  const F t11 = pass1[0];
+  const F t12 = pass1[2];
+  const F t13 = pass1[3];
+  const F t14 = pass1[1];
+  const F t15 = zero_where_zero(where(t3, t4 - t11, num(0.0)) + t9, t7);
   const F t16 = t12 + (t13 - num(1.0));
   const F t17 = zero_where_zero(div(t14, width_), label_smoothing_);
   const F log_total_ = log1p(t16);
-  const F t18 = fma(t7, zero_where_zero(t15 + t8, t6), log_total_);
-  const F t19 = where(t4, num(0.0), fma(t5, t17, t18));
-  row.require<1>(t9);
-  row.store<3>(t19);
-  row.store<4>(t10);
+  const F t18 = where(t5, num(0.0), fma(t6, t17, fma(t8, t15, log_total_)));
+  row.require<1>(t10);
+  row.store<3>(t18);
+  row.store<4>(t11);
   row.store<5>(t16);
 }
 #endif
@@ -71,29 +78,33 @@ OK_KERNEL run(Row& row) {
   const B t9 = !t5;
   const F t10 = -((num(1.0) - label_smoothing_) * t6);
   const B t11 = t4 | t5;
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F logits_ = at.load<0>();
     return terms(logits_);
+  },
+  [&](At& at, const auto& peaks) {
+    const F logits_ = at.load<0>();
+    const F t12 = peaks[0];
+    const F z_ = logits_ - t12;
+    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
+    return terms(exp_negative(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
   const F t12 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
-    const F logits_ = at.load<0>();
-    const F z_ = logits_ - t12;
-    const F t13 = exp_negative(z_);
-    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t13);
-    return terms(t13 - top_, top_);
-  });
-  const F t14 = pass2[0];
-  const F t15 = pass2[1];
-  const F t16 = div(t6, num(1.0) + (t14 + (t15 - num(1.0))));
+  const F t13 = pass1[1];
+  const F t14 = pass1[2];
+  const F t15 = div(t6, num(1.0) + (t13 + (t14 - num(1.0))));
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
-    const B t17 = at.picked<1>();
+    const B t16 = at.picked<1>();
     const F z_ = logits_ - t12;
-    const F t13 = at.recall<0>(exp_negative(z_));
-    const F t18 = fma(t13, t16, t8) + where(t17 & t9, t10, num(0.0));
-    at.store<4>(where(t5, num(0.0), t18));
+    const F t17 = fma(exp_negative(z_), t15, t8) + where(t16 & t9, t10, num(0.0));
+    at.store<4>(where(t5, num(0.0), t17));
   });
   row.require<1>(t11);
 }

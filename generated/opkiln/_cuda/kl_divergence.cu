@@ -12,46 +12,59 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 logits, 1 target_logits, 2 count, 3 result, 4 statistic, 5 log_total, 6 statistic, 7 statistic, 8 statistic, 9 log_total, 10 statistic.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max, Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<5, Max, Max>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
     return terms(target_logits_, logits_);
-  });
-  const F t1 = pass1[0];
-  const F t2 = pass1[1];
-  const auto pass2 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F target_logits_ = at.load<1>();
+    const F t1 = peaks[0];
     const F logits_ = at.load<0>();
+    const F t2 = peaks[1];
     const F z_ = target_logits_ - t1;
     const F e_ = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     const F z2_ = logits_ - t2;
     const F top2_ = where(z2_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(e_);
     return terms(e_ - top_, top_, e_, exp_negative(z2_) - top2_, top2_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      sums[0] = {rise.power * old[2]};
+      sums[1] = {};
+      rise.scale(sums[2]);
+    }
+    if (from[1] != to[1]) {
+      const Rise rise(from[1], to[1]);
+      rise.scale(sums[3], rise.power * old[4]);
+      sums[4] = {};
+    }
   });
-  const F t3 = pass2[0];
-  const F t4 = pass2[1];
-  const F t5 = pass2[2];
-  const F t6 = pass2[3];
-  const F t7 = pass2[4];
+  const F t1 = pass1[0];
+  const F t2 = pass1[1];
+  const F t3 = pass1[2];
+  const F t4 = pass1[3];
+  const F t5 = pass1[4];
+  const F t6 = pass1[5];
+  const F t7 = pass1[6];
   const F t8 = t3 + (t4 - num(1.0));
   const F log_total_ = log1p(t8);
   const F t9 = div(num(1.0), t5);
   const F t10 = t6 + (t7 - num(1.0));
   const F log_total2_ = log1p(t10);
-  const auto pass3 = row.reduce<Sum>([&](At& at) {
+  const auto pass2 = row.reduce<Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
     const F z_ = target_logits_ - t1;
     const F log_p_ = z_ - log_total_;
-    const F e_ = at.recall<0>(exp_negative(z_));
+    const F e_ = exp_negative(z_);
     const F t11 = e_ * t9;
     const F z2_ = logits_ - t2;
     const F t12 = zero_where_zero(log_p_ - (z2_ - log_total2_), t11);
     return terms(where(log_p_ == num(-INF), num(0.0), t11 * t12));
   });
-  const F t13 = pass3[0];
+  const F t13 = pass2[0];
   row.store<3>(t13);
   row.store<4>(t1);
   row.store<5>(log_total_);
@@ -70,29 +83,42 @@ OK_KERNEL run(Row& row) {
   const F grad_ = row.load<2>();
   const F count_ = row.load<3>();
   const F t2 = where(t1, div(grad_, count_), grad_);
-  const auto pass1 = row.reduce<Max, Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<5, Max, Max>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
     return terms(target_logits_, logits_);
-  });
-  const F t3 = pass1[0];
-  const F t4 = pass1[1];
-  const auto pass2 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F target_logits_ = at.load<1>();
+    const F t3 = peaks[0];
     const F logits_ = at.load<0>();
+    const F t4 = peaks[1];
     const F z_ = target_logits_ - t3;
     const F e_ = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     const F z2_ = logits_ - t4;
     const F top2_ = where(z2_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(e_);
     return terms(e_ - top_, top_, e_, exp_negative(z2_) - top2_, top2_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      sums[0] = {rise.power * old[2]};
+      sums[1] = {};
+      rise.scale(sums[2]);
+    }
+    if (from[1] != to[1]) {
+      const Rise rise(from[1], to[1]);
+      rise.scale(sums[3], rise.power * old[4]);
+      sums[4] = {};
+    }
   });
-  const F t5 = pass2[0];
-  const F t6 = pass2[1];
-  const F t7 = pass2[2];
-  const F t8 = pass2[3];
-  const F t9 = pass2[4];
+  const F t3 = pass1[0];
+  const F t4 = pass1[1];
+  const F t5 = pass1[2];
+  const F t6 = pass1[3];
+  const F t7 = pass1[4];
+  const F t8 = pass1[5];
+  const F t9 = pass1[6];
   const F t10 = t5 + (t6 - num(1.0));
   const F log_total_ = log1p(t10);
   const F t11 = div(num(1.0), t7);
@@ -101,45 +127,42 @@ OK_KERNEL run(Row& row) {
   const F log_total2_ = log1p(t12);
   const F t14 = t11 * t11;
   const F t15 = num(1.0) + t10;
-  const auto pass3 = row.reduce<Max, Sum, Sum, Sum>([&](At& at) {
+  const auto pass2 = row.reduce<Max, Sum, Sum, Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
     const F z_ = target_logits_ - t3;
     const F log_p_ = z_ - log_total_;
     const B t16 = log_p_ == num(-INF);
-    const F e_ = at.recall<0>(exp_negative(z_));
+    const F e_ = exp_negative(z_);
     const F t17 = e_ * t11 * t2;
     const F z2_ = logits_ - t4;
     const F t18 = zero_where_zero(log_p_ - (z2_ - log_total2_), e_);
-    const F t19 = where(t16, num(0.0), -t17);
-    at.keep<1>(t19);
-    return terms(where(t16, num(0.0), num(1.0)), where(t16, num(0.0), t17), where(t16, num(0.0), e_ * t18 * t2), t19);
+    return terms(where(t16, num(0.0), num(1.0)), where(t16, num(0.0), t17), where(t16, num(0.0), e_ * t18 * t2), where(t16, num(0.0), -t17));
   });
-  const F t20 = pass3[0];
-  const F t21 = pass3[1];
-  const F t22 = pass3[2];
-  const F t23 = pass3[3];
-  const B t24 = t20 > num(0.0);
-  const F t25 = div(t21, t13);
-  const F t26 = t14 * t22;
-  const F t27 = div(t23, t15);
+  const F t19 = pass2[0];
+  const F t20 = pass2[1];
+  const F t21 = pass2[2];
+  const F t22 = pass2[3];
+  const B t23 = t19 > num(0.0);
+  const F t24 = div(t20, t13);
+  const F t25 = t14 * t21;
+  const F t26 = div(t22, t15);
   row.map([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
     const F z_ = target_logits_ - t3;
     const F log_p_ = z_ - log_total_;
     const B t16 = log_p_ == num(-INF);
-    const B t28 = !t16 | t24;
-    const F e_ = at.recall<0>(exp_negative(z_));
-    const F t29 = e_ * t11;
-    const F t19 = at.recall<1>(where(t16, num(0.0), -(t29 * t2)));
+    const B t27 = !t16 | t23;
+    const F e_ = exp_negative(z_);
+    const F t28 = e_ * t11;
     const F z2_ = logits_ - t4;
-    const F t30 = where(t24, exp_negative(z2_) * t25, num(0.0));
-    const F t31 = zero_where_zero(log_p_ - (z2_ - log_total2_), t29);
-    const F t32 = where(t24, fma(-e_, zero_where_zero(t26, e_), e_ * t27), num(0.0));
-    const F t33 = where(t16, num(0.0), (t29 * t31 + t29) * t2) + t32;
-    at.store<4>(where(t28, t19 + t30, num(0.0)));
-    at.store<5>(where(t28, t33, num(0.0)));
+    const F t29 = where(t23, exp_negative(z2_) * t24, num(0.0));
+    const F t30 = zero_where_zero(log_p_ - (z2_ - log_total2_), t28);
+    const F t31 = where(t23, fma(-e_, zero_where_zero(t25, e_), e_ * t26), num(0.0));
+    const F t32 = where(t16, num(0.0), (t28 * t30 + t28) * t2) + t31;
+    at.store<4>(where(t27, where(t16, num(0.0), -(t28 * t2)) + t29, num(0.0)));
+    at.store<5>(where(t27, t32, num(0.0)));
   });
 }
 #endif

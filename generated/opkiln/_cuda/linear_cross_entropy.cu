@@ -19,51 +19,64 @@ OK_KERNEL run(Row& row) {
   const F softcap_ = row.param<2>();
   const F width_ = row.width();
   const B t3 = row.in_row<1>();
-  const B t4 = t1 == t2;
-  const F t5 = -label_smoothing_;
-  const B t6 = softcap_ == num(0.0);
-  const F t7 = num(1.0) - label_smoothing_;
-  const F t8 = -t7;
-  const F t9 = where(t3, num(0.0), num(NOT_A_NUMBER));
-  const B t10 = t3 | t4;
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const F t4 = row.load_picked<0, 1>();
+  const F t5 = row.load_picked<2, 1>();
+  const B t6 = t1 == t2;
+  const F t7 = -label_smoothing_;
+  const B t8 = softcap_ == num(0.0);
+  const F t9 = num(1.0) - label_smoothing_;
+  const F t10 = -t9;
+  const F t11 = t4 + t5;
+  const F t12 = div(t11, softcap_);
+  const F t13 = expm1_negative(-abs(num(2.0) * t12));
+  const F t14 = copysign(div_normal(t13, num(2.0) + t13), t12);
+  const F t15 = where(t8, t11, softcap_ * t14);
+  const F t16 = where(t3, num(0.0), num(NOT_A_NUMBER));
+  const B t17 = t3 | t6;
+  const auto pass1 = row.reduce_online<3, Max>([&](At& at) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
     const F logits2_ = logits_ + bias_;
-    const F t11 = div(logits2_, softcap_);
-    const F t12 = expm1_negative(-abs(num(2.0) * t11));
-    const F t13 = copysign(div_normal(t12, num(2.0) + t12), t11);
-    const F capped_ = (any(t6) ? logits2_ : softcap_ * t13);
-    at.keep<0>(capped_);
+    const F t18 = div(logits2_, softcap_);
+    const F t19 = expm1_negative(-abs(num(2.0) * t18));
+    const F t20 = copysign(div_normal(t19, num(2.0) + t19), t18);
+    const F capped_ = (any(t8) ? logits2_ : softcap_ * t20);
     return terms(capped_);
-  });
-  const F t14 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
-    const B t15 = at.picked<1>();
+    const F t21 = peaks[0];
     const F logits2_ = logits_ + bias_;
-    const F t11 = div(logits2_, softcap_);
-    const F t12 = expm1_negative(-abs(num(2.0) * t11));
-    const F t13 = copysign(div_normal(t12, num(2.0) + t12), t11);
-    const F capped_ = at.recall<0>((any(t6) ? logits2_ : softcap_ * t13));
-    const F z_ = capped_ - t14;
+    const F t18 = div(logits2_, softcap_);
+    const F t19 = expm1_negative(-abs(num(2.0) * t18));
+    const F t20 = copysign(div_normal(t19, num(2.0) + t19), t18);
+    const F capped_ = (any(t8) ? logits2_ : softcap_ * t20);
+    const F z_ = capped_ - t21;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    return terms(z_, where(t15, z_, num(0.0)), exp_negative(z_) - top_, top_);
+    return terms(z_, exp_negative(z_) - top_, top_, num(1.0));
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      sums[0].absorb(rise.step * old[3]);
+      rise.scale(sums[1], rise.power * old[2]);
+      sums[2] = {};
+    }
   });
-  const F t16 = pass2[2];
-  const F t17 = pass2[3];
-  const F t18 = pass2[0];
-  const F t19 = pass2[1];
-  const F t20 = t16 + (t17 - num(1.0));
-  const F t21 = zero_where_zero(div(t18, width_), label_smoothing_);
-  const F log_total_ = log1p(t20);
-  const F t22 = fma(t8, zero_where_zero(t19 + t9, t7), log_total_);
-  const F t23 = where(t4, num(0.0), where(t4, num(0.0), fma(t5, t21, t22)));
-  row.require<1>(t10);
-  row.store<4>(t23);
-  row.store<5>(t14);
-  row.store<6>(t20);
+  const F t21 = pass1[0];
+  const F t22 = pass1[2];
+  const F t23 = pass1[3];
+  const F t24 = pass1[1];
+  const F t25 = zero_where_zero(where(t3, t15 - t21, num(0.0)) + t16, t9);
+  const F t26 = t22 + (t23 - num(1.0));
+  const F t27 = zero_where_zero(div(t24, width_), label_smoothing_);
+  const F log_total_ = log1p(t26);
+  const F t28 = where(t6, num(0.0), fma(t7, t27, fma(t10, t25, log_total_)));
+  const F t29 = where(t6, num(0.0), t28);
+  row.require<1>(t17);
+  row.store<4>(t29);
+  row.store<5>(t21);
+  row.store<6>(t26);
 }
 #endif
 
@@ -87,7 +100,7 @@ OK_KERNEL run(Row& row) {
   const B t10 = !t5;
   const F t11 = (num(1.0) - label_smoothing_) * t8;
   const B t12 = t4 | t5;
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
     const F logits2_ = logits_ + bias_;
@@ -95,45 +108,49 @@ OK_KERNEL run(Row& row) {
     const F t14 = expm1_negative(-abs(num(2.0) * t13));
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
     const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
-    at.keep<0>(capped_);
     return terms(capped_);
-  });
-  const F t16 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
+    const F t16 = peaks[0];
     const F logits2_ = logits_ + bias_;
     const F t13 = div(logits2_, softcap_);
     const F t14 = expm1_negative(-abs(num(2.0) * t13));
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = at.recall<0>((any(t6) ? logits2_ : softcap_ * t15));
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
     const F z_ = capped_ - t16;
-    const F t17 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<1>(t17);
-    return terms(t17 - top_, top_);
+    return terms(exp_negative(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
-  const F t18 = pass2[0];
-  const F t19 = pass2[1];
-  const F t20 = div(t8, num(1.0) + (t18 + (t19 - num(1.0))));
+  const F t16 = pass1[0];
+  const F t17 = pass1[1];
+  const F t18 = pass1[2];
+  const F t19 = div(t8, num(1.0) + (t17 + (t18 - num(1.0))));
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
-    const B t21 = at.picked<1>();
+    const B t20 = at.picked<1>();
     const F logits2_ = logits_ + bias_;
     const F t13 = div(logits2_, softcap_);
-    const F t22 = -abs(num(2.0) * t13);
-    const F t23 = exp_negative(t22);
-    const F t24 = div_normal(num(1.0), num(1.0) + t23);
-    const F t25 = t7 * (num(4.0) * (t23 * t24 * t24)) * softcap_;
-    const F t26 = (any(t6) ? num(1.0) : t25);
-    const F t14 = expm1_negative(t22);
+    const F t21 = -abs(num(2.0) * t13);
+    const F t22 = exp_negative(t21);
+    const F t23 = div_normal(num(1.0), num(1.0) + t22);
+    const F t24 = t7 * (num(4.0) * (t22 * t23 * t23)) * softcap_;
+    const F t25 = (any(t6) ? num(1.0) : t24);
+    const F t14 = expm1_negative(t21);
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
     const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
     const F z_ = capped_ - t16;
-    const F t17 = at.recall<1>(exp_negative(z_));
-    const F t27 = fma(-t26, t9, t26 * t17 * t20) + where(t21 & t10, -(t26 * t11), num(0.0));
-    const F t28 = where(t5, num(0.0), t27);
+    const F t26 = fma(-t25, t9, t25 * exp_negative(z_) * t19);
+    const F t27 = where(t20 & t10, -(t25 * t11), num(0.0));
+    const F t28 = where(t5, num(0.0), t26 + t27);
     at.store<5>(t28);
     at.store<6>(t28);
   });

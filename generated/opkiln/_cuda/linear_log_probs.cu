@@ -13,42 +13,50 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 logits, 1 target, 2 log_prob, 3 entropy, 4 statistic, 5 log_total, 6 statistic.
 OK_KERNEL run(Row& row) {
-  const F temperature_ = row.param<0>();
   const B t1 = row.in_row<1>();
-  const F t2 = where(t1, num(0.0), num(NOT_A_NUMBER));
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const F temperature_ = row.param<0>();
+  const F t2 = row.load_picked<0, 1>();
+  const F t3 = div(t2, temperature_);
+  const F t4 = where(t1, num(0.0), num(NOT_A_NUMBER));
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F logits_ = at.load<0>();
     return terms(div(logits_, temperature_));
-  });
-  const F t3 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t3;
+    const F t5 = peaks[0];
+    const F z_ = div(logits_, temperature_) - t5;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp_negative(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
-  const F t4 = pass2[0];
-  const F t5 = pass2[1];
-  const F t6 = t4 + (t5 - num(1.0));
-  const F log_total_ = log1p(t6);
-  const auto pass3 = row.reduce<Sum, Sum>([&](At& at) {
-    const B t7 = at.picked<1>();
+  const F t5 = pass1[0];
+  const F t6 = pass1[1];
+  const F t7 = pass1[2];
+  const F t8 = t3 - t5;
+  const F t9 = t6 + (t7 - num(1.0));
+  const F log_total_ = log1p(t9);
+  const F log_prob_ = where(t1, t8 - log_total_, num(0.0)) + t4;
+  const auto pass2 = row.reduce<Sum>([&](At& at) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t3;
+    const F z_ = div(logits_, temperature_) - t5;
     const F log_p_ = z_ - log_total_;
-    const F t8 = exp(log_p_);
-    return terms(where(t7, log_p_, num(0.0)), t8 * where(t8 == num(0.0), num(0.0), log_p_));
+    const F t10 = exp(log_p_);
+    return terms(t10 * where(t10 == num(0.0), num(0.0), log_p_));
   });
-  const F t9 = pass3[0];
-  const F t10 = pass3[1];
-  const F log_prob_ = t9 + t2;
-  const F entropy_ = -t10;
+  const F t11 = pass2[0];
+  const F entropy_ = -t11;
   row.require<1>(t1);
   row.store<2>(log_prob_);
   row.store<3>(entropy_);
-  row.store<4>(t3);
+  row.store<4>(t5);
   row.store<5>(log_total_);
-  row.store<6>(t6);
+  row.store<6>(t9);
 }
 #endif
 
@@ -63,57 +71,59 @@ OK_KERNEL run(Row& row) {
   const B t3 = row.in_row<1>();
   const F t4 = div(num(1.0), temperature_) * grad_log_prob_;
   const F t5 = -grad_log_prob_;
-  const auto pass1 = row.reduce<Max, Max, Sum>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max, Max, Sum>([&](At& at) {
     const B t6 = at.picked<1>();
     const F logits_ = at.load<0>();
     const B t7 = t6 & t2;
     return terms(where(t7, num(1.0), num(0.0)), div(logits_, temperature_), where(t7, t5, num(0.0)));
-  });
-  const F t8 = pass1[0];
-  const F t9 = pass1[1];
-  const F t10 = pass1[2];
-  const B t11 = t8 > num(0.0);
-  const B t12 = t1 | t11;
-  const F t13 = where(t11, t10, num(0.0));
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t9;
-    const F t14 = exp_negative(z_);
+    const F t8 = peaks[1];
+    const F z_ = div(logits_, temperature_) - t8;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t14);
-    return terms(t14 - top_, top_);
+    return terms(exp_negative(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[1] != to[1]) {
+      const Rise rise(from[1], to[1]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
-  const F t15 = pass2[0];
-  const F t16 = pass2[1];
-  const F t17 = t15 + (t16 - num(1.0));
-  const F log_total_ = log1p(t17);
-  const F t18 = num(1.0) + t17;
-  const auto pass3 = row.reduce<Sum>([&](At& at) {
+  const F t9 = pass1[0];
+  const F t8 = pass1[1];
+  const F t10 = pass1[2];
+  const F t11 = pass1[3];
+  const F t12 = pass1[4];
+  const B t13 = t9 > num(0.0);
+  const B t14 = t1 | t13;
+  const F t15 = where(t13, t10, num(0.0));
+  const F t16 = t11 + (t12 - num(1.0));
+  const F log_total_ = log1p(t16);
+  const F t17 = num(1.0) + t16;
+  const auto pass2 = row.reduce<Sum>([&](At& at) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t9;
+    const F z_ = div(logits_, temperature_) - t8;
     const F log_p_ = z_ - log_total_;
-    const F t19 = exp(log_p_);
-    const F t20 = t19 * where(t19 == num(0.0), num(0.0), log_p_);
-    at.keep<1>(t19);
-    return terms(-t20 - t19);
+    const F t18 = exp(log_p_);
+    const F t19 = t18 * where(t18 == num(0.0), num(0.0), log_p_);
+    return terms(-t19 - t18);
   });
-  const F t21 = pass3[0];
-  const F t22 = where(t1, -(grad_entropy_ * t21), num(0.0)) + t13;
-  const F t23 = div(t22, t18);
+  const F t20 = pass2[0];
+  const F t21 = where(t1, -(grad_entropy_ * t20), num(0.0)) + t15;
+  const F t22 = div(t21, t17);
   row.map([&](At& at) {
     const B t6 = at.picked<1>();
     const F logits_ = at.load<0>();
     const B t7 = t6 & t2;
-    const F z_ = div(logits_, temperature_) - t9;
+    const F z_ = div(logits_, temperature_) - t8;
     const F log_p_ = z_ - log_total_;
-    const F t19 = at.recall<1>(exp(log_p_));
-    const F t24 = div(t19, temperature_);
-    const F t25 = fma(t24, where(t24 == num(0.0), num(0.0), log_p_), t24);
-    const F t26 = (any(t1) ? -(t25 * grad_entropy_) : num(0.0));
-    const F t14 = at.recall<0>(exp_negative(z_));
-    const F t27 = div(t14, temperature_);
-    const F t28 = where(t12, t27 * zero_where_zero(t23, t27), num(0.0));
-    at.store<4>(where((t1 | t7) | t12, t26 + where(t7, t4, num(0.0)) + t28, num(0.0)));
+    const F t23 = div(exp(log_p_), temperature_);
+    const F t24 = fma(t23, where(t23 == num(0.0), num(0.0), log_p_), t23);
+    const F t25 = (any(t1) ? -(t24 * grad_entropy_) : num(0.0));
+    const F t26 = div(exp_negative(z_), temperature_);
+    const F t27 = where(t14, t26 * zero_where_zero(t22, t26), num(0.0));
+    at.store<4>(where((t1 | t7) | t14, t25 + where(t7, t4, num(0.0)) + t27, num(0.0)));
   });
   row.require<1>(t3);
 }

@@ -14,19 +14,26 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result, 2 statistic, 3 statistic.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
-  });
-  const F t1 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F x_ = at.load<0>();
+    const F t1 = peaks[0];
     const F z_ = x_ - t1;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp_negative(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
-  const F t2 = pass2[0];
-  const F t3 = pass2[1];
+  const F t1 = pass1[0];
+  const F t2 = pass1[1];
+  const F t3 = pass1[2];
   const F t4 = t2 + (t3 - num(1.0));
   const F log_total_ = log1p(t4);
   row.map([&](At& at) {
@@ -42,30 +49,34 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max, Sum>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max, Sum>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     return terms(x_, grad_);
+  },
+  [&](At& at, const auto& peaks) {
+    const F x_ = at.load<0>();
+    const F t1 = peaks[0];
+    const F z_ = x_ - t1;
+    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
+    return terms(exp_negative(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
   const F t1 = pass1[0];
   const F t2 = pass1[1];
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
-    const F x_ = at.load<0>();
-    const F z_ = x_ - t1;
-    const F t3 = exp_negative(z_);
-    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t3);
-    return terms(t3 - top_, top_);
-  });
-  const F t4 = pass2[0];
-  const F t5 = pass2[1];
-  const F t6 = div(t2, num(1.0) + (t4 + (t5 - num(1.0))));
+  const F t3 = pass1[2];
+  const F t4 = pass1[3];
+  const F t5 = div(t2, num(1.0) + (t3 + (t4 - num(1.0))));
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F z_ = x_ - t1;
-    const F t3 = at.recall<0>(exp_negative(z_));
-    at.store<2>(fma(-t3, t6, grad_));
+    at.store<2>(fma(-exp_negative(z_), t5, grad_));
   });
 }
 #endif

@@ -16,20 +16,28 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result, 2 shift, 3 statistic.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
-  });
-  const F peak_ = pass1[0];
-  const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F x_ = at.load<0>();
+    const F peak_ = peaks[0];
+    const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
     const F z_ = x_ - shift_;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (finite_or_zero(from[0]) != finite_or_zero(to[0])) {
+      const Rise rise(finite_or_zero(from[0]), finite_or_zero(to[0]));
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
-  const F t1 = pass2[0];
-  const F t2 = pass2[1];
+  const F peak_ = pass1[0];
+  const F t1 = pass1[1];
+  const F t2 = pass1[2];
+  const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
   const F t3 = t1 + (t2 - num(1.0));
   const F log_total_ = log1p(t3);
   const F t4 = shift_ + log_total_;
@@ -43,28 +51,33 @@ OK_KERNEL run(Row& row) {
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
   const F grad_ = row.load<1>();
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
+  },
+  [&](At& at, const auto& peaks) {
+    const F x_ = at.load<0>();
+    const F peak_ = peaks[0];
+    const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
+    const F z_ = x_ - shift_;
+    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
+    return terms(exp(z_) - top_, top_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (finite_or_zero(from[0]) != finite_or_zero(to[0])) {
+      const Rise rise(finite_or_zero(from[0]), finite_or_zero(to[0]));
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+    }
   });
   const F peak_ = pass1[0];
+  const F t1 = pass1[1];
+  const F t2 = pass1[2];
   const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
-    const F x_ = at.load<0>();
-    const F z_ = x_ - shift_;
-    const F t1 = exp(z_);
-    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t1);
-    return terms(t1 - top_, top_);
-  });
-  const F t2 = pass2[0];
-  const F t3 = pass2[1];
-  const F t4 = div(grad_, num(1.0) + (t2 + (t3 - num(1.0))));
+  const F t3 = div(grad_, num(1.0) + (t1 + (t2 - num(1.0))));
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F z_ = x_ - shift_;
-    const F t1 = at.recall<0>(exp(z_));
-    at.store<2>(t1 * t4);
+    at.store<2>(exp(z_) * t3);
   });
 }
 #endif

@@ -12,22 +12,27 @@ namespace ok {
 #ifdef OK_ENTRY_forward
 // Operands: 0 x, 1 result, 2 statistic, 3 statistic.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<1, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
+  },
+  [&](At& at, const auto& peaks) {
+    const F x_ = at.load<0>();
+    const F t1 = peaks[0];
+    const F e_ = exp_negative(x_ - t1);
+    return terms(e_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0]);
+    }
   });
   const F t1 = pass1[0];
-  const auto pass2 = row.reduce<Sum>([&](At& at) {
-    const F x_ = at.load<0>();
-    const F e_ = exp_negative(x_ - t1);
-    at.keep<0>(e_);
-    return terms(e_);
-  });
-  const F t2 = pass2[0];
+  const F t2 = pass1[1];
   const F t3 = div(num(1.0), t2);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    const F e_ = at.recall<0>(exp_negative(x_ - t1));
+    const F e_ = exp_negative(x_ - t1);
     at.store<1>(e_ * t3);
   });
   row.store<2>(t1);
@@ -38,26 +43,32 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward
 // Operands: 0 x, 1 grad, 2 dx.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
-  });
-  const F t1 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F x_ = at.load<0>();
+    const F t1 = peaks[0];
     const F grad_ = at.load<1>();
     const F e_ = exp_negative(x_ - t1);
-    at.keep<0>(e_);
     return terms(e_, e_ * grad_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0]);
+      rise.scale(sums[1]);
+    }
   });
-  const F t2 = pass2[0];
-  const F t3 = pass2[1];
+  const F t1 = pass1[0];
+  const F t2 = pass1[1];
+  const F t3 = pass1[2];
   const F t4 = div(num(1.0), t2);
   const F t5 = t4 * t4 * t3;
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F e_ = at.recall<0>(exp_negative(x_ - t1));
+    const F e_ = exp_negative(x_ - t1);
     at.store<2>(fma(-e_, t5, e_ * t4 * grad_));
   });
 }

@@ -208,19 +208,19 @@ _COUNT = [_rt.Read("count", _rt.Kind.COUNT, per_row=True, optional=True)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,
-        _rt.Entry("forward", passes=2, keeps=0, cost=20, terms=4, unread=(2,)),
+        _rt.Entry("forward", passes=2, keeps=0, cost=20, terms=5, unread=(2,), merged=1),
         reads=[*_OP.inputs, *_COUNT],
         writes=_OP.results,
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=3, keeps=1, cost=24, terms=2, unread=()),
+        _rt.Entry("backward", passes=3, keeps=1, cost=24, terms=3, unread=(), merged=1),
         reads=[*_OP.inputs, *_GRADS, *_COUNT],
         writes=_GRADIENTS,
     ),
     saving=_rt.Kernel(
         _OP,
-        _rt.Entry("forward", passes=2, keeps=0, cost=20, terms=4, unread=(2,)),
+        _rt.Entry("forward", passes=2, keeps=0, cost=20, terms=5, unread=(2,), merged=1),
         reads=[*_OP.inputs, *_COUNT],
         writes=[*_OP.results, *_rt.SAVE * 2],
     ),

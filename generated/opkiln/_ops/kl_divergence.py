@@ -216,19 +216,19 @@ _COUNT = [_rt.Read("count", _rt.Kind.COUNT, per_row=True, optional=True)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,
-        _rt.Entry("forward", passes=3, keeps=1, cost=48, terms=5, unread=(2,)),
+        _rt.Entry("forward", passes=3, keeps=1, cost=48, terms=7, unread=(2,), merged=1),
         reads=[*_OP.inputs, *_COUNT],
         writes=_OP.results,
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=4, keeps=2, cost=93, terms=5, unread=()),
+        _rt.Entry("backward", passes=4, keeps=2, cost=93, terms=7, unread=(), merged=1),
         reads=[*_OP.inputs, *_GRADS, *_COUNT],
         writes=_GRADIENTS,
     ),
     saving=_rt.Kernel(
         _OP,
-        _rt.Entry("forward", passes=3, keeps=1, cost=48, terms=5, unread=(2,)),
+        _rt.Entry("forward", passes=3, keeps=1, cost=48, terms=7, unread=(2,), merged=1),
         reads=[*_OP.inputs, *_COUNT],
         writes=[*_OP.results, *_rt.SAVE * 7],
     ),

@@ -188,19 +188,19 @@ _KERNELS = _linear.LinearLaunchers(
     _rt.Launchers(
         forward=_rt.Kernel(
             _OP,
-            _rt.Entry("forward", passes=2, keeps=1, cost=42, terms=4, unread=(3,)),
+            _rt.Entry("forward", passes=2, keeps=1, cost=42, terms=5, unread=(3,), merged=1),
             reads=[*_OP.inputs, *_COUNT],
             writes=_OP.results,
         ),
         backward=_rt.Kernel(
             _OP,
-            _rt.Entry("backward", passes=3, keeps=2, cost=78, terms=2, unread=()),
+            _rt.Entry("backward", passes=3, keeps=2, cost=78, terms=3, unread=(), merged=1),
             reads=[*_OP.inputs, *_GRADS, *_COUNT],
             writes=_GRADIENTS,
         ),
         saving=_rt.Kernel(
             _OP,
-            _rt.Entry("forward", passes=2, keeps=1, cost=42, terms=4, unread=(3,)),
+            _rt.Entry("forward", passes=2, keeps=1, cost=42, terms=5, unread=(3,), merged=1),
             reads=[*_OP.inputs, *_COUNT],
             writes=[*_OP.results, *_rt.SAVE * 2],
         ),

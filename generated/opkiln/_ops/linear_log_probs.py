@@ -107,19 +107,19 @@ _KERNELS = _linear.LinearLaunchers(
     _rt.Launchers(
         forward=_rt.Kernel(
             _OP,
-            _rt.Entry("forward", passes=3, keeps=0, cost=41, terms=2, unread=()),
+            _rt.Entry("forward", passes=3, keeps=0, cost=41, terms=3, unread=(), merged=1),
             reads=[*_OP.inputs],
             writes=_OP.results,
         ),
         backward=_rt.Kernel(
             _OP,
-            _rt.Entry("backward", passes=4, keeps=2, cost=68, terms=3, unread=()),
+            _rt.Entry("backward", passes=4, keeps=2, cost=68, terms=5, unread=(), merged=1),
             reads=[*_OP.inputs, *_GRADS],
             writes=_GRADIENTS,
         ),
         saving=_rt.Kernel(
             _OP,
-            _rt.Entry("forward", passes=3, keeps=0, cost=41, terms=2, unread=()),
+            _rt.Entry("forward", passes=3, keeps=0, cost=41, terms=3, unread=(), merged=1),
             reads=[*_OP.inputs],
             writes=[*_OP.results, *_rt.SAVE * 3],
         ),

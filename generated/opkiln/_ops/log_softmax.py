@@ -93,19 +93,19 @@ _GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,
-        _rt.Entry("forward", passes=3, keeps=0, cost=21, terms=2, unread=()),
+        _rt.Entry("forward", passes=3, keeps=0, cost=21, terms=3, unread=(), merged=1),
         reads=[*_OP.inputs],
         writes=_OP.results,
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=3, keeps=1, cost=22, terms=2, unread=()),
+        _rt.Entry("backward", passes=3, keeps=1, cost=22, terms=4, unread=(), merged=1),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
     saving=_rt.Kernel(
         _OP,
-        _rt.Entry("forward", passes=3, keeps=0, cost=21, terms=2, unread=()),
+        _rt.Entry("forward", passes=3, keeps=0, cost=21, terms=3, unread=(), merged=1),
         reads=[*_OP.inputs],
         writes=[*_OP.results, *_rt.SAVE * 2],
     ),

@@ -1,4 +1,4 @@
-"""C++ and CUDA sources. A kernel's body is the same on both targets; their headers hold the loops."""
+"""C++ and CUDA sources. Both targets' kernels are written alike, and their headers hold the loops."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..graph.nodes import DType, Node, is_query, walk
 from ..graph.opcodes import Opcode
-from ..graph.passes import Pass
+from ..graph.passes import Online, Pass, Update, Weight
 from ..graph.primitives import is_costly
 from ..graph.programs import Program
 from .outlining import Chunk, split
@@ -55,6 +55,7 @@ class _Loop:
     code: _Code
     endings: list[str]  # the lambda's last statements
     closing: str
+    arguments: str = ""  # the lambda's, after the first
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,13 @@ class _Body:
 def emit(
     name: str, header: list[str], formula: Iterable[object], programs: Sequence[Program]
 ) -> dict[str, str]:
-    values = {"header": header, "formula": list(formula), "kernels": [_Writer(p).body() for p in programs]}
+    values = {"header": header, "formula": list(formula), "types": _TYPES}
+    kernels = {
+        "cpu": [_Writer(program).body() for program in programs],
+        "cuda": [_Writer(program.for_cuda).body() for program in programs],
+    }
     return {
-        f"_{target}/{name}.{suffix}": render("kernels.cpp", target=target, types=_TYPES, **values)
+        f"_{target}/{name}.{suffix}": render("kernels.cpp", target=target, kernels=kernels[target], **values)
         for target, suffix in TARGETS.items()
     }
 
@@ -103,13 +108,19 @@ class _Writer:
         if node.op == Opcode.EXACT and not node.args[0].args:
             inner = self.load(node.args[0])
             return inner and f"exact_{inner}"
+        if node.op == Opcode.LOAD_PICKED:
+            return "load_picked<{}, {}>()".format(*map(program.reads.index, node.args))
         if is_query(node) and node.op != Opcode.ACCESS:
             return f"{node.op}<{program.reads.index(node.args[0])}>()"
         return None
 
     def body(self) -> _Body:
         program = self.program
-        loops = [self.loop(number, step) for number, step in enumerate(program.schedule.passes)]
+        loops = []
+        for number, step in enumerate(program.schedule.passes):
+            loops.append(self.loop(number, step))
+            if step.online:
+                loops.append(self.online_sums(number, step, step.online))
         after = self.per_row(program.schedule.after)
         slots = {slot: w.node for slot, w in enumerate(program.writes, len(program.reads)) if not w.length}
         _, texts = self.printer.block([*program.checks.values(), *slots.values()], self.known)
@@ -156,13 +167,53 @@ class _Writer:
             reducers = ", ".join(str(node.op).title() for node in step.reductions)
             method = f"reduce_part<{number}, {reducers}>" if program.has_parts else f"reduce<{reducers}>"
             endings.append(f"return terms({', '.join(texts)});")
-            return _Loop(before, f"const auto {name} = row.{method}(", code, endings, ")")
+            if step.online:
+                method = f"reduce_online<{step.online.wanted}, {reducers}>"
+            return _Loop(
+                before, f"const auto {name} = row.{method}(", code, endings, "," if step.online else ");"
+            )
         endings += [f"at.store<{slot}>({text});" for slot, text in zip(slots, texts, strict=True)]
         if program.has_parts:
-            return _Loop(before, f"const auto {name} = ", code, endings, "")
+            return _Loop(before, f"const auto {name} = ", code, endings, ";")
         if program.table:
             key, values = program.table
             return _Loop(
-                before, f"row.map_with_table<{program.reads.index(key)}, {len(values)}>(", code, endings, ")"
+                before, f"row.map_with_table<{program.reads.index(key)}, {len(values)}>(", code, endings, ");"
             )
-        return _Loop(before, "row.map(", code, endings, ")")
+        return _Loop(before, "row.map(", code, endings, ");")
+
+    def online_sums(self, number: int, step: Pass, online: Online) -> _Loop:
+        """The second lambda of an online pass, and the third, which updates the sums when a max rises."""
+        loads = self.element_loads | {node: f"peaks[{index}]" for index, node in enumerate(step.reductions)}
+        lines, texts = self.printer.block([node.args[0] for node in online.sums], self.known, loads)
+        count = sum(line.node in loads for line in lines)
+        code = [*lines[:count], *split(lines[count:], texts, self.chunk_names)]
+        wanted = enumerate(online.sums[: online.wanted], len(step.reductions))
+        self.row_loads |= {node: f"pass{number + 1}[{index}]" for index, node in wanted}
+
+        closing = [", [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {"]
+        for shift in dict.fromkeys(update.shift for update in online.updates):
+            ends = [f"{end}[{step.reductions.index(shift.peak)}]" for end in ("from", "to")]
+            start, end = (f"finite_or_zero({text})" if shift.is_guarded else text for text in ends)
+            closing += [f"  if ({start} != {end}) {{", f"    const Rise rise({start}, {end});"]
+            closing += [f"    {_update(update)}" for update in online.updates if update.shift == shift]
+            closing.append("  }")
+        ending = f"return terms({', '.join(texts)});"
+        return _Loop([], "", code, [ending], "\n  ".join([*closing, "});"]), ", const auto& peaks")
+
+
+def _update(update: Update) -> str:
+    target, parts = f"sums[{update.target}]", [*update.parts]
+    own = next((part for part in parts if part[1] == update.target and not part[0].steps), None)
+    if own:
+        parts.remove(own)
+    added = " + ".join(f"{_factors(weight)}old[{index}]" for weight, index in parts)
+    if not own:
+        return f"{target} = {{{added}}};"
+    if own[0].powers:
+        return f"rise.scale({target}{added and ', '}{added});"
+    return f"{target}.absorb({added or 'num(0.0)'});"
+
+
+def _factors(weight: Weight) -> str:
+    return "rise.power * " * weight.powers + "rise.step * " * weight.steps

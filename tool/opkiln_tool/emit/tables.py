@@ -48,15 +48,17 @@ def describe_input(item: Input) -> str:
 
 
 def describe_entry(program: Program) -> str:
-    schedule = program.schedule
+    schedule, on_cuda = program.schedule, program.for_cuda.schedule
+    merged = len(schedule.passes) - len(on_cuda.passes)
     return call(
         "_rt.Entry",
         literal(program.name),
         passes=len(schedule.passes),
         keeps=len(schedule.kept),
         cost=schedule.cost,
-        terms=schedule.terms,
+        terms=max(schedule.terms, on_cuda.terms),
         unread=program.unread,
+        **({"merged": merged} if merged else {}),
     )
 
 

@@ -17,7 +17,15 @@ REDUCTIONS = (Opcode.SUM, Opcode.MAX, Opcode.MIN)
 COMPARISONS: dict[Opcode, Callable[[float, float], bool]] = {
     Opcode(name): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")
 }
-_QUERIES = (Opcode.GIVEN, Opcode.PICKED, Opcode.IN_ROW, Opcode.KEY, Opcode.COUNTER, Opcode.ACCESS)
+_QUERIES = (
+    Opcode.GIVEN,
+    Opcode.PICKED,
+    Opcode.LOAD_PICKED,
+    Opcode.IN_ROW,
+    Opcode.KEY,
+    Opcode.COUNTER,
+    Opcode.ACCESS,
+)
 MOVEMENTS = (Opcode.TAKE, Opcode.PUT, Opcode.JOIN, Opcode.FOLD)
 _CONDITIONS = {
     *COMPARISONS,

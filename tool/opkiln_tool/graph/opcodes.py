@@ -116,6 +116,7 @@ class Opcode(StrEnum):
     # What a kernel asks of its operands
     GIVEN = auto()
     PICKED = auto()
+    LOAD_PICKED = auto()
     IN_ROW = auto()
     KEY = auto()
     COUNTER = auto()

@@ -1,7 +1,8 @@
-"""Splits a kernel into passes over a row. Every target follows the same plan."""
+"""Splits a kernel into passes over a row. online.py merges some of them for CUDA."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .nodes import PER_ROW, REDUCTIONS, WIDTH, DType, Node, is_query, members, walk
 from .opcodes import Opcode
@@ -9,6 +10,36 @@ from .primitives import is_costly
 
 _MOST_KEPT = 2  # each kept value costs a row of scratch memory, or of registers
 _COSTLY_STEPS = 12  # about what an exponential costs, in additions
+
+
+class Shift(NamedTuple):
+    """What an online pass subtracts from x."""
+
+    peak: Node  # max(x)
+    is_guarded: bool  # it is 0 where that is infinite
+
+
+class Weight(NamedTuple):
+    """exp(step) ** powers * step ** steps, where a rise of the max has added `step` to x - max."""
+
+    powers: int
+    steps: int
+
+
+class Update(NamedTuple):
+    """A sum after a rise of the max, as a weighted sum of those before it. Sums are known by index."""
+
+    target: int
+    shift: Shift
+    parts: tuple[tuple[Weight, int], ...]
+
+
+class Online(NamedTuple):
+    """Sums that read the maxima of their own pass."""
+
+    sums: tuple[Node, ...]
+    wanted: int  # the formula's come first, and only the updates need the others
+    updates: tuple[Update, ...]
 
 
 @dataclass(frozen=True)
@@ -21,6 +52,11 @@ class Pass:
     ]  # indices of the full-width results. Passes that store come last, and do not reduce.
     keeps: tuple[Node, ...]
     recalls: tuple[Node, ...]
+    online: Online | None = None
+
+    @property
+    def sums(self) -> tuple[Node, ...]:
+        return self.online.sums if self.online else ()
 
 
 @dataclass(frozen=True)
@@ -33,7 +69,7 @@ class Schedule:
     @property
     def terms(self) -> int:
         """The most reductions that one pass makes at once."""
-        return max((len(step.reductions) for step in self.passes), default=0)
+        return max((len(step.reductions) + len(step.sums) for step in self.passes), default=0)
 
 
 def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: Collection[Node]) -> Schedule:

@@ -1,7 +1,8 @@
 """From an op's graph to the programs of its kernels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from .accesses import Accesses, is_access
 from .limits import take_limits
@@ -22,8 +23,10 @@ from .nodes import (
     size,
     walk,
 )
+from .online import merge_online
 from .opcodes import Opcode
 from .passes import Pass, Schedule, schedule
+from .picks import load_picks
 from .tables import Table, find_table
 from .whole_numbers import compare, exact
 
@@ -61,6 +64,20 @@ class Program:
     def sizes(self) -> list[Node]:
         """The lengths that its arithmetic reads."""
         return [node for node in self.nodes if node.op == Opcode.SIZE]
+
+    @cached_property
+    def for_cuda(self) -> "Program":
+        """The same kernel with fewer passes. A CPU's caches hold a long row, and a GPU's do not."""
+        if self.has_parts or not self.schedule.terms:
+            return self
+        program = self
+        if not any(write.length for write in self.writes):
+            new = load_picks([*(write.node for write in self.writes), *self.checks.values()], self.reads)
+            names = {new.get(node, node): name for node, name in self.names.items()}
+            writes = [replace(write, node=new[write.node]) for write in self.writes]
+            checks = {index: new[check] for index, check in self.checks.items()}
+            program = make_program(self.name, self.params, names, self.reads, writes, checks, self.classes)
+        return replace(program, schedule=merge_online(program.schedule))
 
     def stored_slots(self, step: Pass) -> list[int]:
         slots = [slot for slot, write in enumerate(self.writes, len(self.reads)) if write.length]

@@ -90,7 +90,7 @@ def kernel(source: Source, variant: Variant, arch: int) -> Path:
         "OK_NAME": kernel_name(source),
         "OK_READS": source.reads,
         "OK_PARAMS": source.params,
-        "OK_PASSES": source.entry.passes,
+        "OK_PASSES": source.entry.passes - source.entry.merged,
         "OK_COST": source.entry.cost,
         "OK_UPDATE": int(source.is_update),
         **variant.defines(),

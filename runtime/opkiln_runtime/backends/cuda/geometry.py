@@ -114,7 +114,10 @@ class Planner:
         self.modes = [self._mode(view, slot >= reads) for slot, view in enumerate(loop.views)]
         self.adds = self.modes.count("ADD")
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
-        self.passes = loop.source.entry.passes
+        entry = loop.source.entry
+        self.passes = entry.passes - entry.merged
+        # An online pass is two over a row in registers.
+        self.may_hold = self.adds or (entry.passes > 1 and self.passes > 0)
         self.reductions = self.passes - self.maps
 
         self.vectors = {
@@ -126,12 +129,12 @@ class Planner:
         self.cached = {
             slot: view
             for slot, view in self.loaded.items()
-            if (self.passes > 1 or self.adds) and slot < 64 and self._is_cached(slot, view)
+            if self.may_hold and slot < 64 and self._is_cached(slot, view)
         }
         # Blocks take turns at loading and at arithmetic, so the registers must allow several at once.
         # A block that adds up rows has its next row in flight instead.
         is_heavy = loop.real.itemsize == 8 or self.adds
-        self.resident = 0 if self.passes < 2 and not self.adds else 1 if is_heavy else 2
+        self.resident = 0 if not self.may_hold else 1 if is_heavy else 2
 
     def _arranged(self, loop: Loop) -> Loop:
         return _with_best_rows(loop)
@@ -187,7 +190,7 @@ class Planner:
 
     def _held(self) -> int:
         """How many packs of each operand a thread has the registers for."""
-        if not (self.passes > 1 or self.adds) or max(self.loaded, default=0) >= 64:
+        if not self.may_hold or max(self.loaded, default=0) >= 64:
             return 0
         size = sum(max(self.pack * view.dtype.itemsize, 4) for view in self.cached.values())
         if not self.adds:
@@ -253,7 +256,14 @@ class Planner:
         chunk = ceil_div(self.width, _CLUSTER * WARP * self.pack) * WARP * self.pack
         if chunk * (_CLUSTER - 1) >= self.width:
             return None
-        part = _Block(_MOST_THREADS // 2, 1, False, chunk, caches=bool(self.cached), cluster=_CLUSTER)
+        part = _Block(
+            _MOST_THREADS // 2,
+            1,
+            False,
+            chunk,
+            caches=self.passes > 1 and bool(self.cached),
+            cluster=_CLUSTER,
+        )
         part.caches &= self._shared(part)[1] <= hardware.shared_bytes
         if self._is_worth_splitting(block):
             part.team_size = _MOST_THREADS
@@ -406,7 +416,7 @@ class Planner:
             real=c_name(loop.real),
             coarse=_is_coarse(self.job, loop),
             pack=self.pack,
-            cached=sum(1 << slot for slot in self.cached),
+            cached=sum(1 << slot for slot in self.cached if block.held or self.passes > 1),
             held=block.held,
             # Only a kernel that adds up rows needs the registers enough to have a variant without.
             edges=self.has_edges or (self.pack > 1 and not self.adds),

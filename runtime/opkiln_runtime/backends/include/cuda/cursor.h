@@ -93,6 +93,13 @@ class Cursor {
     return *(Pack<Element<slot>, count>*)address<slot>(starts[slot], column);
   }
 
+  // At a position in the whole row, which may lie outside the block's chunk.
+  template <int slot>
+  OK_METHOD Element<slot> element(i64 position) const {
+    if constexpr (RUN_AXES > 0) return *(Element<slot>*)(starts[slot] + offset_in_runs<slot>(plan, column_in_runs(plan, position)));
+    return *(Element<slot>*)(starts[slot] + (position - first_column()) * plan.strides[slot].along);
+  }
+
   // The value of an operand that has one for each row.
   template <int slot>
   OK_METHOD Element<slot> constant() {
@@ -131,15 +138,6 @@ class Cursor {
         visit([&](auto action) { action(single, column_of(edge), WAYS); });
       }
     }
-  }
-
-  // Calls `visit(packs, column)` for the thread's share of the row, and `rest()` after every few.
-  template <class Visit, class Rest>
-  OK_METHOD void walk(Visit visit, Rest rest) {
-    each_group([&](auto group) {
-      group([&](auto& loaded, int column, int) { visit(loaded, column); });
-      rest();
-    });
   }
 
   // The columns of a row that is held in registers. Its team has a member for each element of the head and the tail.

@@ -8,9 +8,9 @@
 
 #define OK_KERNEL static __device__ __forceinline__ void
 
+#include "cuda/online.h"
 #include "cuda/sums.h"
 #include "cuda/sweeps.h"
-#include "maths.h"
 
 namespace ok {
 
@@ -142,6 +142,15 @@ class Row {
     return false;
   }
 
+  // An operand's element at the position that the index at `slot` names.
+  template <int operand, int slot>
+  OK_METHOD F load_picked() const {
+    if constexpr (detail::IS_LOADED<operand>) {
+      return cursor.live && inside[slot] ? widen(cursor.element<operand>(constants.indices[slot])) : 0;
+    }
+    return load<operand>();
+  }
+
   // Raising an error would make the host wait. The row's result is NaN already.
   template <int slot>
   OK_METHOD void require(B) {}
@@ -159,8 +168,10 @@ class Row {
     using namespace detail;
     using Totals = TotalsOf<Reducers...>;
     return join_pass<Totals>([&](Totals& totals, auto& some) {
-      cursor.walk([&](auto& loaded, int column) { some = Totals::join(some, terms_of<Totals>(body, loaded, column)); },
-                  [&] { if (!HELD) totals.absorb(some), some = Totals::identity(); });
+      cursor.each_group([&](auto group) {
+        some = terms_in<Totals>(group, body);
+        if (!HELD) totals.absorb(some);
+      });
     });
   }
 
@@ -201,6 +212,23 @@ class Row {
     if constexpr (CLUSTER == 1) return joined;
     sync_cluster();
     return join_lanes<Totals, CLUSTER>(Totals::read(partials(pass) + threadIdx.x % CLUSTER, CLUSTER), CLUSTER - 1);
+  }
+
+  // One pass for the reductions of `first`, and for the sums of `second`, which reads their maxima. Gives the former
+  // and `wanted` of the latter. A row in registers costs less in two passes.
+  template <int wanted, class... Reducers, class First, class Second, class Update>
+  OK_METHOD Terms<sizeof...(Reducers) + wanted> reduce_online(First first, Second second, Update update) {
+    using namespace detail;
+    using Firsts = TotalsOf<Reducers...>;
+    if constexpr (HELD) {
+      const auto peaks = reduce<Reducers...>(first);
+      const auto sums = sum([&](At& at) { return leading<wanted>(second(at, peaks)); }, typename Counted<wanted>::Type{});
+      return leading<Firsts::count + wanted>(peaks, sums);
+    } else {
+      constexpr int count = sizeof second(constants, Firsts::identity()) / sizeof(F);
+      if (is_skipping()) return {};
+      return leading<Firsts::count + wanted>(online_pass<Online<Firsts, count, Update>>(first, second, update));
+    }
   }
 
   // The last pass, in which `body` stores the results that are as wide as the row.
@@ -257,6 +285,45 @@ class Row {
     const detail::Plan& plan = cursor.plan;
     const i64 row = i64(cursor.tile) * plan.tile_rows + cursor.row;
     return cursor.call.partials + (row * OK_PASSES + pass) * plan.terms * plan.splits;
+  }
+
+  template <class Body, int... places>
+  OK_METHOD auto sum(Body body, Places<places...>) {
+    return reduce<detail::SumAt<places>...>(body);
+  }
+
+  template <class Online, class First, class Second, class Update>
+  OK_METHOD auto online_pass(First& first, Second& second, Update& update) {
+    using namespace detail;
+    const Plan& plan = cursor.plan;
+    const int pass = passes++;
+    Online online(update);
+    if (cursor.is_staged() && pass < plan.stage) {
+#pragma unroll 1
+      for (int split = cursor.team.member; cursor.live && split < plan.splits; split += plan.team_size) {
+        online.merge(Online(update, partials(pass) + split, plan.splits));
+      }
+    } else {
+      cursor.each_group([&](auto group) {
+        online.raise(terms_in<typename Online::Firsts>(group, first));
+        online.add(terms_in<typename Online::Sums>(group, [&](At& at) { return second(at, online.peaks); }));
+      });
+    }
+    const bool is_part = CLUSTER > 1 || is_skipping();
+    const auto in_team = [&](auto totals, auto own) { return cursor.team.join<decltype(totals)>(own); };
+    const auto joined = online.finish(in_team, !is_part && plan.width);
+    if (is_part && leads()) Online::write(partials(pass) + cursor.split, plan.splits, joined);
+    if constexpr (CLUSTER == 1) return joined;
+    sync_cluster();
+    const auto in_cluster = [&](auto totals, auto own) { return join_lanes<decltype(totals), CLUSTER>(own, CLUSTER - 1); };
+    return Online(update, partials(pass) + threadIdx.x % CLUSTER, CLUSTER).finish(in_cluster, true);
+  }
+
+  template <class Totals, class Group, class Body>
+  OK_METHOD typename Totals::Values terms_in(Group& group, const Body& body) const {
+    auto some = Totals::identity();
+    group([&](auto& loaded, int column, int) { some = Totals::join(some, terms_of<Totals>(body, loaded, column)); });
+    return some;
   }
 
   template <int count>

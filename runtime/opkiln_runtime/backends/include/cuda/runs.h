@@ -30,6 +30,18 @@ OK_FN i64 offset_in_runs(const Plan& plan, u64 column) {
   return offset + column * strides[RUN_AXES];
 }
 
+// The column that has this position in C order.
+OK_FN u64 column_in_runs(const Plan& plan, u64 position) {
+  u64 column = 0, faster = 1;  // the columns that the axes so far span
+#pragma unroll 1
+  for (int axis = 0; axis < ROW_AXES; axis++) {
+    const u64 size = axis < RUN_AXES ? plan.numbers[3 * axis] : plan.width / faster;
+    column += position / plan.numbers[ROW_STRIDES_AT<POSITIONS> + axis] % size * faster;
+    faster *= size;
+  }
+  return column;
+}
+
 // How a result is also summed along some of the row's axes, as the gradient of a weight for each channel is. The
 // columns go to its `sums` in turn, `repeats` neighbours to each. Without such axes, there are no sums.
 struct Fold {
