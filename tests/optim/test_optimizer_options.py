@@ -176,6 +176,19 @@ def test_many_params_of_any_size_and_layout_each_get_their_own_step(device):
         assert_close(param, start * (1 - 0.5 * (1 + 1.5 + 1.75) / norm), 1e-6)
 
 
+def test_a_launch_for_many_params_rounds_as_one_for_each_does(device):
+    def run(one_by_one):
+        params = [device.put(np.ones(size), np.float16) for size in (9000, 70, 70)]
+        optimizer = ok.optim.SGD(params, lr=2**-12, stochastic_rounding=True)
+        grads = [param.copy() for param in params]
+        alone = [[grad if grad is own else None for grad in grads] for own in grads]
+        for given in (alone if one_by_one else [grads]) * 2:
+            optimizer.step(given)
+        return [wide(param).tolist() for param in params]
+
+    assert run(True) == run(False)
+
+
 def test_on_the_cpu_planned_params_share_one_launch(monkeypatch):
     params = [np.ones(size, np.float32) for size in (3, 20_000, 70)]
     grads, optimizer = [param.copy() for param in params], ok.optim.SGD(params, lr=0.25)

@@ -178,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{name}: a gradient must be a dense tensor, got {grad.layout}")
         if not (local.is_cpu or local.is_cuda):
             raise ValueError(f"{name}: a param must be on the CPU or on CUDA, got one on {local.device}")
-        if is_broadcast(local.shape, local.stride()):
+        if _is_expanded(local):
             raise ValueError(f"{name}: a param must have memory for each element, got an expanded tensor")
         in_memory(name, "a param", local)
         grad = in_memory(name, "a gradient", grad)
@@ -191,9 +191,13 @@ class Optimizer(torch.optim.Optimizer):
                     f"{name}: the state {key} must have its param's shape {tuple(local.shape)} on "
                     f"{local.device}, got shape {tuple(value.shape)} on {value.device}"
                 )
-            if is_broadcast(value.shape, value.stride()):
+            if _is_expanded(value):
                 raise ValueError(
                     f"{name}: the state {key} must have memory for each element, got an expanded tensor"
                 )
             in_memory(name, f"the state {key}", value)
         return Work(param, number, prepared, local, grad)
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and is_broadcast(tensor.shape, tensor.stride())

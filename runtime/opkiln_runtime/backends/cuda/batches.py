@@ -2,7 +2,7 @@
 
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -30,6 +30,11 @@ def _common_part(step: geometry.Step) -> _Kernel:
     return _Kernel(step.source, step.variant, without_sizes(plan).pack(), step.threads, step.shared_bytes)
 
 
+def _picker(step: geometry.Step) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """A numbering starts from address 0, which is the last of a call's values."""
+    return operator.itemgetter(*(-1 if view.is_numbering else view.slot for view in step.views if view))
+
+
 class Member:
     """A job as an executable. Alone, it is a batch of one."""
 
@@ -39,11 +44,7 @@ class Member:
         self.offsets, self.workspace_bytes = workspace_layout(job)
         self.batch = _batch(tuple(map(_common_part, steps)), device)
         # For each step: its blocks, its width, and what picks its operands from a call's values.
-        self.rows = [
-            (plan.blocks, plan.width, operator.itemgetter(*(view.slot for view in step.views if view)))
-            for step in steps
-            for plan in step.launches
-        ]
+        self.rows = [(plan.blocks, plan.width, _picker(step)) for step in steps for plan in step.launches]
 
     def run(self, values: list[Any], params: Sequence[float], stream: int | None) -> None:
         self.batch.run([(self, values)], params, stream)
@@ -60,7 +61,7 @@ class _Batch:
     ) -> None:
         for member, values in members:
             start = values.pop() if member.workspace_bytes else 0
-            values += [start + offset for offset in member.offsets]
+            values += [*(start + offset for offset in member.offsets), 0]
         raw = None if stream is None else RawStream(stream)
         with self._cuda.Device(self.device):
             for index, (kernel, function) in enumerate(zip(self._kernels, self._functions, strict=True)):

@@ -89,7 +89,7 @@ def without_sizes(plan: Plan) -> Plan:
 def batch_room(plan: Plan, params: int, present: int) -> int:
     """How many calls with that many operands fit in the `Batch` of include/cuda/batch.h."""
     call_bytes = 8 * (len(plan.strides) + params + 2)
-    return (_ARGUMENT_BYTES - len(plan.pack()) - call_bytes - 8) // (16 + 8 * present)
+    return max(_ARGUMENT_BYTES - len(plan.pack()) - call_bytes - 8, 0) // (16 + 8 * present)
 
 
 @lru_cache(maxsize=1024)

@@ -31,14 +31,18 @@ inline void run_tile(void* context, i64 tile, int thread) {
   steps::run_tile(&run, tile - batch.members[low].first_tile, 0);
 }
 
-// Adds a call, which is (operands, params, out), unless it needs Python or more than one step.
+// Adds a call, which is (operands, params, out), or runs it at once if it has several steps. False if it needs
+// Python, or with an exception set.
 inline bool add(Batch& batch, Object* launcher, Object* arguments, char** slots, double* numbers, Object* const* options,
                 Object* names) {
   calls::Call call(launcher, PyTuple_GetItem(arguments, 0), PyTuple_GetItem(arguments, 2));
   Object* plan = call.find_plan(slots, numbers, PyTuple_GetItem(arguments, 1), options, names);
   if (!plan) return false;
   const jobs::Job& job = jobs::Job::of(PyTuple_GetItem(plan, calls::Call::JOB));
-  if (job.steps != 1 || job.temporaries) return Py_DecRef(plan), false;
+  if (job.steps != 1 || job.temporaries) {
+    Object* results = call.execute(plan);
+    return Py_DecRef(plan), Py_DecRef(results), results;
+  }
   call.fill_slots(job, slots);
   const steps::Step* step = job.first_step();
   batch.members[batch.count++] = {plan, {step, slots, numbers + job.reads, nullptr, false, -1}, batch.tiles};
@@ -76,7 +80,7 @@ inline Object* run(Object* launcher, Object* list, Object* const* options, Objec
   for (i64 index = 0; is_well && index < count; index++) {
     Object* call = PyList_GetItem(list, index);
     is_well = add(batch, launcher, call, addresses + index * slots, values + index * numbers, options, names) ||
-              !PyList_Append(left, call);
+              !(PyErr_Occurred() || PyList_Append(left, call));
   }
   is_well = is_well && execute(batch, PyTuple_GetItem(launcher, calls::READER) != None);
   for (i64 index = 0; index < batch.count; index++) Py_DecRef(batch.members[index].plan);

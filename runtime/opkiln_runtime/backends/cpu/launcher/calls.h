@@ -45,6 +45,24 @@ class Call {
     return is_safe(PyTuple_GetItem(plan, HAZARDS)) ? shared(plan) : nullptr;
   }
 
+  Object* execute(Object* plan) {
+    const jobs::Job& job = jobs::Job::of(PyTuple_GetItem(plan, JOB));
+    char** slots = ON_STACK(char*, job.slots());
+    fill_slots(job, slots);
+    Object* results = writes > 1 ? PyTuple_New(writes) : None;
+    for (i64 index = 0; results && index < writes; index++) {
+      Object* result = make_result(index, PyTuple_GetItem(PyTuple_GetItem(plan, ALLOCATORS), index), slots[reads + index]);
+      if (writes == 1) {
+        results = result;
+      } else if (!result || PyTuple_SetItem(results, index, result)) {
+        return Py_DecRef(results), nullptr;
+      }
+    }
+    int bad = -1;
+    if (results && job.run(slots, numbers + reads, in_place, part(READER) != None, bad)) return results;
+    return Py_DecRef(results), nullptr;
+  }
+
   // Where the job finds each operand. `slots` may be the addresses themselves.
   void fill_slots(const jobs::Job& job, char** slots) const {
     for (i64 slot = 0; slot < reads + writes; slot++) {
@@ -130,24 +148,6 @@ class Call {
       in_place = true;
     }
     return true;
-  }
-
-  Object* execute(Object* plan) {
-    const jobs::Job& job = jobs::Job::of(PyTuple_GetItem(plan, JOB));
-    char** slots = ON_STACK(char*, job.slots());
-    fill_slots(job, slots);
-    Object* results = writes > 1 ? PyTuple_New(writes) : None;
-    for (i64 index = 0; results && index < writes; index++) {
-      Object* result = make_result(index, PyTuple_GetItem(PyTuple_GetItem(plan, ALLOCATORS), index), slots[reads + index]);
-      if (writes == 1) {
-        results = result;
-      } else if (!result || PyTuple_SetItem(results, index, result)) {
-        return Py_DecRef(results), nullptr;
-      }
-    }
-    int bad = -1;
-    if (results && job.run(slots, numbers + reads, in_place, part(READER) != None, bad)) return results;
-    return Py_DecRef(results), nullptr;
   }
 
   Object* make_result(i64 index, Object* allocator, char*& address) const {
