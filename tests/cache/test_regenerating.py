@@ -56,3 +56,11 @@ def test_missing_sources_are_called_package_data(regenerate, tmp_path, device):
         path.unlink()
     with pytest.raises(FileNotFoundError, match=r"f: its kernel source .* package data"):
         package.f(device.put(np.ones(1)))
+
+
+def test_a_new_bridge_refuses_an_old_op(regenerate):
+    pytest.importorskip("torch")
+    old = regenerate(2)
+    regenerate(5)
+    with pytest.raises(RuntimeError, match=r"f: the package .* generated again"):
+        importlib.import_module(".torch", old.__name__)

@@ -16,7 +16,7 @@ from opkiln_runtime.torch.layout import to_numpy, to_torch
 pytestmark = pytest.mark.cuda
 
 F, ot = torch.nn.functional, ok.torch
-LAST_DIM = (-1, False, None, "none")
+LAST_DIM = (-1, False, None, "none", ())
 
 
 class CudaTensor:
@@ -151,7 +151,7 @@ def test_a_loss_counts_its_targets_without_waiting_for_the_device(stand_in, gpu)
         [CudaTensor(gpu.put(logits)), CudaTensor(gpu.put(target))],
         Case("cross_entropy").operator,
     )
-    call = (-100.0, 0.0), (-1, False, None, "mean")
+    call = (-100.0, 0.0), (-1, False, None, "mean", ())
     with stand_in.record() as record:
         loss, *_ = launch(operator.forward, [*inputs, launch(operator.counter, inputs, *call)], *call)
     assert record.syncs == []

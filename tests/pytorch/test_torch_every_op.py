@@ -9,14 +9,17 @@ from torch_cases import KINDS, as_tuple, cases, close, floats, torch
 @cases(*KINDS)
 def test_values_and_gradients_are_those_of_the_numpy_op(case):
     inputs = case.inputs()
+    keywords = case.function.keywords
     arrays = [tensor.detach().clone().numpy() for tensor in inputs]
     results = as_tuple(case.function(*inputs))
-    for result, expected in zip(results, as_tuple(getattr(case.package, case.name)(*arrays)), strict=True):
+    for result, expected in zip(
+        results, as_tuple(getattr(case.package, case.name)(*arrays, **keywords)), strict=True
+    ):
         np.testing.assert_array_equal(result.detach().numpy(), expected, strict=True)
 
     grads = tuple(torch.full_like(result, 0.75) for result in results)
     given = tuple(grad.numpy() for grad in grads) if len(grads) > 1 else grads[0].numpy()
-    expected = as_tuple(getattr(case.package, f"{case.name}_backward")(*arrays, given))
+    expected = as_tuple(getattr(case.package, f"{case.name}_backward")(*arrays, given, **keywords))
     close(torch.autograd.grad(results, floats(inputs), grads), tuple(map(torch.tensor, expected)))
 
 
@@ -63,7 +66,7 @@ def test_every_registered_op_passes_opcheck(case):
 def test_one_compiled_graph_serves_every_shape(case):
     torch.compiler.reset()
     compiled = torch.compile(case.total, fullgraph=True, dynamic=True, backend="aot_eager")
-    for shape, stance in [((3, 5), "default"), ((4, 7), "fail_on_recompile")]:
+    for shape, stance in [((3, 6), "default"), ((4, 10), "fail_on_recompile")]:
         inputs = case.inputs(shape=shape)
         with torch.compiler.set_stance(stance):
             total = compiled(*inputs)

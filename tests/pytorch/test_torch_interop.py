@@ -4,6 +4,7 @@ import pickle
 from contextlib import contextmanager
 
 import pytest
+from op_arguments import KEYWORDS
 from torch_cases import Case, close, torch, user_package
 
 import opkiln as ok
@@ -113,6 +114,7 @@ def namesake(name):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_under_cuda_autocast_each_op_has_the_dtype_of_its_namesake(dtype):
     pairs = "add sub mul div pow minimum maximum mse_loss huber_loss binary_cross_entropy_with_logits"
+    pairs += " atan2 logaddexp xlogy floor_divide remainder"
     with fake_cuda_autocast():
         x, row = (torch.empty(shape, dtype=dtype, device="cuda") for shape in ((3, 4), (4,)))
         arguments = {
@@ -124,12 +126,12 @@ def test_under_cuda_autocast_each_op_has_the_dtype_of_its_namesake(dtype):
             "prelu": (x, row),
         }
         got, expected = {}, {}
-        for name in filter(
-            namesake, set(ot.__all__) - {"optim", "rms_norm"}
-        ):  # PyTorch 2.11 has no rule for it
+        # PyTorch 2.11 has no rule for rms_norm, and no linear_cross_entropy.
+        for name in filter(namesake, set(ot.__all__) - {"optim", "rms_norm", "linear_cross_entropy"}):
             given = arguments.get(name, (x,))
-            got[name] = getattr(ot, name)(*given).dtype
-            expected[name] = namesake(name)(*given, *([[4]] if name == "layer_norm" else [])).dtype
+            got[name] = getattr(ot, name)(*given, **KEYWORDS.get(name, {})).dtype
+            more = {"layer_norm": [[4]], "group_norm": [2]}.get(name, [])
+            expected[name] = namesake(name)(*given, *more).dtype
     assert len(got) > 50
     assert got == expected
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 import opkiln as ok
+from op_arguments import KEYWORDS, arguments
 from opkiln_tool import loading
 from opkiln_tool.schema import load
 
@@ -44,8 +45,6 @@ optimizers:
       - m = beta2 * m + (1 - beta2) * grad
 """
 
-POSITIVE = {"log", "log1p", "log2", "log10", "xlogy", "pow", "rsqrt", "sqrt", "div", "lgamma", "digamma"}
-
 
 @cache
 def user_package():
@@ -62,31 +61,22 @@ class Case(NamedTuple):
 
     @property
     def function(self):
-        return getattr(self.package.torch, self.name)
+        return partial(getattr(self.package.torch, self.name), **KEYWORDS.get(self.name, {}))
 
     @property
     def operator(self):
-        operator = sys.modules[self.function.__module__]._OPERATOR
+        operator = sys.modules[self.function.func.__module__]._OPERATOR
         return next(iter(operator.table.values())) if hasattr(operator, "table") else operator
 
-    def inputs(self, dtype=torch.float64, shape=(3, 5), seed=0, device="cpu"):
-        generator = torch.Generator().manual_seed(seed)
+    def inputs(self, dtype=torch.float64, shape=(3, 6), seed=0, device="cpu"):
         tensors = []
-        for role in self.operator.forward.kernel.op.inputs:
-            if role.kind == "index":
-                target = torch.randint(shape[-1], shape[:-1], generator=generator)
-                target[seed % 2 :: 3] = -100
-                tensors.append(target.to(device))
-                continue
-            own = {"plain": shape, "weight": shape[-1:], "channel": shape[1:2]}[role.kind]
-            values = torch.randn(own, generator=generator, dtype=torch.float64) * 2
-            if self.name in POSITIVE:
-                values = values.abs() + 0.5
-            if self.name in ("asin", "acos", "atanh", "tan"):
-                values = values.sin() * 0.9
-            if self.name == "acosh":
-                values = values.abs() + 1.5
-            tensors.append(values.to(device, dtype).requires_grad_())
+        for array in arguments(self.operator.forward.kernel.op, shape, "float64", seed).inputs:
+            tensor = torch.tensor(array, device=device)
+            if tensor.is_floating_point():
+                tensor = tensor.to(dtype).requires_grad_()
+            else:
+                tensor[seed % 2 :: 3] = -100
+            tensors.append(tensor)
         return tensors
 
     def total(self, *inputs):
@@ -103,8 +93,8 @@ def floats(tensors):
 
 
 def cases(*quick):
-    """Every op. Those that are not named are slow."""
-    every = [Case(name) for name in load.builtin().ops]
+    """Every op but those over `linear`, which have tests of their own. Those that are not named are slow."""
+    every = [Case(name) for name in load.builtin().ops if not name.startswith("linear_")]
     every += [Case(name, False) for name in ("bias_gelu", "z_loss", "add_layer_norm", "cube", "ramped_cube")]
     assert set(quick) <= {case.name for case in every}
     marked = [

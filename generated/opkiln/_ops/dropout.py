@@ -20,7 +20,7 @@ def dropout(x: ArrayT, p: float = 0.5, *, seed: int | None = None, out: ArrayT |
     if isinstance(x, Tensor):
         return record_dropout(x, p, seed, out)
     seed = _rt.fresh_seed() if seed is None else seed
-    _seed = _rt.seed_operands("dropout", seed)
+    _seed: _rt.Dynamic = _rt.seed_operands("dropout", seed)
     return _KERNELS.forward.run((x, *_seed), (p,), out)
 
 
@@ -34,7 +34,7 @@ def dropout_backward(
 ) -> ArrayT:
     """The gradient of ``dropout`` in x, given the gradient of its result."""
     _check_p(p)
-    _seed = _rt.seed_operands("dropout", seed)
+    _seed: _rt.Dynamic = _rt.seed_operands("dropout", seed)
     _operands = (x, grad, *_seed)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):
         return _rt.record_backward(Tensor, _KERNELS, _operands, (p,), out)
@@ -45,7 +45,7 @@ def record_dropout(x: _rt.Dynamic, p: float, seed: int | None, out: _rt.Dynamic)
     """Runs ``dropout`` on Tensors, and records it on the open tapes."""
     (x,), _keys = _rt.unwrap("dropout", (x,), out)
     seed = _rt.fresh_seed() if seed is None else seed
-    _seed = _rt.seed_operands("dropout", seed)
+    _seed: _rt.Dynamic = _rt.seed_operands("dropout", seed)
     _operands = (x, *_seed)
     if _keys is None:
         return _rt.wrap(Tensor, _KERNELS.forward.run(_operands, (p,), out))

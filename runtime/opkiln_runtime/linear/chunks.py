@@ -31,7 +31,7 @@ def chunk_rows(rows: int, row_bytes: int, weight_bytes: int, on_host: bool) -> i
 
 class _Chunk(NamedTuple):
     rows: Array  # their numbers, in C order
-    index: Index  # the same rows, as an index into the leading axes
+    where: Index  # the same rows, as an index into the leading axes
     factors: list[Array]  # those rows of each product's left factor
     operands: list[Any]  # the row op's inputs
 
@@ -190,12 +190,12 @@ class LinearCall:
             if left in totals:
                 dh = library.full(h.shape, 0, self._space.real)
                 library.add_product(dh, dlogits, w)
-                self._add(left, totals[left], chunk.index, dh)
+                self._add(left, totals[left], chunk.where, dh)
             if right in totals:
                 library.add_product(totals[right], dlogits.T, h)
         for slot, gradient in zip(others, found[count:], strict=True):
             if slot in totals:
-                self._add(slot, totals[slot], chunk.index, gradient)
+                self._add(slot, totals[slot], chunk.where, gradient)
 
     def _take(self, slot: int, index: Index) -> Array:
         """An input's part in those rows."""

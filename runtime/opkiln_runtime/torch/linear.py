@@ -108,7 +108,7 @@ class _RegisteredLinear(Registered):
             memory.in_memory(op.op.name, read.name, value) if isinstance(value, Tensor) else value
             for read, value in zip(self.kernel.reads, operands, strict=True)
         ]
-        library, dtype = _Tensors(device), call.dtype and to_numpy(call.dtype)
+        library, dtype = _Tensors(device), to_numpy(call.dtype) if call.dtype else None
         with torch.autocast(device.type, enabled=False):
             if any(found is not None for found in operands[count + len(op.grads) :]):
                 results = scaled(

@@ -46,7 +46,7 @@ def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None 
         # The backward may read any argument or result, so all are guarded.
         saved = [*arrays, *_parts(result)]
         adapter = _Backward(cls, name, backward, len(args), on_tensors is not None, [])
-        tensors = record(cls, name, keys, result, saved, adapter)
+        tensors = record(cls, name, keys, result, saved, adapter.__call__)
         for tensor in _parts(tensors):
             tensor.requires_grad = dtypes.is_float(tensor.dtype)
             adapter.result_keys.append(tensor._key)

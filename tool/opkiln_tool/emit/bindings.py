@@ -54,7 +54,7 @@ def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
     options = "".join(f", {option.by_keyword}" for option in signature.options)
     options += f", sizes={pack(analysis.size_params)}" if analysis.size_params else ""
     seed = ["*_seed"] if analysis.is_random else []
-    prepare = [f'_seed = _rt.seed_operands("{op.name}", seed)'] if seed else []
+    prepare = [f'_seed: _rt.Dynamic = _rt.seed_operands("{op.name}", seed)'] if seed else []
     if _counts(analysis):
         prepare.append(f"_count = {kernels}.count({pack(names + seed)}, {params}{options})")
     tensor, needed = signature.words["Tensor"], ", wanted=_keys" if analysis.linear else ""
