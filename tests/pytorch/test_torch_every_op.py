@@ -66,7 +66,7 @@ def test_every_registered_op_passes_opcheck(case):
 def test_one_compiled_graph_serves_every_shape(case):
     torch.compiler.reset()
     compiled = torch.compile(case.total, fullgraph=True, dynamic=True, backend="aot_eager")
-    for shape, stance in [((3, 6), "default"), ((4, 10), "fail_on_recompile")]:
+    for shape, stance in [((4, 6), "default"), ((7, 10), "fail_on_recompile")]:
         inputs = case.inputs(shape=shape)
         with torch.compiler.set_stance(stance):
             total = compiled(*inputs)

@@ -4,10 +4,10 @@ import pickle
 from contextlib import contextmanager
 
 import pytest
-from op_arguments import KEYWORDS
 from torch_cases import Case, close, torch, user_package
 
 import opkiln as ok
+from op_arguments import KEYWORDS
 
 F, ot = torch.nn.functional, ok.torch
 X = torch.linspace(-2, 3, 12, dtype=torch.float64).sin().reshape(3, 4)
@@ -127,7 +127,10 @@ def test_under_cuda_autocast_each_op_has_the_dtype_of_its_namesake(dtype):
         }
         got, expected = {}, {}
         # PyTorch 2.11 has no rule for rms_norm, and no linear_cross_entropy.
-        for name in filter(namesake, set(ot.__all__) - {"optim", "rms_norm", "linear_cross_entropy"}):
+        left_out = {"optim", "rms_norm", "linear_cross_entropy"}
+        if dtype is torch.bfloat16:
+            left_out.add("atan2")  # PyTorch's raises under float16 autocast
+        for name in filter(namesake, set(ot.__all__) - left_out):
             given = arguments.get(name, (x,))
             got[name] = getattr(ot, name)(*given, **KEYWORDS.get(name, {})).dtype
             more = {"layer_norm": [[4]], "group_norm": [2]}.get(name, [])
