@@ -22,6 +22,7 @@ UFUNCS |= {"ne": "not_equal", "and": "logical_and", "or": "logical_or", "not": "
 UFUNCS |= {"exp_negative": "exp", "expm1_negative": "expm1", "div_normal": "divide"}
 UFUNCS |= {"exact": "asarray", "real": "asarray"}
 STEPS = {
+    "given": lambda _: np.True_,
     "fma": lambda a, b, c: a * b + c,
     "rsqrt": lambda x: x**-0.5,
     "zero_where_zero": lambda u, z: np.where((z == 0) & (u == u), 0, u),
@@ -54,12 +55,15 @@ class Interpreted:
         self.kernels = sys.modules[import_package(emit(analysed)).f.__module__]._KERNELS.spec
 
     def __call__(self, *inputs, **settings):
-        return self.run(self.kernels.saving, inputs, **settings)[0]
+        results = self.run(self.kernels.saving, inputs, **settings)
+        return results[: len(self.analysis.op.outputs)] or results[0]
 
     def backward(self, *operands, **settings):
         """As the tape runs it, on the values that the forward has saved."""
-        _, *saved = self.run(self.kernels.saving, operands[:-1], **settings)
-        return self.run(self.kernels.backward_saved, operands, saved, **settings)
+        *inputs, grad = operands
+        grads = grad if self.analysis.op.outputs else [grad]
+        saved = self.run(self.kernels.saving, inputs, **settings)[len(grads) :]
+        return self.run(self.kernels.backward_saved, [*inputs, *grads], saved, **settings)
 
     def run(self, kernel, arrays, saved=(), seed=0, **params):
         program, rows = self.analysis.variants[0].programs[kernel.entry.name], len(arrays[0])

@@ -1,7 +1,6 @@
 """What a formula with parts, draws and dtypes means: Python runs it on NumPy, one row at a time.
 
-A row is a vector and a per-row value a scalar. Derivatives come from a step along the imaginary axis, which
-NumPy's comparisons and `max` see only in a tie.
+A row is a vector and a per-row value a scalar. Inputs may be complex, for derivatives.
 """
 
 import ast
@@ -9,7 +8,6 @@ import itertools
 
 import numpy as np
 
-STEP = 1e-100
 WORD = 2**32
 
 
@@ -101,7 +99,3 @@ def evaluate(lines, arrays, params, functions, seed):
         with np.errstate(all="ignore"):
             results.append(evaluate_row(lines, values | params, functions, draw))
     return np.array(results)
-
-
-def derivative(function, arrays, name, direction):
-    return function(arrays | {name: arrays[name] + 1j * STEP * direction}).imag / STEP

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from formula_reference import package
 from interpreter import Interpreted
-from row_reference import derivative, evaluate
+from row_reference import evaluate
 
 from devices import host
 
@@ -27,6 +27,7 @@ INPUTS = [
     {"name": "r", "kind": "row"},
     {"name": "k", "kind": "index"},
 ]
+STEP = 1e-100  # along the imaginary axis, so that it gives a derivative with no cancellation
 SEED = 0xFEDCBA98_76543210
 
 BOUNDS = ["", "", "", "1", "2", "-1", "-3", "n", "-n", "2 * n", "width // 2", "len(w)", "len(y) - n", "99"]
@@ -53,20 +54,24 @@ def random_formula(seed):
 
     first = f"u, v = {expression(2)}, {expression(1)}"
     names += ["u", "v"]
-    last = rng.choice(["concat(u, {}, v)", "concat({}, u) * sum(v)", "sum(concat(u, v)) * sum({})"])
-    return [first, last.format(expression(2))]
+    whole = rng.choice(["concat(u, {})", "concat({}, u) * sum(v)", "sum(concat(u, v)) * sum({})"])
+    return [
+        first,
+        f"first = {whole.format(expression(2))}",
+        f"second = {rng.choice(['v', 'sum(v)', 'u[1:] + sum(v)'])}",
+    ]
 
 
 def schema(formula):
-    f = {"inputs": INPUTS, "params": {"n": 2}, "formula": formula}
+    f = {"inputs": INPUTS, "params": {"n": 2}, "outputs": ["first", "second"], "formula": formula}
     ops = {name: op for name, op in HELPERS.items() if name in str(formula)}
     ops |= {"int8": {"dtype": "int8", "formula": "x"}} if "int8" in str(formula) else {}
     return {"schema_version": 1, "package": "mine", "ops": ops | {"f": f}}
 
 
 def check_calls(forward, backward, formula, calls, longest):
-    """Gives the number of calls whose lengths fitted. The others must be refused."""
-    rng, fitted = np.random.default_rng(0), 0
+    """A call whose lengths NumPy refuses must be refused."""
+    rng = np.random.default_rng(0)
     for _ in range(calls):
         width = rng.integers(longest) + 1
         lengths = {"x": width} | {
@@ -79,7 +84,9 @@ def check_calls(forward, backward, formula, calls, longest):
         context = f"{formula}, lengths {lengths}, {params}"
 
         def reference(arrays, params=params):
-            return evaluate(formula, arrays, params, FUNCTIONS, SEED)
+            return [
+                evaluate([*formula, name], arrays, params, FUNCTIONS, SEED) for name in ("first", "second")
+            ]
 
         try:
             expected = reference(arrays)
@@ -88,19 +95,18 @@ def check_calls(forward, backward, formula, calls, longest):
                 forward(*arrays.values(), **params, **seed)
                 pytest.fail(context)
             continue
-        if not np.isfinite(expected).all():  # a reduction over an empty part
+        if not all(np.isfinite(value).all() for value in expected):  # a reduction over an empty part
             continue
-        fitted += 1
-        got = forward(*arrays.values(), **params, **seed)
-        np.testing.assert_allclose(got, 1.0 * expected, 1e-9, 1e-9, err_msg=context, strict=True)
-        grad = rng.standard_normal(got.shape)
-        for name, gradient in zip("xywr", backward(*arrays.values(), grad, **params, **seed), strict=True):
+        for got, value in zip(forward(*arrays.values(), **params, **seed), expected, strict=True):
+            np.testing.assert_allclose(got, 1.0 * value, 1e-9, 1e-9, err_msg=context, strict=True)
+        grads = [rng.standard_normal(value.shape) for value in expected]
+        for name, gradient in zip("xywr", backward(*arrays.values(), grads, **params, **seed), strict=True):
             direction = rng.standard_normal(arrays[name].shape)
-            terms = derivative(reference, arrays, name, direction) * grad
+            moved = reference(arrays | {name: arrays[name] + 1j * STEP * direction})
+            terms = np.hstack([np.ravel(y.imag / STEP * grad) for y, grad in zip(moved, grads, strict=True)])
             assert gradient.shape == direction.shape
             error = (gradient * direction).sum() - terms.sum()
             assert abs(error) <= 1e-9 * (1 + np.abs(terms).sum()), f"d{name} of {context}"
-    return fitted
 
 
 def seeds(quick, count):
@@ -114,15 +120,17 @@ def test_value_and_gradients_of_a_random_formula_on_the_graph(seed):
     check_calls(f, f.backward, formula, calls=12, longest=9)
 
 
+@pytest.mark.filterwarnings("ignore:.*spreads a per-row value")
 @pytest.mark.parametrize("seed", seeds(0, 12))
 def test_value_and_gradients_of_a_compiled_random_formula(device, seed):
     formula = random_formula(seed)
     ops = package(schema(formula)["ops"])
 
     def forward(*arrays, **settings):
-        return host(ops.f(*map(device.put, arrays), **settings))
+        return map(host, ops.f(*map(device.put, arrays), **settings))
 
-    def backward(*arrays, **settings):
-        return map(host, ops.f_backward(*map(device.put, arrays), **settings))
+    def backward(*operands, **settings):
+        *inputs, grads = operands
+        return map(host, ops.f_backward(*map(device.put, inputs), tuple(map(device.put, grads)), **settings))
 
     check_calls(forward, backward, formula, calls=3, longest=70)

@@ -65,7 +65,8 @@ class Space:
 
         others = [value.dtype for value in operands if hasattr(value, "dtype")]
         others += [self._result_dtype(result) for result in self.op.results]
-        if self.op.counts_positions and any(length > 2**24 for length in (self.width, *self.lengths)):
+        longest = self.op.longest_float32_row
+        if longest is not None and any(length > longest for length in (self.width, *self.lengths)):
             others.append(dtypes.FLOAT64)
         self.real = dtypes.arithmetic(self.input_dtype, self.dtype, *others)
 
@@ -202,14 +203,16 @@ class Space:
     def _measure(self, parts: Parts) -> Measures:
         pairs = zip(self.op.inputs, self.places, strict=True)
         lengths = [self.length(placed) for read, placed in pairs if not read.per_row]
+        rows = Rows(self.op.name, math.prod(self.shape[self.row_axes[0] + 1 :]))
         try:
-            return parts.measure(Rows(self.op.name), *lengths, *self._options.get("sizes", ()))
+            return parts.measure(rows, *lengths, *self._options.get("sizes", ()))
         except ZeroDivisionError:
             raise self._refuse(f"a bound of a slice divides by 0, for rows of lengths {lengths}") from None
 
     def _place(self, read: Read, value: Any) -> Placed:
         shape: Shape = getattr(value, "shape", ())
-        if value is None or read.kind in (Kind.COUNT, Kind.SEED):
+        is_number = read.kind is Kind.ROW and not hasattr(value, "shape")
+        if value is None or is_number or read.kind in (Kind.COUNT, Kind.SEED):
             return Placed((), ())
         full = self.whole.shape
         if self.kernel.parts and len(shape) >= (behind := len(full) - self.row_axes[0]):

@@ -112,15 +112,16 @@ class OpSpec:
         size_params: Sequence[str] = (),
         axis: Axis | None = None,
         loss: bool = False,
-        counts_positions: bool = False,
+        longest_float32_row: int | None = None,
     ) -> None:
         """`file` is the op's module, and `axis` is None if it is elementwise.
 
-        Shapes depend on the `size_params`. If it `counts_positions`, a reduction gives a whole number.
+        Shapes depend on the `size_params`. A reduction that gives a whole number runs in float64 on rows
+        beyond the `longest_float32_row`.
         """
         self.name, self.file, self.schema_hash = name, file, schema_hash(file)
         self.inputs, self.results, self.params, self.size_params = inputs, results, params, size_params
-        self.axis, self.loss, self.counts_positions = axis, loss, counts_positions
+        self.axis, self.loss, self.longest_float32_row = axis, loss, longest_float32_row
 
     def check_grads(self, grads: Any) -> Sequence[Any]:
         if not isinstance(grads, tuple | list):

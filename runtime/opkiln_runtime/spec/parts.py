@@ -35,8 +35,9 @@ class Parts(NamedTuple):
 class Rows:
     """The arithmetic of lengths, for one op's `measure`."""
 
-    def __init__(self, op: str) -> None:
-        self._op = op
+    def __init__(self, op: str, step: Size = 1) -> None:
+        """`step` is how far apart a row's neighbours are in C order."""
+        self._op, self.step = op, step
 
     def meet(self, *lengths: Size) -> Size:
         common = lengths[0]

@@ -111,13 +111,10 @@ class Recomputation:
         pairs = zip(self._space.kernel.reads, self._operands, strict=True)
         halves = [value for read, value in pairs if read.kind is Kind.SEED]
         key = [self._xp.integers(half) if self._xp.is_array(half) else int(half) for half in halves]
-        if length is None:
-            index = self._xp.numbering(self._space.shape)
-        else:  # with parts, a row's elements are numbered in a run, whichever axis it lies along
-            axis, rows = self._space.row_axes[0], self._space.rows().shape
-            index = self._xp.numbering((*rows, self._length(length)))
-            for later in range(len(rows), axis, -1):
-                index = index.swapaxes(later, later - 1)
+        shape = self._space.shape
+        if length is not None:
+            shape = with_size(shape, self._space.row_axes[0], self._length(length))
+        index = self._xp.numbering(shape)
         return self._float(self._xp.constant(philox_bits(key, stream, index) >> 8)) * 2.0**-24
 
     def sum(self, x: Value, length: int | None = None) -> Value:

@@ -105,7 +105,7 @@ class _Writer:
             return f"size<{program.sizes.index(node)}>()"
         if node.op in (Opcode.WIDTH, Opcode.POSITION):
             return f"{node.op}()"
-        if node.op == Opcode.EXACT and not node.args[0].args:
+        if node.op == Opcode.EXACT and is_query(node):
             inner = self.load(node.args[0])
             return inner and f"exact_{inner}"
         if node.op == Opcode.LOAD_PICKED:

@@ -31,7 +31,7 @@ def describe_op(analysis: Analysis) -> str:
         size_params=[*map(literal, analysis.size_params)] or None,
         axis=analysis.axis and f"_rt.Axis.{analysis.axis.name}",
         loss=True if op.loss else None,
-        counts_positions=analysis.counts_positions or None,
+        longest_float32_row=analysis.longest_float32_row,
     )
 
 

@@ -55,6 +55,8 @@ class Accesses:
     def _step(self, node: Node, path: Path, done: dict[Node, Node]) -> Node:
         if path and not node.length:
             return self.push_down(node)
+        if node.op == Opcode.GIVEN:  # it asks about an operand, and reads none of it
+            return node
         if node.op in MOVEMENTS:
             return self._moved(node, path)
         if _is_position(node):
@@ -103,4 +105,6 @@ class _Stops:
     def __contains__(self, node: object) -> bool:
         assert isinstance(node, Node)
         is_elsewhere = bool(self.path) and not node.length
-        return is_elsewhere or node in self.done or node.op in MOVEMENTS or _is_position(node)
+        return (
+            is_elsewhere or node in self.done or node.op in (*MOVEMENTS, Opcode.GIVEN) or _is_position(node)
+        )

@@ -20,7 +20,7 @@ from .nodes import FALSE, Node, leaf, make, meet, walk, where
 from .opcodes import Opcode
 from .passes import depths, statistics
 from .programs import Program, Write, lower_for_kernels, make_program, seed_operands
-from .whole_numbers import exact
+from .whole_numbers import exact, longest_float32_row
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,10 @@ class Analysis:
         )
 
     @property
-    def counts_positions(self) -> bool:
-        """Whether a reduction gives a whole number, which float32 cannot hold for a very long row."""
-        has_argmax = any(node.op == Opcode.WHOLE for v in self.variants for node in walk(v.results))
-        return bool(self.axis) and (has_argmax or any(d and d.is_wide_integer for d in self.op.dtypes))
+    def longest_float32_row(self) -> int | None:
+        """None if float32 serves rows of any length."""
+        found = [longest_float32_row(variant.results, self.op.result_dtypes) for variant in self.variants]
+        return min((length for length in found if length is not None and self.axis), default=None)
 
 
 def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:

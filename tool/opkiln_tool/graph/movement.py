@@ -47,6 +47,9 @@ def input_length(name: str) -> Node:
     return leaf(Opcode.LENGTH, name, UNIFORM, DType.WHOLE)
 
 
+ROW_STEP = input_length("_rows.step")  # `step` of the runtime's `Rows`
+
+
 def length_of(value: Node) -> Node:
     return value.length or ONE
 

@@ -47,8 +47,12 @@ KEEP_WHOLE = {
     Opcode.ABS,
     Opcode.MINIMUM,
     Opcode.MAXIMUM,
+    Opcode.CLIP,
     Opcode.MOD,
     Opcode.FLOOR_DIVIDE,
+    Opcode.FLOOR,
+    Opcode.ROUND,
+    Opcode.STOP_GRADIENT,
     Opcode.WHERE,
     Opcode.TAKE,
     Opcode.JOIN,
@@ -241,7 +245,10 @@ def reduction(op: Opcode, term: Node, length: Node) -> Node:
 
 def is_query(node: Node) -> bool:
     """Whether a target answers it directly, without its arguments' values."""
-    return node.op in _QUERIES or (node.op == Opcode.EXACT and not node.args[0].args)
+    if node.op == Opcode.EXACT:  # of a leaf, unless that has a value for each element
+        [value] = node.args
+        return not (value.args or (value.axes.rows and value.length))
+    return node.op in _QUERIES
 
 
 def where(condition: Node, taken: Node | float, otherwise: Node | float) -> Node:

@@ -7,6 +7,7 @@ from functools import cached_property
 from .accesses import Accesses, is_access
 from .limits import take_limits
 from .lower import lower
+from .movement import ROW_STEP
 from .nodes import (
     FULL,
     PER_ROW,
@@ -124,6 +125,14 @@ def seed_operands(has_parts: bool) -> list[Node]:
     return [*halves, leaf(Opcode.NUMBERING, "numbering", PER_ROW if has_parts else FULL, DType.WHOLE)]
 
 
+def _element_index(row: Node, length: Node) -> Node:
+    """Each element's index in C order, in an array with rows of that length. `row` numbers the rows."""
+    step = size(ROW_STEP)
+    return exact(
+        row + make(Opcode.FLOOR_DIVIDE, row, step) * step * (size(length) - 1) + position(length) * step
+    )
+
+
 def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
     """What nodes become once inf * 0 is settled, and what they become in a kernel."""
     limited = take_limits(roots)
@@ -131,11 +140,7 @@ def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node
 
     def in_kernel_terms(node: Node, args: list[Node]) -> Node:
         if node.op == Opcode.RANDOM and node.length:
-            at = (
-                exact(numbering * size(node.length) + position(node.length))
-                if has_parts
-                else make(Opcode.COUNTER, numbering)
-            )
+            at = _element_index(numbering, node.length) if has_parts else make(Opcode.COUNTER, numbering)
             return intern(Opcode.DRAW, (make(Opcode.KEY, *seed), at), node.value, node.axes)
         if node.op == Opcode.IN_ROW and has_parts:
             return make(Opcode.GE, args[0], 0) & compare(Opcode.LT, args[0], size(node.value))

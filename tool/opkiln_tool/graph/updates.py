@@ -86,7 +86,10 @@ def _variant(
 
 
 def _value_only(node: Node, args: list[Node]) -> Node:
-    """An update has no gradient and no shape to keep: this drops written backwards and narrows axes."""
-    if node.op == Opcode.WRITTEN:
+    """An update has no gradient and no shape to keep: this drops written backwards and narrows axes.
+
+    Its whole numbers are params, which the host computes with in float64 anyway.
+    """
+    if node.op in (Opcode.WRITTEN, Opcode.EXACT):
         return args[0]
     return make(node.op, *args) if args else node

@@ -4,48 +4,102 @@ float32 holds whole numbers only up to 2^24. So where one is compared or stored,
 """
 
 import math
+from collections.abc import Sequence
 
 from ..schema.model import ResultDType
-from .nodes import KEEP_WHOLE, ONE, WIDTH, ZERO, DType, Node, make, position, reduction, remake, walk, where
+from .nodes import (
+    KEEP_WHOLE,
+    ONE,
+    REDUCTIONS,
+    WIDTH,
+    ZERO,
+    DType,
+    Node,
+    const,
+    make,
+    position,
+    reduction,
+    remake,
+    walk,
+    where,
+)
 from .opcodes import Opcode
 
-_COUNTS = (Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE)
+_COUNTS = {Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE}
+# A param counts as whole if its default is, but a call may still give it a fraction.
+_PARAMS = {Opcode.PARAM, Opcode.NONZERO_PARAM}
+FLOAT32_WHOLES = 2**24
 _INTEGER_BITS = {ResultDType.INT8: 8, ResultDType.INT32: 32, ResultDType.INT64: 64}
 # The bits of the fraction, the least normal exponent and the largest value.
 _FLOAT8 = {ResultDType.FLOAT8_E4M3FN: (3, -6, 448), ResultDType.FLOAT8_E5M2: (2, -14, 57344)}
 
 
+def _sources(value: Node) -> set[Node]:
+    """The nodes under a value that are not steps on whole numbers."""
+    return {node for node in walk([value]) if node.dtype is not DType.WHOLE or node.op not in KEEP_WHOLE}
+
+
+def _made_of(value: Node) -> set[Opcode]:
+    """What a whole number is computed from, apart from the conditions that choose it."""
+    if value.dtype is not DType.WHOLE:
+        return set()
+    return {node.op for node in walk([value], _sources(value)) if node.dtype is DType.WHOLE}
+
+
 def exact(value: Node) -> Node:
     """The value in float64. A whole number is computed in it too."""
-    steps = walk([value])
-    stop = {node for node in steps if node.dtype is not DType.WHOLE or node.op not in KEEP_WHOLE}
+    sources = _sources(value)
     done: dict[Node, Node] = {}
-    for node in walk([value], stop):
-        if node in stop:
+    for node in walk([value], sources):
+        if node in sources:
             done[node] = node if node.is_condition else make(Opcode.EXACT, node)
-        elif node.op in (
-            Opcode.MOD,
-            Opcode.FLOOR_DIVIDE,
-        ):  # exact below 2^53, and a target needs only floor for it
-            a, b = map(done.__getitem__, node.args)
-            quotient = make(Opcode.FLOOR, a / b)
-            done[node] = a - b * quotient if node.op == Opcode.MOD else quotient
         else:
-            done[node] = remake(node, [done[arg] for arg in node.args])
+            done[node] = _exact_step(node, [done[arg] for arg in node.args])
     return done[value]
+
+
+def _exact_step(node: Node, args: list[Node]) -> Node:
+    """Exact below 2^53, and with no rounding step but `floor`, which is all that a target provides."""
+    if node.op in (Opcode.MOD, Opcode.FLOOR_DIVIDE):
+        a, b = args
+        quotient = make(Opcode.FLOOR, a / b)
+        return a - b * quotient if node.op == Opcode.MOD else quotient
+    if node.op == Opcode.ROUND and not _PARAMS.isdisjoint(_made_of(node)):
+        half, two = exact(const(0.5)), exact(const(2))
+        below = make(Opcode.FLOOR, args[0])
+        even = two * make(Opcode.FLOOR, below / two + half)  # `below`, or the next even number
+        rest = args[0] - below
+        return where(rest > half, below + exact(ONE), where(rest < half, below, even))
+    return args[0] if node.op == Opcode.ROUND else remake(node, args)
 
 
 def compare(op: Opcode, a: Node, b: Node) -> Node:
     if op == Opcode.NE and b is ZERO and a.op == Opcode.WHERE and a.args[1:] == (ONE, ZERO):
         return a.args[0]  # a condition that was passed as a number
-    if not (a.dtype is b.dtype is DType.WHOLE and any(node.op in _COUNTS for node in walk([a, b]))):
-        return make(op, a, b)
     if op in (Opcode.EQ, Opcode.NE) and position(WIDTH) in (a, b) and Opcode.INDEX in (a.op, b.op):
         picked = make(Opcode.PICKED, a if a.op == Opcode.INDEX else b)
         return picked if op == Opcode.EQ else ~picked
-    # Rounding keeps the order, so a count that is read as it is compares rightly with a small constant.
-    is_simple = any(x.op == Opcode.CONST and abs(x.value) < 2**24 and not y.args for x, y in ((a, b), (b, a)))
-    return make(op, a, b) if is_simple else make(op, exact(a), exact(b))
+    is_exact = _needs_float64(a, b) or _needs_float64(b, a)
+    return make(op, exact(a), exact(b)) if is_exact else make(op, a, b)
+
+
+def _needs_float64(value: Node, other: Node) -> bool:
+    """Whether `value` is a whole number that float32 could compare wrongly with `other`."""
+    if not value.args and other.op == Opcode.CONST and abs(other.value) < FLOAT32_WHOLES:
+        return False  # rounding keeps the order
+    parts = _made_of(value)
+    if _PARAMS.isdisjoint(parts):
+        return not _COUNTS.isdisjoint(parts)
+    return other.dtype is DType.WHOLE  # beside a float, a param has the floats' precision
+
+
+def longest_float32_row(results: Sequence[Node], dtypes: Sequence[ResultDType | None]) -> int | None:
+    """Reductions run in the call's precision. Beyond this length float32 could spoil a whole one."""
+    integers = [node for node, dtype in zip(results, dtypes, strict=True) if dtype and dtype.is_wide_integer]
+    terms = (node.args[0] for node in walk(integers) if node.op in REDUCTIONS)
+    if any(_made_of(term) & (_COUNTS | _PARAMS) for term in terms):
+        return 0
+    return FLOAT32_WHOLES if integers or any(node.op == Opcode.WHOLE for node in walk(results)) else None
 
 
 def first_extreme(op: Opcode, value: Node, length: Node) -> Node:
@@ -66,8 +120,6 @@ def rounded(value: Node, dtype: ResultDType | None) -> Node:
             Opcode.STOP_GRADIENT,
             make(Opcode.ROUND_TO_BITS, make(Opcode.CLIP, value, -largest, largest), 2.0**-bits, 2.0**least),
         )
-    if dtype.is_wide_integer and value.dtype is DType.WHOLE:
-        return value
     high = 256 if dtype is ResultDType.UINT8 else 2 ** (_INTEGER_BITS[dtype] - 1)
     clipped = make(
         Opcode.CLIP, make(Opcode.ROUND, value), 0 if dtype is ResultDType.UINT8 else -high, high - 1
