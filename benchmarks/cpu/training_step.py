@@ -117,8 +117,8 @@ def headline(results: dict[Contender, Result]) -> str:
     speed, share = stock.seconds / ours.seconds, ours.megabytes / stock.megabytes
     fusion = stock.seconds / results[CONTENDERS["no-onednn"]].seconds
     return (
-        f"**{speed:.2f} times as fast, in {share:.0%} of the memory.** Fusion alone gives {fusion:.2f} times; "
-        "on AMD CPUs\nwith AVX-512, the MLPs also get [a faster BLAS](docs/fine-tuning.md#speed-and-memory)."
+        f"**{speed:.2f} times as fast, in {share:.0%} of the memory.** Fusion alone gives {fusion:.2f};\n"
+        "on AMD CPUs with AVX-512, the MLPs also get [a faster BLAS](docs/fine-tuning.md#speed-and-memory)."
     )
 
 

@@ -77,7 +77,8 @@ def step(model, autocast=False, **inputs):
 
 def assert_near(found, expected, tolerance, floor=0.0):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    assert (found - expected).double().norm() <= tolerance * max(expected.double().norm(), floor)
+    error, size = (found - expected).double().norm(), max(expected.double().norm(), floor)
+    assert error <= tolerance * size, f"the relative error is {error / size:.2g}, in shape {found.shape}"
 
 
 def assert_same_step(found, expected, tolerance=1e-4):
