@@ -14,7 +14,7 @@ from opkiln_runtime.cache import store as cache
 def plant(stand_in, monkeypatch, forget_plans):
     def forget():
         forget_plans()
-        plans._function.cache_clear()
+        plans.load_function.cache_clear()
 
     def plant(header, right, wrong):
         texts = dict(headers.read("cuda"))

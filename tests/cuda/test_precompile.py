@@ -28,7 +28,7 @@ def command():
 def without_nvrtc(monkeypatch, forget_plans):
     def forget():
         forget_plans()
-        plans._function.cache_clear()
+        plans.load_function.cache_clear()
         compiler.version.cache_clear()
 
     def remove():
