@@ -2,7 +2,7 @@ import sys
 from functools import lru_cache
 
 import pytest
-from cuda_checks import all_kernels
+from cuda_checks import SMALL_GPU, all_kernels
 
 from opkiln_runtime.backends.cuda import planning as launches
 
@@ -27,13 +27,19 @@ def forget_plans():
 class Planning:
     """The steps of the calls that a test makes, on a GPU that the test may make smaller."""
 
-    def __init__(self):
-        self.steps, self.hardware = [], {}
+    def __init__(self, cupy):
+        self.steps, self.hardware, self._arch = [], {}, int(cupy.cuda.Device().compute_capability)
+
+    def choose(self, strategy):
+        """Plans for a small GPU, which has clusters only if that is the strategy under test."""
+        if strategy == "cluster" and self._arch < 90:
+            pytest.skip("this GPU has no clusters")
+        self.hardware = SMALL_GPU | ({} if strategy == "cluster" else {"arch": 75})
 
 
 @pytest.fixture
 def planning(cuda, monkeypatch, forget_plans):
-    seen, plan = Planning(), launches.steps
+    seen, plan = Planning(cuda.xp), launches.steps
 
     def steps(job, hardware, misaligned=()):
         found = plan(job, hardware._replace(**seen.hardware), misaligned)

@@ -3,8 +3,28 @@
 import gc
 
 import numpy as np
+import pytest
 
 from opkiln_runtime.dispatch.launcher import Launcher
+
+# Thresholds that scale with the GPU are reached sooner on a small one.
+SMALL_GPU = {"processors": 2, "shared_bytes": 40 << 10}
+
+
+def generate(**ops):
+    pytest.importorskip("jinja2")
+    pytest.importorskip("yaml")
+    import opkiln_tool
+
+    return opkiln_tool.load({"schema_version": 1, "package": "mine", "ops": ops})
+
+
+def where_rows_are(step):
+    return "registers" if step.variant.held else "shared" if step.launches[0].caches else "global"
+
+
+def strategy(step):
+    return "cluster" if step.variant.cluster > 1 else "split" if len(step.launches) > 1 else where_rows_are(step)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

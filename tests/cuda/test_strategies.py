@@ -2,15 +2,12 @@
 
 import numpy as np
 import pytest
-from cuda_checks import assert_close, layer_norm_backward, normal, softmax
+from cuda_checks import SMALL_GPU, assert_close, layer_norm_backward, normal, softmax, where_rows_are
 
 import opkiln as ok
 from opkiln_runtime.backends.cuda import geometry, structs
 
 pytestmark = pytest.mark.launch_strategy
-
-# Thresholds that scale with the GPU are reached sooner on a small one.
-SMALL_GPU = {"processors": 2, "shared_bytes": 40 << 10}
 
 
 def put(cupy, *arrays):
@@ -95,10 +92,6 @@ def test_a_row_takes_a_team_of_its_size_and_is_read_once(cupy, planning, width, 
     assert (step.variant.pack, step.launches[0].team_size) == (pack, team_size)
     assert len(step.launches) == 1
     assert (step.variant.held > 0, step.launches[0].caches) == (width <= 8192, width > 8192)
-
-
-def where_rows_are(step):
-    return "registers" if step.variant.held else "shared" if step.launches[0].caches else "global"
 
 
 @pytest.mark.parametrize(
