@@ -24,7 +24,9 @@ def where_rows_are(step):
 
 
 def strategy(step):
-    return "cluster" if step.variant.cluster > 1 else "split" if len(step.launches) > 1 else where_rows_are(step)
+    return (
+        "cluster" if step.variant.cluster > 1 else "split" if len(step.launches) > 1 else where_rows_are(step)
+    )
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -24,10 +24,17 @@ def mine():
         row_noise={"formula": "max(x) + rand() - rand()"},
         part_noise={"formula": "concat(rand()[1:], x[:1])"},
         top={"dtype": "int64", "formula": "argmax(x)"},
-        following={"inputs": ["x", {"name": "k", "kind": "index"}], "dtype": "int64", "formula": "k + position"},
+        following={
+            "inputs": ["x", {"name": "k", "kind": "index"}],
+            "dtype": "int64",
+            "formula": "k + position",
+        },
         integers=converted([*INTEGERS, "bool"]),
         bytes=converted(FLOAT8),
-        scaled={"outputs": ["y", {"name": "scale", "dtype": "float32"}], "formula": ["scale = 1 / max(x)", "y = x"]},
+        scaled={
+            "outputs": ["y", {"name": "scale", "dtype": "float32"}],
+            "formula": ["scale = 1 / max(x)", "y = x"],
+        },
     )
 
 
@@ -94,7 +101,21 @@ def test_whole_numbers_are_exact_beyond_float32(cupy, mine):
 
 
 def test_integers_round_to_even_and_saturate(cupy, mine):
-    values = [0.5, 1.5, -2.5, 127.5, -128.6, 255.5, 2.0**31, -(2.0**32), 2.0**63, -np.inf, np.nan, -0.0, 3e-42]
+    values = [
+        0.5,
+        1.5,
+        -2.5,
+        127.5,
+        -128.6,
+        255.5,
+        2.0**31,
+        -(2.0**32),
+        2.0**63,
+        -np.inf,
+        np.nan,
+        -0.0,
+        3e-42,
+    ]
     x = np.float32(values * 3)
     *integers, truths = mine.integers(cupy.asarray(x))
     for name, got in zip(INTEGERS, integers, strict=True):
@@ -111,10 +132,14 @@ def test_every_float8_is_read_and_values_between_them_are_rounded(cupy, mine, na
     values = patterns.view(dtype).astype(np.float32)
     np.testing.assert_array_equal(ok.neg(cupy.asarray(patterns).view(dtype)).get(), -values, strict=True)
     with np.errstate(invalid="ignore"):
-        x = np.concatenate([values, (values[1:] + values[:-1]) / 2, values * 1.03, [np.inf]], dtype=np.float32)
+        x = np.concatenate(
+            [values, (values[1:] + values[:-1]) / 2, values * 1.03, [np.inf]], dtype=np.float32
+        )
     largest = float(ml_dtypes.finfo(dtype).max)
-    got = mine.bytes(cupy.asarray(x))[FLOAT8.index(name)].view(np.uint8).get().view(dtype)
-    np.testing.assert_array_equal(got.astype(float), np.clip(x, -largest, largest).astype(dtype).astype(float))
+    got = mine.bytes(cupy.asarray(x))[FLOAT8.index(name)].get()
+    np.testing.assert_array_equal(
+        got.astype(float), np.clip(x, -largest, largest).astype(dtype).astype(float)
+    )
 
 
 def test_a_float32_result_beside_a_half_keeps_its_digits(cupy, planning, mine):

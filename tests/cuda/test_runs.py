@@ -30,7 +30,7 @@ def mine():
         ((3, 5, 8), 4, "registers"),
         ((3, 5, 7), 1, "registers"),
         ((70, 5, 6), 2, "registers"),
-        ((5, 3, 1001), 1, "registers"),
+        ((5, 3, 301), 1, "registers"),
         ((5, 3, 1667), 1, "shared"),
         ((5, 3, 4000), 4, "global"),
         ((3, 3, 12000), 4, "split"),
@@ -106,7 +106,9 @@ def test_group_norm_is_one_kernel_that_folds_its_channels_gradients(
     assert all(fold.launches[0].width <= shape[0] * backward.launches[0].splits for fold in folds)
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 300))])
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 300))]
+)
 def test_random_axes_layouts_and_weights_agree_with_float64(cupy, planning, mine, seed):
     random = np.random.default_rng(seed)
     planning.hardware = {"processors": 2, "shared_bytes": int(random.choice([8, 60])) << 10}

@@ -28,7 +28,11 @@ def rope(x, cos, sin, grad, interleaved):
     """The result and the three gradients."""
     x, cos, sin, grad = (array.astype(np.float64) for array in (x, cos, sin, grad))
     n = cos.shape[-1]
-    pair = (np.s_[..., : 2 * n : 2], np.s_[..., 1 : 2 * n : 2]) if interleaved else (np.s_[..., :n], np.s_[..., n : 2 * n])
+    pair = (
+        (np.s_[..., : 2 * n : 2], np.s_[..., 1 : 2 * n : 2])
+        if interleaved
+        else (np.s_[..., :n], np.s_[..., n : 2 * n])
+    )
     (a, b), (da, db), y, dx = (x[part] for part in pair), (grad[part] for part in pair), x.copy(), grad.copy()
     y[pair[0]], y[pair[1]] = a * cos - b * sin, b * cos + a * sin
     dx[pair[0]], dx[pair[1]] = da * cos + db * sin, db * cos - da * sin
@@ -50,7 +54,10 @@ def test_rope_is_one_kernel_each_way_that_moves_packs(cupy, planning, shape, n, 
     x, grad = (normal(*shape, dtype=dtype, seed=seed) for seed in (0, 1))
     cos, sin = (normal(shape[1], n, dtype=dtype, seed=seed) for seed in (0, 1))
     *inputs, upstream = map(cupy.asarray, (x, cos, sin, grad))
-    got = ok.rope(*inputs, interleaved=interleaved), *ok.rope_backward(*inputs, upstream, interleaved=interleaved)
+    got = (
+        ok.rope(*inputs, interleaved=interleaved),
+        *ok.rope_backward(*inputs, upstream, interleaved=interleaved),
+    )
     for one, expected in zip(got, rope(x, cos, sin, grad, interleaved), strict=True):
         assert_close(one, expected, ulps=0.6 if dtype is np.float16 else 4)
     forward, backward, *folds = planning.steps
@@ -111,8 +118,12 @@ def test_parts_are_reduced_and_their_gradients_summed(cupy, planning, mine, shap
 def test_steps_single_elements_positions_and_lengths(cupy, mine):
     x = normal(5, 16)
     y, at = mine.thinned(cupy.asarray(x))
-    np.testing.assert_array_equal(y.get(), np.stack(np.broadcast_arrays(x[:, ::3], x[:, :1]), 2).reshape(5, 12))
-    np.testing.assert_array_equal(at.get(), np.tile(np.arange(1, 16, 2, dtype=np.int32) + 12, (5, 1)), strict=True)
+    np.testing.assert_array_equal(
+        y.get(), np.stack(np.broadcast_arrays(x[:, ::3], x[:, :1]), 2).reshape(5, 12)
+    )
+    np.testing.assert_array_equal(
+        at.get(), np.tile(np.arange(1, 16, 2, dtype=np.int32) + 12, (5, 1)), strict=True
+    )
 
 
 def test_a_loss_sums_its_parts(cupy, planning, mine):

@@ -11,6 +11,7 @@ from ..backends.cpu import native
 from ..jobs.space import Options, Space
 from ..spec.buffers import HOST, Buffer, Layout, Like, dense_strides, is_broadcast
 from ..spec.description import Kind, as_number
+from ..spec.dtypes import is_float8
 from ..spec.hints import Array
 from . import guards
 from .arguments import plain_operand, plain_options, plain_outs
@@ -38,6 +39,9 @@ class ArrayLauncher(Launcher):
         if device == HOST:
             return native.array_allocator(layout, index)
         cupy, (shape, strides, dtype), size = sys.modules["cupy"], layout, layout.bytes
+        if is_float8(dtype):  # CuPy makes no such array, but views bytes as one
+            allocate_bytes = self.allocator(layout._replace(dtype=np.dtype(np.uint8)), device, index)
+            return lambda: allocate_bytes().view(dtype)
         current_device = cupy.cuda.runtime.getDevice
         make: Allocator = partial(cupy.ndarray, shape, dtype)
         if size and strides != dense_strides(shape, dtype.itemsize):

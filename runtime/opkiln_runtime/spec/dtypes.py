@@ -20,8 +20,12 @@ def is_float(dtype: DType) -> bool:
     return dtype.type.__name__ in _FLOATS
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.type.__name__ in _FLOAT8
+
+
 def is_loadable(dtype: DType) -> bool:
-    return dtype.kind in "biu" or is_float(dtype) or dtype.type.__name__ in _FLOAT8
+    return dtype.kind in "biu" or is_float(dtype) or is_float8(dtype)
 
 
 def c_name(dtype: DType) -> str:
@@ -37,7 +41,7 @@ def promote(given: Iterable[DType]) -> DType:
     floats = {np.dtype(dtype.type) for dtype in dtypes if is_float(dtype)}
     if len(floats) == 1:
         return floats.pop()
-    has_fractions = floats or any(dtype.type.__name__ in _FLOAT8 for dtype in dtypes)
+    has_fractions = floats or any(map(is_float8, dtypes))
     return FLOAT32 if has_fractions and FLOAT64 not in floats else FLOAT64
 
 

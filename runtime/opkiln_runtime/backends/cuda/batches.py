@@ -84,7 +84,8 @@ def _table(
     variant: geometry.Variant, step: int, members: Sequence[tuple[Member, list[Any]]]
 ) -> tuple[int, np.void]:
     """The blocks of one launch, and its `Batch`."""
-    kinds = "".join("d" if mode == "NUMBER" else "Q" for _, mode in variant.operands if mode != "ABSENT")
+    codes = {"ABSENT": "", "NUMBER": "d", "NUMBERING": "d"}  # a numbering comes as 0.0, whose bits are all 0
+    kinds = "".join(codes.get(mode, "Q") for _, mode in variant.operands)
     row, rows, total = struct.Struct(f"2q{kinds}"), [], 0
     for member, values in members:
         blocks, width, pick = member.rows[step]

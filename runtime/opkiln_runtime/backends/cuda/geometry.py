@@ -285,7 +285,7 @@ class Planner:
         if self._is_worth_splitting(block):
             splits = ceil_div(4 * hardware.processors, max(self._blocks(block), 1))
             block.chunk = min(ceil_div(self.width, splits * stride) * stride, _MOST_CHUNK)
-        block.caches = self.passes > 1 and block.chunk >= self.width
+        block.caches = self.passes > 1 and bool(self.cached) and block.chunk >= self.width
         while self._shared(block)[1] > hardware.shared_bytes:
             if block.teams > (8 if block.across else 1) and block.threads > WARP:
                 block.teams //= 2
@@ -317,6 +317,9 @@ class Planner:
         """How many a processor has the shared memory for."""
         return self.hardware.shared_bytes // max(self._shared(block)[1], 1) * block.threads
 
+    def _sets_of_sums(self, slot: int) -> int:
+        return 1
+
     def _sums_pitch(self, block: _Block) -> int:
         columns = max(min(block.chunk, self.width), 1)
         return columns | 1 if self.pack == 1 else (ceil_div(columns, self.pack) + self.is_ragged) * self.pack
@@ -325,7 +328,7 @@ class Planner:
         """Where each operand's cached row or sums are in shared memory, and the bytes of it all."""
         real = self.loop.real.itemsize
         sizes = {
-            slot: block.teams * self._sums_pitch(block) * real
+            slot: self._sets_of_sums(slot) * block.teams * self._sums_pitch(block) * real
             for slot, mode in enumerate(self.modes)
             if mode == "ADD"
         }

@@ -64,6 +64,10 @@ class RunPlanner(Planner):
             pack = math.gcd(pack * size, *runs, *view.strides[:-1]) // size
         return pack, [], False
 
+    def _share(self) -> int:
+        """Beside the sums, there are no registers for more offsets."""
+        return super()._share() // (2 if self.adds else 1)
+
     def _is_cached(self, slot: int, view: View) -> bool:
         return super()._is_cached(slot, view) and bool(self.adds or slot not in self.repeated)
 

@@ -1,18 +1,17 @@
 """Plans a kernel that takes or joins parts of rows. include/cuda/sweeps.h runs it.
 
-The planner's row is the longest sweep, and a block takes the same chunk of each sweep. A result that is
-summed over rows has partial sums for each team, in global memory.
+The planner's row is the longest sweep, and a block takes the same chunk of each sweep. Each stream of a
+result that is summed over rows has its own sums in shared memory.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import replace
 
 from ...jobs.job import Loop, View
 from ...jobs.sweeps import Spacing, Stream
-from .geometry import Planner, Step, _Block, ceil_div
+from .geometry import WARP, Planner, Step, _Block
 
-_LEAST_ADDED, _MOST_ADDED = 16, 64  # rows that a team adds up
-_RESIDENT_THREADS = 1024  # on a processor
+_MANY_SUMS = 16  # with more streams of sums, a block must be able to do with one team's
 
 
 class SweepPlanner(Planner):
@@ -27,22 +26,23 @@ class SweepPlanner(Planner):
 
     def _mode(self, view: View | None, written: bool) -> str:
         if view and view.summed and not view.per_row:
-            return "VECTOR" if view.strides[-2] else "TEAM_ADD"
+            return "VECTOR" if view.strides[-2] else "ADD"
         return super()._mode(view, written)
 
     def _packing(self, misaligned: Container[int]) -> tuple[int, list[int], bool]:
         self.misaligned = misaligned
         sizes = [view.dtype.itemsize for view in self.vectors.values()]
         pack = 16 // max(min(sizes, default=self.loop.real.itemsize), 2)
-        views = [view if view and not view.summed else None for view in self.loop.views]
-        return pack if any(self._wide(views, pack)) else 1, [], False
+        return pack if any(self._wide(pack)) else 1, [], False
 
-    def _wide(self, views: Sequence[View | None], pack: int) -> list[bool]:
+    def _wide(self, pack: int) -> list[bool]:
         """Whether each stream moves in packs."""
 
         def is_wide(stream: Stream, spacing: Spacing) -> bool:
-            view = views[stream.slot] if stream.slot >= 0 else None
-            if view is None or view.slot in self.misaligned or spacing in (Spacing.FIXED, Spacing.STRIDED):
+            view = self.vectors.get(stream.slot)
+            if view is None or view.summed or view.slot in self.misaligned:
+                return False
+            if spacing in (Spacing.FIXED, Spacing.STRIDED):
                 return False
             size, first = view.dtype.itemsize, stream.offset - (spacing is Spacing.ODD)
             unit = min(pack * size, 16)
@@ -57,31 +57,26 @@ class SweepPlanner(Planner):
     def _share(self) -> int:
         return 2 if self.pack > 1 else 4
 
-    def _block(self) -> _Block:
-        self.cached, self.has_edges = {}, False
-        if "TEAM_ADD" not in self.modes:
-            self.block = self._in_cluster() or self._in_one_block()
-            return self.block
-        block = self._in_one_block()
-        threads = self._blocks(block) * ceil_div(self.width, block.chunk) * block.threads
-        turns = ceil_div(threads, _RESIDENT_THREADS * max(self.hardware.processors, 1))
-        self.block = replace(block, turns=min(max(turns, _LEAST_ADDED), _MOST_ADDED))
-        return self.block
+    def _is_cached(self, slot: int, view: View) -> bool:
+        return False
 
-    def _first_stage(self, view: View, mode: str, tiles: int, splits: int) -> View:
-        full, rest = divmod(self.rows, self.block.rows)
-        teams = full * self.block.teams + min(rest, self.block.teams)  # that have a row
-        counts = {len(self.loop.shape) - 2: teams} if mode == "TEAM_ADD" else {}
-        return self.job.partial_sums(self.loop, view, counts)
+    def _held(self) -> int:
+        return 0
+
+    def _sets_of_sums(self, slot: int) -> int:
+        return sum(stream.slot == slot for sweep in self.sweeps.sweeps for stream in sweep.streams)
+
+    def _teams(self, share: int) -> _Block:
+        block = super()._teams(share)
+        sets = sum(self._sets_of_sums(slot) for slot, mode in enumerate(self.modes) if mode == "ADD")
+        if sets > _MANY_SUMS:
+            return replace(block, team_size=max(block.team_size, WARP), teams=1, across=False)
+        return block
 
     def step(self) -> Step | None:
         if (step := super().step()) is None:
             return None
-        strides = []
-        for mode, one in zip(self.modes, step.launches[0].strides, strict=True):
-            _, tile, *outer = one.grid
-            tile = one.down * self.block.teams if mode == "TEAM_ADD" else tile
-            strides.append(one._replace(grid=(0, tile, *outer)))
-        wide = "".join(f"{int(flag)}," for flag in self._wide(step.views, self.pack))
+        strides = [one._replace(grid=(0, *one.grid[1:])) for one in step.launches[0].strides]
+        wide = "".join(f"{int(flag)}," for flag in self._wide(self.pack))
         parts = tuple((self.sweeps.defines() | {"WIDE": wide}).items())
         return step.extended(strides, self.sweeps.numbers(), edges=False, parts=parts)

@@ -415,7 +415,7 @@ extern "C" __global__ void __launch_bounds__(512, OK_RESIDENT)
   const bool adds = ADDS && (!cursor.is_staged() || plan.stage == OK_PASSES - 1);
   cursor.begin();
   if (adds && !HELD) {
-    sums.each([&](auto& one) { one.clear(cursor); });
+    each_sums(sums, [&](auto& one) { one.clear(cursor); });
     __syncthreads();
   }
 #pragma unroll 1
@@ -428,7 +428,7 @@ extern "C" __global__ void __launch_bounds__(512, OK_RESIDENT)
   }
   if (adds) {
     cursor.set_live(true);
-    sums.each([&](auto& one) {
+    each_sums(sums, [&](auto& one) {
       one.share(cursor);
       __syncthreads();
       one.write(cursor);

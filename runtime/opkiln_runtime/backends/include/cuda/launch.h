@@ -51,7 +51,6 @@ enum Mode {
   SPLAT,   // one value for each row
   ADD,     // a result that is summed over the block's rows
   TOTAL,   // a result that is summed along the block's part of each row
-  TEAM_ADD,   // with sweeps, a result to which each team adds its rows in global memory
   NUMBERING,  // has no memory: its addresses are the elements' indices, or the rows'
 };
 

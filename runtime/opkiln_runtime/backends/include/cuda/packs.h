@@ -105,7 +105,7 @@ __device__ constexpr int narrowest(Places<slots...>) {
 }
 
 constexpr int LOADED = count_loaded(AllSlots{}), LEAD = narrowest(AllSlots{});
-constexpr bool ADDS = has_mode(ADD, AllSlots{}) || has_mode(TEAM_ADD, AllSlots{});
+constexpr bool ADDS = has_mode(ADD, AllSlots{});
 
 // A block that adds up rows loads its weights once. Any other reads them from the cache in each pass.
 template <int slot>

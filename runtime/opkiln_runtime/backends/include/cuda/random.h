@@ -7,7 +7,12 @@ namespace ok::detail {
 
 using Longs = u64;
 
-OK_FN Longs widening_product(Longs word, u32 factor) { return u64(u32(word)) * factor; }
+// Written in C++, it becomes two instructions.
+OK_FN Longs widening_product(Longs word, u32 factor) {
+  u64 product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(u32(word)), "r"(factor));
+  return product;
+}
 
 }  // namespace ok::detail
 

@@ -7,7 +7,8 @@
 
 namespace ok::detail {
 
-template <int slot>
+// With sweeps, a result has a `set` of sums for each of its streams.
+template <int slot, int set = 0>
 class ColumnSums {
  public:
   OK_METHOD void clear(const Cursor& cursor) {
@@ -36,11 +37,16 @@ class ColumnSums {
 
   OK_METHOD void write(const Cursor& cursor) const {
     if (fold_of<slot>(cursor.plan).sums) return write_folded(cursor);
+    write(cursor, cursor.columns, [&](int column) { return cursor.offset<slot>(column); });
+  }
+
+  template <class Offset>
+  OK_METHOD void write(const Cursor& cursor, int columns, Offset offset) const {
 #pragma unroll 1
-    for (int column = threadIdx.x; column < cursor.columns; column += blockDim.x) {
+    for (int column = threadIdx.x; column < columns; column += blockDim.x) {
       Accumulator<Sum> sum;
       add_teams(cursor, column, sum);
-      *(F*)((char*)cursor.template start<slot>() + cursor.offset<slot>(column)) = sum.total();
+      *(F*)((char*)cursor.template start<slot>() + offset(column)) = sum.total();
     }
   }
 
@@ -50,7 +56,10 @@ class ColumnSums {
 
   F held[HELD + 1][PACK] = {};
 
-  OK_FN F* cells(const Cursor& cursor) { return (F*)(ok_shared + int(cursor.plan.strides[slot].shared)); }
+  OK_FN F* cells(const Cursor& cursor) {
+    const Plan& plan = cursor.plan;
+    return (F*)(ok_shared + int(plan.strides[slot].shared)) + set * plan.teams * plan.sums_pitch;
+  }
 
   // A head counts as the end of a whole pack.
   OK_FN int cell_of(const Cursor& cursor, int column, int lane = -1) {

@@ -12,7 +12,7 @@
 #define OK_ACCESSES 0
 #endif
 
-#include "cuda/cursor.h"
+#include "cuda/sums.h"
 #include "parts.h"
 
 namespace ok::detail {
@@ -31,6 +31,47 @@ __device__ constexpr int pack_of(Places<streams...>) {
 template <int sweep, int... streams>
 __device__ constexpr int count_reads(Places<streams...>) {
   return (0 + ... + (STREAM[streams].sweep == sweep && IS_LOADED<SLOT_OF<streams>>));
+}
+
+// How many of a sweep's elements are in the block's chunk.
+template <int sweep>
+OK_FN int columns_of(const Cursor& cursor) {
+  return int(min(max(cursor.plan.numbers[sweep] - cursor.first_column(), i64(0)), i64(cursor.plan.chunk)));
+}
+
+template <int stream>
+OK_FN i64 position_of(const Plan& plan, i64 index) {
+  constexpr Spacing spacing = STREAM[stream].spacing;
+  const i64 step = spacing == STRIDED ? plan.numbers[STEP_AT<stream>] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
+  return plan.numbers[OFFSET_AT<stream>] + index * step;
+}
+
+template <int stream, int... earlier>
+__device__ constexpr int set_of(Places<earlier...>) {
+  return (0 + ... + (SLOT_OF<earlier> == SLOT_OF<stream>));
+}
+
+// The sums of one stream of a result that is summed over rows.
+template <int stream>
+struct StreamSums : ColumnSums<SLOT_OF<stream>, set_of<stream>(typename Counted<stream>::Type{})> {
+  OK_METHOD void write(const Cursor& cursor) const {
+    constexpr int sweep = STREAM[stream].sweep;
+    StreamSums::ColumnSums::write(cursor, columns_of<sweep>(cursor), [&](int column) {
+      return position_of<stream>(cursor.plan, cursor.first_column() + column) * cursor.plan.strides[SLOT_OF<stream>].along;
+    });
+  }
+};
+
+// Calls `action` on all the sums of a kernel, with sweeps or without.
+template <class Action>
+OK_FN void each_sums(AllSums<>& sums, Action action) {
+  if constexpr (SWEEPS == 0) sums.each(action);
+  each_of([&](auto stream) {
+    if constexpr (MODE<SLOT_OF<stream.value>> == ADD) {
+      StreamSums<stream.value> one;
+      action(one);
+    }
+  }, AllStreams{});
 }
 
 template <int stream, int count>
@@ -79,13 +120,14 @@ class Sweep {
           if constexpr (stream.value >= 0) {
             constexpr int to = stream.value;
             results[to][lane] = at.values[access.value], wholes[to][lane] = at.wholes[access.value];
-            if constexpr (MODE<SLOT_OF<to>> == TEAM_ADD) results[to][lane] += has_sums() ? value<to>(loaded, lane) : 0;
           }
         });
       });
       each_stream([&](auto stream) {
         constexpr int slot = SLOT_OF<stream.value>;
-        if constexpr (slot >= OK_READS && IS_WHOLE<Element<slot>>) {
+        if constexpr (MODE<slot> == ADD) {
+          StreamSums<stream.value>().add(cursor, int(index - cursor.first_column()), 0, results[stream.value]);
+        } else if constexpr (slot >= OK_READS && IS_WHOLE<Element<slot>>) {
           store<stream.value>(wholes, index);
         } else if constexpr (slot >= OK_READS) {
           store<stream.value>(results, index);
@@ -96,7 +138,7 @@ class Sweep {
 
  private:
   static constexpr int COUNT = pack_of<sweep>(AllStreams{});
-  static constexpr int IN_FLIGHT = COUNT == 1 || count_reads<sweep>(AllStreams{}) <= 3 ? 2 : 1;
+  static constexpr int IN_FLIGHT = COUNT == 1 || count_reads<sweep>(AllStreams{}) <= 4 ? 2 : 1;
   using Loaded = StreamPacks<COUNT>;
 
   template <int stream>
@@ -107,9 +149,6 @@ class Sweep {
   const Cursor& cursor;
   const Plan& plan;
   const F* constants;
-
-  // Whether the team has added an earlier row to its sums.
-  OK_METHOD bool has_sums() const { return cursor.row >= plan.teams; }
 
   template <class Action>
   OK_FN void each_stream(Action action) {
@@ -127,8 +166,8 @@ class Sweep {
   // Calls `visit(loaded, index)` for the thread's packs in the block's chunk of the sweep.
   template <class Visit>
   OK_METHOD void each_pack(Visit visit) const {
-    const i64 start = cursor.first_column(), left = plan.numbers[sweep] - start;
-    const int packs = cursor.live ? int(min(max(left, i64(0)), i64(plan.chunk))) / COUNT : 0;
+    const i64 start = cursor.first_column();
+    const int packs = cursor.live ? columns_of<sweep>(cursor) / COUNT : 0;
 #pragma unroll 1
     for (int first = cursor.team.member; first < packs; first += IN_FLIGHT * plan.team_size) {
       Loaded loaded[IN_FLIGHT];
@@ -166,18 +205,11 @@ class Sweep {
     if constexpr (stream >= 0) {
       constexpr int slot = SLOT_OF<stream>;
       if constexpr (slot == POSITION) {
-        at.wholes[access] = exact_num(position<stream>(index + lane));
+        at.wholes[access] = exact_num(position_of<stream>(plan, index + lane));
       } else if constexpr (slot >= 0 && slot < OK_READS) {
         at.values[access] = IS_LOADED<slot> ? value<stream>(loaded, lane) : constants[slot];
       }
     }
-  }
-
-  template <int stream>
-  OK_METHOD i64 position(i64 index) const {
-    constexpr Spacing spacing = STREAM[stream].spacing;
-    const i64 step = spacing == STRIDED ? plan.numbers[STEP_AT<stream>] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
-    return plan.numbers[OFFSET_AT<stream>] + index * step;
   }
 
   // Of a wide stream's pack, and otherwise of one element.
@@ -186,25 +218,20 @@ class Sweep {
     constexpr int slot = SLOT_OF<stream>, second = IS_SECOND<stream>;
     constexpr bool is_wide = WIDE[stream];
     char* start = (char*)cursor.start<slot>();
-    if constexpr (MODE<slot> == TEAM_ADD) start -= (cursor.row - cursor.team.number) * plan.strides[slot].down;
     __builtin_assume(__isGlobal(start));
     if constexpr (is_wide) {
-      return (Pack<Element<slot>, COUNT>*)((Element<slot>*)start + position<stream - second>(index)) + second;
+      return (Pack<Element<slot>, COUNT>*)((Element<slot>*)start + position_of<stream - second>(plan, index)) + second;
     } else {
-      return (Element<slot>*)(start + position<stream>(index) * plan.strides[slot].along);
+      return (Element<slot>*)(start + position_of<stream>(plan, index) * plan.strides[slot].along);
     }
   }
 
   template <int stream>
   OK_METHOD void load(Loaded& loaded, i64 index) const {
-    constexpr int slot = SLOT_OF<stream>;
-    if constexpr (IS_LOADED<slot> || MODE<slot> == TEAM_ADD) {
-      if (MODE<slot> == TEAM_ADD && !has_sums()) return;
-      if constexpr (WIDE[stream]) {
-        loaded.template of<stream>() = *address<stream>(index);
-      } else {
-        loaded.template of<stream>().gather([&](int lane) { return *address<stream>(index + lane); });
-      }
+    if constexpr (IS_LOADED<SLOT_OF<stream>> && WIDE[stream]) {
+      loaded.template of<stream>() = *address<stream>(index);
+    } else if constexpr (IS_LOADED<SLOT_OF<stream>>) {
+      loaded.template of<stream>().gather([&](int lane) { return *address<stream>(index + lane); });
     }
   }
 
