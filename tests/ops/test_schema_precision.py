@@ -12,7 +12,7 @@ import opkiln as ok
 from devices import FLOAT_NAMES, float_type
 from opkiln_tool.generate import analyse_schema
 from opkiln_tool.schema.validate import data_file
-from opkiln_tool.verify import batches, points
+from opkiln_tool.verify import batch_check, point_check
 from opkiln_tool.verify.arithmetic import Machine
 from opkiln_tool.verify.check import cases
 from opkiln_tool.verify.running import Runner
@@ -45,7 +45,7 @@ def variants():
 def reference(dtype, monkeypatch):
     """Where there is no mpmath, long double has digits enough to judge every dtype but float64."""
     if dtype != "float64" and find_spec("mpmath") is None:
-        for module in (points, batches):
+        for module in (point_check, batch_check):
             monkeypatch.setattr(module, "precise", lambda _: Machine(np.longdouble))
 
 

@@ -125,10 +125,26 @@ def test_kernels_keep_the_limits_at_tiny_bases_and_far_tails(verify, formula):
     assert status == 0, text
 
 
-def test_a_derived_gradient_that_cancels_is_mended_by_a_written_one(verify):
+def test_a_gradient_may_cancel_as_its_terms_do_but_a_value_may_not(verify):
     status, text = verify(one_op("x + sin(x) ** 2"))
-    assert (status, "a written backward can give it a stable form" in text) == (1, True)
-    assert verify(one_op("x + sin(x) ** 2", "2 * sin(x + pi / 4) ** 2 * grad"))[0] == 0
+    assert (status, "the limit allows for digits that its steps lose in d/dx" in text) == (0, True)
+    assert verify(one_op("x + sqrt(x * x + 1)"))[0] == 1
+
+
+def test_a_failure_says_how_wrong_it_is_and_its_rtol_lets_it_pass(verify):
+    ops = "  f: {inputs: [{name: x, domain: 1e-3 <= x <= 1}], formula: exp(x) - 1}\n"
+    status, text = verify(ops)
+    assert status == 1
+    assert re.search(r"off by \d.\de-05 of itself: about 4 of float32's 7 digits are right", text)
+    assert "give --rtol 1e-4" in text
+    assert [verify(ops, "--rtol", rtol)[0] for rtol in ("1e-4", "1e-5")] == [0, 1]
+
+
+def test_a_failure_names_the_input_that_needs_a_domain(verify):
+    ops = "  f: {inputs: [x, {name: a%s}], formula: sin(a * x) ** 2 / a}\n"
+    status, text = verify(ops % "")
+    assert (status, "as in {name: a, domain: 1e-3 <= a <= 10}" in text) == (1, True)
+    assert verify(ops % ", domain: 1e-3 <= a <= 10")[0] == 0
 
 
 def test_stable_forms_get_no_advice():
@@ -164,7 +180,7 @@ def test_a_straight_through_backward_is_held_to_its_own_text(verify):
     ops = one_op("round(x)", "where(abs(x) < 4, grad, 0)") + "  g: {formula: 3 * f(x / 2)}\n"
     status, text = verify(ops)
     assert status == 0, text
-    assert "the formula is flat in x, so its backward is held to its own text" in text
+    assert "the backward of x is straight-through, so it is held to its own text" in text
     assert verify(one_op("sign(x)", "grad * (exp(x) - 1)"))[0] == 1
 
 
@@ -198,8 +214,8 @@ def test_reference_slopes_are_the_difference_quotients(name):
     args = list(map(m.cast, numbers))
     value, *slopes = reference(m, *args)
     np.testing.assert_allclose(reference(Machine(np.float64), *numbers)[0], value.astype(float), 1e-14)
-    for place, slope in enumerate(slopes * (name != "stop_gradient")):
-        moved = reference(m, *(arg + 2.0**-80 * (k == place) for k, arg in enumerate(args)))[0]
+    for index, slope in enumerate(slopes * (name not in ("stop_gradient", "round_to_bits"))):
+        moved = reference(m, *(arg + 2.0**-80 * (k == index) for k, arg in enumerate(args)))[0]
         expected = ((moved - value) * 2.0**80).astype(float)
         np.testing.assert_allclose(np.asarray(0 if slope is None else slope, float), expected, 1e-14)
 
@@ -230,6 +246,9 @@ def test_the_ulp_stops_shrinking_at_the_floor():
         (one_op("sigmod(x)"), [], r'ops.yaml:5:14: op "f": unknown function "sigmod"'),
         ("  swish: {formula: x}\n", ["--op", "swich"], r'no op or optimizer "swich"; did you mean "swish"'),
         (one_op("x"), ["--dtype", "int8"], "invalid choice"),
+        (one_op("x"), ["--rtol", "nan"], "must be a number from 0 to below 1, got 'nan'"),
+        (one_op("concat(x, x) * concat(x, x, x)"), [], "no lengths of rows that its slices and joins accept"),
+        ("  f: {inputs: [{name: x, domain: 2 < x < 1}], formula: x}\n", [], "domain has no value in float32"),
         (one_op("x"), ["--plot", "ops.yaml"], "--plot needs (a folder|matplotlib)"),
     ],
 )

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -30,6 +31,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", action="append", choices=_DEVICES, help=f"only this device{again}")
     parser.add_argument("--dtype", action="append", choices=_DTYPES, help=f"only this dtype{again}")
     parser.add_argument(
+        "--rtol",
+        type=_tolerance,
+        default=0.0,
+        metavar="R",
+        help="also allow an error of R times the exact result, such as 1e-4 (default: only the limits)",
+    )
+    parser.add_argument(
         "--plot",
         nargs="?",
         type=Path,
@@ -39,20 +47,28 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to below 1, got {text!r}")
+
+
 def run(arguments: argparse.Namespace) -> int:
     from ..generate import analyse_schema, emit
     from ..loading import import_package
     from ..schema.validate import data_file
     from ..verify import report
-    from ..verify.check import Outcome, check
-    from ..verify.measure import float_type
+    from ..verify.batches import NoCallError
+    from ..verify.check import Outcome, check, has_values
+    from ..verify.measure import Verdict, named_dtype
     from ..verify.subjects import subjects
 
     default = DEFAULT_SCHEMA if DEFAULT_SCHEMA.exists() else data_file(DEFAULT_SCHEMA.name)
     analysed = analyse_schema(arguments.schema or default)
     names = _names(arguments.op, [*analysed.ops, *analysed.optimizers], analysed.schema.file_name)
     devices = _devices(arguments.device)
-    dtypes = [float_type(name) for name in _DTYPES if name in (arguments.dtype or _DTYPES)]
+    dtypes = [named_dtype(name) for name in _DTYPES if name in (arguments.dtype or _DTYPES)]
     if arguments.plot:
         _prepare_plots(arguments.plot)
     try:
@@ -61,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"verify: {error}") from None
 
     chosen = [subject for name in names for subject in subjects(analysed, name)]
-    table, steps = report.Table([subject.label for subject in chosen]), itertools.count(1)
+    table, steps = report.ErrorTable([subject.label for subject in chosen]), itertools.count(1)
     print(table.header)
     outcomes: list[Outcome] = []
     notes: list[str] = []
@@ -70,18 +86,29 @@ def run(arguments: argparse.Namespace) -> int:
         for dtype in dtypes:
             _show(f"[{next(steps)}/{len(chosen) * len(dtypes)}] {subject.label}, {dtype.name}")
             try:
-                own += check(package, subject, dtype, devices)
-            except RuntimeError as error:  # no compiler, or no working driver
+                if has_values(subject, dtype):
+                    own += check(package, subject, dtype, devices, arguments.rtol)
+                else:
+                    notes.append(
+                        f"{subject.label} is not checked in {dtype.name}, which has no value in a domain"
+                    )
+            except (NoCallError, RuntimeError) as error:  # or no compiler, or no working driver
                 raise CommandError(f"verify: cannot run {subject.entry.subject}: {error}") from None
             finally:
                 _show("")
+        if not own:
+            names, entry = [dtype.name for dtype in dtypes], subject.entry
+            problem = f"an input's domain has no value in {' or '.join(names)}"
+            raise CommandError(f"{entry.location}: {entry.subject}: {problem}")
         print(*(row for outcome in own for row in table.rows(outcome)), sep="\n", flush=True)
         notes += report.notes(own)
         outcomes += own
         if arguments.plot:
             from ..verify.plot import draw
 
-            shown = max(own, key=lambda outcome: (outcome.verdict == "FAIL", outcome.dtype.name == "float32"))
+            shown = max(
+                own, key=lambda outcome: (outcome.verdict is Verdict.FAIL, outcome.dtype.name == "float32")
+            )
             path = arguments.plot / (re.sub(r"\W+", "-", subject.label).strip("-") + ".png")
             try:
                 draw(package, subject, shown.dtype, shown.device, devices[shown.device], path)
@@ -90,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         notes.append(f"plots are in {arguments.plot}")
     print("", *notes, report.summary(outcomes), sep="\n")
-    return CHECK_FAILED if any(outcome.verdict == "FAIL" for outcome in outcomes) else OK
+    return CHECK_FAILED if any(outcome.verdict is Verdict.FAIL for outcome in outcomes) else OK
 
 
 def _names(asked: Sequence[str] | None, known: Sequence[str], file: str) -> list[str]:

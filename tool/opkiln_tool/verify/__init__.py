@@ -1,4 +1,4 @@
 """Holds compiled kernels to their formulas in high precision.
 
-subjects (what to check) -> samples (where) -> points, batches (run, and judge against reference) -> report
+subjects (what to check) -> samples, batches (where) -> point_check, batch_check (run, and judge) -> report
 """

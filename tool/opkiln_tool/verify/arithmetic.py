@@ -83,14 +83,17 @@ class Machine(Arithmetic):
 
 
 class Perturbed(Machine):
-    """float64 with every step a few ULP off. Where that moves a result far, the formula has cancelled."""
+    """float64 with every step a little off. Where that moves a result far, the formula has cancelled."""
 
-    def __init__(self) -> None:
+    def __init__(self, error: float) -> None:
+        """Each rounding is from half this relative error to all of it, in either direction."""
         super().__init__(np.float64)
+        self._errors = error * np.outer([-1, 1], np.linspace(0.5, 1, 8)).ravel()
         self._random = np.random.default_rng(0)
 
     def rounded(self, values: Array, roundings: int = 1) -> Array:
-        return values * (1 + 2.0**-52 * self._random.integers(-8, 9, np.shape(values), np.int8))
+        chosen = self._random.integers(0, len(self._errors), np.shape(values), np.uint8)
+        return values * (1 + roundings * self._errors)[chosen]
 
 
 class Precise(Arithmetic):

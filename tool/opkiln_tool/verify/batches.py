@@ -1,141 +1,222 @@
-"""Judges row ops, losses and summed gradients, whose limit is one for a whole batch."""
+"""The calls that row ops, losses and summed gradients are tried with. They are the same on every run."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .arithmetic import Arithmetic, Array, Machine, precise
-from .measure import DType, Finding, arithmetic_of, distance, number, stored, ulp
-from .reference import sum_to
-from .running import Runner
-from .samples import Batch
-from .stability import advice
+from opkiln_runtime.spec.description import Reduction
+from opkiln_runtime.spec.dtypes import DType
+
+from ..graph.nodes import WIDTH, walk
+from ..graph.opcodes import Opcode
+from ..schema.model import Input, InputKind, Op
+from .arithmetic import Array, Machine
+from .domains import domain_of
+from .lengths import Lengths
+from .measure import HELD_UP_TO, stored
+from .reference import Evaluation, sum_to
 from .subjects import Subject
 
-_ULPS = 4  # of the batch's largest result
-_TIMES_STEPWISE = 2
-_NEAR_MISS = 4  # times the limit
-_LOST = 2.0**14  # ULP of the largest result, which is a thousandth of it in float32
-_LONG_IS_LONGER = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
+_WIDTHS = (7, 31, 32, 33, 200, 4099)  # kernels change their method at a warp's 32 lanes, and for wide rows
+_ELEMENTS = 4096  # in a batch
 
 
-class Rows:
-    """A batch with its reference."""
+class NoCallError(Exception):
+    """An op accepts none of the calls that were tried."""
 
-    def __init__(self, subject: Subject, dtype: DType, batch: Batch) -> None:
-        self.subject, self.dtype, self.batch = subject, dtype, batch
-        self._wide = arithmetic_of(dtype)
-        self._reduction = batch.options.get("reduction", "none")
-        self._stepwise = [array.astype(np.float64) for array in self._evaluate(Machine(self._wide))]
-        longer = Machine(np.longdouble) if _LONG_IS_LONGER else precise(80)
-        self._quick = self._reference(longer if dtype.itemsize == 8 else Machine(np.float64))
 
-    @cached_property
-    def _exact(self) -> list[tuple[Array, Array]]:
-        return self._reference(precise(160))
+@dataclass(frozen=True)
+class Recipe:
+    width: int = 33
+    mean: float = 0  # of the first input; the others are standard normal
+    spread: float = 2
+    setting: int = 0  # an index into the subject's settings
+    reduction: Reduction = Reduction.NONE
+    has_absent: bool = False  # optional inputs are left out
+    times: int = 1  # as many rows as usual
 
-    def _reference(self, m: Arithmetic) -> list[tuple[Array, Array]]:
-        return [m.split(array) for array in self._evaluate(m)]
 
-    def _evaluate(self, m: Arithmetic) -> list[Array]:
-        subject, batch = self.subject, self.batch
-        leaves = {name: stored(value, self._wide) for name, value in batch.settings.items()}
-        leaves |= {grad.value: values for grad, values in zip(subject.grads, batch.grads, strict=True)}
-        for item in subject.inputs:
-            given = batch.inputs[item.name]
-            given = np.full(1, item.default) if given is None else given
-            leaves[item.name] = given[:, None] if item.kind == "index" else given
-        found, run = subject.evaluate(m, leaves, batch.shape)
-        results, slopes = found[: len(subject.results)], found[len(subject.results) :]
-        slopes = [sum_to(s, leaves[item.name].shape) for s, item in zip(slopes, subject.floats, strict=True)]
-        if self._reduction == "none":
-            return [*results, *slopes]
-        kept = np.broadcast_to(~run.value(subject.ignored), results[0].shape).sum()
-        divisor = m.cast(np.full(1, float(kept) if self._reduction == "mean" else 1.0))
-        return [m.div(array, divisor) for array in (results[0].sum(keepdims=True), *slopes)]
+@dataclass(frozen=True)
+class Batch:
+    """One call. Its arrays are as they are passed, and the reference sees each as a matrix of rows."""
 
-    def run(self, runner: Runner) -> dict[str, list[Array]]:
-        batch = self.batch
-        grads = [g[..., 0] if flag else g for g, flag in zip(batch.grads, self.subject.per_row, strict=True)]
-        if self._reduction != "none":
-            grads = [batch.grads[0].reshape(())]
-        return runner.routes(batch.inputs, grads, {**batch.settings, **batch.options})
-
-    def findings(self, runner: Runner) -> list[Finding]:
-        found = list(self._judge(self.run(runner)))
-        worst = max((finding.share for finding in found if finding.failed), default=0)
-        # The limit compares two rounding errors. Where a few rows set both, a near miss is NumPy's luck.
-        if 1 < worst < _NEAR_MISS and self.batch.larger:
-            return Rows(self.subject, self.dtype, self.batch.larger()).findings(runner)
-        return found
-
-    def _judge(self, routes: Mapping[str, Sequence[Array]]) -> Iterator[Finding]:
-        reference = self._exact if self._needs_range else self._quick
-        if any((abs(high) > np.finfo(self._wide).max).any() for high, _ in reference):
-            return  # the largest result is infinite, and so is the batch's limit
-        for route, arrays in routes.items():
-            for place, got in enumerate(arrays):
-                if got is None:
-                    continue
-                finding = self._worst(place, got, *reference[place], route)
-                if 1 < finding.share < 2 and self._has_no_spare_digits:
-                    finding = self._worst(place, got, *self._exact[place], route)
-                yield finding
-                if finding.error > _LOST and not finding.failed and advice(self.subject.nodes):
-                    # Within the limit only because the formula is as far off when NumPy takes its steps.
-                    yield replace(finding, limit=_ULPS, binding=False)
+    recipe: Recipe
+    shape: tuple[int, ...]  # of the first input: (rows, width), or with groups (examples, channels, pixels)
+    rows: int
+    inputs: dict[str, Array]  # None if absent
+    grads: list[Array]
+    settings: Mapping[str, float]
 
     @property
-    def _has_no_spare_digits(self) -> bool:
-        """The quick reference's error functions are float64's."""
-        uses = any(node.op in ("erf", "erfc", "ndtr") for node in self.subject.nodes)
-        return uses and self.dtype.itemsize == 8
+    def matrix(self) -> tuple[int, int]:
+        return self.rows, math.prod(self.shape) // self.rows
 
-    @cached_property
-    def _needs_range(self) -> bool:
-        """Whether the quick reference overflowed on its way to results that the dtype holds."""
-        if all(np.isfinite(high).all() for high, _ in self._quick):
-            return False
-        batch = self.batch
-        inputs = dict(batch.inputs)
-        for item in self.subject.inputs:
-            if item.kind == "index" or np.ndim(inputs[item.name]) == 2:
-                inputs[item.name] = inputs[item.name][:1]
-        first = replace(batch, shape=(1, batch.shape[1]), inputs=inputs, grads=[g[:1] for g in batch.grads])
-        row = Rows(self.subject, self.dtype, first)
-        pairs = zip(row._quick, row._exact, strict=True)
-        return any((np.isfinite(exact[0]) & ~np.isfinite(quick[0])).any() for quick, exact in pairs)
+    @property
+    def description(self) -> str:
+        text = f"shape {self.shape}, mean {self.recipe.mean:g}, spread {self.recipe.spread:g}"
+        return text + ", absent inputs" * self.recipe.has_absent
 
-    def _worst(self, place: int, got: Array, high: Array, low: Array, route: str) -> Finding:
-        subject, batch, dtype = self.subject, self.batch, self.dtype
-        is_gradient = place >= len(subject.results)
-        got = got.reshape(high.shape)
-        largest = np.max(abs(high), where=np.isfinite(high), initial=0)
-        stepwise = self._stepwise[place]
-        drift = distance(stepwise, high, low, self._wide)
-        drift = np.max(drift, where=np.isfinite(stepwise) & np.isfinite(high), initial=0)
-        limits = np.full(high.shape, max(_ULPS * ulp(largest, self._wide), _TIMES_STEPWISE * drift))
-        if dtype.itemsize == 2:
-            limits += 0.5 * ulp(abs(high) + limits, dtype)
-        errors = np.where(is_gradient & np.isnan(high), 0, distance(got, high, low, dtype))
-        at = np.unravel_index((errors / limits).argmax(), high.shape)
-        first = subject.floats[0].name
-        words = [batch.description]
-        if high.shape == batch.shape == np.shape(batch.inputs[first]):
-            words.append(f"{first}[{at[0]}, {at[1]}]={number(batch.inputs[first][at], dtype)}")
-        if batch.settings is not subject.settings[0]:
-            words += [f"{name}={value:g}" for name, value in batch.settings.items()]
-        words += [self._reduction if self._reduction != "none" else "", route]
-        unit = ulp(largest if dtype.itemsize > 2 else abs(high[at]) + limits[at], dtype)
-        return Finding(
-            subject.quantities[place],
-            is_gradient,
-            float(errors[at] / unit),
-            float(limits[at] / unit),
-            ", ".join(filter(None, words)),
-            float(got[at]),
-            float(high[at]),
-            batch.binding,
+    @property
+    def is_moderate(self) -> bool:
+        return self.recipe.spread < HELD_UP_TO
+
+    def as_rows(self, item: Input) -> Array:
+        given = self.inputs[item.name]
+        if given is None:
+            return np.full(1, item.default)
+        if item.kind.is_per_row:
+            return given.reshape(-1, 1)
+        if len(self.shape) == 2:
+            return given
+        return np.broadcast_to(given.reshape(self._aligned(item)), self.shape).reshape(self.matrix)
+
+    def gathered(self, item: Input, gradient: Array) -> Array:
+        """The transpose of `as_rows`."""
+        if len(self.shape) == 2 or item.kind.is_per_row or self.inputs[item.name] is None:
+            return sum_to(gradient, self.as_rows(item).shape)
+        return sum_to(gradient.reshape(self.shape), self._aligned(item))
+
+    def _aligned(self, item: Input) -> tuple[int, ...]:
+        return (*self.inputs[item.name].shape, *[1] * (item.kind is InputKind.CHANNEL))
+
+
+def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:
+    found = [batch for recipe in _recipes(subject, dtype) if (batch := make_batch(subject, dtype, recipe))]
+    if subject.axis and not found:
+        raise NoCallError("found no lengths of rows that its slices and joins accept")
+    yield from found
+
+
+def _recipes(subject: Subject, dtype: DType) -> Iterator[Recipe]:
+    op = subject.entry
+    if not isinstance(op, Op) or (subject.is_elementwise and len(op.inputs) == 1):
+        return
+    if subject.axis:
+        yield from map(Recipe, _WIDTHS)
+    yield from (Recipe(setting=index) for index in range(bool(subject.axis), len(subject.settings)))
+    if any(item.default is not None for item in op.inputs):
+        yield Recipe(has_absent=True)
+    if op.loss:
+        yield from (Recipe(reduction=reduction) for reduction in (Reduction.MEAN, Reduction.SUM))
+    if not subject.is_elementwise:
+        yield from (
+            Recipe(mean=mean, spread=spread) for mean, spread in ((0, 1e-3), (0, 60), (9990, 1), (-9990, 1))
         )
+        if dtype.name != "float16":
+            yield Recipe(spread=1e8)
+
+
+def larger(subject: Subject, dtype: DType, batch: Batch) -> Batch | None:
+    """More rows of the same kind, unless this is such a batch already."""
+    return None if batch.recipe.times > 1 else make_batch(subject, dtype, replace(batch.recipe, times=16))
+
+
+def make_batch(subject: Subject, dtype: DType, recipe: Recipe) -> Batch | None:
+    """None if the op accepts no such call."""
+    settings = subject.settings[recipe.setting]
+    absent = [item for item in subject.inputs if item.default is not None and recipe.has_absent]
+    rowless = [item.name for item in absent if not item.kind.is_per_row]
+    lengths = subject.lengths(recipe.width, settings, is_partial=recipe.width % 2 == 1, absent=rowless)
+    if lengths is None:
+        return None
+    width = lengths[subject.first.name]
+    rows = max(_ELEMENTS // width, 4) * recipe.times
+    shape: tuple[int, ...] = (rows, width)
+    row_shape: tuple[int, ...] = (rows,)
+    if isinstance(subject.entry, Op) and subject.entry.groups:
+        groups = int(settings[subject.entry.groups])
+        if groups < 1:
+            return None
+        channels = next((count for count in range(2, width) if width % count == 0), 1)
+        row_shape = (max(rows // groups, 2), groups)
+        shape = (row_shape[0], groups * channels, width // channels)
+    random = np.random.default_rng([rows, width, int(abs(recipe.mean) + recipe.spread), recipe.setting])
+    known = Lengths({WIDTH.value: width, **settings, **lengths})
+
+    def full(length: int) -> tuple[int, ...]:
+        return (*shape[:-1], length) if subject.has_parts else shape
+
+    inputs: dict[str, Array] = {}
+    for item in subject.inputs:
+        own = row_shape if item.kind.is_per_row else _shape_of(subject, item, full(lengths[item.name]))
+        if item.kind is InputKind.INDEX:
+            inputs[item.name] = _indices(random, subject, item, math.prod(own), known, settings).reshape(own)
+        else:
+            inputs[item.name] = None if item in absent else _floats(random, subject, item, own, dtype, recipe)
+    grads = []
+    for grad, own_dtype, flag in zip(
+        subject.grads, subject.dtypes(dtype), subject.differentiable, strict=False
+    ):
+        own = full(known[grad.length]) if grad.length else row_shape
+        grads.append(stored(random.normal(size=own), own_dtype) if flag else np.zeros(own))
+    if recipe.reduction is not Reduction.NONE:
+        grads = [np.array(-1.5)]
+    return Batch(recipe, shape, math.prod(row_shape), inputs, grads, settings)
+
+
+def _shape_of(subject: Subject, item: Input, full: tuple[int, ...]) -> tuple[int, ...]:
+    if item.kind is InputKind.CHANNEL:
+        return full[1:2]
+    is_shared = item.kind is InputKind.WEIGHT or (subject.is_elementwise and item is not subject.first)
+    return full[1:] if is_shared and item.broadcast else full
+
+
+def _floats(
+    random: np.random.Generator,
+    subject: Subject,
+    item: Input,
+    shape: tuple[int, ...],
+    dtype: DType,
+    recipe: Recipe,
+) -> Array:
+    is_first = item is subject.first
+    values = random.normal(recipe.mean if is_first else 0, recipe.spread if is_first else 1, shape)
+    if subject.is_elementwise:  # no poles, where one term would make up the whole sum
+        values = np.clip(abs(values), 0.5, 3) * (np.sign(values) if is_first else 1)
+    domain = domain_of(item, dtype)
+    return domain.fitted(values) if domain else stored(values, dtype)
+
+
+def _indices(
+    random: np.random.Generator,
+    subject: Subject,
+    item: Input,
+    rows: int,
+    lengths: Lengths,
+    settings: Mapping[str, float],
+) -> Array:
+    """Classes, and now and then a number that the loss ignores."""
+    leaf = subject.leaves[item.name]
+    picks = [
+        lengths[node.value] for node in subject.nodes if node.op == Opcode.IN_ROW and node.args[0] is leaf
+    ]
+    count = min(picks, default=lengths[subject.leaves[subject.first.name].length])
+    indices = random.integers(0, count, rows)
+    indices[:2] = 0, count - 1
+    domain = domain_of(item, np.dtype(np.int64))
+    if domain and picks:
+        domain = replace(domain, low=max(domain.low, 0), high=min(domain.high, count - 1))
+    if domain:
+        indices = np.clip(
+            domain.fitted(indices.astype(float)), 0 if picks else None, count - 1 if picks else None
+        )
+    if marks := _ignored_indices(subject, item, settings):
+        indices[2::5] = marks[0]
+    return indices.astype(np.int64)
+
+
+def _ignored_indices(subject: Subject, item: Input, settings: Mapping[str, float]) -> list[float]:
+    """Those at or beside the numbers in the condition, if that reads no other input."""
+    leaves = [node for node in walk([subject.ignored]) if not node.args]
+    numbers = [
+        n.value if n.op == Opcode.CONST else settings.get(n.value) for n in leaves if n.value != item.name
+    ]
+    if not numbers or None in numbers:
+        return []
+    marks = np.array(
+        [round(number) + step for number in numbers if abs(number) < 2**53 for step in (0, -1, 1)], float
+    )
+    run = Evaluation(Machine(np.float64), {**settings, item.name: marks[:, None]}, (len(marks), 1))
+    return [*marks[run.widened(run.value(subject.ignored), None)[:, 0]]]

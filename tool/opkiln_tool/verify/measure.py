@@ -1,30 +1,32 @@
 """Units in the last place, and what one check found."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from .arithmetic import Array
+from opkiln_runtime.spec import dtypes
+from opkiln_runtime.spec.dtypes import DType
 
-DType: TypeAlias = np.dtype[Any]
+from .arithmetic import Array
 
 HELD_UP_TO = 1e4  # past this size of input, a user's formula gets a warning and no failure
 
 
-def float_type(name: str) -> DType:
-    """Imports ml_dtypes only for bfloat16."""
-    return np.dtype(import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name)
+def named_dtype(name: str) -> DType:
+    return np.dtype(dtypes.parse(str(name)))
 
 
 def finfo(dtype: DType) -> Any:
-    return (import_module("ml_dtypes") if dtype.name == "bfloat16" else np).finfo(dtype)
+    return (np if issubclass(dtype.type, np.floating) else import_module("ml_dtypes")).finfo(dtype)
 
 
-def arithmetic_of(dtype: DType) -> DType:
-    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+def is_narrower(dtype: DType, real: DType) -> bool:
+    """Whether storing a float rounds it. A formula rounds integers and float8 itself."""
+    return dtypes.is_float(dtype) and dtype.itemsize < real.itemsize
 
 
 def stored(values: Array, dtype: DType) -> Array:
@@ -33,6 +35,8 @@ def stored(values: Array, dtype: DType) -> Array:
 
 
 def spacing(values: Array, dtype: DType) -> Array:
+    if dtype.kind in "biu":
+        return np.ones_like(values, np.float64)
     info = finfo(dtype)
     size = np.fmin(np.fmax(abs(values), float(info.tiny)), float(info.max))
     return np.ldexp(1.0, np.frexp(size)[1] - 1 - info.nmant)
@@ -46,19 +50,31 @@ def ulp(values: Array, dtype: DType, grad: Array = 1.0) -> Array:
 
 def distance(got: Array, high: Array, low: Array, dtype: DType) -> Array:
     """How far results are from high + low. Infinity lies one step past the largest number."""
-    info = finfo(dtype)
-    top = float(info.max) if dtype.itemsize == 8 else 2.0**info.maxexp
+    is_short = dtypes.is_float(dtype) and dtype.itemsize < 8
+    top = 2.0 ** finfo(dtype).maxexp if is_short else float(np.finfo(np.float64).max)
     gap = abs(np.clip(got, -top, top) - np.clip(high, -top, top) - np.where(abs(high) < top, low, 0))
     return np.where(np.isnan(got) & np.isnan(high), 0, np.where(np.isnan(gap), np.inf, gap))
 
 
 def number(value: float, dtype: DType) -> str:
     """The shortest text that gives the value back."""
-    return str(arithmetic_of(dtype).type(value))
+    return str(dtypes.arithmetic(dtype).type(value))
 
 
 def assignments(values: Mapping[str, float], dtype: DType) -> list[str]:
     return [f"{name}={number(value, dtype)}" for name, value in values.items()]
+
+
+class Verdict(StrEnum):
+    """From best to worst."""
+
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "FAIL"
+
+
+def worst_of(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=list(Verdict).index, default=Verdict.OK)
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,11 @@ class Finding:
     got: float
     expected: float
     binding: bool = True  # False: past the limit is only a warning
+    suspect: tuple[str, float] | None = (
+        None  # the input that is most surely extreme where results fail, and a value
+    )
+    rtol: float = 0.0  # what would have let every result through
+    cancels: bool = False  # some results are within the limit only as differences of larger terms
 
     @property
     def share(self) -> float:
@@ -85,3 +106,7 @@ class Finding:
     @property
     def warned(self) -> bool:
         return not self.binding and self.share > 1
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.FAIL if self.failed else Verdict.WARN if self.warned else Verdict.OK

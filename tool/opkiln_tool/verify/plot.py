@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from . import samples
+from opkiln_runtime.spec.dtypes import DType
+
 from .arithmetic import Array
-from .batches import Rows
-from .measure import HELD_UP_TO, DType, stored
-from .points import Points
+from .batch_check import BatchCheck
+from .batches import batches
+from .domains import domain_of
+from .measure import HELD_UP_TO, stored
+from .point_check import PointCheck
 from .running import Runner
 from .subjects import Subject
 
@@ -47,14 +50,21 @@ def _along_input(runner: Runner, values: Any, gradients: Any, errors: Any) -> No
     sizes = np.geomspace(1e-6, HELD_UP_TO, 400)
     x = np.unique(stored([*np.linspace(-_SHOWN, _SHOWN, 601), *sizes, *-sizes], dtype))
     columns = {item.name: np.full(len(x), _OTHER_INPUTS) for item in subject.inputs} | {name: x}
-    columns |= {grad.value: np.ones(len(x)) for grad in subject.grads}
-    points = Points(subject, dtype, subject.settings[0], columns)
+    for item in subject.inputs:
+        if domain := domain_of(item, dtype):
+            columns[item.name] = np.clip(columns[item.name], domain.low, domain.high)
+    x = columns[name]
+    columns |= {
+        grad.value: np.full(len(x), float(flag))
+        for grad, flag in zip(subject.grads, subject.differentiable, strict=False)
+    }
+    points = PointCheck(subject, dtype, subject.settings[0], columns)
     arrays = points.run(runner)[""]
     points.settle()
     shown = abs(x) <= _SHOWN
-    for place, (quantity, got) in enumerate(zip(subject.quantities, arrays, strict=True)):
-        curve, colour = points.curve(place, got), f"C{place}"
-        panel = values if place < (len(subject.results) if subject.grads else 1) else gradients
+    for index, (quantity, got) in enumerate(zip(subject.quantities, arrays, strict=True)):
+        curve, colour = points.curve(index, got), f"C{index}"
+        panel = values if index < (len(subject.results) if subject.grads else 1) else gradients
         panel.plot(x[shown], curve.expected[shown], color=colour, linewidth=5, alpha=0.25, label="exact")
         panel.plot(x[shown], got[shown], color=colour, linewidth=1, label=quantity)
         errors.plot(x, np.fmin(curve.error, _OFF_THE_CHART), ".", color=colour, markersize=3, label=quantity)
@@ -69,20 +79,20 @@ def _along_input(runner: Runner, values: Any, gradients: Any, errors: Any) -> No
 def _by_width(runner: Runner, values: Any, gradients: Any, errors: Any) -> None:
     """Results against the first input in one batch, and the worst error of each batch."""
     subject = runner.subject
-    cases = [Rows(subject, runner.dtype, batch) for batch in samples.batches(subject, runner.dtype)]
-    name = subject.floats[0].name
+    cases = [BatchCheck(subject, runner.dtype, batch) for batch in batches(subject, runner.dtype)]
+    name = subject.first.name
     x: Array = cases[0].batch.inputs[name]
-    for place, got in enumerate(cases[0].run(runner)[""]):
-        if got.shape in (x.shape, x.shape[:1]):
-            panel = values if place < len(subject.results) else gradients
+    for index, got in enumerate(cases[0].run(runner)[""]):
+        if got.shape in (x.shape, x.shape[:-1]):
+            panel = values if index < len(subject.results) else gradients
             along, label = (x, name) if got.shape == x.shape else (x.max(-1), f"the row's largest {name}")
-            style = {"color": f"C{place}", "markersize": 2, "label": subject.quantities[place]}
+            style = {"color": f"C{index}", "markersize": 2, "label": subject.quantities[index]}
             panel.plot(along.ravel(), got.ravel(), ".", **style)
             panel.set_xlabel(label)
     found = [case.findings(runner) for case in cases]
-    for place, quantity in enumerate(subject.quantities):
+    for index, quantity in enumerate(subject.quantities):
         shares = [max((f.share for f in each if f.quantity == quantity), default=np.nan) for each in found]
-        errors.plot(np.minimum(shares, _OFF_THE_CHART), "o", color=f"C{place}", label=quantity)
+        errors.plot(np.minimum(shares, _OFF_THE_CHART), "o", color=f"C{index}", label=quantity)
     errors.axhline(1, color="black", linewidth=0.7, label="the limit")
     labels = [case.batch.description.removeprefix("shape ") for case in cases]
     errors.set_xticks(range(len(cases)), labels, rotation=40, ha="right", fontsize="xx-small")

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from opkiln_runtime.spec.dtypes import DType
+
 from ..schema.model import Optimizer
 from .arithmetic import Array
-from .measure import DType, arithmetic_of
+from .draws import SEED
 from .subjects import Subject
 
 
@@ -54,40 +56,47 @@ class Runner:
             return {"": self._update(self.subject.entry, inputs, dict(settings))}
         import opkiln
 
-        name, options = self.subject.entry.name, {**settings, **self.subject.choices}
+        subject, name = self.subject, self.subject.entry.name
+        options = {**settings, **subject.choices, **({"seed": SEED} if subject.is_random else {})}
         forward, backward = getattr(self.package, name), getattr(self.package, f"{name}_backward")
-        arrays = {key: self._put(values) for key, values in inputs.items()}
-        incoming = tuple(map(self._put, grads))
-        grad = incoming if len(incoming) > 1 else incoming[0]
+        arrays = {key: self._put(values, self.dtype) for key, values in inputs.items()}
         direct = _listed(forward(*arrays.values(), **options))
+        if not subject.differentiated:
+            return {"": list(map(_host, direct))}
+        triples = zip(grads, subject.dtypes(self.dtype), subject.differentiable, strict=False)
+        incoming = tuple(self._put(values if flag else None, dtype) for values, dtype, flag in triples)
+        grad = incoming if len(incoming) > 1 else incoming[0]
         direct += _listed(backward(*arrays.values(), grad, **options))
 
-        floats = [item.name for item in self.subject.floats]
+        floats = [item.name for item in subject.floats]
         sources = {
             key: opkiln.Tensor(arrays[key], requires_grad=True) for key in floats if arrays[key] is not None
         }
         with opkiln.GradientTape() as tape:
             results = forward(*(arrays | sources).values(), **options)
-            target, seed = results, grad
+            target, upstream = results, grad
             if len(incoming) > 1:  # a tape takes one target; this one hands each result its gradient exactly
-                target, seed = sum((y * g).sum() for y, g in zip(results, incoming, strict=True)), None
-        found = dict(zip(sources, tape.gradient(target, list(sources.values()), grad=seed), strict=True))
+                pairs = zip(results, incoming, strict=True)
+                target, upstream = sum((y * g).sum() for y, g in pairs if g is not None), None
+        found = dict(zip(sources, tape.gradient(target, list(sources.values()), grad=upstream), strict=True))
         taped = [result.data for result in _listed(results)]
         for key in floats:
             unreached = None if arrays[key] is None else np.zeros(arrays[key].shape)
             taped.append(unreached if found.get(key) is None else found[key].data)
         return {"": list(map(_host, direct)), "on the tape": list(map(_host, taped))}
 
-    def _put(self, values: Array) -> Array:
+    def _put(self, values: Array, dtype: DType) -> Array:
         if values is None:
             return None
-        return self.xp.asarray(np.array(values, self.dtype if values.dtype.kind == "f" else None, order="C"))
+        return self.xp.asarray(np.array(values, dtype if values.dtype.kind == "f" else None, order="C"))
 
     def _update(self, rule: Optimizer, inputs: Mapping[str, Array], settings: dict[str, Any]) -> list[Array]:
-        param, step = self._put(inputs["p"]), settings.pop("step")
+        param, step = self._put(inputs["p"], self.dtype), settings.pop("step")
         optimizer = getattr(self.package.optim, rule.name)([param], **settings, **self.subject.choices)
-        state = {f"state.{name}.0": inputs[name].astype(arithmetic_of(self.dtype)) for name in rule.state}
+        state = {
+            f"state.{name}.0": inputs[name].astype(self.subject.arithmetic(self.dtype)) for name in rule.state
+        }
         optimizer.load_state_dict(optimizer.state_dict() | state | {"step.0": np.array(step - 1)})
-        optimizer.step([self._put(inputs["grad"])])
+        optimizer.step([self._put(inputs["grad"], self.dtype)])
         after = optimizer.state_dict()
         return [_host(param), *(_host(after[key]) for key in state)]

@@ -1,23 +1,44 @@
 """What is checked: an op or an optimiser, with one value for each of its params that has choices."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
+from opkiln_runtime.spec import dtypes
+from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.spec.parts import Rows
+
 from ..generate import BUILTIN_PACKAGE, Analysed
-from ..graph.build import allows, scope_of
+from ..graph.analysis import Analysis, Variant
+from ..graph.build import scope_of
 from ..graph.choices import combinations, param_values
 from ..graph.expressions import Builder
-from ..graph.forward import Forward
-from ..graph.nodes import FALSE, FULL, UNIFORM, Node, const, leaf, remake, rewrite, walk, where
+from ..graph.movement import lengths_in
+from ..graph.nodes import (
+    FALSE,
+    FULL,
+    REDUCTIONS,
+    UNIFORM,
+    WIDTH,
+    Node,
+    const,
+    leaf,
+    remake,
+    rewrite,
+    walk,
+    where,
+)
 from ..graph.opcodes import Opcode
+from ..row_lengths import accepted_lengths
 from ..schema import load
-from ..schema.model import Choice, Input, InputKind, Op, Optimizer, Param
+from ..schema.model import Axis, Choice, Input, InputKind, Op, Optimizer
 from .arithmetic import Arithmetic, Array, Machine
-from .measure import DType, arithmetic_of
-from .reference import Evaluation
+from .lengths import Lengths
+from .measure import named_dtype
+from .reference import JUMPS, Evaluation, sum_to
+from .settings import settings_of
 
 
 @dataclass(frozen=True)
@@ -27,11 +48,12 @@ class Subject:
     choices: Mapping[str, Choice]
     settings: tuple[Mapping[str, float], ...]  # values for the other params; the defaults come first
     inputs: tuple[Input, ...]
+    leaves: Mapping[str, Node]  # of the inputs
     results: Mapping[str, Node]
-    per_row: tuple[bool, ...]
-    axis: str | None = None
-    leaves: Mapping[str, Node] = field(default_factory=dict)  # of an op's inputs
-    grads: tuple[Node, ...] = ()  # a leaf for each result's gradient; an optimiser has none
+    axis: Axis | None = None
+    has_parts: bool = False
+    is_random: bool = False
+    grads: tuple[Node, ...] = ()  # a leaf for each result's gradient, with its length; an optimiser has none
     ignored: Node = FALSE
     written: Mapping[str, Node] = field(default_factory=dict)  # the written backward, by input
     surrogates: tuple[str, ...] = ()  # inputs whose written backward stands in for a flat formula's
@@ -42,12 +64,28 @@ class Subject:
 
     @property
     def floats(self) -> list[Input]:
-        return [item for item in self.inputs if item.kind != "index"]
+        return [item for item in self.inputs if item.kind is not InputKind.INDEX]
+
+    @property
+    def first(self) -> Input:
+        """The input whose row is the op's."""
+        return next(item for item in self.inputs if item.kind is InputKind.PLAIN)
+
+    @property
+    def differentiable(self) -> list[bool]:
+        """Whether each result has a gradient."""
+        if isinstance(self.entry, Optimizer):
+            return [False] * len(self.results)
+        return [dtype is None or dtype.has_gradient for dtype in self.entry.result_dtypes]
+
+    @property
+    def differentiated(self) -> list[Input]:
+        return self.floats if any(self.differentiable) else []
 
     @property
     def quantities(self) -> list[str]:
         """The names of the results, and then of the gradients."""
-        return [*self.results, *(f"d/d{item.name}" for item in self.floats if self.grads)]
+        return [*self.results, *(f"d/d{item.name}" for item in self.differentiated)]
 
     @property
     def is_loss(self) -> bool:
@@ -57,36 +95,78 @@ class Subject:
     def is_elementwise(self) -> bool:
         return self.axis is None and not self.is_loss
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         return walk([*self.results.values(), *self.written.values()])
 
+    def dtypes(self, dtype: DType) -> list[DType]:
+        """That of each quantity, for inputs of this one. An optimiser's state is never 16-bit."""
+        if isinstance(self.entry, Optimizer):
+            return [dtype, *[dtypes.arithmetic(dtype)] * len(self.entry.state)]
+        results = [named_dtype(own) if own else dtype for own in self.entry.result_dtypes]
+        return [*results, *[dtype] * len(self.differentiated)]
+
+    def arithmetic(self, dtype: DType) -> DType:
+        return dtypes.arithmetic(dtype, *self.dtypes(dtype))
+
     def in_precision(self, dtype: DType) -> "Subject":
         """A number that is an exponent arrives as a param does: x ** 0.3 has float32's 0.3, as in NumPy."""
+        real = self.arithmetic(dtype).type
 
         def rule(node: Node, args: list[Node]) -> Node:
-            if node.op == "pow" and args[1].op == "const":
-                args[1] = const(arithmetic_of(dtype).type(args[1].value))
+            if node.op == Opcode.POW and args[1].op == Opcode.CONST:
+                args[1] = const(real(args[1].value))
             return remake(node, args)
 
         image = rewrite([*self.results.values(), *self.written.values()], rule)
         results, written = ({k: image[v] for k, v in each.items()} for each in (self.results, self.written))
         return replace(self, results=results, written=written)
 
+    def lengths(
+        self,
+        width: int,
+        settings: Mapping[str, float],
+        is_partial: bool = False,
+        absent: Collection[str] = (),
+    ) -> dict[str, int] | None:
+        """The length of each input that has rows. With parts they are near `width`, if any are accepted."""
+        others = [item for item in self.inputs if not item.kind.is_per_row and item is not self.first]
+        names = [item.name for item in (self.first, *others)]
+        if not self.has_parts:
+            return dict.fromkeys(names, width)
+        needed = lengths_in(self.nodes)
+        filled = [*(grad.length for grad in self.grads), *(n.value for n in self.nodes if n.op in REDUCTIONS)]
+
+        def measure(rows: Rows, given: Sequence[int]) -> list[int]:
+            rows.meet(
+                given[0], *(n for n, i in zip(given[1:], others, strict=True) if i.kind is InputKind.CHANNEL)
+            )
+            lengths = Lengths({**settings, **dict(zip(names, given, strict=True))}, rows)
+            return [lengths[length] for length in (*needed, *filled)][len(needed) :]
+
+        found = accepted_lengths(measure, len(names), width, is_partial, [*map(names.index, absent)])
+        return dict(zip(names, found, strict=True)) if found else None
+
     def evaluate(
-        self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...]
+        self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...], indices: Array = None
     ) -> tuple[list[Array], Evaluation]:
         """Each quantity, before any sum over a broadcast input or a loss."""
-        run = Evaluation(m, leaves, shape)
+        lengths = {name: np.shape(v)[-1] if np.ndim(v) else v for name, v in leaves.items()}
+        run = Evaluation(m, leaves, shape, lengths if self.has_parts else None, indices)
         found = [run.value(node) for node in self.results.values()]
-        if self.grads:
-            seeds = zip(self.results.values(), map(run.value, self.grads), strict=True)
-            slopes = run.gradients(list(seeds), [self.leaves[item.name] for item in self.floats])
-            for item, slope in zip(self.floats, slopes, strict=True):
-                found.append(run.value(self.written[item.name]) if item.name in self.surrogates else slope)
-        flags = [*self.per_row, *[False] * (len(found) - len(self.per_row))]
-        shapes = [(*shape[:-1], 1) if flag else shape for flag in flags]
-        return list(map(np.broadcast_to, found, shapes)), run
+        if not self.grads:
+            return [np.broadcast_to(values, shape) for values in found], run
+        found = [run.widened(values, grad.length) for values, grad in zip(found, self.grads, strict=True)]
+        triples = zip(self.results.values(), self.grads, self.differentiable, strict=True)
+        seeds = [(result, run.value(grad)) for result, grad, has_gradient in triples if has_gradient]
+        inputs = [self.leaves[item.name] for item in self.differentiated]
+        for node, slope in zip(inputs, run.gradients(seeds, inputs), strict=True):
+            if node.value in self.surrogates:
+                written, _ = np.broadcast_arrays(run.value(self.written[node.value]), slope)
+                found.append(sum_to(written, slope.shape))
+            else:
+                found.append(slope)
+        return found, run
 
 
 def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
@@ -94,79 +174,76 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     builtin = schema.package == BUILTIN_PACKAGE
     entry = schema.ops[name] if name in schema.ops else schema.optimizers[name]
     builder = Builder(schema, schema if builtin else load.builtin(), entry.subject)
-    settings = _settings(builder, entry)
     if isinstance(entry, Op):
         analysis = analysed.ops[name]
-        for variant in analysis.variants:
-            bare = Subject(entry, builtin, variant.choices, settings, entry.inputs, {}, analysis.per_row)
-            yield _op(entry, variant.forward, replace(bare, axis=analysis.axis))
+        settings = settings_of(builder, entry, analysis.size_params)
+        yield from (_op(analysis, variant, builtin, settings) for variant in analysis.variants)
     else:
-        for choices, _ in combinations(entry, builder):
-            yield _optimizer(builder, entry, Subject(entry, builtin, choices, settings, (), {}, ()))
+        yield from (
+            _optimizer(builder, entry, builtin, choices) for choices, _ in combinations(entry, builder)
+        )
 
 
-def _op(op: Op, forward: Forward, bare: Subject) -> Subject:
-    subject = replace(
-        bare,
-        leaves=forward.inputs,
+def _op(
+    analysis: Analysis, variant: Variant, builtin: bool, settings: tuple[Mapping[str, float], ...]
+) -> Subject:
+    op, forward = analysis.op, variant.forward
+    subject = Subject(
+        op,
+        builtin,
+        variant.choices,
+        settings,
+        op.inputs,
+        forward.inputs,
         results=dict(zip(op.outputs or ["value"], forward.results, strict=True)),
+        axis=analysis.axis,
+        has_parts=analysis.has_parts,
+        is_random=analysis.is_random,
         grads=forward.grads,
         ignored=forward.ignored,
         written={name: where(forward.ignored, 0, node) for name, node in forward.written.items()},
     )
-    return replace(subject, surrogates=_flat_inputs(subject)) if forward.written else subject
+    return replace(subject, surrogates=_straight_through(subject)) if forward.written else subject
 
 
-def _optimizer(builder: Builder, rule: Optimizer, bare: Subject) -> Subject:
+def _optimizer(builder: Builder, rule: Optimizer, builtin: bool, choices: Mapping[str, Choice]) -> Subject:
     inputs = tuple(Input(name, InputKind.PLAIN, None, rule.location) for name in ("p", "grad", *rule.state))
-    _, arguments = param_values(builder, rule.params, bare.choices)
-    arguments |= {item.name: leaf(Opcode.INPUT, item.name, FULL) for item in inputs}
-    scope = scope_of(builder, None, arguments | {"step": leaf(Opcode.PARAM, "step", UNIFORM)})
+    leaves = {item.name: leaf(Opcode.INPUT, item.name, FULL) for item in inputs}
+    _, arguments = param_values(builder, rule.params, choices)
+    scope = scope_of(builder, None, {**arguments, **leaves, "step": leaf(Opcode.PARAM, "step", UNIFORM)})
     names = ("p", *rule.state)
     results = dict(zip(names, scope.run(rule.update, names), strict=True))
-    steps = zip((bare.settings[0], *bare.settings), (1, 2, 1000, 7), strict=True)
+    values = settings_of(builder, rule)
+    steps = zip((values[0], *values), (1, 2, 1000, 7), strict=True)
     settings = tuple({**each, "step": step} for each, step in steps)
-    return replace(bare, inputs=inputs, results=results, per_row=(False,) * len(results), settings=settings)
+    return Subject(rule, builtin, choices, settings, inputs, leaves, results)
 
 
-def _flat_inputs(subject: Subject) -> tuple[str, ...]:
-    """The inputs with a written backward in which the formula has no slope anywhere, as round has none."""
-    random, shape = np.random.default_rng(0), (256, 16)
-    leaves: dict[str, Any] = dict(subject.settings[0])
+def _straight_through(subject: Subject) -> tuple[str, ...]:
+    """The inputs whose written backward is not meant to be the derivative.
+
+    The formula is flat in one of them everywhere, as round is. The others reach a step that rounds, as the
+    scale of a quantiser does.
+    """
+    flat = _flat_inputs(subject)
+    rounded = walk(node for node in walk(subject.results.values()) if node.op in JUMPS)
+    return tuple(n for n in subject.written if n in flat or (flat and subject.leaves[n] in rounded))
+
+
+def _flat_inputs(subject: Subject) -> list[str]:
+    random, rows, settings = np.random.default_rng(0), 256, subject.settings[0]
+    lengths = subject.lengths(16, settings)
+    if lengths is None:
+        return []
+    leaves: dict[str, Array] = dict(settings)
     for item in subject.inputs:
-        spread = random.normal(size=shape) * np.geomspace(1e-6, 1e4, shape[0])[:, None]
-        leaves[item.name] = random.integers(0, 16, (shape[0], 1)) if item.kind == "index" else spread
-    for grad in subject.grads:
-        leaves[grad.value] = random.normal(size=shape if grad.length else (shape[0], 1))
+        sizes = random.permutation(np.geomspace(1e-6, 1e4, rows))[:, None]
+        spread = random.normal(size=(rows, lengths.get(item.name, 1))) * sizes
+        leaves[item.name] = random.integers(0, 2, (rows, 1)) if item.kind is InputKind.INDEX else spread
+    width = lengths[subject.first.name]
+    known = Lengths({WIDTH.value: width, **settings, **lengths})
+    leaves |= {grad.value: random.normal(size=(rows, known[grad.length])) for grad in subject.grads}
     with np.errstate(all="ignore"):
-        slopes = subject.evaluate(Machine(np.float64), leaves, shape)[0][len(subject.results) :]
-    pairs = zip(subject.floats, slopes, strict=True)
-    return tuple(i.name for i, slope in pairs if i.name in subject.written and not (abs(slope) > 0).any())
-
-
-def _settings(builder: Builder, entry: Op | Optimizer) -> tuple[dict[str, float], ...]:
-    """The defaults, a set of smaller values and a set of larger ones."""
-    options = {param.name: _values(builder, param) for param in entry.params if not param.choices}
-    found = [{name: values[place % len(values)] for name, values in options.items()} for place in range(3)]
-    if isinstance(entry, Optimizer):
-        return tuple(found)
-    return tuple(each for place, each in enumerate(found) if each not in found[:place])
-
-
-def _values(builder: Builder, param: Param) -> list[float]:
-    default = [] if param.default is None else [float(param.default)]
-    scaled = [number * factor for number in default if number for factor in (0.75, 3.0)]
-    candidates = [*default, *scaled, 0.125, 0.7, 2.0, -0.5]
-    if param.limit:  # for a narrow range, such as 10 < t < 11
-        bounds = sorted(abs(node.value) for node in walk([_limit(builder, param)]) if node.op == "const")
-        near = [(bounds[0] + bounds[-1]) / 2, *bounds, bounds[-1] * 2 + 1] if bounds else []
-        candidates += [*near, *(-number for number in near)]
-    finite = [number for number in dict.fromkeys(candidates) if np.isfinite(number)]
-    return [number for number in finite if allows(builder, param, const(number))] or [0.0]
-
-
-def _limit(builder: Builder, param: Param) -> Node:
-    assert param.limit
-    return scope_of(builder, None, {param.name: leaf(Opcode.PARAM, param.name, UNIFORM)}).run((param.limit,))[
-        0
-    ]
+        slopes = subject.evaluate(Machine(np.float64), leaves, (rows, width))[0][len(subject.results) :]
+    pairs = zip(subject.differentiated, slopes, strict=True)
+    return [item.name for item, slope in pairs if item.name in subject.written and not (abs(slope) > 0).any()]
