@@ -14,7 +14,7 @@ def wide(array):
     return host(array).astype(np.float64)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.slow), "bfloat16"])
 def test_master_weights_follow_a_float32_run_and_the_param_is_their_rounding(device, dtype):
     start = normal(70).astype(float_type(dtype))
     half, single = device.put(start), device.put(start, np.float32)
@@ -110,6 +110,7 @@ def test_gradients_are_scaled_by_their_joint_norm_and_left_as_they_are(device, l
     optimizer.step([None] * 3)
 
 
+@pytest.mark.slow
 def test_the_norm_spans_devices_and_numbers(cuda):
     params = [cuda.put([0.0]), np.zeros(1), cuda.put(0.0)]
     ok.optim.SGD(params, lr=1.0, max_grad_norm=1).step([cuda.put([2.0]), np.array([3.0]), 6.0])
