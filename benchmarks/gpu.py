@@ -24,7 +24,7 @@ if util.find_spec("opkiln") is None:  # a bare checkout
     sys.path[:0] = [str(Path(__file__).resolve().parent.parent / name) for name in ("generated", "runtime")]
 
 import cupy as cp
-from gpu_contenders import OURS, PEERS, normal, pose, prepare
+from gpu_contenders import OURS, PEERS, can_run, normal, pose, prepare
 from gpu_tasks import OPS, Task, quick_tasks
 from gpu_values import worst_error
 
@@ -92,7 +92,7 @@ def measure(task: Task, names: Sequence[str], timer: Timer) -> bool:
     """Prints a row for each phase of the task. Gives whether opkiln's results were right."""
     problem, wrong = pose(task), []
     rates: dict[str, dict[str, float]] = {phase: {} for phase in problem.moves}
-    for who in names:
+    for who in (who for who in names if can_run(who, task.op)):
         try:
             works = prepare(who, problem)
             if who in OURS and (error := worst_error(problem, works)) > 1:

@@ -8,17 +8,26 @@ from typing import Any, NamedTuple
 import cupy as cp
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+DROP_RATE = 0.1
 
 
 class Case(NamedTuple):
     """`value` and `gradients` are the op in plain CuPy. The second takes the inputs and then `grad`."""
 
-    inputs: str  # a letter for each: x is a matrix, w a row of weights, t a class for each row
+    # A letter for each: x is a matrix, w a row of weights and c a weight for each channel. With no gradient,
+    # t is a class for each row, and a holds half a head's sines or cosines for each row.
+    inputs: str
     torch: Callable[..., Any]  # of torch.nn.functional and the inputs
     value: Callable[..., Any]
     gradients: Callable[..., Sequence[Any]]
     ours: Callable[..., Any] | None = None  # of the package and the inputs, if not the case's namesake
     backward_moves: int | None = None  # matrices, if not each one's input, its gradient and `grad`
+    drops: float = 0.0  # the chance that an element is 0 instead of what `value` or `gradients` gives
+
+
+def unit(width: int) -> int:
+    """The length of a head, or the number of channels, in a row of that width."""
+    return math.gcd(width, 128)
 
 
 def sigmoid(x: Any) -> Any:
@@ -100,6 +109,65 @@ def gated(name: str, value: Callable[[Any], Any], slope: Callable[[Any], Any]) -
         lambda f, gate, up: getattr(f, name)(gate) * up,
         lambda gate, up: value(gate) * up,
         lambda gate, up, grad: [slope(gate) * up * grad, value(gate) * grad],
+    )
+
+
+def packed_glu_gradients(x: Any, grad: Any) -> Sequence[Any]:
+    gate, up = cp.split(x, 2, -1)
+    return [cp.concatenate([silu_slope(gate) * up * grad, gate * sigmoid(gate) * grad], -1)]
+
+
+def rope(interleaved: bool) -> Case:
+    def heads(x: Any) -> Any:
+        return x.reshape(x.shape[0], -1, unit(x.shape[1]))
+
+    def turn(library: Any, x: Any, cos: Any, sin: Any) -> Any:
+        each, half = heads(x), cos.shape[-1]
+        a, b = (each[..., ::2], each[..., 1::2]) if interleaved else (each[..., :half], each[..., half:])
+        parts = [a * cos - b * sin, b * cos + a * sin]
+        return (library.stack if interleaved else library.concatenate)(parts, -1).reshape(x.shape)
+
+    return Case(
+        "xaa",
+        lambda f, *inputs: turn(f.torch, *inputs),
+        lambda *inputs: turn(cp, *inputs),
+        lambda _, cos, sin, grad: [turn(cp, grad, cos, -sin)],
+        lambda library, x, cos, sin: library.rope(heads(x), cos, sin, interleaved=interleaved).reshape(
+            x.shape
+        ),
+        backward_moves=2,
+    )
+
+
+def group_norm() -> Case:
+    """A row is an image, with its channels first and four of them in a group."""
+
+    def channels(x: Any) -> Any:
+        return x.reshape(x.shape[0], unit(x.shape[1]), -1)
+
+    def groups(weight: Any) -> int:
+        return max(int(weight.shape[0]) // 4, 1)
+
+    def centred(x: Any, weight: Any) -> Any:
+        rows = x.reshape(len(x) * groups(weight), -1)
+        return rows - mean(rows)
+
+    def value(x: Any, weight: Any, bias: Any) -> Any:
+        normed = channels(norm(centred(x, weight), 1e-5).reshape(x.shape))
+        return (normed * weight[:, None] + bias[:, None]).reshape(x.shape)
+
+    def gradients(x: Any, weight: Any, _: Any, grad: Any) -> Sequence[Any]:
+        rows, grad = centred(x, weight), channels(grad)
+        dx, _ = norm_gradients(rows, 1, (grad * weight[:, None]).reshape(rows.shape), 1e-5)
+        dweight = (grad * norm(rows, 1e-5).reshape(grad.shape)).sum((0, 2))
+        return (dx - mean(dx)).reshape(x.shape), dweight, grad.sum((0, 2))
+
+    return Case(
+        "xcc",
+        lambda f, x, w, b: f.group_norm(channels(x), groups(w), w, b).reshape(x.shape),
+        value,
+        gradients,
+        lambda library, x, w, b: library.group_norm(channels(x), w, b, groups=groups(w)).reshape(x.shape),
     )
 
 
@@ -186,4 +254,22 @@ CASES = {
         lambda x, target: (logsumexp(x)[:, 0] - x[cp.arange(len(x)), target]).mean(),
         lambda x, target, grad: [(softmax(x) - (cp.arange(x.shape[1]) == target[:, None])) * (grad / len(x))],
     ),
+    "rope": rope(interleaved=False),
+    "rope_interleaved": rope(interleaved=True),
+    "packed_glu": Case(
+        "x",
+        lambda f, x: f.silu((halves := x.chunk(2, -1))[0]) * halves[1],
+        lambda x: (halves := cp.split(x, 2, -1))[0] * sigmoid(halves[0]) * halves[1],
+        packed_glu_gradients,
+    ),
+    "dropout": Case(
+        "x",
+        lambda f, x: f.dropout(x, DROP_RATE),
+        lambda x: x / (1 - DROP_RATE),
+        lambda _, grad: [grad / (1 - DROP_RATE)],
+        lambda library, x: library.dropout(x, DROP_RATE),
+        backward_moves=2,
+        drops=DROP_RATE,
+    ),
+    "group_norm": group_norm(),
 }

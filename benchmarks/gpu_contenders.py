@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import cupy as cp
 import numpy as np
-from gpu_cases import CASES
+from gpu_cases import CASES, unit
 from gpu_tasks import Task
 
 import opkiln as ok
@@ -54,11 +54,12 @@ def pose(task: Task) -> Problem:
         params, grads = (cp.array_split(normal(shape, task.dtype, seed), task.tensors) for seed in (0, 1))
         moved = sum(3 * param.nbytes + 4 * 4 * param.size for param in params)  # the state is float32
         return Problem(task, params, grads, {"step": moved})
-    case = CASES[task.op]
+    case, length = CASES[task.op], unit(task.width)
+    shapes = {"x": shape, "w": shape[1:], "c": (length,), "a": (task.rows, 1, length // 2)}
     inputs = [
         cp.asarray(np.random.default_rng(seed).integers(task.width, size=task.rows))
         if letter == "t"
-        else normal(shape if letter == "x" else shape[1:], task.dtype, seed)
+        else normal(shapes[letter], task.dtype, seed)
         for seed, letter in enumerate(case.inputs)
     ]
     results = listed(_our_op(ok, task.op)(*inputs))
@@ -67,6 +68,11 @@ def pose(task: Task) -> Problem:
     forward = read + sum(array.nbytes for array in results)
     backward = case.backward_moves * inputs[0].nbytes if case.backward_moves else 2 * read + grad.nbytes
     return Problem(task, inputs, [grad], {"forward": forward, "backward": backward})
+
+
+def can_run(who: str, op: str) -> bool:
+    """Random numbers from CuPy need cuRAND, which opkiln's extras do not install."""
+    return not (who == "CuPy" and op in CASES and CASES[op].drops)
 
 
 def prepare(who: str, problem: Problem, torch_device: str = "cuda") -> list[Work]:
@@ -87,7 +93,10 @@ def _our_op(library: Any, name: str) -> Callable[..., Any]:
 
 def _with_opkiln(name: str, inputs: Sequence[Array], grad: Array) -> list[Work]:
     op = _our_op(ok, name)
-    tensors = [ok.Tensor(array, requires_grad=array.dtype.kind != "i") for array in inputs]
+    tensors = [
+        ok.Tensor(array, requires_grad=of not in "ta")
+        for of, array in zip(CASES[name].inputs, inputs, strict=True)
+    ]
     sources = [tensor for tensor in tensors if tensor.requires_grad]
 
     def forward() -> list[Array]:
@@ -121,7 +130,11 @@ def _with_torch(who: str, name: str, inputs: Sequence[Any], grad: Any) -> list[W
         config.donated_buffer = False  # or a backward could run only once
         torch.compiler.reset()
         op = torch.compile(op, dynamic=False)
-    sources = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
+    sources = [
+        tensor.requires_grad_()
+        for of, tensor in zip(CASES[name].inputs, inputs, strict=True)
+        if of not in "ta"
+    ]
     result = listed(op(*inputs))[0]
     return [
         lambda: listed(op(*inputs)),

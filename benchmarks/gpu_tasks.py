@@ -18,6 +18,7 @@ OPS = (
     ),
     *("selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6", "prelu", "swiglu", "geglu"),
     *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "add_rms_norm", "cross_entropy"),
+    *("rope", "rope_interleaved", "packed_glu", "dropout", "group_norm"),
     "AdamW",
 )
 
@@ -43,7 +44,8 @@ def quick_tasks(half: str) -> list[Task]:
     """The shapes of a language model's training step, in a 16-bit dtype."""
     norms, losses = ("layer_norm", "rms_norm", "add_rms_norm"), ((4096, 50257), (4096, 128256), (8, 128256))
     return [
-        *(Task(op, 16384, 4096, half) for op in ("gelu", "swiglu")),
+        *(Task(op, 16384, 4096, half) for op in ("gelu", "swiglu", "packed_glu", "rope", "dropout")),
+        Task("group_norm", 512, 128 * 32 * 32, half),
         *(Task(op, 16384, width, half) for op in norms for width in (768, 4096, 8192)),
         *(Task("softmax", 4096, width, half) for width in (128, 4096, 131072)),
         *(Task("cross_entropy", rows, width, half) for rows, width in losses),

@@ -48,12 +48,12 @@ def _values_and_gradients(
     task, (grad,) = problem.task, problem.grads
     case, step = CASES[task.op], max(1, CHUNK // task.width)
     results = [*values, *gradients]
-    is_summed = [value.ndim == 0 for value in values] + [each == "w" for each in case.inputs if each != "t"]
+    is_summed = [value.ndim == 0 for value in values] + [of in "wc" for of in case.inputs if of not in "ta"]
     sums = {place: 0.0 for place, summed in enumerate(is_summed) if summed}
     for start in range(0, task.rows, step):
         rows = slice(start, start + step)
         inputs = [
-            _wide(x if of == "w" else x[rows]) for of, x in zip(case.inputs, problem.inputs, strict=True)
+            _wide(x if of in "wc" else x[rows]) for of, x in zip(case.inputs, problem.inputs, strict=True)
         ]
         expected = listed(case.value(*inputs))
         if grad.ndim:
@@ -65,8 +65,15 @@ def _values_and_gradients(
             if place in sums:
                 sums[place] += part
             else:
-                yield got[rows], part
+                yield got[rows], _with_drops(_wide(got[rows]), part, case.drops) if case.drops else part
     yield from ((results[place], total) for place, total in sums.items())
+
+
+def _with_drops(got: Array, expected: Array, chance: float) -> Array:
+    """Any elements may have been dropped, if their number is within six standard deviations of its mean."""
+    dropped, mean = got == 0, chance * got.size
+    is_likely = abs(int(dropped.sum()) - mean) <= 6 * (mean * (1 - chance)) ** 0.5
+    return cp.where(dropped, 0, expected) if is_likely else expected * np.nan
 
 
 def _first_step(problem: Problem, updated: Sequence[Array]) -> Iterator[tuple[Array, Array]]:

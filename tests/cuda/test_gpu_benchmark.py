@@ -79,6 +79,13 @@ def test_one_wrong_element_is_found(script, monkeypatch, phase, wrong):
     assert error(script, Task("relu", 6, 16, "float32"), spoil=spoil) > 1
 
 
+@pytest.mark.slow
+def test_a_dropout_that_drops_too_few_is_found(script, monkeypatch):
+    case = script.cases.CASES["dropout"]
+    monkeypatch.setitem(script.cases.CASES, "dropout", case._replace(ours=lambda _, x: x / (1 - case.drops)))
+    assert error(script, Task("dropout", 6, 128, "float32")) > 1
+
+
 def test_bytes_are_those_that_must_move(script):
     matrix = 6 * 16 * 4
     for op in ("relu", "softmax"):
