@@ -3,7 +3,7 @@
     python examples/gpt2.py book.txt
     python examples/gpt2.py book.txt --model path/to/folder --device cuda --save tuned
 
-It needs safetensors, tokenizers, huggingface_hub and tqdm, for files, text and progress. There is no dropout.
+It needs safetensors, tokenizers, huggingface_hub and tqdm, for files, text and progress.
 """
 
 import argparse
@@ -28,12 +28,16 @@ def norm(params, config, name, x):
     return ok.layer_norm(x, params[f"{name}.weight"], params[f"{name}.bias"], eps=eps)
 
 
-def attention(params, config, name, x, mask):
+def drop(x, p):
+    return ok.dropout(x, p) if p else x
+
+
+def attention(params, config, name, x, mask, dropout):
     batch, length, width = x.shape
     heads = config["n_head"]
     qkv = linear(params, f"{name}.c_attn", x).reshape(batch, length, 3, heads, width // heads)
     q, k, v = (qkv[:, :, part].swapaxes(1, 2) for part in range(3))
-    weights = ok.softmax((q * (width // heads) ** -0.5) @ k.mT + mask)
+    weights = drop(ok.softmax((q * (width // heads) ** -0.5) @ k.mT + mask), dropout)
     return linear(params, f"{name}.c_proj", (weights @ v).swapaxes(1, 2).reshape(x.shape))
 
 
@@ -41,29 +45,30 @@ def mlp(params, name, x):
     return linear(params, f"{name}.c_proj", linear(params, f"{name}.c_fc", x).gelu(approximate="tanh"))
 
 
-def features(params, config, tokens):
+def features(params, config, tokens, dropout=0):
     """The last layer's vector for each of `tokens`, an integer Tensor of shape (batch, length)."""
     length = tokens.shape[1]
-    x = params["wte.weight"][tokens] + params["wpe.weight"][:length]
+    x = drop(params["wte.weight"][tokens] + params["wpe.weight"][:length], dropout)
     mask = ok.Tensor(np.triu(np.full((length, length), HIDDEN, np.float32), 1)).to(x.device).astype(x.dtype)
     for layer in range(config["n_layer"]):
         name = f"h.{layer}"
-        x = x + attention(params, config, f"{name}.attn", norm(params, config, f"{name}.ln_1", x), mask)
-        x = x + mlp(params, f"{name}.mlp", norm(params, config, f"{name}.ln_2", x))
+        normed = norm(params, config, f"{name}.ln_1", x)
+        x = x + drop(attention(params, config, f"{name}.attn", normed, mask, dropout), dropout)
+        x = x + drop(mlp(params, f"{name}.mlp", norm(params, config, f"{name}.ln_2", x)), dropout)
     return norm(params, config, "ln_f", x)
 
 
-def logits(params, config, tokens):
-    return features(params, config, tokens) @ params["wte.weight"].T
+def logits(params, config, tokens, dropout=0):
+    return features(params, config, tokens, dropout) @ params["wte.weight"].T
 
 
-def loss(params, config, tokens):
+def loss(params, config, tokens, dropout=0):
     """The mean cross entropy of each token after the first, given those before it."""
-    return ok.cross_entropy(logits(params, config, tokens[:, :-1]), tokens[:, 1:])
+    return ok.cross_entropy(logits(params, config, tokens[:, :-1], dropout), tokens[:, 1:])
 
 
-def train_step(params, config, optimizer, tokens):
-    value, grads = ok.value_and_grad(loss)(params, config, tokens)
+def train_step(params, config, optimizer, tokens, dropout=0):
+    value, grads = ok.value_and_grad(loss)(params, config, tokens, dropout)
     optimizer.step(grads)
     return value
 
@@ -129,6 +134,7 @@ def main(argv=None):
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=64, help="the tokens in each sequence")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--dropout", type=float, default=0.1, help="the probability, in training only")
     parser.add_argument("--sample", type=int, default=40, help="the tokens to write at the end")
     parser.add_argument("--save", type=Path, help="a folder for the tuned model")
     args = parser.parse_args(argv)
@@ -145,10 +151,12 @@ def main(argv=None):
 
     optimizer = ok.optim.AdamW(params, lr=args.lr)
     rng = np.random.default_rng(0)
+    ok.manual_seed(0)
     for _ in (progress := trange(args.steps, unit="step")):
         starts = rng.integers(len(text) - args.length, size=(args.batch, 1))
         tokens = ok.Tensor(text[starts + np.arange(args.length + 1)]).to(args.device)
-        progress.set_postfix(loss=f"{train_step(params, config, optimizer, tokens):.3f}", refresh=False)
+        value = train_step(params, config, optimizer, tokens, args.dropout)
+        progress.set_postfix(loss=f"{value:.3f}", refresh=False)
     if args.save:
         save(params, folder, args.save)
     print(tokenizer.decode(complete(params, config, text[:8].tolist(), args.sample, rng)))

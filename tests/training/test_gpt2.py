@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from gpt2_peer import Pair, gpt2
+from gpt2_peer import Pair, gpt2, relative_error
 
 import opkiln as ok
 
@@ -53,6 +53,28 @@ def test_twenty_steps_of_adamw_follow_pytorch(tiny, device):
     ours, theirs = Pair(tiny, device.name).losses([tokens()] * 20, lr=3e-3)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     assert ours[-1] < 0.7 * ours[0]
+
+
+def test_with_the_same_masks_dropout_gives_the_gradients_of_transformers(tiny, monkeypatch):
+    pair, batch = Pair(tiny, "cpu"), tokens()
+    torch = pair.torch
+
+    def dropout(x, p, *_, **__):
+        return x * torch.from_numpy(ok.dropout(np.ones(x.shape, np.float32), p))
+
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
+    pair.peer.train().set_attn_implementation("eager")
+    ok.manual_seed(1)
+    scores = pair.peer(torch.from_numpy(batch[:, :-1])).logits
+    torch.nn.functional.cross_entropy(
+        scores.flatten(0, 1), torch.from_numpy(batch[:, 1:]).flatten()
+    ).backward()
+    ok.manual_seed(1)
+    grads = ok.grad(gpt2.loss)(pair.params, pair.config, ok.Tensor(batch), pair.config["resid_pdrop"])
+    assert (
+        max(relative_error(grads[name], p.grad) for name, p in pair.peer.transformer.named_parameters())
+        <= 1e-4
+    )
 
 
 def test_a_healthy_step_is_no_anomaly(tiny):
