@@ -133,12 +133,14 @@ def test_a_loss_over_parts_counts_its_own_results(device, reduction):
 
 
 def test_a_written_backward_may_take_parts():
-    rotate = {"formula": "concat(x[1:], x[:1])", "backward": {"x": "concat(grad[-1:], 2 * grad[:-1])"}}
-    ops = {"rotate": rotate, "f": {"formula": "rotate(x[1:])"}}
+    """It is wrong on purpose, so that a derived one cannot pass."""
+    backward = {"x": "concat(grad[-n:], 2 * grad[:-n])"}
+    rotate = {"params": {"n": 1}, "formula": "concat(x[n:], x[:n])", "backward": backward}
+    ops = {"rotate": rotate, "f": {"formula": "rotate(x[1:], width // 2)"}}
     x, grad = np.zeros((1, 4)), np.array([[1.0, 2, 3]])
-    assert interpreted(**rotate).backward(x[:, 1:], grad)[0].tolist() == [[3, 2, 4]]
+    assert interpreted(**rotate).backward(x[:, 1:], grad, n=1)[0].tolist() == [[3, 2, 4]]
     inlining = Interpreted({"schema_version": 1, "package": "mine", "ops": ops})
-    assert inlining.backward(x, grad)[0].tolist() == [[0, 3, 2, 4]]
+    assert inlining.backward(x, grad)[0].tolist() == [[0, 2, 3, 2]]
 
 
 @pytest.mark.parametrize("axis", [(2, 0), pytest.param((1, 2), marks=slow), pytest.param([-1], marks=slow)])

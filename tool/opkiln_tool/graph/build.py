@@ -19,7 +19,6 @@ from .nodes import (
     FALSE,
     PER_ROW,
     REDUCTIONS,
-    UNIFORM,
     WIDTH,
     ZERO,
     Axes,
@@ -92,7 +91,9 @@ class Scope(Expressions):
             return self.inline(tree, library.ops[name], in_library=True)
         elif name in FUNCTIONS:
             wanted = "one or more" if FUNCTIONS[name] is None else FUNCTIONS[name]
-            message = f"{name} takes {wanted} arguments by position, got {ast.unparse(tree)}"
+            message = (
+                f"{name} takes {wanted} argument{'s' * (wanted != 1)} by position, got {ast.unparse(tree)}"
+            )
         elif own:
             message = f'"{name}" calls itself'
         else:
@@ -229,21 +230,19 @@ class Scope(Expressions):
         """An inlined op's results as steps with gradients of their own, and what it ignores."""
         builder, given = self.builder, dict(self.values)
         streams, moves = builder.streams, builder.moves
-        # Numbers, params and indices stay as they are, since a formula may depend on what they are.
+        # Indices and uniform values stay as they are, since a pick or a slice depends on what they are.
         nodes = {
             name: node
             for name, node in given.items()
             if isinstance(node, Node)
+            and not node.is_uniform
             and (node.args or node.op in (Opcode.INPUT, Opcode.CHANNEL, Opcode.GRAD, Opcode.ARGUMENT))
         }
         widest = broadcast(*(node for node in given.values() if isinstance(node, Node)))._replace(rows=True)
 
         def run(axes: Axes | None) -> tuple[dict[str, Node], list[Node], Node, list[Node], dict[str, Node]]:
             """The formula and its backward, on leaves with these axes, or else each with its argument's."""
-            leaves = {
-                name: leaf(Opcode.ARGUMENT, name, UNIFORM if node.is_uniform else axes or node.axes)
-                for name, node in nodes.items()
-            }
+            leaves = {name: leaf(Opcode.ARGUMENT, name, axes or node.axes) for name, node in nodes.items()}
             self.values, builder.streams = {**given, **leaves}, streams
             results, ignored = self.run(op.formula, op.outputs), self.ignored(op)
             lengths = [r.length if builder.along_rows else meet(r.length, widest.length) for r in results]
@@ -288,6 +287,8 @@ class Scope(Expressions):
             word = keyword.arg or ""
             if word in ("axis", "keepdims", "reduction"):
                 self.problem(keyword.value, f"an inlined op takes no {word}: it runs along the caller's rows")
+            elif word == "seed" and word not in names:
+                self.problem(keyword.value, "an inlined op takes no seed: it draws with the caller's")
             elif word not in names:
                 self.problem(keyword.value, f'{op.name} has no argument "{word}"{suggestion(word, names)}')
             elif word in trees:

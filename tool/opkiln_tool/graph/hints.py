@@ -24,6 +24,9 @@ _OTHER_NAMES = {
     "remainder": "mod",
     "gammaln": "lgamma",
     "psi": "digamma",
+    "chunk": "split",
+    **dict.fromkeys(["cat", "concatenate", "hstack"], "concat"),
+    **dict.fromkeys(["random", "uniform", "rand_like"], "rand"),
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _SPELLED_OUT = {
@@ -56,7 +59,7 @@ _ELSEWHERE = re.compile(
     | (l1|smooth_l1|nll|poisson_nll|gaussian_nll|ctc|\w*margin\w*|\w+_embedding)_loss | binary_cross_entropy
     | frac | lerp | addc(div|mul) | clamp_(min|max) | rsub | masked_fill | scatter\w* | index_select | one_hot
     | (add)?([bs]?mm|mv) | addr | conv\w+ | embedding | \w+_pool[123]d | randn?(_like)?
-    | bernoulli | cat | eq | ne | [lg][te]
+    | bernoulli | eq | ne | [lg][te]
     """,
     re.VERBOSE,
 )

@@ -85,7 +85,7 @@ def syntax_faults(tree: ast.expr, text: str) -> Iterator[tuple[int, str]]:
         ):
             children = [whole]
         case ast.Subscript():
-            fault = 'a subscript is one slice along the row, such as "x[:n]"; for a class index use "pick"'
+            fault = 'a subscript is one slice along the row, as in "x[:n]" or "x[-1:]"; an index needs "pick"'
         case ast.Attribute(attr=name):
             fault = f'a formula has no attributes; did you mean "{name}" alone?'
         case ast.Tuple():
