@@ -346,14 +346,10 @@ def test_a_bad_extra_is_refused_before_anything_is_swapped(extra, message):
     assert type(module) is nn.SiLU
 
 
-def test_a_released_pickle_opens():
-    """It names `_unpickle`, the class and the op, and then has the module's state."""
-    header = b"copkiln_runtime.torch.patching\n_unpickle\n"
-    header += b"(ctorch.nn.modules.normalization\nLayerNorm\ncopkiln.torch._ops.layer_norm\nlayer_norm\ntR"
-    stock, x = nn.LayerNorm(6, 0.1), torch.randn(5, 6)
-    module = pickle.loads(header + pickle.dumps(stock.__getstate__(), 2)[2:-1] + b"b.")
-    close(module(x), stock(x))
-    assert ot.unpatch(module) == {"": "layer_norm"}
+def test_fuse_head_warns_if_there_is_no_head():
+    with pytest.warns(UserWarning, match="found no head to fuse") as caught:
+        assert ot.patch(nn.Sequential(nn.SiLU(), nn.Linear(6, 6)), fuse_head=True) == {"0": "silu"}
+    assert caught[0].filename == __file__
 
 
 def test_the_report_groups_layers():

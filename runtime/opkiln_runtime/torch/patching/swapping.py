@@ -7,6 +7,7 @@ A module is not replaced: its class becomes a subclass of the same name. So its 
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,10 @@ _RECOGNISERS: list[Callable[[Module, Ops], Form | None]] = [
     gated.recognise,
     rotary.recognise,
 ]
+_NO_HEAD = (
+    "patch: fuse_head=True found no head to fuse. It needs a transformers model with a next-token loss, and "
+    "patch_report says why one was left. In another model, call linear_cross_entropy yourself."
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ def patch(
             with contextlib.suppress(Unrecognised):
                 for head in loss.heads_of(module):
                     _swap(head, loss.head_form(ops["linear_cross_entropy"]))
+    if fuse_head and not any(isinstance(form_of(module), loss.Head) for module in before):
+        warnings.warn(_NO_HEAD, stacklevel=3)
     forms = {name: form_of(m) for name, m in named_modules("patch", model) if form_of(m) != before[m]}
     return {name: op_name(form) for name, form in forms.items() if form}
 
