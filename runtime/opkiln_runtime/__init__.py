@@ -34,7 +34,7 @@ from .spec.description import (
     limit,
 )
 from .spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, RowAxes, Tree, Wanted
-from .spec.kernel import Kernel
+from .spec.kernel import Higher, Kernel
 from .spec.parts import COVERS, POSITION, Measures, Parts, Pass, Rows, Size
 from .spec.seeds import fresh_seed, manual_seed, seed_operands
 from .spec.sources import require_generator
@@ -65,6 +65,7 @@ __all__ = [
     "Dynamic",
     "Entry",
     "GradientTape",
+    "Higher",
     "Input",
     "Kernel",
     "Kernels",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .emit import bindings, kernels, package, torch_bindings
 from .emit.text import header
 from .graph.analysis import Analysis, analyse
+from .graph.higher import higher_kernels
 from .graph.updates import UpdateAnalysis, analyse_update
 from .schema import load
 from .schema.digest import digest
@@ -70,7 +71,10 @@ def emit(analysed: Analysed) -> Package:
         lines = header(schema, f"#/ops/{name}", version)
         files |= torch_bindings.emit_op(op, lines, version)
         programs = [program for variant in op.variants for program in variant.programs.values()]
-        files |= bindings.emit_op(op, lines, builtin) | kernels.emit(name, lines, op.op.formula, programs)
+        higher = [[*higher_kernels(op, variant)] for variant in op.variants]
+        programs += [kernel.program for of_variant in higher for kernel in of_variant]
+        files |= bindings.emit_op(op, higher, lines, builtin)
+        files |= kernels.emit(name, lines, op.op.formula, programs)
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
         files |= torch_bindings.emit_optimizer(rule, lines)

@@ -34,4 +34,20 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = rsqrt(x_ + num(1.0));
+    const F t2 = rsqrt(x_ - num(1.0));
+    const F t3 = fma(num(-0.5) * t1 * t1 * t1, t2, num(-0.5) * t2 * t2 * t2 * t1);
+    at.store<3>(t3 * grad_ * c2_x_);
+    at.store<4>(t2 * t1 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

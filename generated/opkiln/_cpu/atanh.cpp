@@ -35,4 +35,22 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = abs(x_) < num(0.5);
+    const F t2 = num(1.0) - x_;
+    const F t3 = num(1.0) + x_;
+    const F t4 = where(t1, fma(-x_, x_, num(1.0)), t2 * t3);
+    const F t5 = where(t1, -(x_ + x_), t2 - t3) * div(grad_, t4);
+    at.store<3>(-(div(t5, t4) * c2_x_));
+    at.store<4>(div(c2_x_, t4));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -33,4 +33,22 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const F alpha_ = row.param<0>();
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = x_ > num(0.0);
+    const F t2 = exp(div(x_, alpha_));
+    const F t3 = at.look_up<0>(div(t2, alpha_));
+    const F t4 = at.look_up<1>(where(t1, num(1.0), t2));
+    at.store<3>(where(t1, num(0.0), t3 * grad_ * c2_x_));
+    at.store<4>(t4 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -32,4 +32,29 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 y, 2 grad, 3 c2_x, 4 c2_y, 5 dx, 6 dy, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<3>();
+  const B t3 = t2 | t1;
+  row.map([&](At& at) {
+    const F y_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_y_ = at.load<4>();
+    const F c2_x_ = at.load<3>();
+    const F x_ = at.load<0>();
+    const F t4 = -(div(div(num(1.0), y_), y_) * grad_ * c2_y_);
+    const F t5 = where(t2, -(div(div(grad_, y_), y_) * c2_x_), num(0.0));
+    const F t6 = div(div(x_, y_), y_);
+    const F t7 = div(t6, y_);
+    const F t8 = where(t1, -((-t7 - t7) * grad_ * c2_y_), num(0.0));
+    const F t9 = where(t2, div(c2_x_, y_), num(0.0)) + where(t1, -(t6 * c2_y_), num(0.0));
+    at.store<5>(where(t1, t4, num(0.0)));
+    at.store<6>(where(t3, t5 + t8, num(0.0)));
+    at.store<7>(where(t3, t9, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -31,4 +31,21 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = x_ - num(1.0);
+    const F t2 = num(1.3862943611198906) * exp2(t1 - num(1.0));
+    const F t3 = at.look_up<0>(t2 * num(1.3862943611198906));
+    const F t4 = at.look_up<1>(num(1.3862943611198906) * exp2(t1));
+    at.store<3>(t3 * grad_ * c2_x_);
+    at.store<4>(t4 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -75,4 +75,57 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2_none
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = abs(x_);
+    const F t2 = normal_density(t1);
+    const F t3 = where(t2 == num(0.0), num(0.0), x_);
+    const F t4 = t3 * t2;
+    const F t5 = fma(-t4, where(t4 == num(0.0), num(0.0), x_), t2);
+    const F t6 = at.look_up<0>(t2 + t5);
+    const F t7 = normal_tail(t1);
+    const F t8 = at.look_up<1>(fma(t2, t3, where(x_ < num(0.0), t7, num(1.0) - t7)));
+    at.store<3>(t6 * grad_ * c2_x_);
+    at.store<4>(t8 * c2_x_);
+  });
+}
+#endif
+
+#ifdef OK_ENTRY_backward2_tanh
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = (x_ + x_) * num(0.07135481627260025);
+    const F t2 = fma(num(0.07135481627260025), x_ * x_, num(1.5957691216057308));
+    const F t3 = fma(t1, x_, t2);
+    const F u_ = x_ * t2;
+    const F t4 = exp_negative(-abs(u_));
+    const F t5 = div_normal(num(1.0), num(1.0) + t4);
+    const F t6 = t4 * t5;
+    const F t7 = t6 * t5;
+    const F t8 = zero_where_zero(t3, t7) * t7;
+    const F t9 = num(0.5) * u_;
+    const F t10 = expm1_negative(-abs(num(2.0) * t9));
+    const F t11 = copysign(div_normal(t10, num(2.0) + t10), t9);
+    const F t12 = t7 * t11;
+    const F t13 = zero_where_zero(t3, t12) * t12;
+    const F t14 = zero_where_zero(t1 + fma(num(0.1427096325452005), x_, t1), t7);
+    const F t15 = fma(-t13, zero_where_zero(t3, t13), t14 * t7);
+    const F t16 = fma(t15, where(t15 == num(0.0), num(0.0), x_), t8);
+    const F t17 = at.look_up<0>(t8 + t16);
+    const F t18 = at.look_up<1>(fma(t8, where(t8 == num(0.0), num(0.0), x_), where(u_ < num(0.0), t6, t5)));
+    at.store<3>(t17 * grad_ * c2_x_);
+    at.store<4>(t18 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

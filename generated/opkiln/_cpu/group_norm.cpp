@@ -144,4 +144,111 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 weight, 2 bias, 3 grad, 4 c2_x, 5 c2_weight, 6 c2_bias, 7 dx, 8 dweight, 9 dbias, 10 dgrad.
+OK_KERNEL run(Row& row) {
+  const F width_ = row.width();
+  const B t1 = row.given<4>();
+  const B t2 = row.given<5>();
+  const F eps_ = row.param<1>();
+  const B t3 = row.given<6>();
+  const B t4 = t1 | t2;
+  const F t5 = where(width_ == num(1.0), num(INF), eps_);
+  const F t6 = div(num(1.0), width_);
+  const B t7 = t4 | t3;
+  const auto pass1 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<4>();
+    const F grad_ = at.load<3>();
+    const F c2_weight_ = at.load<5>();
+    const F weight_ = at.load<1>();
+    const F t8 = weight_ * grad_;
+    return terms(x_, c2_x_, grad_ * c2_weight_, t8, t8 * c2_x_);
+  });
+  const F t9 = pass1[0];
+  const F t10 = pass1[1];
+  const F t11 = pass1[2];
+  const F t12 = pass1[3];
+  const F t13 = pass1[4];
+  const F t14 = div(t9, width_);
+  const auto pass2 = row.reduce<Sum, Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<4>();
+    const F d_ = x_ - t14;
+    return terms(d_, d_ * d_, (d_ + d_) * c2_x_);
+  });
+  const F t15 = pass2[0];
+  const F t16 = pass2[1];
+  const F t17 = pass2[2];
+  const F residue_ = div(t15, width_);
+  const F variance_ = fma(-residue_, residue_, div(t16, width_));
+  const B t18 = variance_ < num(0.0);
+  const B t19 = !t18;
+  const B t20 = t19 & t1;
+  const B t21 = t19 & (t4 | t20);
+  const B t22 = (t2 | t20) | t21;
+  const B t23 = ((t20 | t2) | t22) | t21;
+  const F scale_ = rsqrt(where(t18, num(0.0), variance_) + t5);
+  const F t24 = residue_ + residue_;
+  const F t25 = num(-0.5) * scale_;
+  const F t26 = t25 * scale_;
+  const F t27 = t26 * scale_;
+  const F t28 = t24 * t27;
+  const F t29 = t6 * t27;
+  const F t30 = fma(-(t28 * t6), t10, t29 * t17);
+  const F t31 = where(t2, -(scale_ * t11), num(0.0));
+  const F t32 = -t30;
+  const F t33 = num(2.0) * t27;
+  const F t34 = fma(t25 + t25, scale_, t26);
+  const F t35 = t34 * t24;
+  const F t36 = t34 * t6;
+  const F t37 = scale_ * t6 * t10;
+  const B t38 = t7 | t20;
+  const auto pass3 = row.reduce<Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F weight_ = at.load<1>();
+    const F grad_ = at.load<3>();
+    const F c2_weight_ = at.load<5>();
+    const F d_ = x_ - t14;
+    const F t39 = d_ - residue_;
+    return terms(zero_where_zero(t39, weight_) * weight_ * grad_, t39 * grad_ * c2_weight_);
+  });
+  const F t40 = pass3[0];
+  const F t41 = pass3[1];
+  const F t42 = num(2.0) * (t29 * t40);
+  const F t43 = where(t20, fma(t32, t12, -(t33 * t40 * t6 * t10)), num(0.0));
+  const F t44 = (where(t18, num(0.0), -(t35 * t40)) - t12) * t6;
+  const F t45 = where(t1, fma(t44, t10, t13), num(0.0)) + where(t2, t41, num(0.0));
+  const F t46 = t45 + where(t20, t36 * t40 * t17, num(0.0));
+  const F t47 = where(t21, -(zero_where_zero(t28, t46) * t46), num(0.0));
+  const F t48 = where(t22, t6 * (t31 + t43 + t47), num(0.0));
+  const F t49 = t29 * t46;
+  row.map([&](At& at) {
+    const F weight_ = at.load<1>();
+    const F grad_ = at.load<3>();
+    const F c2_x_ = at.load<4>();
+    const F c2_weight_ = at.load<5>();
+    const F x_ = at.load<0>();
+    const F c2_bias_ = at.load<6>();
+    const F t8 = weight_ * grad_;
+    const F t50 = fma(t8, zero_where_zero(t30, t8), t42 * c2_x_);
+    const F t51 = scale_ * grad_;
+    const F t52 = where(t20, t50, num(0.0)) + where(t2, t51 * c2_weight_, num(0.0));
+    const F d_ = x_ - t14;
+    const F t53 = where(t21, zero_where_zero(d_ + d_, t49) * t49, num(0.0));
+    const F t39 = d_ - residue_;
+    const F t54 = fma(-grad_, t37, t51 * c2_x_) + where(t20, t39 * grad_ * t30, num(0.0));
+    const F t55 = where(t1, fma(-weight_, t37, scale_ * weight_ * c2_x_), num(0.0));
+    const F t56 = where(t2, t39 * scale_ * c2_weight_, num(0.0));
+    const F t57 = zero_where_zero(t39, weight_) * weight_;
+    const F t58 = where(t20, t57 * zero_where_zero(t30, t57), num(0.0));
+    const F t59 = t55 + t56 + where(t3, c2_bias_, num(0.0)) + t58;
+    at.store<7>(where(t23, t52 + t48 + t53, num(0.0)));
+    at.store<8>(where(t1, t54, num(0.0)));
+    at.store<9>(num(0.0));
+    at.store<10>(where(t38, t59, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -32,4 +32,18 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = !(x_ <= num(-3.0)) & !(x_ >= num(3.0));
+    const F t2 = num(0.16666666666666666) * c2_x_;
+    at.store<3>(num(0.0));
+    at.store<4>(where(t1, t2, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -45,4 +45,41 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 target, 2 grad, 3 count, 4 c2_x, 5 c2_target, 6 dx, 7 dtarget, 8 dgrad.
+OK_KERNEL run(Row& row) {
+  const F delta_ = row.param<0>();
+  const B t1 = row.given<4>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<3>();
+  const B t4 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F target_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F count_ = at.load<3>();
+    const F c2_x_ = at.load<4>();
+    const F c2_target_ = at.load<5>();
+    const F error_ = x_ - target_;
+    const B t5 = abs(error_) <= delta_;
+    const B t6 = t5 & t1;
+    const B t7 = t5 & t2;
+    const B t8 = t6 | t7;
+    const F t9 = where(t3, div(grad_, count_), grad_);
+    const F t10 = t9 * c2_x_;
+    const F t11 = t9 * c2_target_;
+    const F t12 = where(t6, t10, num(0.0)) + where(t7, -t11, num(0.0));
+    const F t13 = where(t6, -t10, num(0.0)) + where(t7, t11, num(0.0));
+    const F t14 = where(t3, div(num(1.0), count_), num(1.0));
+    const F t15 = num(2.0) * error_ * num(0.5);
+    const F t16 = sign(error_) * delta_;
+    const F t17 = where(t1, t14 * where(t5, t15, t16) * c2_x_, num(0.0));
+    const F t18 = where(t2, t14 * where(t5, -t15, -t16) * c2_target_, num(0.0));
+    at.store<6>(where(t8, t12, num(0.0)));
+    at.store<7>(where(t8, t13, num(0.0)));
+    at.store<8>(where(t4, t17 + t18, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

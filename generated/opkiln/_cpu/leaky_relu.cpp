@@ -33,4 +33,18 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const F negative_slope_ = row.param<0>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = where(x_ >= num(0.0), num(1.0), negative_slope_);
+    at.store<3>(num(0.0));
+    at.store<4>(t1 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

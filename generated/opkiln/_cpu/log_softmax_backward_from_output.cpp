@@ -71,4 +71,43 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 y, 1 grad, 2 upstream, 3 c2_y, 4 c2_grad, 5 dy, 6 dgrad, 7 dupstream.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  const auto pass1 = row.reduce<Sum, Sum, Sum>([&](At& at) {
+    const F grad_ = at.load<1>();
+    const F c2_grad_ = at.load<4>();
+    const F y_ = at.load<0>();
+    const F upstream_ = at.load<2>();
+    const F c2_y_ = at.load<3>();
+    const F t4 = exp(y_);
+    const F t5 = t4 * upstream_;
+    at.keep<0>(t4);
+    at.keep<1>(t5);
+    return terms(grad_, c2_grad_, t5 * c2_y_);
+  });
+  const F t6 = pass1[0];
+  const F t7 = pass1[1];
+  const F t8 = pass1[2];
+  const F t9 = where(t1, -t8, num(0.0));
+  row.map([&](At& at) {
+    const F y_ = at.load<0>();
+    const F upstream_ = at.load<2>();
+    const F c2_y_ = at.load<3>();
+    const F c2_grad_ = at.load<4>();
+    const F t4 = at.recall<0>(exp(y_));
+    const F t10 = t4 * zero_where_zero(t6, t4);
+    const F t11 = (any(t1) ? -(t10 * upstream_ * c2_y_) : num(0.0));
+    const F t5 = at.recall<1>(t4 * upstream_);
+    const F t12 = (any(t2) ? fma(-t4, t7, c2_grad_) : num(0.0));
+    at.store<5>((any(t3) ? t11 + (any(t2) ? -(t5 * t7) : num(0.0)) : num(0.0)));
+    at.store<6>(t9);
+    at.store<7>((any(t3) ? (any(t1) ? -(t10 * c2_y_) : num(0.0)) + t12 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -57,4 +57,51 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 y, 2 grad, 3 c2_x, 4 c2_y, 5 dx, 6 dy, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F y_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_x_ = at.load<3>();
+    const F c2_y_ = at.load<4>();
+    const B t4 = (x_ == y_) & (abs(x_) == num(INF));
+    const B t5 = x_ > y_;
+    const F low_ = where(t5, y_, x_);
+    const F high_ = where(t5, x_, y_);
+    const F t6 = low_ - high_;
+    const B t7 = t6 > num(40.0);
+    const B t8 = !t4 & !t7;
+    const B t9 = t8 & t1;
+    const B t10 = t8 & t2;
+    const B t11 = t9 | t10;
+    const F t12 = where(t5, num(0.0), num(1.0));
+    const F t13 = t12 + where(t5, num(-1.0), num(0.0));
+    const F t14 = exp_negative(-abs(t6));
+    const F t15 = div_normal(num(1.0), num(1.0) + t14);
+    const F t16 = t14 * t15;
+    const F t17 = t16 * t15;
+    const F t18 = t13 * t17;
+    const F t19 = where(t9, t18 * t13 * grad_ * c2_x_, num(0.0));
+    const F t20 = where(t5, num(1.0), num(0.0));
+    const F t21 = t20 + where(t5, num(0.0), num(-1.0));
+    const F t22 = where(t10, t18 * t21 * grad_ * c2_y_, num(0.0));
+    const F t23 = t21 * t17;
+    const F t24 = where(t9, t23 * t13 * grad_ * c2_x_, num(0.0));
+    const F t25 = where(t10, t23 * t21 * grad_ * c2_y_, num(0.0));
+    const F t26 = where(t6 < num(0.0), t16, t15);
+    const F t27 = where(t4, num(0.5), t20 + where(t7, t13, t13 * t26));
+    const F t28 = where(t4, num(0.5), t12 + where(t7, t21, t21 * t26));
+    const F t29 = (any(t1) ? t27 * c2_x_ : num(0.0)) + (any(t2) ? t28 * c2_y_ : num(0.0));
+    at.store<5>(where(t11, t19 + t22, num(0.0)));
+    at.store<6>(where(t11, t24 + t25, num(0.0)));
+    at.store<7>((any(t3) ? t29 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

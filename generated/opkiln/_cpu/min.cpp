@@ -61,4 +61,30 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const auto pass1 = row.reduce<Min>([&](At& at) {
+    const F x_ = at.load<0>();
+    return terms(x_);
+  });
+  const F t1 = pass1[0];
+  const auto pass2 = row.reduce<Max, Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const B t2 = x_ == t1;
+    const F t3 = where(t2, num(1.0), num(0.0));
+    return terms(t3, where(t2, c2_x_, num(0.0)), t3);
+  });
+  const F t4 = pass2[0];
+  const F t5 = pass2[1];
+  const F t6 = pass2[2];
+  const F t7 = where(t4 > num(0.0), div(t5, t6), num(0.0));
+  row.map([&](At& at) {
+    at.store<3>(num(0.0));
+  });
+  row.store<4>(t7);
+}
+#endif
+
 }  // namespace ok

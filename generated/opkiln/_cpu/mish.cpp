@@ -46,4 +46,34 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = x_ > num(21.0);
+    const B t2 = x_ < num(0.0);
+    const F e_ = exp(x_);
+    const F n_ = e_ * (e_ + num(2.0));
+    const F t3 = e_ * e_;
+    const F t4 = n_ + t3;
+    const F r_ = div(num(1.0), n_ + num(2.0));
+    const F t5 = t4 * r_;
+    const F t6 = t5 * r_;
+    const F t7 = -t6;
+    const F t8 = where(t2, fma(t7, n_, t5), t6 * num(2.0));
+    const F t9 = fma(t7, t4, (t4 + (t3 + t3)) * r_);
+    const F t10 = fma(t7, t5, t9 * r_);
+    const F t11 = where(t2, t9 - fma(t4, t6, t10 * n_), t10 * num(2.0));
+    const F t12 = at.look_up<0>(t8 + fma(t11, zero_where_zero(x_, t11), t8));
+    const F t13 = where(t2, n_ * r_, fma(num(-2.0), r_, num(1.0)));
+    const F t14 = at.look_up<1>(where(t1, num(1.0), fma(t8, zero_where_zero(x_, t8), t13)));
+    at.store<3>(where(t1, num(0.0), t12 * grad_ * c2_x_));
+    at.store<4>(t14 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -36,4 +36,32 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 target, 2 grad, 3 count, 4 c2_x, 5 c2_target, 6 dx, 7 dtarget, 8 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<3>();
+  const B t4 = t1 | t2;
+  row.map([&](At& at) {
+    const F grad_ = at.load<2>();
+    const F count_ = at.load<3>();
+    const F c2_x_ = at.load<4>();
+    const F c2_target_ = at.load<5>();
+    const F x_ = at.load<0>();
+    const F target_ = at.load<1>();
+    const F t5 = where(t3, div(grad_, count_), grad_);
+    const F t6 = num(2.0) * t5;
+    const F t7 = where(t1, t6 * c2_x_, num(0.0)) + where(t2, -(t6 * c2_target_), num(0.0));
+    const F t8 = num(-2.0) * t5;
+    const F t9 = where(t1, t8 * c2_x_, num(0.0)) + where(t2, -(t8 * c2_target_), num(0.0));
+    const F t10 = where(t3, div(num(1.0), count_), num(1.0)) * (num(2.0) * (x_ - target_));
+    const F t11 = where(t1, t10 * c2_x_, num(0.0)) + where(t2, -(t10 * c2_target_), num(0.0));
+    at.store<6>(where(t4, t7, num(0.0)));
+    at.store<7>(where(t4, t9, num(0.0)));
+    at.store<8>(where(t4, t11, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

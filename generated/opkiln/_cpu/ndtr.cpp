@@ -32,4 +32,19 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = at.look_up<1>(normal_density(abs(x_)));
+    const F t2 = at.look_up<0>(where(t1 == num(0.0), num(0.0), x_) * t1);
+    at.store<3>(-(t2 * grad_ * c2_x_));
+    at.store<4>(t1 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

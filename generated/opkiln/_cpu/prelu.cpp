@@ -33,4 +33,26 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 weight, 2 grad, 3 c2_x, 4 c2_weight, 5 dx, 6 dweight, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<3>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<2>();
+    const F c2_weight_ = at.load<4>();
+    const F c2_x_ = at.load<3>();
+    const F weight_ = at.load<1>();
+    const B t3 = x_ >= num(0.0);
+    const B t4 = !t3;
+    const B t5 = t4 & t1;
+    const F t6 = where(t2, where(t3, num(1.0), weight_) * c2_x_, num(0.0));
+    at.store<5>(where(t5, grad_ * c2_weight_, num(0.0)));
+    at.store<6>(where(t4 & t2, grad_ * c2_x_, num(0.0)));
+    at.store<7>(where(t2 | t5, t6 + where(t5, x_ * c2_weight_, num(0.0)), num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

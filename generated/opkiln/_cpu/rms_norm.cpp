@@ -79,4 +79,54 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 weight, 2 grad, 3 c2_x, 4 c2_weight, 5 dx, 6 dweight, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const F width_ = row.width();
+  const F eps_ = row.param<0>();
+  const B t3 = t1 | t2;
+  const F t4 = div(num(1.0), width_);
+  const auto pass1 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F weight_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_x_ = at.load<3>();
+    const F c2_weight_ = at.load<4>();
+    return terms(x_ * x_, x_ * weight_ * grad_, (x_ + x_) * c2_x_, weight_ * grad_ * c2_x_, x_ * grad_ * c2_weight_);
+  });
+  const F t5 = pass1[0];
+  const F t6 = pass1[1];
+  const F t7 = pass1[2];
+  const F t8 = pass1[3];
+  const F t9 = pass1[4];
+  const F scale_ = rsqrt(div(t5, width_) + eps_);
+  const F t10 = num(-0.5) * scale_;
+  const F t11 = t10 * scale_;
+  const F t12 = t4 * (t11 * scale_);
+  const F t13 = fma(fma(t10 + t10, scale_, t11) * t4 * t6, t7, t8);
+  const F t14 = where(t1, t13, num(0.0)) + where(t2, t9, num(0.0));
+  const F t15 = t12 * t14;
+  const F t16 = t12 * t7;
+  const F t17 = num(2.0) * (t12 * t6);
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F weight_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_x_ = at.load<3>();
+    const F c2_weight_ = at.load<4>();
+    const F t18 = where(t1, fma(weight_ * grad_, t16, t17 * c2_x_), num(0.0));
+    const F t19 = scale_ * grad_;
+    const F t20 = zero_where_zero(x_ + x_, t15);
+    const F t21 = t18 + where(t2, t19 * c2_weight_, num(0.0));
+    const F t22 = fma(x_ * weight_, t16, scale_ * weight_ * c2_x_);
+    const F t23 = where(t2, x_ * scale_ * c2_weight_, num(0.0));
+    at.store<5>(where(t3, fma(t20, t15, t21), num(0.0)));
+    at.store<6>(where(t1, fma(x_ * grad_, t16, t19 * c2_x_), num(0.0)));
+    at.store<7>(where(t3, where(t1, t22, num(0.0)) + t23, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

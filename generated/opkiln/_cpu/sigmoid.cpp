@@ -35,4 +35,23 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = exp_negative(-abs(x_));
+    const F t2 = div_normal(num(1.0), num(1.0) + t1);
+    const F t3 = at.look_up<1>(t1 * t2 * t2);
+    const F t4 = num(0.5) * x_;
+    const F t5 = expm1_negative(-abs(num(2.0) * t4));
+    const F t6 = at.look_up<0>(t3 * copysign(div_normal(t5, num(2.0) + t5), t4));
+    at.store<3>(-(t6 * grad_ * c2_x_));
+    at.store<4>(t3 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

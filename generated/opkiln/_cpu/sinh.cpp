@@ -39,4 +39,24 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = abs(x_);
+    const B t2 = t1 > num(80.0);
+    const F t3 = expm1(where(t2, num(0.5) * t1, t1));
+    const F t4 = t3 + num(1.0);
+    const F t5 = num(0.5) * t4 * t4;
+    const F t6 = at.look_up<0>(copysign(where(t2, t5, num(0.5) * (t3 + div(t3, t4))), x_));
+    const F t7 = at.look_up<1>(where(t2, t5, num(0.5) * (t4 + div(num(1.0), t4))));
+    at.store<3>(t6 * grad_ * c2_x_);
+    at.store<4>(t7 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

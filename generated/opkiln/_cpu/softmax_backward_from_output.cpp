@@ -67,4 +67,40 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 y, 1 grad, 2 upstream, 3 c2_y, 4 c2_grad, 5 dy, 6 dgrad, 7 dupstream.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  const auto pass1 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
+    const F grad_ = at.load<1>();
+    const F c2_y_ = at.load<3>();
+    const F y_ = at.load<0>();
+    const F c2_grad_ = at.load<4>();
+    const F upstream_ = at.load<2>();
+    return terms(grad_ * c2_y_, y_ * c2_grad_, y_ * upstream_, upstream_ * c2_y_, grad_ * y_);
+  });
+  const F t4 = pass1[0];
+  const F t5 = pass1[1];
+  const F t6 = pass1[2];
+  const F t7 = pass1[3];
+  const F t8 = pass1[4];
+  const F t9 = where(t1, -t4, num(0.0)) + where(t2, -t5, num(0.0));
+  row.map([&](At& at) {
+    const F upstream_ = at.load<2>();
+    const F c2_grad_ = at.load<4>();
+    const F grad_ = at.load<1>();
+    const F y_ = at.load<0>();
+    const F c2_y_ = at.load<3>();
+    const F t10 = upstream_ - t6;
+    const F t11 = fma(upstream_, t9, where(t2, t10 * c2_grad_, num(0.0)));
+    const F t12 = where(t1, (grad_ - t8) * c2_y_, num(0.0)) + where(t2, y_ * c2_grad_, num(0.0));
+    at.store<5>(where(t3, t11 + where(t1, -(grad_ * t7), num(0.0)), num(0.0)));
+    at.store<6>(where(t1, fma(-y_, t7, t10 * c2_y_), num(0.0)));
+    at.store<7>(where(t3, fma(zero_where_zero(y_, t9), t9, t12), num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -37,4 +37,27 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = abs(x_);
+    const B t2 = t1 < num(1.0);
+    const F t3 = sign(x_);
+    const F r_ = div(num(1.0), num(1.0) + t1);
+    const F t4 = t3 * r_;
+    const F t5 = t4 * r_;
+    const F t6 = -t5;
+    const F t7 = t5 * t3;
+    const F t8 = fma(t6, t4, -(t7 * r_));
+    const F t9 = where(t2, t6 - fma(t8, x_, t5), t8 * t3) * grad_;
+    at.store<3>(t9 * c2_x_);
+    at.store<4>(where(t2, fma(t6, x_, r_), t7) * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -43,4 +43,39 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 gate, 1 up, 2 grad, 3 c2_gate, 4 c2_up, 5 dgate, 6 dup, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F gate_ = at.load<0>();
+    const F up_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_gate_ = at.load<3>();
+    const F c2_up_ = at.load<4>();
+    const F t4 = exp_negative(-abs(gate_));
+    const F t5 = div_normal(num(1.0), num(1.0) + t4);
+    const F t6 = t4 * t5;
+    const F t7 = t6 * t5;
+    const F t8 = num(0.5) * gate_;
+    const F t9 = expm1_negative(-abs(num(2.0) * t8));
+    const F t10 = t7 * copysign(div_normal(t9, num(2.0) + t9), t8);
+    const F t11 = fma(-t10, where(t10 == num(0.0), num(0.0), gate_), t7);
+    const F t12 = t7 + t11;
+    const F t13 = t12 * zero_where_zero(up_, t12) * grad_ * c2_gate_;
+    const F t14 = where(gate_ < num(0.0), t6, t5);
+    const F t15 = fma(t7, where(t7 == num(0.0), num(0.0), gate_), t14);
+    const F t16 = t15 * grad_;
+    const F t17 = (any(t1) ? t13 : num(0.0)) + (any(t2) ? t16 * c2_up_ : num(0.0));
+    const F t18 = (any(t1) ? t15 * zero_where_zero(up_, t15) * c2_gate_ : num(0.0));
+    const F t19 = where(t14 == num(0.0), num(0.0), gate_) * t14;
+    at.store<5>((any(t3) ? t17 : num(0.0)));
+    at.store<6>((any(t1) ? t16 * c2_gate_ : num(0.0)));
+    at.store<7>((any(t3) ? t18 + (any(t2) ? t19 * c2_up_ : num(0.0)) : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -33,4 +33,25 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = sin(x_);
+    const F t2 = cos(x_);
+    const F t3 = div(t2, t2);
+    const F t4 = div(t1, t2);
+    const F t5 = div(t1 * t4, t2);
+    const F t6 = at.look_up<1>(t3 + t5);
+    const F t7 = div(fma(t6, t1, t2 * t4), t2) + div(t1 * t5, t2);
+    const F t8 = at.look_up<0>(div(t1 * t3, t2) - t4 + t7);
+    at.store<3>(t8 * grad_ * c2_x_);
+    at.store<4>(t6 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -109,4 +109,85 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 residual, 2 weight, 3 grad_y, 4 grad_total, 5 c2_x, 6 c2_residual, 7 c2_weight, 8 dx, 9 dresidual, 10 dweight, 11 dgrad_y, 12 dgrad_total.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<6>();
+  const B t4 = row.given<7>();
+  const F width_ = row.width();
+  const F eps_ = row.param<0>();
+  const B t5 = row.given<4>();
+  const B t6 = t1 & t2;
+  const B t7 = t1 & t3;
+  const B t8 = t6 | t7;
+  const B t9 = t1 & t4;
+  const B t10 = t8 | t9;
+  const F t11 = div(num(1.0), width_);
+  const B t12 = t5 & t2;
+  const B t13 = t5 & t3;
+  const B t14 = t12 | t13;
+  const auto pass1 = row.reduce<Sum, Sum, Sum, Sum, Sum, Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F residual_ = at.load<1>();
+    const F weight_ = at.load<2>();
+    const F grad_y_ = at.load<3>();
+    const F c2_x_ = at.load<5>();
+    const F c2_residual_ = at.load<6>();
+    const F c2_weight_ = at.load<7>();
+    const F total_ = x_ + residual_;
+    const F t15 = weight_ * grad_y_;
+    const F t16 = total_ + total_;
+    return terms(total_ * total_, t15 * c2_x_, t15 * c2_residual_, total_ * grad_y_ * c2_weight_, total_ * weight_ * grad_y_, t16 * c2_x_, t16 * c2_residual_);
+  });
+  const F t17 = pass1[0];
+  const F t18 = pass1[1];
+  const F t19 = pass1[2];
+  const F t20 = pass1[3];
+  const F t21 = pass1[4];
+  const F t22 = pass1[5];
+  const F t23 = pass1[6];
+  const F scale_ = rsqrt(div(t17, width_) + eps_);
+  const F t24 = num(-0.5) * scale_;
+  const F t25 = t24 * scale_;
+  const F t26 = t11 * (t25 * scale_);
+  const F t27 = where(t6, t18, num(0.0)) + where(t7, t19, num(0.0));
+  const F t28 = where(t6, t22, num(0.0)) + where(t7, t23, num(0.0));
+  const F t29 = zero_where_zero(fma(t24 + t24, scale_, t25) * t11 * t21, t28);
+  const F t30 = t27 + where(t9, t20, num(0.0)) + where(t8, t29 * t28, num(0.0));
+  const F t31 = t26 * t30;
+  const F t32 = num(2.0) * (t26 * t21);
+  const F t33 = t26 * t28;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F residual_ = at.load<1>();
+    const F c2_x_ = at.load<5>();
+    const F c2_residual_ = at.load<6>();
+    const F grad_y_ = at.load<3>();
+    const F c2_weight_ = at.load<7>();
+    const F weight_ = at.load<2>();
+    const F total_ = x_ + residual_;
+    const F t34 = where(t6, t32 * c2_x_, num(0.0)) + where(t7, t32 * c2_residual_, num(0.0));
+    const F t35 = scale_ * grad_y_;
+    const F t36 = zero_where_zero(weight_ * grad_y_, t33) * t33;
+    const F t37 = t34 + where(t9, t35 * c2_weight_, num(0.0)) + where(t8, t36, num(0.0));
+    const F t38 = fma(zero_where_zero(total_ + total_, t31), t31, t37);
+    const F t39 = where(t10, t38, num(0.0));
+    const F t40 = where(t6, t35 * c2_x_, num(0.0)) + where(t7, t35 * c2_residual_, num(0.0));
+    const F t41 = fma(zero_where_zero(total_ * grad_y_, t33), t33, t40);
+    const F t42 = scale_ * weight_;
+    const F t43 = where(t6, t42 * c2_x_, num(0.0)) + where(t7, t42 * c2_residual_, num(0.0));
+    const F t44 = where(t9, total_ * scale_ * c2_weight_, num(0.0));
+    const F t45 = where(t8, zero_where_zero(total_ * weight_, t33) * t33, num(0.0));
+    const F t46 = where(t12, c2_x_, num(0.0)) + where(t13, c2_residual_, num(0.0));
+    at.store<8>(t39);
+    at.store<9>(t39);
+    at.store<10>(where(t8, t41, num(0.0)));
+    at.store<11>(where(t10, t43 + t44 + t45, num(0.0)));
+    at.store<12>(where(t14, t46, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -37,4 +37,22 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = abs(x_);
+    const B t2 = t1 > num(1073741824.0);
+    const F t3 = div(num(1.0), t1);
+    const F t4 = rsqrt(fma(x_, x_, num(1.0)));
+    const F t5 = where(t2, -(sign(x_) * t3 * t3), (x_ + x_) * (num(-0.5) * t4 * t4 * t4));
+    at.store<3>(t5 * grad_ * c2_x_);
+    at.store<4>(where(t2, t3, t4) * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

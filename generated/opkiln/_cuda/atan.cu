@@ -36,4 +36,27 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = abs(x_);
+    const F t2 = maximum(t1, num(1.0));
+    const B t3 = (t2 != num(0.0)) & (t2 != num(INF));
+    const F t4 = maximum(num(1.0), t1);
+    const F t5 = div(num(1.0), t4);
+    const F t6 = div(x_, t4);
+    const F t7 = t5 * t6;
+    const F t8 = fma(t6, t6, t5 * t5);
+    const F t9 = div(t5, t8);
+    const F t10 = div(div((t7 + t7) * t9, t8), t4) * grad_ * c2_x_;
+    at.store<3>(where(t3, -t10, num(0.0)));
+    at.store<4>(where(t3, div(t9, t4) * c2_x_, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -43,4 +43,53 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 y, 1 x, 2 grad, 3 c2_y, 4 c2_x, 5 dy, 6 dx, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map([&](At& at) {
+    const F y_ = at.load<0>();
+    const F x_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_y_ = at.load<3>();
+    const F c2_x_ = at.load<4>();
+    const F t3 = abs(y_);
+    const F t4 = abs(x_);
+    const F t5 = maximum(t3, t4);
+    const B t6 = (t5 != num(0.0)) & (t5 != num(INF));
+    const B t7 = t6 & t1;
+    const B t8 = t6 & t2;
+    const B t9 = t7 | t8;
+    const F t10 = maximum(t4, t3);
+    const F t11 = div(num(1.0), t10);
+    const F t12 = div(y_, t10);
+    const F t13 = t11 * t12;
+    const F t14 = div(x_, t10);
+    const F t15 = fma(t12, t12, t14 * t14);
+    const F t16 = div(t14, t15);
+    const F t17 = div(div((t13 + t13) * t16, t15), t10) * grad_;
+    const F t18 = div(num(1.0), t5);
+    const F t19 = div(x_, t5);
+    const F t20 = div(y_, t5);
+    const F t21 = fma(t19, t19, t20 * t20);
+    const F t22 = t18 * t20;
+    const F t23 = div(t20, t21);
+    const F t24 = div(div(t18, t21) - div((t22 + t22) * t23, t21), t5);
+    const F t25 = where(t7, -(t17 * c2_y_), num(0.0));
+    const F t26 = where(t8, -(t24 * grad_ * c2_x_), num(0.0));
+    const F t27 = t11 * t14;
+    const F t28 = div(div(t11, t15) - div((t27 + t27) * t16, t15), t10);
+    const F t29 = t18 * t19;
+    const F t30 = div(div((t29 + t29) * t23, t21), t5) * grad_ * c2_x_;
+    const F t31 = where(t7, t28 * grad_ * c2_y_, num(0.0)) + where(t8, t30, num(0.0));
+    const F t32 = where(t7, div(t16, t10) * c2_y_, num(0.0));
+    const F t33 = where(t8, -(div(t23, t5) * c2_x_), num(0.0));
+    at.store<5>(where(t9, t25 + t26, num(0.0)));
+    at.store<6>(where(t9, t31, num(0.0)));
+    at.store<7>(where(t9, t32 + t33, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

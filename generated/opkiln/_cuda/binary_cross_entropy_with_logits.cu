@@ -51,4 +51,45 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 logits, 1 target, 2 grad, 3 count, 4 c2_logits, 5 c2_target, 6 dlogits, 7 dtarget, 8 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<3>();
+  row.map_with_table<0, 2>([&](At& at) {
+    const F logits_ = at.load<0>();
+    const F target_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F count_ = at.load<3>();
+    const F c2_logits_ = at.load<4>();
+    const F c2_target_ = at.load<5>();
+    const B t4 = logits_ < num(0.0);
+    const F t5 = where(t4, logits_, -logits_);
+    const B t6 = t5 > num(40.0);
+    const B t7 = !t6 & t1;
+    const F wrong_ = where(t4, -target_, num(1.0) - target_);
+    const B certain_ = (wrong_ == num(0.0)) & (abs(logits_) == num(INF));
+    const B t8 = !certain_;
+    const B t9 = t8 & t2;
+    const F t10 = where(t4, num(1.0), num(-1.0));
+    const F t11 = exp_negative(-abs(t5));
+    const F t12 = div_normal(num(1.0), num(1.0) + t11);
+    const F t13 = t11 * t12;
+    const F t14 = at.look_up<0>(t10 * (t13 * t12) * t10);
+    const F t15 = where(t3, div(grad_, count_), grad_);
+    const F t16 = where(t7, t14 * t15 * c2_logits_, num(0.0));
+    const F t17 = where(t9, -(t15 * c2_target_), num(0.0));
+    const F t18 = where(t3, div(num(1.0), count_), num(1.0));
+    const F t19 = at.look_up<1>(where(t6, t10, t10 * where(t5 < num(0.0), t13, t12)));
+    const F t20 = t18 * (where(certain_, num(0.0), wrong_) + t19);
+    const F t21 = where(t9, -(t18 * logits_ * c2_target_), num(0.0));
+    const F t22 = (any(t1) ? t20 * c2_logits_ : num(0.0)) + t21;
+    at.store<6>(where(t7 | t9, t16 + t17, num(0.0)));
+    at.store<7>(where(t8 & t1, -(t15 * c2_logits_), num(0.0)));
+    at.store<8>(where(t1 | t9, t22, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -35,4 +35,29 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 low, 2 high, 3 grad, 4 c2_x, 5 c2_low, 6 c2_high, 7 dx, 8 dlow, 9 dhigh, 10 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<6>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F low_ = at.load<1>();
+    const F high_ = at.load<2>();
+    const F c2_x_ = at.load<4>();
+    const F c2_low_ = at.load<5>();
+    const F c2_high_ = at.load<6>();
+    const B t4 = ((x_ >= low_) & (x_ <= high_)) & t1;
+    const B t5 = ((x_ < low_) & (low_ < high_)) & t2;
+    const B t6 = ((x_ > high_) | (high_ < low_)) & t3;
+    const F t7 = where(t4, c2_x_, num(0.0)) + where(t5, c2_low_, num(0.0));
+    at.store<7>(num(0.0));
+    at.store<8>(num(0.0));
+    at.store<9>(num(0.0));
+    at.store<10>(where((t4 | t5) | t6, t7 + where(t6, c2_high_, num(0.0)), num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

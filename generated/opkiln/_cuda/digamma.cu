@@ -54,4 +54,69 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = x_ < num(0.0);
+    const F t2 = x_ - round(x_);
+    const F t3 = div(num(1.0), sin_pi_over_pi(t2));
+    const F t4 = cos(num(3.141592653589793) * t2) * t3 * t3 * t3;
+    const F t5 = where(t1, num(-1.0), num(1.0));
+    const F t6 = where(t1, num(1.0) - x_, x_);
+    const F t7 = div(num(1.0), t6 + num(9.0));
+    const F t8 = t5 * t7 * t7 * t7;
+    const F t9 = div(num(1.0), t6 + num(8.0));
+    const F t10 = t5 * t9 * t9 * t9;
+    const F t11 = div(num(1.0), t6 + num(7.0));
+    const F t12 = t5 * t11 * t11 * t11;
+    const F t13 = div(num(1.0), t6 + num(6.0));
+    const F t14 = t5 * t13 * t13 * t13;
+    const F t15 = -t8 - t8 + (-t10 - t10) + (-t12 - t12) + (-t14 - t14);
+    const F t16 = div(num(1.0), t6 + num(5.0));
+    const F t17 = t5 * t16 * t16 * t16;
+    const F t18 = div(num(1.0), t6 + num(4.0));
+    const F t19 = t5 * t18 * t18 * t18;
+    const F t20 = div(num(1.0), t6 + num(3.0));
+    const F t21 = t5 * t20 * t20 * t20;
+    const F t22 = t15 + (-t17 - t17) + (-t19 - t19) + (-t21 - t21);
+    const F t23 = div(num(1.0), t6 + num(2.0));
+    const F t24 = t5 * t23 * t23 * t23;
+    const F t25 = div(num(1.0), t6 + num(1.0));
+    const F t26 = t5 * t25 * t25 * t25;
+    const F t27 = div(num(1.0), t6);
+    const F t28 = t5 * t27 * t27 * t27;
+    const F t29 = t22 + (-t24 - t24) + (-t26 - t26) + (-t28 - t28);
+    const F t30 = div(num(1.0), t6 + num(10.0));
+    const F t31 = t5 * t30 * t30;
+    const F t32 = t30 * t30;
+    const F t33 = fma(num(1.1666666666666667), t32, num(-0.2531135531135531));
+    const F t34 = fma(t33, t32, num(0.07575757575757576));
+    const F t35 = fma(t34, t32, num(-0.03333333333333333));
+    const F t36 = fma(t35, t32, num(0.023809523809523808));
+    const F t37 = fma(t36, t32, num(-0.03333333333333333));
+    const F t38 = fma(t37, t32, num(0.16666666666666666));
+    const F t39 = t31 * t30;
+    const F t40 = -t39 - t39;
+    const F t41 = fma(t40, t33, t40 * num(1.1666666666666667) * t32);
+    const F t42 = fma(t40, t35, fma(t40, t34, t41 * t32) * t32);
+    const F t43 = fma(t40, t37, fma(t40, t36, t42 * t32) * t32);
+    const F t44 = fma(t30, t38, num(0.5));
+    const F t45 = fma(fma(-t31, t38, t43 * t30), t32, t40 * t44);
+    const F t46 = t29 + t45 - t31;
+    const F t47 = at.look_up<0>(where(t1, -t4 - t4 - t46, t46));
+    const F t48 = fma(t13, t13, fma(t11, t11, fma(t9, t9, t7 * t7)));
+    const F t49 = fma(t20, t20, fma(t18, t18, fma(t16, t16, t48)));
+    const F t50 = fma(t27, t27, fma(t25, t25, fma(t23, t23, t49)));
+    const F t51 = fma(t32, t44, t50) + t30;
+    const F t52 = at.look_up<1>(where(t1, fma(t3, t3, -t51), t51));
+    at.store<3>(t47 * grad_ * c2_x_);
+    at.store<4>(t52 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

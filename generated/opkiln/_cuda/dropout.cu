@@ -38,4 +38,19 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 seed_low, 3 seed_high, 4 numbering, 5 c2_x, 6 dx, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const auto t1 = row.key<2>();
+  const F p_ = row.param<0>();
+  const F t2 = div(num(1.0), num(1.0) - p_);
+  row.map([&](At& at) {
+    const auto t3 = at.counter<4>();
+    const F c2_x_ = at.load<5>();
+    at.store<6>(num(0.0));
+    at.store<7>(where(draw(t1, t3, 0) < p_, num(0.0), t2 * c2_x_));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -82,4 +82,81 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2_none
+// Operands: 0 gate, 1 up, 2 grad, 3 c2_gate, 4 c2_up, 5 dgate, 6 dup, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F gate_ = at.load<0>();
+    const F up_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_gate_ = at.load<3>();
+    const F c2_up_ = at.load<4>();
+    const F t4 = abs(gate_);
+    const F t5 = normal_density(t4);
+    const F t6 = where(t5 == num(0.0), num(0.0), gate_);
+    const F t7 = t6 * t5;
+    const F t8 = fma(-t7, where(t7 == num(0.0), num(0.0), gate_), t5);
+    const F t9 = t5 + t8;
+    const F t10 = t9 * zero_where_zero(up_, t9) * grad_ * c2_gate_;
+    const F t11 = normal_tail(t4);
+    const F t12 = where(gate_ < num(0.0), t11, num(1.0) - t11);
+    const F t13 = fma(t5, t6, t12);
+    const F t14 = t13 * grad_;
+    const F t15 = (any(t1) ? t10 : num(0.0)) + (any(t2) ? t14 * c2_up_ : num(0.0));
+    const F t16 = (any(t1) ? t13 * zero_where_zero(up_, t13) * c2_gate_ : num(0.0));
+    const F t17 = where(t12 == num(0.0), num(0.0), gate_) * t12;
+    at.store<5>((any(t3) ? t15 : num(0.0)));
+    at.store<6>((any(t1) ? t14 * c2_gate_ : num(0.0)));
+    at.store<7>((any(t3) ? t16 + (any(t2) ? t17 * c2_up_ : num(0.0)) : num(0.0)));
+  });
+}
+#endif
+
+#ifdef OK_ENTRY_backward2_tanh
+// Operands: 0 gate, 1 up, 2 grad, 3 c2_gate, 4 c2_up, 5 dgate, 6 dup, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F gate_ = at.load<0>();
+    const F up_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_gate_ = at.load<3>();
+    const F c2_up_ = at.load<4>();
+    const F t4 = (gate_ + gate_) * num(0.07135481627260025);
+    const F t5 = fma(num(0.07135481627260025), gate_ * gate_, num(1.5957691216057308));
+    const F t6 = fma(t4, gate_, t5);
+    const F u_ = gate_ * t5;
+    const F t7 = exp_negative(-abs(u_));
+    const F t8 = div_normal(num(1.0), num(1.0) + t7);
+    const F t9 = t7 * t8;
+    const F t10 = t9 * t8;
+    const F t11 = zero_where_zero(t6, t10) * t10;
+    const F t12 = num(0.5) * u_;
+    const F t13 = expm1_negative(-abs(num(2.0) * t12));
+    const F t14 = copysign(div_normal(t13, num(2.0) + t13), t12);
+    const F t15 = t10 * t14;
+    const F t16 = zero_where_zero(t6, t15) * t15;
+    const F t17 = zero_where_zero(t4 + fma(num(0.1427096325452005), gate_, t4), t10);
+    const F t18 = fma(-t16, zero_where_zero(t6, t16), t17 * t10);
+    const F t19 = fma(t18, where(t18 == num(0.0), num(0.0), gate_), t11);
+    const F t20 = t11 + t19;
+    const F t21 = t20 * zero_where_zero(up_, t20) * grad_ * c2_gate_;
+    const F t22 = where(u_ < num(0.0), t9, t8);
+    const F t23 = fma(t11, where(t11 == num(0.0), num(0.0), gate_), t22);
+    const F t24 = t23 * grad_;
+    const F t25 = (any(t1) ? t21 : num(0.0)) + (any(t2) ? t24 * c2_up_ : num(0.0));
+    const F t26 = (any(t1) ? t23 * zero_where_zero(up_, t23) * c2_gate_ : num(0.0));
+    const F t27 = where(t22 == num(0.0), num(0.0), gate_) * t22;
+    at.store<5>((any(t3) ? t25 : num(0.0)));
+    at.store<6>((any(t1) ? t24 * c2_gate_ : num(0.0)));
+    at.store<7>((any(t3) ? t26 + (any(t2) ? t27 * c2_up_ : num(0.0)) : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

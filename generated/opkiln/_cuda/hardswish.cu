@@ -31,4 +31,20 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = x_ <= num(-3.0);
+    const B t2 = x_ >= num(3.0);
+    const F t3 = where(t2, num(1.0), div(x_ + num(3.0) + x_, num(6.0)));
+    at.store<3>(where(!t1 & !t2, num(0.3333333333333333) * grad_ * c2_x_, num(0.0)));
+    at.store<4>(where(t1, num(0.0), t3 * c2_x_));
+  });
+}
+#endif
+
 }  // namespace ok

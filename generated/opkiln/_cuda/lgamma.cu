@@ -31,4 +31,42 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const B t1 = x_ < num(0.0);
+    const F t2 = div(num(1.0), sin_pi_over_pi(x_ - round(x_)));
+    const F t3 = where(t1, num(1.0) - x_, x_);
+    const F t4 = div(num(1.0), t3 + num(10.0));
+    const F t5 = t4 * t4;
+    const F t6 = fma(num(1.1666666666666667), t5, num(-0.2531135531135531));
+    const F t7 = fma(fma(t6, t5, num(0.07575757575757576)), t5, num(-0.03333333333333333));
+    const F t8 = fma(fma(t7, t5, num(0.023809523809523808)), t5, num(-0.03333333333333333));
+    const F t9 = fma(t4, fma(t8, t5, num(0.16666666666666666)), num(0.5));
+    const F t10 = div(num(1.0), t3);
+    const F t11 = div(num(1.0), t3 + num(1.0));
+    const F t12 = div(num(1.0), t3 + num(2.0));
+    const F t13 = div(num(1.0), t3 + num(3.0));
+    const F t14 = div(num(1.0), t3 + num(4.0));
+    const F t15 = div(num(1.0), t3 + num(5.0));
+    const F t16 = div(num(1.0), t3 + num(6.0));
+    const F t17 = div(num(1.0), t3 + num(7.0));
+    const F t18 = div(num(1.0), t3 + num(8.0));
+    const F t19 = div(num(1.0), t3 + num(9.0));
+    const F t20 = fma(t16, t16, fma(t17, t17, fma(t18, t18, t19 * t19)));
+    const F t21 = fma(t13, t13, fma(t14, t14, fma(t15, t15, t20)));
+    const F t22 = fma(t10, t10, fma(t11, t11, fma(t12, t12, t21)));
+    const F t23 = fma(t5, t9, t22) + t4;
+    const F t24 = at.look_up<0>(where(t1, fma(t2, t2, -t23), t23));
+    const F t25 = at.look_up<1>(digamma(x_));
+    at.store<3>(t24 * grad_ * c2_x_);
+    at.store<4>(t25 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

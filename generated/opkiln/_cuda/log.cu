@@ -30,4 +30,17 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F grad_ = at.load<1>();
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    at.store<3>(-(div(div(grad_, x_), x_) * c2_x_));
+    at.store<4>(div(c2_x_, x_));
+  });
+}
+#endif
+
 }  // namespace ok

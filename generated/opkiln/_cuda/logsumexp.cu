@@ -97,4 +97,41 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const F grad_ = row.load<1>();
+  const auto pass1 = row.reduce<Max>([&](At& at) {
+    const F x_ = at.load<0>();
+    return terms(x_);
+  });
+  const F peak_ = pass1[0];
+  const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
+  const auto pass2 = row.reduce<Sum, Sum, Sum>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const F z_ = x_ - shift_;
+    const F t1 = exp(z_);
+    const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
+    at.keep<0>(t1);
+    return terms(t1 - top_, top_, t1 * c2_x_);
+  });
+  const F t2 = pass2[0];
+  const F t3 = pass2[1];
+  const F t4 = pass2[2];
+  const F t5 = num(1.0) + (t2 + (t3 - num(1.0)));
+  const F t6 = div(grad_, t5);
+  const F t7 = div(t6, t5) * t4;
+  const F t8 = div(t4, t5);
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const F z_ = x_ - shift_;
+    const F t1 = at.recall<0>(exp(z_));
+    at.store<3>(fma(-t1, t7, t1 * t6 * c2_x_));
+  });
+  row.store<4>(t8);
+}
+#endif
+
 }  // namespace ok

@@ -34,4 +34,22 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const F width_ = row.width();
+  const F t1 = div(num(1.0), width_);
+  const auto pass1 = row.reduce<Sum>([&](At& at) {
+    const F c2_x_ = at.load<2>();
+    return terms(c2_x_);
+  });
+  const F t2 = pass1[0];
+  const F t3 = t1 * t2;
+  row.map([&](At& at) {
+    at.store<3>(num(0.0));
+  });
+  row.store<4>(t3);
+}
+#endif
+
 }  // namespace ok

@@ -33,4 +33,25 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 y, 2 grad, 3 c2_x, 4 c2_y, 5 dx, 6 dy, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F y_ = at.load<1>();
+    const F c2_x_ = at.load<3>();
+    const F c2_y_ = at.load<4>();
+    const B t3 = !(x_ > y_) & t1;
+    const B t4 = !(x_ < y_) & t2;
+    const F t5 = where(x_ == y_, num(0.5), num(1.0));
+    const F t6 = where(t3, t5 * c2_x_, num(0.0)) + where(t4, t5 * c2_y_, num(0.0));
+    at.store<5>(num(0.0));
+    at.store<6>(num(0.0));
+    at.store<7>(where(t3 | t4, t6, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

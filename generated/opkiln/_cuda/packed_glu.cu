@@ -146,4 +146,173 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2_0
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const auto pass1 = [&](Part& at) {
+    const B t1 = at.covers<0>();
+    const F x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const F c2_x2_ = at.load<3>();
+    const B t2 = at.covers<4>();
+    const F x3_ = at.load<5>();
+    const F grad3_ = at.load<6>();
+    const F c2_x3_ = at.load<7>();
+    const F x4_ = at.load<8>();
+    const F c2_x4_ = at.load<9>();
+    const F t3 = exp_negative(-abs(x2_));
+    const F t4 = div_normal(num(1.0), num(1.0) + t3);
+    const F t5 = t3 * t4;
+    const F t6 = t5 * t4;
+    const F t7 = fma(t6, where(t6 == num(0.0), num(0.0), x2_), where(x2_ < num(0.0), t5, t4));
+    const F t8 = exp_negative(-abs(x3_));
+    const F t9 = div_normal(num(1.0), num(1.0) + t8);
+    const F t10 = t8 * t9;
+    const F t11 = t10 * t9;
+    const F t12 = fma(t11, where(t11 == num(0.0), num(0.0), x3_), where(x3_ < num(0.0), t10, t9));
+    const F t13 = num(0.5) * x3_;
+    const F t14 = expm1_negative(-abs(num(2.0) * t13));
+    const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
+    const F t16 = t11 * t15;
+    const F t17 = fma(-t16, where(t16 == num(0.0), num(0.0), x3_), t11);
+    const F t18 = t11 + t17;
+    const F t19 = t18 * zero_where_zero(x4_, t18) * grad3_ * c2_x4_;
+    const F t20 = where(t2, fma(t12 * grad3_, c2_x3_, t19), num(0.0));
+    at.store<10>(where(t1, t7 * grad2_ * c2_x2_, num(0.0)) + t20);
+  };
+  const auto pass2 = [&](Part& at) {
+    const F gate_ = at.load<0>();
+    const F c2_x5_ = at.load<1>();
+    const F up_ = at.load<2>();
+    const F c2_x6_ = at.load<3>();
+    const F t21 = exp_negative(-abs(gate_));
+    const F t22 = div_normal(num(1.0), num(1.0) + t21);
+    const F t23 = t21 * t22;
+    const F t24 = where(gate_ < num(0.0), t23, t22);
+    const F t25 = where(t24 == num(0.0), num(0.0), gate_) * t24;
+    const F t26 = t23 * t22;
+    const F t27 = fma(t26, where(t26 == num(0.0), num(0.0), gate_), t24);
+    at.store<4>(fma(t25, c2_x5_, t27 * zero_where_zero(up_, t27) * c2_x6_));
+  };
+  row.map_parts<0>(pass1, pass2);
+}
+#endif
+
+#ifdef OK_ENTRY_backward2_1
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const auto pass1 = [&](Part& at) {
+    const B t1 = at.covers<0>();
+    const F x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const F c2_x2_ = at.load<3>();
+    const B t2 = at.covers<4>();
+    const F x3_ = at.load<5>();
+    const F grad3_ = at.load<6>();
+    const F c2_x3_ = at.load<7>();
+    const F x4_ = at.load<8>();
+    const F c2_x4_ = at.load<9>();
+    const F t3 = abs(x2_);
+    const F t4 = normal_density(t3);
+    const F t5 = normal_tail(t3);
+    const F t6 = where(t4 == num(0.0), num(0.0), x2_);
+    const F t7 = where(x2_ < num(0.0), t5, num(1.0) - t5);
+    const F t8 = where(t1, fma(t4, t6, t7) * grad2_ * c2_x2_, num(0.0));
+    const F t9 = abs(x3_);
+    const F t10 = normal_density(t9);
+    const F t11 = where(t10 == num(0.0), num(0.0), x3_);
+    const F t12 = normal_tail(t9);
+    const F t13 = fma(t10, t11, where(x3_ < num(0.0), t12, num(1.0) - t12));
+    const F t14 = t11 * t10;
+    const F t15 = fma(-t14, where(t14 == num(0.0), num(0.0), x3_), t10);
+    const F t16 = t10 + t15;
+    const F t17 = t16 * zero_where_zero(x4_, t16) * grad3_ * c2_x4_;
+    const F t18 = where(t2, fma(t13 * grad3_, c2_x3_, t17), num(0.0));
+    at.store<10>(t8 + t18);
+  };
+  const auto pass2 = [&](Part& at) {
+    const F gate_ = at.load<0>();
+    const F c2_x5_ = at.load<1>();
+    const F up_ = at.load<2>();
+    const F c2_x6_ = at.load<3>();
+    const F t19 = abs(gate_);
+    const F t20 = normal_tail(t19);
+    const F t21 = where(gate_ < num(0.0), t20, num(1.0) - t20);
+    const F normal_ = where(t21 == num(0.0), num(0.0), gate_) * t21;
+    const F t22 = normal_density(t19);
+    const F t23 = fma(t22, where(t22 == num(0.0), num(0.0), gate_), t21);
+    at.store<4>(fma(normal_, c2_x5_, t23 * zero_where_zero(up_, t23) * c2_x6_));
+  };
+  row.map_parts<0>(pass1, pass2);
+}
+#endif
+
+#ifdef OK_ENTRY_backward2_2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const auto pass1 = [&](Part& at) {
+    const B t1 = at.covers<0>();
+    const F x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const F c2_x2_ = at.load<3>();
+    const B t2 = at.covers<4>();
+    const F x3_ = at.load<5>();
+    const F grad3_ = at.load<6>();
+    const F c2_x3_ = at.load<7>();
+    const F x4_ = at.load<8>();
+    const F c2_x4_ = at.load<9>();
+    const F t3 = fma(num(0.07135481627260025), x2_ * x2_, num(1.5957691216057308));
+    const F t4 = fma((x2_ + x2_) * num(0.07135481627260025), x2_, t3);
+    const F t5 = x2_ * t3;
+    const F t6 = exp_negative(-abs(t5));
+    const F t7 = div_normal(num(1.0), num(1.0) + t6);
+    const F t8 = t6 * t7;
+    const F t9 = t8 * t7;
+    const F t10 = zero_where_zero(t4, t9) * t9;
+    const F t11 = fma(t10, where(t10 == num(0.0), num(0.0), x2_), where(t5 < num(0.0), t8, t7));
+    const F t12 = (x3_ + x3_) * num(0.07135481627260025);
+    const F t13 = fma(num(0.07135481627260025), x3_ * x3_, num(1.5957691216057308));
+    const F t14 = fma(t12, x3_, t13);
+    const F t15 = x3_ * t13;
+    const F t16 = exp_negative(-abs(t15));
+    const F t17 = div_normal(num(1.0), num(1.0) + t16);
+    const F t18 = t16 * t17;
+    const F t19 = t18 * t17;
+    const F t20 = zero_where_zero(t14, t19) * t19;
+    const F t21 = fma(t20, where(t20 == num(0.0), num(0.0), x3_), where(t15 < num(0.0), t18, t17));
+    const F t22 = num(0.5) * t15;
+    const F t23 = expm1_negative(-abs(num(2.0) * t22));
+    const F t24 = copysign(div_normal(t23, num(2.0) + t23), t22);
+    const F t25 = t19 * t24;
+    const F t26 = zero_where_zero(t14, t25) * t25;
+    const F t27 = zero_where_zero(t12 + fma(num(0.1427096325452005), x3_, t12), t19);
+    const F t28 = fma(-t26, zero_where_zero(t14, t26), t27 * t19);
+    const F t29 = fma(t28, where(t28 == num(0.0), num(0.0), x3_), t20);
+    const F t30 = t20 + t29;
+    const F t31 = t30 * zero_where_zero(x4_, t30) * grad3_ * c2_x4_;
+    const F t32 = where(t2, fma(t21 * grad3_, c2_x3_, t31), num(0.0));
+    at.store<10>(where(t1, t11 * grad2_ * c2_x2_, num(0.0)) + t32);
+  };
+  const auto pass2 = [&](Part& at) {
+    const F gate_ = at.load<0>();
+    const F c2_x5_ = at.load<1>();
+    const F up_ = at.load<2>();
+    const F c2_x6_ = at.load<3>();
+    const F t33 = fma(num(0.07135481627260025), gate_ * gate_, num(1.5957691216057308));
+    const F u_ = gate_ * t33;
+    const F t34 = exp_negative(-abs(u_));
+    const F t35 = div_normal(num(1.0), num(1.0) + t34);
+    const F t36 = t34 * t35;
+    const F t37 = where(u_ < num(0.0), t36, t35);
+    const F normal_ = where(t37 == num(0.0), num(0.0), gate_) * t37;
+    const F t38 = fma((gate_ + gate_) * num(0.07135481627260025), gate_, t33);
+    const F t39 = t36 * t35;
+    const F t40 = zero_where_zero(t38, t39) * t39;
+    const F t41 = fma(t40, where(t40 == num(0.0), num(0.0), gate_), t37);
+    at.store<4>(fma(normal_, c2_x5_, t41 * zero_where_zero(up_, t41) * c2_x6_));
+  };
+  row.map_parts<0>(pass1, pass2);
+}
+#endif
+
 }  // namespace ok

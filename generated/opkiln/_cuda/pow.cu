@@ -39,4 +39,63 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 y, 2 grad, 3 c2_x, 4 c2_y, 5 dx, 6 dy, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map_with_table<0, 1>([&](At& at) {
+    const F y_ = at.load<1>();
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<2>();
+    const F c2_x_ = at.load<3>();
+    const F c2_y_ = at.load<4>();
+    const B t3 = y_ != num(0.0);
+    const B t4 = x_ > num(0.0);
+    const B t5 = t4 & (x_ < num(INF));
+    const B t6 = (y_ < num(0.5)) & t5;
+    const F t7 = where(t6, y_, y_ - num(1.0));
+    const B t8 = t7 != num(0.0);
+    const B t9 = (t3 & (t8 | t6)) & t1;
+    const B t10 = x_ != num(0.0);
+    const B t11 = t10 | (y_ < num(0.0));
+    const B t12 = t11 & t2;
+    const B t13 = (t7 < num(0.5)) & t5;
+    const F t14 = div(t7 * pow(x_, where(t13, t7, t7 - num(1.0))), where(t13, x_, num(1.0)));
+    const F t15 = where(t6, x_, num(1.0));
+    const F t16 = pow(x_, t7);
+    const F t17 = div(y_ * t16, t15);
+    const F t18 = where(t8, div(t14 * y_, t15), num(0.0)) + where(t6, -div(t17, t15), num(0.0));
+    const F t19 = where(t4, num(0.5) * y_, y_);
+    const F t20 = pow(x_, t19);
+    const B t21 = t19 != num(0.0);
+    const B t22 = (t19 < num(0.5)) & t5;
+    const F t23 = t19 * pow(x_, where(t22, t19, t19 - num(1.0)));
+    const F t24 = div(t23, where(t22, x_, num(1.0)));
+    const F t25 = at.look_up<0>(log(x_));
+    const F t26 = fma(div(num(1.0), x_), t20, where(t21, t24 * t25, num(0.0)));
+    const F t27 = where(t4, t20, num(1.0));
+    const F t28 = t20 * t25;
+    const F t29 = fma(t26, t27, where(t4 & t21, t24 * t28, num(0.0)));
+    const F t30 = where(t9, t18 * grad_ * c2_x_, num(0.0));
+    const F t31 = where(t12, t29 * grad_ * c2_y_, num(0.0));
+    const B t32 = t3 & t1;
+    const B t33 = t10 | (t19 < num(0.0));
+    const B t34 = (t11 & t33) & t2;
+    const F t35 = pow(x_, where(t4, num(0.5) * t7, t7));
+    const B t36 = t10 | (t7 < num(0.0));
+    const F t37 = t35 * t25 * where(t4, t35, num(1.0)) * y_;
+    const F t38 = div(t16 + where(t36, t37, num(0.0)), t15) * grad_;
+    const F t39 = pow(x_, where(t4, num(0.5) * t19, t19));
+    const F t40 = where(t4, num(0.5), num(1.0)) * (t39 * t25 * where(t4, t39, num(1.0)));
+    const F t41 = fma(t40 * t25, t27, where(t4 & t33, t40 * t28, num(0.0)));
+    const F t42 = where(t32, t38 * c2_x_, num(0.0)) + where(t34, t41 * grad_ * c2_y_, num(0.0));
+    const F t43 = where(t32, t17 * c2_x_, num(0.0)) + where(t12, t28 * t27 * c2_y_, num(0.0));
+    at.store<5>(where(t9 | t12, t30 + t31, num(0.0)));
+    at.store<6>(where(t32 | t34, t42, num(0.0)));
+    at.store<7>(where(t32 | t12, t43, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

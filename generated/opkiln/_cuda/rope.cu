@@ -268,4 +268,248 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2_False
+// Operands: 0 x, 1 cos, 2 sin, 3 grad, 4 c2_x, 5 c2_cos, 6 c2_sin, 7 dx, 8 dcos, 9 dsin, 10 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<6>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<4>();
+  const B t4 = t1 | t2;
+  const B t5 = t4 | t3;
+  const auto pass1 = row.reduce_part<0, Sum, Sum>([&](Part& at) {
+    const F grad2_ = at.load<0>();
+    const F c2_sin2_ = at.load<1>();
+    const F grad3_ = at.load<2>();
+    const F c2_cos2_ = at.load<3>();
+    const F t6 = where(t1, -(grad2_ * c2_sin2_), num(0.0));
+    const F t7 = where(t2, grad3_ * c2_cos2_, num(0.0));
+    const F t8 = where(t1, grad3_ * c2_sin2_, num(0.0)) + where(t2, grad2_ * c2_cos2_, num(0.0));
+    return terms(where(t4, t6 + t7, num(0.0)), where(t4, t8, num(0.0)));
+  });
+  const auto pass2 = row.reduce_part<1, Sum>([&](Part& at) {
+    const F grad3_ = at.load<0>();
+    const F c2_x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const F c2_x3_ = at.load<3>();
+    return terms(where(t3, fma(grad3_, c2_x2_, grad2_ * c2_x3_), num(0.0)));
+  });
+  const auto pass3 = row.reduce_part<2, Sum>([&](Part& at) {
+    const F grad2_ = at.load<0>();
+    const F c2_x2_ = at.load<1>();
+    const F grad3_ = at.load<2>();
+    const F c2_x3_ = at.load<3>();
+    return terms(where(t3, fma(-grad2_, c2_x2_, grad3_ * c2_x3_), num(0.0)));
+  });
+  const F t9 = pass1[0];
+  const F t10 = pass1[1];
+  const F t11 = pass2[0];
+  const F t12 = pass3[0];
+  const auto pass4 = [&](Part& at) {
+    const B t13 = at.covers<0>();
+    const B t14 = at.covers<1>();
+    const B t15 = at.covers<2>();
+    const B t16 = at.covers<3>();
+    const F grad4_ = at.load<4>();
+    const F c2_sin3_ = at.load<5>();
+    const F grad5_ = at.load<6>();
+    const F c2_cos3_ = at.load<7>();
+    const B t17 = at.covers<8>();
+    const F grad6_ = at.load<9>();
+    const F c2_sin4_ = at.load<10>();
+    const F grad7_ = at.load<11>();
+    const F c2_cos4_ = at.load<12>();
+    const B t18 = t14 & t4;
+    const B t19 = t15 & t4;
+    const F t20 = where(t1, -(grad4_ * c2_sin3_), num(0.0));
+    const F t21 = where(t2, grad5_ * c2_cos3_, num(0.0));
+    const F t22 = where(t16, where(t4, t20 + t21, num(0.0)), num(0.0));
+    const F t23 = where(t18, where(t14, t22 + t9, num(0.0)), num(0.0));
+    const F t24 = where(t1, grad6_ * c2_sin4_, num(0.0)) + where(t2, grad7_ * c2_cos4_, num(0.0));
+    const F t25 = where(t17, where(t4, t24, num(0.0)), num(0.0));
+    const F t26 = where(t19, where(t15, t25 + t10, num(0.0)), num(0.0));
+    at.store<13>(where(t13 & (t18 | t19), where(t13, t23 + t26, num(0.0)), num(0.0)));
+  };
+  const auto pass5 = [&](Part& at) {
+    const B t27 = at.covers<0>();
+    const F grad8_ = at.load<1>();
+    const F c2_x4_ = at.load<2>();
+    const F grad9_ = at.load<3>();
+    const F c2_x5_ = at.load<4>();
+    const F t28 = where(t3, fma(grad8_, c2_x4_, grad9_ * c2_x5_), num(0.0));
+    at.store<5>(where(t3, where(t27, t28, num(0.0)) + t11, num(0.0)));
+  };
+  const auto pass6 = [&](Part& at) {
+    const B t29 = at.covers<0>();
+    const F grad10_ = at.load<1>();
+    const F c2_x6_ = at.load<2>();
+    const F grad11_ = at.load<3>();
+    const F c2_x7_ = at.load<4>();
+    const F t30 = where(t3, fma(-grad10_, c2_x6_, grad11_ * c2_x7_), num(0.0));
+    at.store<5>(where(t3, where(t29, t30, num(0.0)) + t12, num(0.0)));
+  };
+  const auto pass7 = [&](Part& at) {
+    const B t31 = at.covers<0>();
+    const B t32 = at.covers<1>();
+    const B t33 = at.covers<2>();
+    const B t34 = at.covers<3>();
+    const F b_ = at.load<4>();
+    const F c2_sin5_ = at.load<5>();
+    const F a_ = at.load<6>();
+    const F c2_cos5_ = at.load<7>();
+    const F sin2_ = at.load<8>();
+    const F c2_x8_ = at.load<9>();
+    const F cos2_ = at.load<10>();
+    const F c2_x9_ = at.load<11>();
+    const F x2_ = at.load<12>();
+    const F c2_sin6_ = at.load<13>();
+    const F x3_ = at.load<14>();
+    const F c2_cos6_ = at.load<15>();
+    const F cos3_ = at.load<16>();
+    const F c2_x10_ = at.load<17>();
+    const F sin3_ = at.load<18>();
+    const F c2_x11_ = at.load<19>();
+    const F c2_x12_ = at.load<20>();
+    const B t35 = t32 & t5;
+    const B t36 = t33 & t5;
+    const B t37 = t31 & (t35 | t36);
+    const B t38 = t34 & t3;
+    const F t39 = where(t1, -(b_ * c2_sin5_), num(0.0)) + where(t2, a_ * c2_cos5_, num(0.0));
+    const F t40 = where(t3, fma(-sin2_, c2_x8_, cos2_ * c2_x9_), num(0.0));
+    const F t41 = where(t35, where(t32, t39 + t40, num(0.0)), num(0.0));
+    const F t42 = where(t1, x2_ * c2_sin6_, num(0.0)) + where(t2, x3_ * c2_cos6_, num(0.0));
+    const F t43 = where(t3, fma(cos3_, c2_x10_, sin3_ * c2_x11_), num(0.0));
+    const F t44 = where(t36, where(t33, t42 + t43, num(0.0)), num(0.0));
+    const F t45 = where(t37, where(t31, t41 + t44, num(0.0)), num(0.0));
+    const F t46 = where(t38, where(t34, c2_x12_, num(0.0)), num(0.0));
+    at.store<21>(where(t37 | t38, t45 + t46, num(0.0)));
+  };
+  row.map_parts<3>(pass4, pass5, pass6, pass7);
+}
+#endif
+
+#ifdef OK_ENTRY_backward2_True
+// Operands: 0 x, 1 cos, 2 sin, 3 grad, 4 c2_x, 5 c2_cos, 6 c2_sin, 7 dx, 8 dcos, 9 dsin, 10 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<6>();
+  const B t2 = row.given<5>();
+  const B t3 = row.given<4>();
+  const B t4 = t1 | t2;
+  const B t5 = t4 | t3;
+  const auto pass1 = row.reduce_part<0, Sum>([&](Part& at) {
+    const F grad2_ = at.load<0>();
+    const F c2_sin2_ = at.load<1>();
+    const F grad3_ = at.load<2>();
+    const F c2_cos2_ = at.load<3>();
+    const F t6 = where(t1, -(grad2_ * c2_sin2_), num(0.0));
+    const F t7 = where(t2, grad3_ * c2_cos2_, num(0.0));
+    return terms(where(t4, t6 + t7, num(0.0)));
+  });
+  const auto pass2 = row.reduce_part<1, Sum>([&](Part& at) {
+    const F grad3_ = at.load<0>();
+    const F c2_sin2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const F c2_cos2_ = at.load<3>();
+    const F t8 = where(t1, grad3_ * c2_sin2_, num(0.0)) + where(t2, grad2_ * c2_cos2_, num(0.0));
+    return terms(where(t4, t8, num(0.0)));
+  });
+  const auto pass3 = row.reduce_part<2, Sum>([&](Part& at) {
+    const F grad3_ = at.load<0>();
+    const F c2_x2_ = at.load<1>();
+    const F grad2_ = at.load<2>();
+    const F c2_x3_ = at.load<3>();
+    return terms(where(t3, fma(grad3_, c2_x2_, grad2_ * c2_x3_), num(0.0)));
+  });
+  const auto pass4 = row.reduce_part<3, Sum>([&](Part& at) {
+    const F grad2_ = at.load<0>();
+    const F c2_x2_ = at.load<1>();
+    const F grad3_ = at.load<2>();
+    const F c2_x3_ = at.load<3>();
+    return terms(where(t3, fma(-grad2_, c2_x2_, grad3_ * c2_x3_), num(0.0)));
+  });
+  const F t9 = pass1[0];
+  const F t10 = pass2[0];
+  const F t11 = pass3[0];
+  const F t12 = pass4[0];
+  const auto pass5 = [&](Part& at) {
+    const B t13 = at.covers<0>();
+    const B t14 = at.covers<1>();
+    const B t15 = at.covers<2>();
+    const F grad4_ = at.load<3>();
+    const F c2_sin3_ = at.load<4>();
+    const F grad5_ = at.load<5>();
+    const F c2_cos3_ = at.load<6>();
+    const B t16 = at.covers<7>();
+    const F grad6_ = at.load<8>();
+    const F c2_sin4_ = at.load<9>();
+    const F grad7_ = at.load<10>();
+    const F c2_cos4_ = at.load<11>();
+    const B t17 = t13 & t4;
+    const B t18 = t14 & t4;
+    const F t19 = where(t1, -(grad4_ * c2_sin3_), num(0.0));
+    const F t20 = where(t2, grad5_ * c2_cos3_, num(0.0));
+    const F t21 = where(t15, where(t4, t19 + t20, num(0.0)), num(0.0));
+    const F t22 = where(t17, where(t13, t21 + t9, num(0.0)), num(0.0));
+    const F t23 = where(t1, grad6_ * c2_sin4_, num(0.0)) + where(t2, grad7_ * c2_cos4_, num(0.0));
+    const F t24 = where(t16, where(t4, t23, num(0.0)), num(0.0));
+    const F t25 = where(t18, where(t14, t24 + t10, num(0.0)), num(0.0));
+    at.store<12>(where(t17 | t18, t22 + t25, num(0.0)));
+  };
+  const auto pass6 = [&](Part& at) {
+    const B t26 = at.covers<0>();
+    const F grad8_ = at.load<1>();
+    const F c2_x4_ = at.load<2>();
+    const F grad9_ = at.load<3>();
+    const F c2_x5_ = at.load<4>();
+    const F t27 = where(t3, fma(grad8_, c2_x4_, grad9_ * c2_x5_), num(0.0));
+    at.store<5>(where(t3, where(t26, t27, num(0.0)) + t11, num(0.0)));
+  };
+  const auto pass7 = [&](Part& at) {
+    const B t28 = at.covers<0>();
+    const F grad10_ = at.load<1>();
+    const F c2_x6_ = at.load<2>();
+    const F grad11_ = at.load<3>();
+    const F c2_x7_ = at.load<4>();
+    const F t29 = where(t3, fma(-grad10_, c2_x6_, grad11_ * c2_x7_), num(0.0));
+    at.store<5>(where(t3, where(t28, t29, num(0.0)) + t12, num(0.0)));
+  };
+  const auto pass8 = [&](Part& at) {
+    const B t30 = at.covers<0>();
+    const B t31 = at.covers<1>();
+    const B t32 = at.covers<2>();
+    const B t33 = at.covers<3>();
+    const F b_ = at.load<4>();
+    const F c2_sin5_ = at.load<5>();
+    const F a_ = at.load<6>();
+    const F c2_cos5_ = at.load<7>();
+    const F sin2_ = at.load<8>();
+    const F c2_x8_ = at.load<9>();
+    const F cos2_ = at.load<10>();
+    const F c2_x9_ = at.load<11>();
+    const F x2_ = at.load<12>();
+    const F c2_sin6_ = at.load<13>();
+    const F x3_ = at.load<14>();
+    const F c2_cos6_ = at.load<15>();
+    const F cos3_ = at.load<16>();
+    const F c2_x10_ = at.load<17>();
+    const F sin3_ = at.load<18>();
+    const F c2_x11_ = at.load<19>();
+    const F c2_x12_ = at.load<20>();
+    const B t34 = t31 & t5;
+    const B t35 = t32 & t5;
+    const B t36 = t30 & (t34 | t35);
+    const B t37 = t33 & t3;
+    const F t38 = where(t1, -(b_ * c2_sin5_), num(0.0)) + where(t2, a_ * c2_cos5_, num(0.0));
+    const F t39 = where(t3, fma(-sin2_, c2_x8_, cos2_ * c2_x9_), num(0.0));
+    const F t40 = where(t34, where(t31, t38 + t39, num(0.0)), num(0.0));
+    const F t41 = where(t1, x2_ * c2_sin6_, num(0.0)) + where(t2, x3_ * c2_cos6_, num(0.0));
+    const F t42 = where(t3, fma(cos3_, c2_x10_, sin3_ * c2_x11_), num(0.0));
+    const F t43 = where(t35, where(t32, t41 + t42, num(0.0)), num(0.0));
+    const F t44 = where(t36, where(t30, t40 + t43, num(0.0)), num(0.0));
+    const F t45 = where(t37, where(t33, c2_x12_, num(0.0)), num(0.0));
+    at.store<21>(where(t36 | t37, t44 + t45, num(0.0)));
+  };
+  row.map_parts<4>(pass5, pass6, pass7, pass8);
+}
+#endif
+
 }  // namespace ok

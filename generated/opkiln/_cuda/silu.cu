@@ -38,4 +38,27 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = exp_negative(-abs(x_));
+    const F t2 = div_normal(num(1.0), num(1.0) + t1);
+    const F t3 = t1 * t2;
+    const F t4 = t3 * t2;
+    const F t5 = num(0.5) * x_;
+    const F t6 = expm1_negative(-abs(num(2.0) * t5));
+    const F t7 = t4 * copysign(div_normal(t6, num(2.0) + t6), t5);
+    const F t8 = fma(-t7, where(t7 == num(0.0), num(0.0), x_), t4);
+    const F t9 = at.look_up<0>(t4 + t8);
+    const F t10 = at.look_up<1>(fma(t4, where(t4 == num(0.0), num(0.0), x_), where(x_ < num(0.0), t3, t2)));
+    at.store<3>(t9 * grad_ * c2_x_);
+    at.store<4>(t10 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -38,4 +38,25 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const F beta_ = row.param<0>();
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = beta_ * x_;
+    const B t2 = t1 > num(40.0);
+    const F t3 = exp_negative(-abs(t1));
+    const F t4 = div_normal(num(1.0), num(1.0) + t3);
+    const F t5 = t3 * t4;
+    const F t6 = at.look_up<0>(beta_ * (t5 * t4));
+    const F t7 = at.look_up<1>(where(t2, num(1.0), where(t1 < num(0.0), t5, t4)));
+    at.store<3>(where(t2, num(0.0), t6 * grad_ * c2_x_));
+    at.store<4>(t7 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

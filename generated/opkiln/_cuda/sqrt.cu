@@ -29,4 +29,19 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F t1 = sqrt(x_);
+    const F t2 = div(num(0.5), t1);
+    at.store<3>(-(div(t2 * t2, t1) * grad_ * c2_x_));
+    at.store<4>(t2 * c2_x_);
+  });
+}
+#endif
+
 }  // namespace ok

@@ -30,4 +30,19 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
+OK_KERNEL run(Row& row) {
+  const auto pass1 = row.reduce<Sum>([&](At& at) {
+    const F c2_x_ = at.load<2>();
+    return terms(c2_x_);
+  });
+  const F t1 = pass1[0];
+  row.map([&](At& at) {
+    at.store<3>(num(0.0));
+  });
+  row.store<4>(t1);
+}
+#endif
+
 }  // namespace ok

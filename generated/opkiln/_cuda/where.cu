@@ -34,4 +34,25 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 condition, 1 x, 2 y, 3 grad, 4 c2_condition, 5 c2_x, 6 c2_y, 7 dcondition, 8 dx, 9 dy, 10 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<5>();
+  const B t2 = row.given<6>();
+  row.map([&](At& at) {
+    const F condition_ = at.load<0>();
+    const F c2_x_ = at.load<5>();
+    const F c2_y_ = at.load<6>();
+    const B t3 = condition_ != num(0.0);
+    const B t4 = t3 & t1;
+    const B t5 = !t3 & t2;
+    const F t6 = where(t4, c2_x_, num(0.0)) + where(t5, c2_y_, num(0.0));
+    at.store<7>(num(0.0));
+    at.store<8>(num(0.0));
+    at.store<9>(num(0.0));
+    at.store<10>(where(t4 | t5, t6, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -35,4 +35,32 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward2
+// Operands: 0 x, 1 y, 2 grad, 3 c2_x, 4 c2_y, 5 dx, 6 dy, 7 dgrad.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<3>();
+  row.map_with_table<1, 1>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F y_ = at.load<1>();
+    const F grad_ = at.load<2>();
+    const F c2_y_ = at.load<4>();
+    const F c2_x_ = at.load<3>();
+    const B t3 = (x_ == num(0.0)) & ((y_ <= num(0.0)) | (y_ == num(INF)));
+    const B t4 = !t3;
+    const B t5 = t4 & t1;
+    const F t6 = div(num(1.0), y_) * grad_;
+    const B t7 = t4 & t2;
+    const B t8 = t7 | t5;
+    const F t9 = div(x_, y_);
+    const F t10 = where(t5, -(div(t9, y_) * grad_ * c2_y_), num(0.0));
+    const F t11 = at.look_up<0>(log(y_));
+    const F t12 = where(t7, t11 * c2_x_, num(0.0)) + where(t5, t9 * c2_y_, num(0.0));
+    at.store<5>(where(t5, t6 * c2_y_, num(0.0)));
+    at.store<6>(where(t8, where(t7, t6 * c2_x_, num(0.0)) + t10, num(0.0)));
+    at.store<7>(where(t8, t12, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -51,7 +51,7 @@ def record_add(x: _rt.Dynamic, y: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.record(Tensor, "add", _keys, _result, _saved, _rt.forwarding(_backward, (0, 1)))
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(2)
     return grad
@@ -78,5 +78,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=6, terms=0, unread=(0, 1, 2)),
+            flows=((), (), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_x),
 )

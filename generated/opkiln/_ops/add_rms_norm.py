@@ -81,7 +81,7 @@ def record_add_rms_norm(
     return _rt.record(Tensor, "add_rms_norm", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     _1 = _call.given(3)
@@ -160,5 +160,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=2, keeps=0, cost=74, terms=7, unread=()),
+            flows=((0, 1, 2), (0, 1, 2), (0, 1), (0, 1, 2), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_x, _gradient_of_weight),
 )

@@ -80,7 +80,7 @@ def record_binary_cross_entropy_with_logits(
     return _rt.record(Tensor, "binary_cross_entropy_with_logits", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     logits = _call.operand(0)
@@ -139,5 +139,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_COUNT],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=75, terms=0, unread=()),
+            flows=((0, 1), (0,), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_logits, _gradient_of_target),
 )

@@ -44,7 +44,7 @@ def record_celu(x: _rt.Dynamic, alpha: float, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.record(Tensor, "celu", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -78,5 +78,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=23, terms=0, unread=()),
+            flows=((0,), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_x,),
 )

@@ -65,7 +65,7 @@ def record_clip(x: _rt.Dynamic, low: _rt.Dynamic, high: _rt.Dynamic, out: _rt.Dy
     return _rt.record(Tensor, "clip", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -118,5 +118,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=26, terms=0, unread=(3,)),
+            flows=((), (), (), (0, 1, 2)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_low, _gradient_of_high),
 )

@@ -152,7 +152,7 @@ def record_cross_entropy(
     return _rt.record(Tensor, "cross_entropy", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     _1 = _call.operand(1, exact=True)
@@ -236,5 +236,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs],
         writes=[_rt.Write(_rt.Writes.COUNT, per_row=True)],
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=3, keeps=1, cost=31, terms=4, unread=()),
+            flows=((0,), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_logits,),
 )

@@ -59,7 +59,7 @@ def record_dropout(x: _rt.Dynamic, p: float, seed: int | None, out: _rt.Dynamic)
     return _rt.record(Tensor, "dropout", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     _1 = _call.random(0)
@@ -93,5 +93,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SEED_FOR_ELEMENTS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=18, terms=0, unread=(0, 1)),
+            flows=((), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_x,),
 )

@@ -41,7 +41,7 @@ def record_erf(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.record(Tensor, "erf", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -65,5 +65,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=26, terms=0, unread=()),
+            flows=((0,), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_x,),
 )

@@ -40,7 +40,7 @@ def record_floor(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.record(Tensor, "floor", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     return 0.0
 

@@ -51,7 +51,7 @@ def record_floor_divide(x: _rt.Dynamic, y: _rt.Dynamic, out: _rt.Dynamic) -> _rt
     return _rt.record(Tensor, "floor_divide", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     return 0.0
 

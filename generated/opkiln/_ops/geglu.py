@@ -59,7 +59,7 @@ def record_geglu(gate: _rt.Dynamic, up: _rt.Dynamic, approximate: str, out: _rt.
     return _rt.record(Tensor, "geglu", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_none_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
@@ -142,6 +142,12 @@ _KERNELS = _rt.Choices(
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_none", passes=1, keeps=0, cost=65, terms=0, unread=()),
+                    flows=((0, 1), (0,), (0, 1)),
+                ),
+            ],
             gradients=(_gradient_none_of_gate, _gradient_none_of_up),
         ),
         "tanh": _rt.Launchers(
@@ -157,6 +163,12 @@ _KERNELS = _rt.Choices(
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_tanh", passes=1, keeps=0, cost=92, terms=0, unread=()),
+                    flows=((0, 1), (0,), (0, 1)),
+                ),
+            ],
             gradients=(_gradient_tanh_of_gate, _gradient_tanh_of_up),
         ),
     },

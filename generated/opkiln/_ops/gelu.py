@@ -50,7 +50,7 @@ def record_gelu(x: _rt.Dynamic, approximate: str, out: _rt.Dynamic) -> _rt.Dynam
     return _rt.record(Tensor, "gelu", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_none_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -100,6 +100,12 @@ _KERNELS = _rt.Choices(
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_none", passes=1, keeps=0, cost=43, terms=0, unread=()),
+                    flows=((0,), (0,)),
+                ),
+            ],
             gradients=(_gradient_none_of_x,),
         ),
         "tanh": _rt.Launchers(
@@ -115,6 +121,12 @@ _KERNELS = _rt.Choices(
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_tanh", passes=1, keeps=0, cost=70, terms=0, unread=()),
+                    flows=((0,), (0,)),
+                ),
+            ],
             gradients=(_gradient_tanh_of_x,),
         ),
     },

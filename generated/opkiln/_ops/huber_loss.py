@@ -81,7 +81,7 @@ def record_huber_loss(
     return _rt.record(Tensor, "huber_loss", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -141,5 +141,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_COUNT],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=44, terms=0, unread=()),
+            flows=((0, 1), (0, 1), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_target),
 )

@@ -75,7 +75,7 @@ def record_kl_divergence(
     return _rt.record(Tensor, "kl_divergence", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     target_logits = _call.operand(1)
@@ -238,5 +238,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_COUNT, *_rt.SAVED * 7],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=5, keeps=2, cost=222, terms=12, unread=()),
+            flows=((0, 1), (0, 1), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_logits, _gradient_of_target_logits),
 )

@@ -87,7 +87,7 @@ def record_layer_norm(
     return _rt.record(Tensor, "layer_norm", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -183,5 +183,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 3],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=4, keeps=0, cost=71, terms=5, unread=(2,)),
+            flows=((0, 1), (0,), (), (0, 1, 2)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_weight, _gradient_of_bias),
 )

@@ -48,7 +48,7 @@ def record_leaky_relu(x: _rt.Dynamic, negative_slope: float, out: _rt.Dynamic) -
     return _rt.record(Tensor, "leaky_relu", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -80,5 +80,8 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(_rt.Entry("backward2", passes=1, keeps=0, cost=5, terms=0, unread=(1,)), flows=((), (0,))),
+    ],
     gradients=(_gradient_of_x,),
 )

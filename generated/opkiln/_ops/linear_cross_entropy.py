@@ -160,7 +160,7 @@ def record_linear_cross_entropy(
     return _rt.record(Tensor, "linear_cross_entropy", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 _check_label_smoothing = _rt.limit(
     "linear_cross_entropy",
     "label_smoothing",

@@ -83,7 +83,7 @@ def record_linear_log_probs(
     return _rt.record(Tensor, "linear_log_probs", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 _check_temperature = _rt.limit(
     "linear_log_probs",
     "temperature",

@@ -40,7 +40,7 @@ def record_log(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.record(Tensor, "log", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(1)
     x = _call.operand(0)
@@ -63,5 +63,8 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(_rt.Entry("backward2", passes=1, keeps=0, cost=8, terms=0, unread=()), flows=((0,), (0,))),
+    ],
     gradients=(_gradient_of_x,),
 )

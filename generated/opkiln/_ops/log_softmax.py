@@ -69,7 +69,7 @@ def record_log_softmax(
     return _rt.record(Tensor, "log_softmax", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     grad = _call.operand(1)
@@ -115,5 +115,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 2],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=3, keeps=1, cost=27, terms=3, unread=()),
+            flows=((0,), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_x,),
 )

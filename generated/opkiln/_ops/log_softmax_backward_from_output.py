@@ -73,7 +73,7 @@ def record_log_softmax_backward_from_output(
     return _rt.record(Tensor, "log_softmax_backward_from_output", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     y = _call.operand(0)
@@ -128,5 +128,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=2, keeps=2, cost=41, terms=3, unread=()),
+            flows=((0, 1), (0,), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_y, _gradient_of_grad),
 )

@@ -52,7 +52,7 @@ def record_max(x: _rt.Dynamic, axis: _rt.Axes, keepdims: bool, out: _rt.Dynamic)
     return _rt.record(Tensor, "max", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -97,5 +97,8 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(_rt.Entry("backward2", passes=3, keeps=0, cost=6, terms=3, unread=(1,)), flows=((), (0,))),
+    ],
     gradients=(_gradient_of_x,),
 )

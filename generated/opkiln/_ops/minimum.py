@@ -52,7 +52,7 @@ def record_minimum(x: _rt.Dynamic, y: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dyna
     return _rt.record(Tensor, "minimum", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -96,5 +96,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=19, terms=0, unread=(2,)),
+            flows=((), (), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_y),
 )

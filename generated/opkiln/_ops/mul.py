@@ -51,7 +51,7 @@ def record_mul(x: _rt.Dynamic, y: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.record(Tensor, "mul", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     y = _call.operand(1)
     grad = _call.operand(2)
@@ -85,5 +85,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=15, terms=0, unread=()),
+            flows=((1,), (0,), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_y),
 )

@@ -53,7 +53,7 @@ def record_packed_glu(x: _rt.Dynamic, activation: str, axis: int, out: _rt.Dynam
     return _rt.record(Tensor, "packed_glu", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_0_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -183,6 +183,36 @@ _KERNELS = _rt.Choices(
                     classes={},
                 ),
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_0", passes=2, keeps=0, cost=131, terms=0, unread=()),
+                    flows=((0,), (0,)),
+                    parts=_rt.Parts(
+                        _measure_0,
+                        passes=[
+                            _rt.Pass(
+                                1,
+                                [
+                                    (_rt.COVERS, -2),
+                                    (0, -2, 1),
+                                    (1, -2),
+                                    (2, -2, 1),
+                                    (_rt.COVERS, -1),
+                                    (0, -1, 1),
+                                    (1, -1),
+                                    (2, -1, 2),
+                                    (0, -1, 2),
+                                    (2, -1, 1),
+                                    (3,),
+                                ],
+                            ),
+                            _rt.Pass(0, [(0, 1), (2, 2), (0, 2), (2, 1), (4,)]),
+                        ],
+                        sizes=(),
+                        classes={},
+                    ),
+                ),
+            ],
             gradients=(_gradient_0_of_x,),
         ),
         "gelu": _rt.Launchers(
@@ -224,6 +254,36 @@ _KERNELS = _rt.Choices(
                     classes={},
                 ),
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_1", passes=2, keeps=0, cost=136, terms=0, unread=()),
+                    flows=((0,), (0,)),
+                    parts=_rt.Parts(
+                        _measure_1,
+                        passes=[
+                            _rt.Pass(
+                                1,
+                                [
+                                    (_rt.COVERS, -2),
+                                    (0, -2, 1),
+                                    (1, -2),
+                                    (2, -2, 1),
+                                    (_rt.COVERS, -1),
+                                    (0, -1, 1),
+                                    (1, -1),
+                                    (2, -1, 2),
+                                    (0, -1, 2),
+                                    (2, -1, 1),
+                                    (3,),
+                                ],
+                            ),
+                            _rt.Pass(0, [(0, 1), (2, 2), (0, 2), (2, 1), (4,)]),
+                        ],
+                        sizes=(),
+                        classes={},
+                    ),
+                ),
+            ],
             gradients=(_gradient_1_of_x,),
         ),
         "gelu_tanh": _rt.Launchers(
@@ -265,6 +325,36 @@ _KERNELS = _rt.Choices(
                     classes={},
                 ),
             ),
+            higher=[
+                _rt.Higher(
+                    _rt.Entry("backward2_2", passes=2, keeps=0, cost=163, terms=0, unread=()),
+                    flows=((0,), (0,)),
+                    parts=_rt.Parts(
+                        _measure_2,
+                        passes=[
+                            _rt.Pass(
+                                1,
+                                [
+                                    (_rt.COVERS, -2),
+                                    (0, -2, 1),
+                                    (1, -2),
+                                    (2, -2, 1),
+                                    (_rt.COVERS, -1),
+                                    (0, -1, 1),
+                                    (1, -1),
+                                    (2, -1, 2),
+                                    (0, -1, 2),
+                                    (2, -1, 1),
+                                    (3,),
+                                ],
+                            ),
+                            _rt.Pass(0, [(0, 1), (2, 2), (0, 2), (2, 1), (4,)]),
+                        ],
+                        sizes=(),
+                        classes={},
+                    ),
+                ),
+            ],
             gradients=(_gradient_2_of_x,),
         ),
     },

@@ -66,7 +66,7 @@ def record_rms_norm(x: _rt.Dynamic, weight: _rt.Dynamic, eps: float, out: _rt.Dy
     return _rt.record(Tensor, "rms_norm", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     x = _call.operand(0)
@@ -124,5 +124,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=2, keeps=0, cost=45, terms=5, unread=()),
+            flows=((0, 1), (0,), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_x, _gradient_of_weight),
 )

@@ -72,7 +72,7 @@ def record_softmax_backward_from_output(
     return _rt.record(Tensor, "softmax_backward_from_output", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(1)
     y = _call.operand(0)
@@ -121,5 +121,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=2, keeps=0, cost=37, terms=5, unread=()),
+            flows=((0, 1), (0,), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_y, _gradient_of_grad),
 )

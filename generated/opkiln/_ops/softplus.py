@@ -50,7 +50,7 @@ def record_softplus(x: _rt.Dynamic, beta: float, out: _rt.Dynamic) -> _rt.Dynami
     return _rt.record(Tensor, "softplus", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     beta = _call.param(0)
@@ -84,5 +84,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=31, terms=0, unread=()),
+            flows=((0,), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_x,),
 )

@@ -30,7 +30,7 @@ def record_stop_gradient(x: _rt.Dynamic, out: _rt.Dynamic) -> _rt.Dynamic:
     return _rt.wrap(Tensor, _KERNELS.forward.run((x,), (), out))
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     return 0.0
 

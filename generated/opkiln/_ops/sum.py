@@ -48,7 +48,7 @@ def record_sum(x: _rt.Dynamic, axis: _rt.Axes, keepdims: bool, out: _rt.Dynamic)
     return _rt.record(Tensor, "sum", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     grad = _call.operand(1)
     return grad
@@ -76,5 +76,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=2, keeps=0, cost=1, terms=1, unread=(0, 1)),
+            flows=((), (0,)),
+        ),
+    ],
     gradients=(_gradient_of_x,),
 )

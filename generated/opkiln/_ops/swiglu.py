@@ -52,7 +52,7 @@ def record_swiglu(gate: _rt.Dynamic, up: _rt.Dynamic, out: _rt.Dynamic) -> _rt.D
     return _rt.record(Tensor, "swiglu", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_gate(_call: _rt.Recomputation) -> _rt.Dynamic:
     _ops = _call.ops(_opkiln)
     gate = _call.operand(0)
@@ -96,5 +96,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=76, terms=0, unread=()),
+            flows=((0, 1), (0,), (0, 1)),
+        ),
+    ],
     gradients=(_gradient_of_gate, _gradient_of_up),
 )

@@ -65,7 +65,7 @@ def record_where(condition: _rt.Dynamic, x: _rt.Dynamic, y: _rt.Dynamic, out: _r
     return _rt.record(Tensor, "where", _keys, _result, _saved, _backward)
 
 
-# The backward again, from ops that have gradients themselves. Only a higher derivative runs it.
+# The backward again, from ops that have gradients themselves. Derivatives with no kernel run it.
 def _gradient_of_condition(_call: _rt.Recomputation) -> _rt.Dynamic:
     return 0.0
 
@@ -109,5 +109,11 @@ _KERNELS = _rt.Launchers(
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
+    higher=[
+        _rt.Higher(
+            _rt.Entry("backward2", passes=1, keeps=0, cost=12, terms=0, unread=(1, 2, 3, 4)),
+            flows=((), (), (), (1, 2)),
+        ),
+    ],
     gradients=(_gradient_of_condition, _gradient_of_x, _gradient_of_y),
 )

@@ -1,13 +1,14 @@
 """An op's launchers, as generated code calls them. They take Tensors as well as arrays."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from ..dispatch.array_launcher import ArrayLauncher
 from ..jobs.space import Options
 from ..spec.description import Reduction
 from ..spec.hints import Array
-from ..spec.kernel import Kernel, OpKernels
+from ..spec.kernel import Higher, Kernel, OpKernels
 from .traced import data_of, is_recorded, note_overwritten
 
 
@@ -49,15 +50,22 @@ class Launchers:
         saving: Kernel | None = None,
         backward_saved: Kernel | None = None,
         count: Kernel | None = None,
+        higher: Sequence[Higher] = (),
     ) -> None:
         self.spec = OpKernels(
-            forward, backward, saving or forward, backward_saved or backward, count, gradients
+            forward, backward, saving or forward, backward_saved or backward, count, gradients, higher
         )
         self.forward, self.backward = _TensorLauncher(forward), _TensorLauncher(backward)
         self._saving = _TensorLauncher(saving) if saving else self.forward
         self.backward_saved = _TensorLauncher(backward_saved) if backward_saved else self.backward
         self._counter = _TensorLauncher(count) if count else None
         self._results = len(forward.writes)
+
+    @cached_property
+    def by_order(self) -> dict[int, ArrayLauncher]:
+        """The backward, and each higher derivative that has a kernel."""
+        higher = self.spec.higher_kernels()
+        return {1: self.backward, **{order: _TensorLauncher(kernel) for order, kernel in higher.items()}}
 
     def count(self, inputs: Sequence[Any], params: Sequence[Any], **options: Any) -> Array | None:
         """What a loss divides by, where only its targets can tell."""

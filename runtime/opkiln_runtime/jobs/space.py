@@ -61,7 +61,8 @@ class Space:
         self.places = [self._place(read, value) for read, value in pairs[: len(self.op.inputs)]]
         if kernel.parts:
             self.lengths, self.windows = self._measure(kernel.parts)
-        self.places += [self._place(read, value) for read, value in pairs[len(self.op.inputs) :]]
+        for read, value in pairs[len(self.op.inputs) :]:
+            self.places.append(self._place(read, value))
 
         others = [value.dtype for value in operands if hasattr(value, "dtype")]
         others += [self._result_dtype(result) for result in self.op.results]
@@ -126,7 +127,10 @@ class Space:
             case Writes.GRADIENT:
                 dtype = getattr(self.operands[write.slot], "dtype", None)
                 if dtype is not None and dtypes.is_float(dtype):
-                    return Output(self.places[write.slot], dtype, write.per_row)
+                    read = self.kernel.reads[write.slot]
+                    is_total = read.kind is Kind.GRAD and self.reduction is not Reduction.NONE
+                    unreduced = self.unreduced(read.result) if is_total else None
+                    return Output(self.places[write.slot], dtype, write.per_row, unreduced)
                 # Beside a float array, numbers and integers have no gradient. Alone they are float64.
                 is_alone = self.kernel.reads[write.slot].kind is Kind.PLAIN and not self.has_floats
                 return Output(self.places[write.slot], self.input_dtype) if is_alone else None
@@ -230,6 +234,8 @@ class Space:
                 return self._trailing(shape)
             case Kind.GRAD:
                 placed, why = self.result(read.result), "that of the result"
+            case Kind.COTANGENT:
+                placed, why = self.places[read.result], "that of the gradient"
             case Kind.STATE:
                 placed, why = self.whole, "that of the param"
             case _:

@@ -24,6 +24,7 @@ class Kind(StrEnum):
     INDEX = "index"
     ROW = "row"
     GRAD = "grad"  # the gradient of a result
+    COTANGENT = "cotangent"  # the gradient of a gradient, with the shape of the operand that both belong to
     COUNT = "count"  # what a loss divides by
     STATISTIC = "statistic"  # a per-row value that the forward saved
     STATE = "state"  # an optimiser's array, with its param's shape
@@ -55,7 +56,7 @@ class Read(NamedTuple):
     broadcast: bool = True
     per_row: bool = False  # it has one value for each row
     optional: bool = False  # it may be None, even with no default
-    result: int = 0  # the index of the result whose gradient it is
+    result: int = 0  # the index of the result whose gradient it is; for a cotangent, its operand's slot
 
 
 class Writes(Enum):
@@ -64,7 +65,7 @@ class Writes(Enum):
     RESULT = auto()
     STATISTIC = auto()
     COUNT = auto()
-    GRADIENT = auto()  # of an input
+    GRADIENT = auto()  # of an input, or in a higher derivative of any operand
     UPDATE = auto()  # the new value of an input
     COPY = auto()  # in the `dtype` and summed to the `shape` that the call asks for
 

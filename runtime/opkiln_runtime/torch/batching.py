@@ -30,6 +30,8 @@ def run(
 
     aligned = list(batched)
     for slot, read in enumerate(kernel.reads):
+        while read.kind is Kind.COTANGENT:
+            read = kernel.reads[read.result]
         if read.kind in (Kind.PLAIN, Kind.WEIGHT) and (tensor := batched[slot]) is not None:
             aligned[slot] = tensor[(slice(None), *[None] * (len(space.shape) + 1 - tensor.ndim))]
     call = call._replace(dim=[axis + 1 for axis in space.row_axes] if kernel.op.axis else None)
@@ -38,7 +40,7 @@ def run(
     )
     if not call.wanted:
         return list(results)
-    floats = [batched[slot] for slot, read in enumerate(kernel.op.inputs) if read.kind is not Kind.INDEX]
+    floats = [batched[slot] for slot in kernel.differentiated]
     return [
         grad.reshape(tensor.shape) if flag and tensor is not None else grad
         for grad, flag, tensor in zip(results, call.wanted, floats, strict=True)
@@ -79,9 +81,13 @@ def _reduced(
             divisor = math.prod(shape) if count is None else count
     unreduced = call._replace(reduction="none")
     if call.wanted:
-        grad = tensors[kinds.index(Kind.GRAD)].to(real) / divisor
-        tensors[kinds.index(Kind.GRAD)] = grad.reshape(size, *[1] * len(shape)).expand(size, *shape)
-        return op(tensors, unreduced)
+        slot = kinds.index(Kind.GRAD)
+        grad = tensors[slot]
+        tensors[slot] = (grad.to(real) / divisor).reshape(size, *[1] * len(shape)).expand(size, *shape)
+        results = [*op(tensors, unreduced)]
+        if slot in kernel.differentiated and call.wanted[index := kernel.differentiated.index(slot)]:
+            results[index] = (results[index].reshape(size, math.prod(shape)).sum(1) / divisor).to(grad.dtype)
+        return results
     losses, *statistics = op(tensors, unreduced._replace(dtype=real))
     total = losses.reshape(size, math.prod(shape)).sum(1) / divisor
     return [total.to(to_torch(space.dtype)) if Kind.COUNT in kinds else total, *statistics]

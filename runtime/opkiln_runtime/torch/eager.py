@@ -11,10 +11,11 @@ import torch
 from ..spec.buffers import Like
 from ..spec.description import Kind
 from .call import describe
+from .derivatives import RegisteredBackward, RegisteredForward, slots_read
 from .launch import TensorLauncher
 from .layout import NOT_TENSORS, PLAIN_TENSORS, Settings, to_numpy
 from .private import is_eager
-from .registered import Outline, Registered, RegisteredBackward, RegisteredForward, function_class, slots_read
+from .registered import Outline, Registered, function_class
 
 # Below this many elements, a backward finds its per-row statistics again faster than PyTorch allocates them.
 FEWEST_FOR_STATISTICS = 8192
@@ -43,7 +44,7 @@ class Eager:
         self._without_statistics = forward.launcher, backward
         self._with_statistics: tuple[TensorLauncher, RegisteredBackward] | None = None
         if kernels.saving is not kernels.forward:
-            recomputing = RegisteredBackward(kernels.backward, kernels, backward.reads, version)
+            recomputing = RegisteredBackward(kernels.backward, backward.derivatives, backward.reads, version)
             self._with_statistics = self._without_statistics
             self._without_statistics = TensorLauncher(kernels.forward), recomputing
 

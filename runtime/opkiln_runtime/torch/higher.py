@@ -1,7 +1,7 @@
-"""The derivatives of a backward, for PyTorch."""
+"""The higher derivatives that have no kernel, on PyTorch's tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,50 +10,23 @@ import torch
 from ..spec.dtypes import DType
 from ..spec.hints import Shape
 from ..spec.kernel import OpKernels
-from ..transforms.recomputation import Recomputation, WrittenBackward
+from ..transforms.recomputation import Function, Gradients, unfused
 from . import private
 from .call import Call
 from .layout import kernel_options, outline, sizes, space_of, to_torch
 
 
 def gradients(
-    kernels: OpKernels, tensors: Sequence[Any], call: Call, incoming: Sequence[Any], needed: Sequence[bool]
-) -> list[Any]:
-    """The gradient of each of a backward's operands, given those of its results."""
-    op, kernel, places = kernels.op, kernels.backward, kernels.backward.differentiated
-    slots = [slot for slot in range(len(tensors)) if needed[slot]]
-    indices = [index for index, grad in enumerate(incoming) if call.wanted[index] and grad is not None]
+    kernels: OpKernels, order: int, tensors: Sequence[Any], call: Call, slots: Sequence[int]
+) -> Gradients:
+    """The gradients in those slots, given the operands of that order."""
+    op, kernel, present = kernels.op, kernels.backward, [tensor for tensor in tensors if tensor is not None]
     operands = call.operands(op, tensors)
-    space = space_of(kernel, [*map(outline, operands)], kernel_options(kernel, call.settings(op)))
-    xp = _Tensors(next(tensor.device for tensor in tensors if tensor is not None))
-
-    def recompute(*sources: torch.Tensor) -> list[Any]:
-        """The gradients, before each is summed to the shape of its input."""
-        replaced = dict(zip(slots, sources, strict=True))
-        again = Recomputation(
-            xp, space, [replaced.get(*pair) for pair in enumerate(operands)], call.params(op)
-        )
-        return [again.spread(kernels.gradients[i](again), places[i]) for i in indices]
-
-    given = Recomputation(xp, space, operands, ())
-    weights = [given.spread(given.aligned(incoming[i], places[i]), places[i]) for i in indices]
-    found = dict(zip(slots, _pull_back(recompute, [tensors[slot] for slot in slots], weights), strict=True))
-    return [found.get(slot) for slot in range(len(tensors))]
-
-
-def _pull_back(function: Callable[..., Any], sources: Sequence[Any], weights: list[Any]) -> Sequence[Any]:
-    if private.functorch_is_active():
-        return torch.func.vjp(function, *sources)[1](weights)
-    is_recorded = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # An alias takes only the gradient that reaches it here, even if one source was computed from another.
-        aliases = [source.view_as(source) for source in sources]
-        aliases = [alias if alias.requires_grad else alias.detach().requires_grad_() for alias in aliases]
-        pairs = [pair for pair in zip(function(*aliases), weights, strict=True) if pair[0].requires_grad]
-    if not pairs:
-        return [None] * len(sources)
-    results, weights = map(list, zip(*pairs, strict=True))
-    return torch.autograd.grad(results, aliases, weights, create_graph=is_recorded, allow_unused=True)
+    outlines = [*map(outline, operands[: len(kernel.reads)])]
+    space = space_of(kernel, outlines, kernel_options(kernel, call.settings(op)))
+    has_history = private.functorch_is_active() or any(tensor.requires_grad for tensor in present)
+    with torch.set_grad_enabled(has_history and torch.is_grad_enabled()):
+        return unfused(_Tensors(present[0].device), kernels, space, order, operands, call.params(op), slots)
 
 
 class _Tensors:
@@ -102,8 +75,23 @@ class _Tensors:
         is_sum = name == "sum" or any(x.shape[axis] == 0 for axis in axes)
         return getattr(torch, "sum" if is_sum else f"a{name}")(x, axes, keepdim=True) if axes else x
 
-    def with_backward(self, backward: WrittenBackward, value: Any, inputs: Sequence[Any]) -> Any:
+    def with_backward(self, backward: Function, value: Any, inputs: Sequence[Any]) -> Any:
         return _Written.apply(backward, value, *inputs)  # type: ignore[no-untyped-call]
+
+    def pull_back(self, function: Function, sources: Sequence[Any], weights: Sequence[Any]) -> Gradients:
+        if private.functorch_is_active():
+            return torch.func.vjp(lambda *given: [*function(*given)], *sources)[1]([*weights])
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # An alias takes only the gradient that reaches it here, even if one source comes from another.
+            aliases = [source.view_as(source) for source in sources]
+            aliases = [alias if alias.requires_grad else alias.detach().requires_grad_() for alias in aliases]
+            results = function(*aliases)
+        pairs = [(y, w) for y, w in zip(results, weights, strict=True) if y is not None and y.requires_grad]
+        if not pairs:
+            return [None] * len(sources)
+        results, weights = zip(*pairs, strict=True)
+        return torch.autograd.grad(results, aliases, weights, create_graph=is_recorded, allow_unused=True)
 
 
 class _Written(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -91,6 +91,9 @@ class _RegisteredLinear(Registered):
     def compute(self, call: LinearCall, rest: Sequence[Any], wanted: Sequence[bool]) -> Sequence[Any]:
         """`rest` has the operands after the inputs."""
         raise NotImplementedError
+
+    def tangents(self, *_: Any) -> NoReturn:
+        raise NotImplementedError(self._linear.no_second_derivative)
 
     def batched(self, size: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call) -> list[Any]:
         return batching.one_by_one(self, size, batching.batch_first(size, dims, tensors), call)

@@ -18,10 +18,11 @@ from ..spec.kernel import OpKernels
 from . import namesakes, private
 from .call import describe
 from .checks import Operator
+from .derivatives import Derivatives, Reads, RegisteredBackward, RegisteredForward
 from .eager import Eager
 from .layout import Settings, common_device, kernel_options, outline, space_of
 from .linear import LinearBackward, LinearForward
-from .registered import Reads, Registered, RegisteredBackward, RegisteredForward
+from .registered import Registered
 
 
 def operator(
@@ -62,7 +63,9 @@ class KernelOperator(Operator):
     ) -> None:
         super().__init__(kernels.forward, function, choices, is_whole_rows=not kernels.forward.parts)
         self._autocast = namesakes.autocast_rules(kernels.forward)
-        self.backward = RegisteredBackward(kernels.backward_saved, kernels, reads, version)
+        self.backward = RegisteredBackward(
+            kernels.backward_saved, Derivatives(kernels, version), reads, version
+        )
         self.forward = RegisteredForward(self.backward, version)
         self.counter = Registered(kernels.counter, version) if kernels.counter else None
         self._eager = Eager(self.forward, self.backward, self.counter, version)

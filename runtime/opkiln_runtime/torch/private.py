@@ -25,6 +25,7 @@ def _find(path: str) -> Any:
 below_autograd = torch._C._AutoDispatchBelowAutograd  # what PyTorch's own `register_autograd` uses
 check: Callable[[Any], None] = torch._check
 disable_dynamo = _disable_dynamo  # the public decorator would import the compiler at once
+forward_mode_enabled = forward_ad._set_fwd_grad_enabled
 functorch_is_active = torch._C._are_functorch_transforms_active
 is_zero_tensor = methodcaller("_is_zerotensor")
 library_path: str = torch._C.__file__

@@ -8,25 +8,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
-from ..spec.description import Kind
-from ..spec.kernel import Kernel, OpKernels
-from . import batching, higher, library, private
+from ..spec.kernel import Kernel
+from . import batching, library, private
 from .call import Call
 from .launch import TensorLauncher
-from .layout import common_device, kernel_options, outline, result_layouts
-
-Reads = Sequence[Sequence[int]]  # for each float input, the slots of the inputs that its gradient reads
-
-
-def slots_read(kernels: OpKernels, reads: Reads, wanted: Sequence[bool]) -> set[int]:
-    """The inputs whose values a backward needs. Of the others it needs the shape and the dtype."""
-    indices = {slot for slot, item in enumerate(kernels.op.inputs) if item.kind is Kind.INDEX}
-    return indices.union(*(slots for slots, flag in zip(reads, wanted, strict=True) if flag))
+from .layout import common_device, kernel_options, result_layouts
 
 
 class Outline(NamedTuple):
-    """What is kept of an input that no gradient reads."""
+    """What is kept of a tensor whose values are not needed."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -68,6 +60,16 @@ class Registered:
 
     def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
         """A gradient or None for each of the first operands."""
+        return ()
+
+    def tangents(
+        self, tensors: Sequence[Any], call: Call, grads: Sequence[Any], tangents: Sequence[Any]
+    ) -> Sequence[Any]:
+        """A tangent or None for each of the first results. `grads` could be their gradients."""
+        return ()
+
+    def has_gradient(self, call: Call) -> Sequence[bool]:
+        """For each of the first results."""
         return ()
 
     def batched(self, size: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call) -> list[Any]:
@@ -118,16 +120,28 @@ class Registered:
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             tensors, ctx.call = self._split(inputs)
             ctx.set_materialize_grads(False)
-            self.save(ctx, tensors, output if len(kernel.writes) > 1 else (output,))
+            results = output if len(kernel.writes) > 1 else (output,)
+            self.save(ctx, tensors, results)
+            if private.forward_mode_is_active():
+                ctx.save_for_forward(*tensors)
+                pairs = zip(results, self.has_gradient(ctx.call), strict=False)
+                ctx.results = [Outline(y.shape, y.dtype, y.device) if flag else None for y, flag in pairs]
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             found = self.gradients(ctx, grads) if any(grad is not None for grad in grads) else ()
             return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
 
         def jvp(ctx: Any, *tangents: Any) -> Any:
-            raise NotImplementedError(
-                f"{kernel.op.name}: forward-mode differentiation is not supported; use grad, vjp or jacrev"
-            )
+            # PyTorch turns forward mode off here, which would drop the tangents of an outer `jvp` unsaid.
+            with private.forward_mode_enabled(True):
+                tensors = [None if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
+                grads = [result and result.stand_in() for result in ctx.results]
+                found = self.tangents(tensors, ctx.call, grads, tangents[: len(tensors)])
+            filled = [
+                torch.zeros_like(grad) if tangent is None and grad is not None else tangent
+                for tangent, grad in zip(found, grads, strict=True)
+            ]
+            return (*filled, *[None] * (len(kernel.writes) - len(filled)))
 
         def vmap(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
             tensors, call = self._split(arguments)
@@ -143,71 +157,3 @@ def function_class(op: str, **methods: Any) -> Any:
     """An `autograd.Function` whose `grad_fn` is named for the op."""
     name = "Opkiln" + op.title().replace("_", "")
     return type(name, (torch.autograd.Function,), {key: staticmethod(f) for key, f in methods.items()})
-
-
-class RegisteredBackward(Registered):
-    def __init__(self, kernel: Kernel, kernels: OpKernels, reads: Reads, version: str) -> None:
-        self.kernels, self.reads = kernels, reads
-        super().__init__(kernel, version)
-
-    def operands(self, tensors: Sequence[Any], call: Call) -> list[Any]:
-        operands, read = super().operands(tensors, call), slots_read(self.kernels, self.reads, call.wanted)
-        for slot in range(len(self.kernel.op.inputs)):
-            if slot not in read:
-                operands[slot] = outline(operands[slot])
-        return operands
-
-    def input_gradients(self, tensors: Sequence[Any], call: Call) -> list[Any]:
-        """A gradient or None for each of the op's inputs."""
-        found: list[Any] = [None] * len(self.kernel.op.inputs)
-        for slot, flag, grad in zip(
-            self.kernels.backward.differentiated, call.wanted, self(tensors, call), strict=True
-        ):
-            found[slot] = grad if flag else None
-        return found
-
-    def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
-        ctx.save_for_backward(*tensors[: len(self.kernels.backward.reads)])
-        ctx.mark_non_differentiable(
-            *(r for r, flag in zip(results, ctx.call.wanted, strict=True) if not flag)
-        )
-
-    def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
-        return higher.gradients(self.kernels, ctx.saved_tensors, ctx.call, grads, ctx.needs_input_grad)
-
-
-class RegisteredForward(Registered):
-    """Gives the op's results, and then the per-row statistics that its backward reads."""
-
-    def __init__(self, backward: RegisteredBackward, version: str) -> None:
-        self._backward, self._op = backward, backward.kernels.op
-        super().__init__(backward.kernels.saving, version)
-
-    def save(self, ctx: Any, tensors: Sequence[Any], results: Sequence[Any]) -> None:
-        kernels = self._backward.kernels
-        # Under torch.func the context does not yet know what needs a gradient; the tensors do.
-        ctx.wanted = [
-            getattr(tensors[slot], "requires_grad", False) for slot in kernels.backward.differentiated
-        ]
-        read = slots_read(kernels, self._backward.reads, ctx.wanted)
-        ctx.outlines = {
-            slot: Outline(tensor.shape, tensor.dtype, tensor.device)
-            for slot, tensor in enumerate(tensors[: len(self._op.inputs)])
-            if slot not in read and tensor is not None
-        }
-        statistics = results[len(self._op.results) :]
-        pairs = zip(results, self._op.results, strict=False)
-        ctx.mark_non_differentiable(
-            *statistics, *(result for result, write in pairs if not write.has_gradient)
-        )
-        ctx.save_for_backward(*(None if s in ctx.outlines else t for s, t in enumerate(tensors)), *statistics)
-
-    def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
-        saved = list(ctx.saved_tensors)
-        for slot, described in ctx.outlines.items():
-            saved[slot] = described.stand_in()
-        count, grads = len(self._op.inputs), grads[: len(self._op.results)]
-        if all(grad is None for grad in grads):
-            return ()
-        call = ctx.call._replace(wanted=ctx.wanted)
-        return self._backward.input_gradients([*saved[:count], *grads, *saved[count:]], call)

@@ -1,7 +1,11 @@
-"""Records an op's backward on the tape, so that it has derivatives itself."""
+"""Records an op's backward on the tape, so that it has derivatives itself.
+
+A derivative comes from its kernel if the op has one of that order, and is then recorded in the same way.
+"""
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
@@ -10,12 +14,12 @@ import numpy as np
 from ..array_ops import indexing, structure
 from ..autograd.op_launchers import Launchers
 from ..autograd.tape import GradientTape, record, unwrap
-from ..autograd.traced import Traced, data_of, traced, wrap
+from ..autograd.traced import Traced, any_tensor, data_of, traced, wrap
 from ..dispatch.arrays import device_context, full, is_array, namespace
 from ..jobs.space import Options, Space
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
-from .recomputation import Recomputation, WrittenBackward
+from .recomputation import Function, Gradients, unfused
 
 
 class _Tensors:
@@ -60,7 +64,7 @@ class _Tensors:
     def reduce(self, name: str, x: Any, axes: tuple[int, ...]) -> Any:
         return getattr(x, name)(axes, keepdims=True)
 
-    def with_backward(self, backward: WrittenBackward, value: Any, inputs: Sequence[Any]) -> Any:
+    def with_backward(self, backward: Function, value: Any, inputs: Sequence[Any]) -> Any:
         def gradients(grad: Any, wanted: Sequence[bool]) -> list[Any]:
             parts = backward(wrap(self._cls, grad), *inputs)
             summed = [
@@ -71,62 +75,95 @@ class _Tensors:
 
         return structure.derived("a written backward", inputs, value.data, gradients)
 
-
-def _recomputation(
-    cls: type[Traced], kernels: Launchers, operands: Sequence[Any], params: Sequence[Any], options: Options
-) -> Recomputation:
-    plain, numbers, options = kernels.backward.plain([*map(data_of, operands)], params, options)
-    space = Space(kernels.spec.backward, plain, options)
-    tensors = [
-        given if isinstance(given, Traced) else traced(cls, value) if is_array(value) else value
-        for given, value in zip(operands, plain, strict=True)
-    ]
-    neighbour = next(filter(is_array, plain), np.empty(0))
-    return Recomputation(_Tensors(cls, neighbour), space, tensors, numbers)
+    def pull_back(self, function: Function, sources: Sequence[Any], weights: Sequence[Any]) -> Gradients:
+        # An alias takes only the gradient that reaches it here, even if one source was computed from another.
+        aliases = [*map(structure.identity, sources)]
+        for alias in aliases:
+            alias.requires_grad = True
+        with GradientTape() as tape:
+            seeds = [pair for pair in zip(function(*aliases), weights, strict=True) if pair[0] is not None]
+        return tape._gradients(seeds, aliases) if seeds else [None] * len(sources)
 
 
 def record_backward(
     cls: Any, kernels: Launchers, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any
 ) -> Any:
     """Runs an op's backward on Tensors, and records it on the open tapes."""
+    return _record(cls, kernels, 1, operands, tuple(params), out, options)
+
+
+def _record(
+    cls: Any, kernels: Launchers, order: int, operands: Sequence[Any], params: Any, out: Any, options: Options
+) -> Any:
     name = f"{kernels.spec.op.name}_backward"
     arrays, keys = unwrap(name, operands, out)
-    result = kernels.backward.run(tuple(arrays), tuple(params), out, **options)
+    result = kernels.by_order[order].run(tuple(arrays), params, out, **options)
     grads = result if type(result) is tuple else (result,)
-    places = [place for place, grad in enumerate(grads) if grad is not None]
-    if keys is None or not places:
+    present = tuple([grad for grad in grads if grad is not None])
+    if keys is None or not present:
         return wrap(cls, result)
+    is_present = [grad is not None for grad in grads]
 
-    def backward(incoming: Any, wanted: Sequence[bool], *saved: Any) -> list[Any]:
-        given = incoming if len(places) > 1 else [incoming]
-        recorded = any(isinstance(grad, Traced) for grad in given)
-        inputs = [
-            _source(cls, value) if flag and is_array(data_of(value)) else value
-            for value, flag in zip(saved, wanted, strict=True)
-        ]
-        sources = [
-            value for value, flag in zip(inputs, wanted, strict=True) if flag and isinstance(value, Traced)
-        ]
-        with GradientTape() as tape, device_context(data_of(next(g for g in given if g is not None))):
-            call = _recomputation(cls, kernels, inputs, params, options)
-            seeds = []
-            for place, grad in zip(places, given, strict=True):
-                if grad is not None:
-                    slot = kernels.spec.backward.differentiated[place]
-                    pair = kernels.spec.gradients[place](call), call.aligned(wrap(cls, grad), slot)
-                    seeds.append((call.spread(pair[0], slot), call.spread(pair[1], slot)))
-        found = dict(zip(map(id, sources), tape._gradients(seeds, sources), strict=True))
-        parts = [found.get(id(value)) for value in inputs]
-        return parts if recorded else list(map(data_of, parts))
+    def backward(incoming: Any, needed: Sequence[bool], *saved: Any) -> list[Any]:
+        cotangents = _spaced(incoming if type(incoming) is tuple else [incoming], is_present)
+        return _derivative(cls, kernels, order + 1, saved, cotangents, params, options, needed)
 
-    present = tuple(grads[place] for place in places)
     tensors = record(cls, name, keys, present if len(present) > 1 else present[0], arrays, backward)
-    remaining = iter(tensors if len(present) > 1 else [tensors])
-    whole = tuple(None if grad is None else next(remaining) for grad in grads)
-    return whole if type(result) is tuple else whole[0]
+    if len(present) == len(grads):
+        return tensors
+    return tuple(_spaced(tensors if len(present) > 1 else [tensors], is_present))
 
 
-def _source(cls: Any, value: Any) -> Any:
-    source = structure.identity(wrap(cls, value))
-    source.requires_grad = True
-    return source
+def _spaced(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The values in the places of the true flags, and None in the others."""
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def _derivative(
+    cls: Any,
+    kernels: Launchers,
+    order: int,
+    saved: Sequence[Any],
+    cotangents: Sequence[Any],
+    params: Any,
+    options: Options,
+    needed: Sequence[bool],
+) -> list[Any]:
+    """The gradient of each saved operand: Tensors if the cotangents are, and otherwise arrays."""
+    found: list[Any] = [None] * len(saved)
+    wanted, operands = kernels.spec.wanted(order, needed, cotangents), (*saved, *cotangents)
+    if True not in wanted:
+        return found
+    slots, is_recorded = kernels.spec.differentiated(order), any_tensor(*cotangents)
+    if order not in kernels.by_order:
+        slots = [*compress(slots, wanted)]
+        grads = _unfused(cls, kernels, order, operands, params, options, slots)
+        grads = grads if is_recorded else [*map(data_of, grads)]
+    elif is_recorded:
+        grads = _record(cls, kernels, order, operands, params, None, {**options, "wanted": wanted})
+    else:
+        grads = kernels.by_order[order].run(operands, params, None, **{**options, "wanted": wanted})
+    for slot, grad in zip(slots, grads, strict=True):
+        found[slot] = grad
+    return found
+
+
+def _unfused(
+    cls: Any,
+    kernels: Launchers,
+    order: int,
+    operands: Sequence[Any],
+    params: Any,
+    options: Options,
+    slots: Sequence[int],
+) -> Gradients:
+    arrays, count = [*map(data_of, operands)], len(kernels.spec.backward.reads)
+    plain, numbers, options = kernels.backward.plain(arrays[:count], params, options)
+    tensors = [
+        given if isinstance(given, Traced) else traced(cls, value) if is_array(value) else value
+        for given, value in zip(operands, [*plain, *arrays[count:]], strict=True)
+    ]
+    neighbour, space = next(filter(is_array, arrays[count:])), Space(kernels.spec.backward, plain, options)
+    with device_context(neighbour):
+        return unfused(_Tensors(cls, neighbour), kernels.spec, space, order, tensors, numbers, slots)

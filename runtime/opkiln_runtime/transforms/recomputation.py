@@ -13,12 +13,14 @@ from ..jobs.space import Space, with_size
 from ..spec.description import Kind, Reduction
 from ..spec.dtypes import FLOAT64, DType
 from ..spec.hints import Shape
+from ..spec.kernel import OpKernels
 from ..spec.parts import Size
 from ..spec.seeds import philox_bits
 
 Value = Any  # one of the namespace's arrays, or a number
 Integers = Any  # an int64 array of the library underneath, whose arithmetic stays in int64
-WrittenBackward = Callable[..., Sequence[Value | None]]
+Gradients = Sequence[Value | None]
+Function = Callable[..., Gradients]
 
 
 class Namespace(Protocol):
@@ -47,8 +49,40 @@ class Namespace(Protocol):
     def put(self, x: Value, axis: int, part: slice, shape: Shape) -> Value:
         """Zeros of that shape, with `x` in that part."""
 
-    def with_backward(self, backward: WrittenBackward, value: Value, inputs: Sequence[Value]) -> Value:
+    def with_backward(self, backward: Function, value: Value, inputs: Sequence[Value]) -> Value:
         """`value`, with `backward(grad, *inputs)` as the gradients of `inputs`, summed to their shapes."""
+
+    def pull_back(self, function: Function, sources: Sequence[Value], weights: Sequence[Value]) -> Gradients:
+        """The sources' gradients, given those of the results of `function(*sources)`."""
+
+
+def unfused(
+    xp: Namespace,
+    kernels: OpKernels,
+    space: Space,
+    order: int,
+    operands: Sequence[Any],
+    params: Sequence[float],
+    slots: Sequence[int],
+) -> Gradients:
+    """The gradients in those slots of a higher derivative, op by op. `space` is that of the backward."""
+    lower = kernels.differentiated(order - 1)
+    before, cotangents = operands[: -len(lower)], operands[-len(lower) :]
+    given = {slot: value for slot, value in zip(lower, cotangents, strict=True) if value is not None}
+
+    def results(*sources: Value) -> Gradients:
+        replaced = dict(zip(slots, sources, strict=True))
+        values = [replaced.get(*pair) for pair in enumerate(before)]
+        if order > 2:
+            return unfused(xp, kernels, space, order - 1, values, params, [*given])
+        call = Recomputation(xp, space, values, params)
+        return [call.spread(kernels.gradients[lower.index(slot)](call), slot) for slot in given]
+
+    weights = [*given.values()]
+    if order == 2:  # its results are not yet summed to their inputs' shapes
+        call = Recomputation(xp, space, before, params)
+        weights = [call.spread(call.aligned(value, slot), slot) for slot, value in given.items()]
+    return xp.pull_back(results, [before[slot] for slot in slots], weights)
 
 
 class Recomputation:
@@ -154,7 +188,7 @@ class Recomputation:
     def detached(self, x: Value) -> Value:
         return self._array(x).detach()
 
-    def written(self, backward: WrittenBackward, value: Value, *arguments: Value) -> Value:
+    def written(self, backward: Function, value: Value, *arguments: Value) -> Value:
         """The value of an inlined op, whose gradients in `arguments` are those that `backward` gives."""
         inputs = [self._array(x) for x in arguments]
         return self._xp.with_backward(lambda *given: backward(self, *given), value, inputs)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..graph.analysis import Analysis, Variant
+from ..graph.higher import Higher
 from ..graph.nodes import Node
 from ..graph.opcodes import Opcode
 from ..graph.updates import UpdateAnalysis, UpdateVariant
@@ -14,9 +15,12 @@ from .sizes import Sizes
 from .text import call, docstring, lines, literal, pack, render
 
 
-def emit_op(analysis: Analysis, header: list[str], builtin: bool) -> dict[str, str]:
+def emit_op(
+    analysis: Analysis, higher: Sequence[Sequence[Higher]], header: list[str], builtin: bool
+) -> dict[str, str]:
+    """`higher` has the kernels of each variant's higher derivatives."""
     op, signature = analysis.op, Signature(analysis)
-    functions, launchers = _launchers(analysis)
+    functions, launchers = _launchers(analysis, higher)
     values = {**_calls(analysis, signature), **_shim(analysis, signature)}
     words = signature.words
     imports = [
@@ -154,10 +158,10 @@ def _backward_doc(name: str, floats: Sequence[str]) -> str:
     )
 
 
-def _launchers(analysis: Analysis) -> tuple[list[Function], str]:
+def _launchers(analysis: Analysis, higher: Sequence[Sequence[Higher]]) -> tuple[list[Function], str]:
     """The functions that the op's description refers to, and the expression for its launchers."""
     op, functions, by_choice = analysis.op, [], {}
-    for variant in analysis.variants:
+    for variant, derived in zip(analysis.variants, higher, strict=True):
         sizes = Sizes(variant) if analysis.has_parts else None
         writer = python.GradientWriter(variant, sizes)
         names: dict[Node, str] = {}  # equal gradients share a function
@@ -167,7 +171,12 @@ def _launchers(analysis: Analysis) -> tuple[list[Function], str]:
                 names[gradient] = f"_gradient{variant.suffix}_of_{item.name}"
                 writer.gradient(names[gradient], gradient)
         kernels = [*tables.describe_kernels(analysis, variant, sizes)]
-        launchers = call("_rt.Launchers", *kernels, gradients=pack(names[gradient] for gradient in gradients))
+        launchers = call(
+            "_rt.Launchers",
+            *kernels,
+            higher=[tables.describe_higher(kernel, variant, sizes) for kernel in derived] or None,
+            gradients=pack(names[gradient] for gradient in gradients),
+        )
         if linear := analysis.linear:
             inputs = [*map(tables.describe_input, linear.op.inputs)]
             launchers = call(

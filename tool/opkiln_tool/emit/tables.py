@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..graph.analysis import Analysis, Variant
+from ..graph.higher import Higher
 from ..graph.programs import Program
 from ..schema.model import Input, InputKind
 from .sizes import Sizes
@@ -106,3 +107,8 @@ def describe_kernels(analysis: Analysis, variant: Variant, sizes: Sizes | None) 
             yield f"{name}=" + call(
                 "_rt.Kernel", "_OP", describe_entry(program), reads=reads, writes=writes, parts=parts
             )
+
+
+def describe_higher(kernel: Higher, variant: Variant, sizes: Sizes | None) -> str:
+    parts = sizes and sizes.table(kernel.program, f"_measure{variant.suffix}")
+    return call("_rt.Higher", describe_entry(kernel.program), flows=kernel.flows, parts=parts)
