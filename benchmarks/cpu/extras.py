@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import opkiln as ok
+from derivatives import second_derivatives
 from timing import race
 
 Row = tuple[str, str, str, bool]
@@ -192,6 +193,6 @@ EXTRAS = {
     function.__name__: function
     for function in (
         *(relu_against_a_copy, layouts, softmax_from_its_output, scaling, beside_blas),
-        *(digits_step, gpt2_step, cross_entropy_memory, start_up),
+        *(digits_step, gpt2_step, second_derivatives, cross_entropy_memory, start_up),
     )
 }

@@ -29,7 +29,7 @@ def test_first_and_second_derivatives_match_finite_differences(case):
     if case.name == "stop_gradient":
         assert not torch.autograd.grad(case.total(*inputs), inputs)[0].any()
     else:
-        assert torch.autograd.gradcheck(case.function, inputs, check_batched_grad=True)
+        assert torch.autograd.gradcheck(case.function, inputs, check_batched_grad=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(case.function, inputs, check_batched_grad=True)
 
 
@@ -101,3 +101,10 @@ def test_a_hessian_by_torch_func_is_that_of_double_backward(case):
         return case.total(x, *rest)
 
     close(torch.func.jacrev(torch.func.grad(total))(x), torch.autograd.functional.hessian(total, x))
+
+
+@pytest.mark.slow
+@cases()
+def test_forward_over_reverse_matches_finite_differences(case):
+    checks = {"check_fwd_over_rev": True, "check_rev_over_rev": False, "check_undefined_grad": False}
+    assert torch.autograd.gradgradcheck(case.function, case.inputs(shape=(3, 4)), **checks)

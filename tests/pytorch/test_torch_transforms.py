@@ -180,12 +180,50 @@ def test_under_autocast_activations_stay_half_and_losses_are_float32(compiled):
     close(*grads, rtol=2**-6, atol=2**-9)  # each passes through two bfloat16 roundings
 
 
-def test_a_forward_mode_tangent_is_refused_and_not_dropped():
-    x = arguments()[0].detach()
-    with pytest.raises(NotImplementedError, match="gelu: forward-mode"):
-        torch.func.jvp(ot.gelu, (x,), (x,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="gelu: forward-mode"):
-        ot.gelu(forward_ad.make_dual(x, x))
+def spelled_out(x, weight, target):
+    """Differentiating the forward mode of PyTorch's own layer_norm is wrong, and of log_softmax raises."""
+    normed = (x - x.mean(1, keepdim=True)) * (x.var(1, correction=0, keepdim=True) + 1e-5).rsqrt()
+    logits = F.gelu(normed * weight)
+    return F.nll_loss(logits - logits.exp().sum(1, keepdim=True).log(), target)
+
+
+def test_a_dual_tensor_carries_its_tangent():
+    x, weight, target = arguments()
+    tangent = torch.randn_like(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), tangent)
+        found = [forward_ad.unpack_dual(f(dual, weight, target)).tangent for f in (ours, spelled_out)]
+    close(*found)
+    close(*(torch.autograd.grad(tangent, weight) for tangent in found))
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        (torch.func.jacfwd,),
+        (torch.func.hessian,),
+        pytest.param((torch.func.jacfwd, torch.func.jacfwd), marks=pytest.mark.slow),
+        pytest.param((torch.func.jacfwd, torch.func.jacrev), marks=pytest.mark.slow),
+        pytest.param((torch.func.hessian, torch.func.jacfwd), marks=pytest.mark.slow),
+    ],
+    ids=lambda transforms: "-".join(transform.__name__ for transform in transforms),
+)
+def test_forward_mode_is_pytorchs(transforms):
+    found, given = [], arguments()
+    for f in (ours, spelled_out):
+        for transform in transforms:
+            f = transform(f, argnums=(0, 1))
+        found.append(f(*given))
+    close(*found)
+
+
+def test_forward_mode_compiles():
+    x, weight, target = (tensor.detach() for tensor in arguments())
+
+    def pushed(f):
+        return torch.func.jvp(lambda x: f(x, weight, target), (x,), (x.cos(),))
+
+    close(torch.compile(pushed, fullgraph=True, backend="aot_eager")(ours), pushed(theirs))
 
 
 def test_a_tensor_subclass_keeps_its_type():

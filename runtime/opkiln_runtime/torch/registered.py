@@ -122,10 +122,9 @@ class Registered:
             ctx.set_materialize_grads(False)
             results = output if len(kernel.writes) > 1 else (output,)
             self.save(ctx, tensors, results)
-            if private.forward_mode_is_active():
-                ctx.save_for_forward(*tensors)
-                pairs = zip(results, self.has_gradient(ctx.call), strict=False)
-                ctx.results = [Outline(y.shape, y.dtype, y.device) if flag else None for y, flag in pairs]
+            ctx.save_for_forward(*tensors)  # only until `apply` returns
+            pairs = zip(results, self.has_gradient(ctx.call), strict=False)
+            ctx.results = [Outline(y.shape, y.dtype, y.device) if flag else None for y, flag in pairs]
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             found = self.gradients(ctx, grads) if any(grad is not None for grad in grads) else ()
@@ -134,7 +133,10 @@ class Registered:
         def jvp(ctx: Any, *tangents: Any) -> Any:
             # PyTorch turns forward mode off here, which would drop the tangents of an outer `jvp` unsaid.
             with private.forward_mode_enabled(True):
-                tensors = [None if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
+                tensors = [
+                    None if t is None else forward_ad.unpack_dual(t, level=0).primal
+                    for t in ctx.saved_tensors
+                ]
                 grads = [result and result.stand_in() for result in ctx.results]
                 found = self.tangents(tensors, ctx.call, grads, tangents[: len(tensors)])
             filled = [
