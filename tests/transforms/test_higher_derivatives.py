@@ -8,6 +8,7 @@ import pytest
 import opkiln as ok
 import opkiln_tool
 from autograd_peer import assert_close, normal
+from opkiln_runtime.dispatch.launcher import Launcher
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -175,3 +176,59 @@ def test_three_derivatives_on_cuda(cuda, name):
 @cases
 def test_three_derivatives_through_the_bridge(name):
     check(InPyTorch(), name)
+
+
+def nth_derivative(f, order):
+    for _ in range(order):
+        f = ok.grad(lambda x, f=f: f(x).sum())
+    return f
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gelu_tanh",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in "gelu silu mish tanh sigmoid softplus log_sigmoid softsign erf".split()  # noqa: SIM905
+        ),
+    ],
+)
+@pytest.mark.parametrize("order", [2, 3])
+def test_an_activations_higher_derivatives_vanish_far_out(name, order):
+    f = functools.partial(ok.gelu, approximate="tanh") if name == "gelu_tanh" else getattr(ok, name)
+    x = np.array([1e14, 1e20, 3e38, np.inf], np.float32)
+    np.testing.assert_allclose(nth_derivative(f, order)(np.concatenate([-x, x])), 0, atol=1e-37)
+
+
+def test_pytorchs_hessian_of_tanh_gelu_is_0_far_out():
+    def f(x):
+        return ok.torch.gelu(x, approximate="tanh").sum()
+
+    x = torch.tensor([-1e20, 1e14, torch.inf])
+    assert not torch.func.hessian(f)(x).any()
+    assert not torch.autograd.functional.hessian(f, x).any()
+
+
+def test_the_backward_of_a_backward_is_one_kernel(monkeypatch):
+    x, weight, grad = sources = [ok.Tensor(normal(*shape), True) for shape in [(3, 5), (5,), (3, 5)]]
+    with ok.GradientTape() as outer:
+        with ok.GradientTape() as inner:
+            y = ok.layer_norm(x, weight)
+        dx = inner.gradient(y, x, grad)
+    launched, launch = [], Launcher.launch
+    monkeypatch.setattr(
+        Launcher, "launch", lambda self, *rest: launched.append(self.kernel) or launch(self, *rest)
+    )
+    with ok.detect_anomaly():  # which sends every call through `launch`
+        outer.gradient(dx, sources, normal(3, 5, seed=1))
+    assert [(kernel.op.name, kernel.entry.name) for kernel in launched] == [("layer_norm", "backward2")]
+
+
+def test_a_source_that_a_backward_does_not_depend_on_has_no_gradient():
+    x, grad = sources = [ok.Tensor(normal(4, seed=seed), True) for seed in range(2)]
+    with ok.GradientTape() as tape:
+        dx = ok.relu_backward(x, grad)
+    in_x, in_grad = tape.gradient(dx, sources, np.ones(4))
+    assert in_x is None
+    assert in_grad.tolist() == (x.data > 0).tolist()

@@ -54,4 +54,38 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const B t4 = abs(x_) < num(0.5);
+    const F t5 = num(1.0) - x_;
+    const F t6 = num(1.0) + x_;
+    const F t7 = where(t4, -(x_ + x_), t5 - t6);
+    const F t8 = rsqrt(where(t4, fma(-x_, x_, num(1.0)), t5 * t6));
+    const F t9 = num(-0.5) * t8;
+    const F t10 = t9 * t8;
+    const F t11 = t10 * t8;
+    const F t12 = t7 * t11;
+    const F t13 = fma(t12, t10, fma(t12, t9, t12 * num(-0.5) * t8) * t8);
+    const F t14 = fma(t13, t7, num(-2.0) * t11) * grad_ * c2_x_;
+    const F t15 = t12 * c2_x_;
+    const F t16 = where(t1, -(t14 * c3_x_), num(0.0)) + where(t2, -(t15 * c3_grad_), num(0.0));
+    const F t17 = where(t1, -(t12 * grad_ * c3_x_), num(0.0));
+    const F t18 = where(t2, -(t8 * c3_grad_), num(0.0));
+    at.store<5>(where(t3, t16, num(0.0)));
+    at.store<6>(where(t1, -(t15 * c3_x_), num(0.0)));
+    at.store<7>(where(t3, t17 + t18, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -55,4 +55,43 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = abs(x_);
+    const B t5 = t4 > num(1073741824.0);
+    const F t6 = sign(x_);
+    const F t7 = div(num(1.0), t4);
+    const F t8 = t6 * t7;
+    const F t9 = t8 * t7;
+    const F t10 = -t9;
+    const F t11 = x_ + x_;
+    const F t12 = rsqrt(fma(x_, x_, num(1.0)));
+    const F t13 = num(-0.5) * t12;
+    const F t14 = t13 * t12;
+    const F t15 = t14 * t12;
+    const F t16 = t11 * t15;
+    const F t17 = fma(t16, t14, fma(t16, t13, t16 * num(-0.5) * t12) * t12);
+    const F t18 = where(t5, -fma(t10, t8, -(t9 * t6 * t7)), fma(t17, t11, num(2.0) * t15));
+    const F t19 = where(t1, t18 * grad_ * c2_x_ * c3_x_, num(0.0));
+    const F t20 = where(t5, t10, t16);
+    const F t21 = t20 * c2_x_;
+    const F t22 = where(t2, where(t5, t7, t12) * c3_grad_, num(0.0));
+    const F t23 = where(t1, t20 * grad_ * c3_x_, num(0.0)) + t22;
+    at.store<5>(where(t3, t19 + where(t2, t21 * c3_grad_, num(0.0)), num(0.0)));
+    at.store<6>(where(t1, t21 * c3_x_, num(0.0)));
+    at.store<7>(where(t3, t23, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -59,4 +59,43 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t3 = abs(x_);
+    const F t4 = maximum(t3, num(1.0));
+    const B t5 = (t4 != num(0.0)) & (t4 != num(INF));
+    const B t6 = t5 & t1;
+    const B t7 = t5 & t2;
+    const B t8 = t6 | t7;
+    const F t9 = maximum(num(1.0), t3);
+    const F t10 = div(num(1.0), t9);
+    const F t11 = div(x_, t9);
+    const F t12 = t10 * t11;
+    const F t13 = t12 + t12;
+    const F t14 = t10 * t10;
+    const F t15 = fma(t11, t11, t14);
+    const F t16 = div(t10, t15);
+    const F t17 = div(t13 * t16, t15);
+    const F t18 = div(fma(-t17, t13, (t14 + t14) * t16), t15) - div(t13 * t17, t15);
+    const F t19 = where(t6, -(div(t18, t9) * grad_ * c2_x_ * c3_x_), num(0.0));
+    const F t20 = div(t17, t9);
+    const F t21 = t20 * c2_x_;
+    const F t22 = where(t6, -(t20 * grad_ * c3_x_), num(0.0));
+    const F t23 = where(t7, div(t16, t9) * c3_grad_, num(0.0));
+    at.store<5>(where(t8, t19 + where(t7, -(t21 * c3_grad_), num(0.0)), num(0.0)));
+    at.store<6>(where(t6, -(t21 * c3_x_), num(0.0)));
+    at.store<7>(where(t8, t22 + t23, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -51,4 +51,33 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const F alpha_ = row.param<0>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const B t3 = x_ > num(0.0);
+    const B t4 = !t3;
+    const B t5 = t4 & t1;
+    const B t6 = t4 & t2;
+    const F t7 = exp(div(x_, alpha_));
+    const F t8 = div(t7, alpha_);
+    const F t9 = where(t5, div(t8, alpha_) * grad_ * c2_x_ * c3_x_, num(0.0));
+    const F t10 = t8 * c2_x_;
+    const F t11 = (any(t2) ? where(t3, num(1.0), t7) * c3_grad_ : num(0.0));
+    const F t12 = where(t5, t8 * grad_ * c3_x_, num(0.0)) + t11;
+    at.store<5>(where(t5 | t6, t9 + where(t6, t10 * c3_grad_, num(0.0)), num(0.0)));
+    at.store<6>(where(t5, t10 * c3_x_, num(0.0)));
+    at.store<7>(where(t5 | t2, t12, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -47,4 +47,30 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  const B t2 = row.given<3>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const F c3_grad_ = at.load<4>();
+    const F c3_x_ = at.load<3>();
+    const F grad_ = at.load<1>();
+    const B t3 = !(x_ <= num(-3.0));
+    const B t4 = x_ >= num(3.0);
+    const B t5 = t3 & !t4;
+    const F t6 = num(0.3333333333333333) * c2_x_;
+    const B t7 = t5 & t2;
+    const B t8 = t3 & t1;
+    const F t9 = where(t7, num(0.3333333333333333) * grad_ * c3_x_, num(0.0));
+    const F t10 = where(t4, num(1.0), div(x_ + num(3.0) + x_, num(6.0)));
+    at.store<5>(where(t5 & t1, t6 * c3_grad_, num(0.0)));
+    at.store<6>(where(t7, t6 * c3_x_, num(0.0)));
+    at.store<7>(where(t7 | t8, t9 + where(t8, t10 * c3_grad_, num(0.0)), num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -43,4 +43,29 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F grad_ = at.load<1>();
+    const F x_ = at.load<0>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = div(div(grad_, x_), x_);
+    const F t5 = div(t4, x_);
+    const F t6 = where(t1, -((-t5 - t5) * c2_x_ * c3_x_), num(0.0));
+    const F t7 = where(t2, -(div(div(c2_x_, x_), x_) * c3_grad_), num(0.0));
+    const F t8 = -(div(div(num(1.0), x_), x_) * c2_x_ * c3_x_);
+    const F t9 = where(t1, -(t4 * c3_x_), num(0.0)) + where(t2, div(c3_grad_, x_), num(0.0));
+    at.store<5>(where(t3, t6 + t7, num(0.0)));
+    at.store<6>(where(t1, t8, num(0.0)));
+    at.store<7>(where(t3, t9, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -56,4 +56,39 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t3 = -x_;
+    const B t4 = t3 > num(40.0);
+    const B t5 = !t4;
+    const B t6 = t5 & t1;
+    const B t7 = t5 & t2;
+    const F t8 = exp_negative(-abs(x_));
+    const F t9 = div_normal(num(1.0), num(1.0) + t8);
+    const F t10 = t8 * t9;
+    const F t11 = t10 * t9;
+    const F t12 = num(0.5) * x_;
+    const F t13 = expm1_negative(-abs(num(2.0) * t12));
+    const F t14 = copysign(div_normal(t13, num(2.0) + t13), -t12);
+    const F t15 = where(t6, -(t11 * t14 * grad_ * c2_x_ * c3_x_), num(0.0));
+    const F t16 = t11 * c2_x_;
+    const F t17 = where(t4, num(-1.0), -where(t3 < num(0.0), t10, t9));
+    const F t18 = where(t6, -(t11 * grad_ * c3_x_), num(0.0));
+    const F t19 = (any(t2) ? -(t17 * c3_grad_) : num(0.0));
+    at.store<5>(where(t6 | t7, t15 + where(t7, -(t16 * c3_grad_), num(0.0)), num(0.0)));
+    at.store<6>(where(t6, -(t16 * c3_x_), num(0.0)));
+    at.store<7>(where(t6 | t2, t18 + t19, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -54,4 +54,38 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = exp_negative(-abs(x_));
+    const F t5 = div_normal(num(1.0), num(1.0) + t4);
+    const F t6 = t4 * t5 * t5;
+    const F t7 = num(0.5) * x_;
+    const F t8 = -abs(num(2.0) * t7);
+    const F t9 = expm1_negative(t8);
+    const F t10 = copysign(div_normal(t9, num(2.0) + t9), t7);
+    const F t11 = t6 * t10;
+    const F t12 = exp_negative(t8);
+    const F t13 = div_normal(num(1.0), num(1.0) + t12);
+    const F t14 = num(0.5) * (num(4.0) * (t12 * t13 * t13)) * t6;
+    const F t15 = -(fma(-t11, t10, t14) * grad_ * c2_x_ * c3_x_);
+    const F t16 = t11 * c2_x_;
+    const F t17 = (any(t1) ? t15 : num(0.0)) + (any(t2) ? -(t16 * c3_grad_) : num(0.0));
+    const F t18 = (any(t1) ? -(t11 * grad_ * c3_x_) : num(0.0));
+    at.store<5>((any(t3) ? t17 : num(0.0)));
+    at.store<6>((any(t1) ? -(t16 * c3_x_) : num(0.0)));
+    at.store<7>((any(t3) ? t18 + (any(t2) ? t6 * c3_grad_ : num(0.0)) : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -61,4 +61,45 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = exp_negative(-abs(x_));
+    const F t5 = div_normal(num(1.0), num(1.0) + t4);
+    const F t6 = t4 * t5;
+    const F t7 = t6 * t5;
+    const F t8 = num(0.5) * x_;
+    const F t9 = -abs(num(2.0) * t8);
+    const F t10 = expm1_negative(t9);
+    const F t11 = copysign(div_normal(t10, num(2.0) + t10), t8);
+    const F t12 = t7 * t11;
+    const F t13 = -t12;
+    const F t14 = exp_negative(t9);
+    const F t15 = div_normal(num(1.0), num(1.0) + t14);
+    const F t16 = num(0.5) * (num(4.0) * (t14 * t15 * t15)) * t7;
+    const F t17 = fma(t13, t11, t16);
+    const F t18 = fma(t17, where(t17 == num(0.0), num(0.0), x_), t12);
+    const F t19 = (any(t1) ? (t13 - t18 - t12) * grad_ * c2_x_ * c3_x_ : num(0.0));
+    const F t20 = fma(t13, where(t12 == num(0.0), num(0.0), x_), t7);
+    const F t21 = t7 + t20;
+    const F t22 = t21 * c2_x_;
+    const F t23 = fma(t7, where(t7 == num(0.0), num(0.0), x_), where(x_ < num(0.0), t6, t5));
+    const F t24 = (any(t1) ? t21 * grad_ * c3_x_ : num(0.0));
+    const F t25 = (any(t2) ? t23 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t19 + (any(t2) ? t22 * c3_grad_ : num(0.0)) : num(0.0)));
+    at.store<6>((any(t1) ? t22 * c3_x_ : num(0.0)));
+    at.store<7>((any(t3) ? t24 + t25 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

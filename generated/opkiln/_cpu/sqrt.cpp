@@ -44,4 +44,32 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = sqrt(x_);
+    const F t5 = div(num(0.5), t4);
+    const F t6 = div(t5 * t5, t4);
+    const F t7 = t6 * t5;
+    const F t8 = (div(-t7 - t7, t4) - div(t5 * t6, t4)) * grad_;
+    const F t9 = t6 * c2_x_;
+    const F t10 = where(t1, -(t8 * c2_x_ * c3_x_), num(0.0));
+    const F t11 = where(t2, -(t9 * c3_grad_), num(0.0));
+    const F t12 = where(t1, -(t6 * grad_ * c3_x_), num(0.0)) + where(t2, t5 * c3_grad_, num(0.0));
+    at.store<5>(where(t3, t10 + t11, num(0.0)));
+    at.store<6>(where(t1, -(t9 * c3_x_), num(0.0)));
+    at.store<7>(where(t3, t12, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

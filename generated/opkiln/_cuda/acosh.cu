@@ -50,4 +50,39 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = rsqrt(x_ + num(1.0));
+    const F t5 = num(-0.5) * t4;
+    const F t6 = t5 * t4;
+    const F t7 = t6 * t4;
+    const F t8 = rsqrt(x_ - num(1.0));
+    const F t9 = num(-0.5) * t8;
+    const F t10 = t9 * t8;
+    const F t11 = t10 * t8;
+    const F t12 = fma(t11, t10, fma(t11, t9, t11 * num(-0.5) * t8) * t8);
+    const F t13 = fma(t7, t6, fma(t7, t5, t7 * num(-0.5) * t4) * t4);
+    const F t14 = fma(t7, t11, t12 * t4) + fma(t11, t7, t13 * t8);
+    const F t15 = where(t1, t14 * grad_ * c2_x_ * c3_x_, num(0.0));
+    const F t16 = fma(t7, t8, t11 * t4);
+    const F t17 = t16 * c2_x_;
+    const F t18 = where(t1, t16 * grad_ * c3_x_, num(0.0));
+    const F t19 = where(t2, t8 * t4 * c3_grad_, num(0.0));
+    at.store<5>(where(t3, t15 + where(t2, t17 * c3_grad_, num(0.0)), num(0.0)));
+    at.store<6>(where(t1, t17 * c3_x_, num(0.0)));
+    at.store<7>(where(t3, t18 + t19, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -53,4 +53,35 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const B t4 = abs(x_) < num(0.5);
+    const F t5 = num(1.0) - x_;
+    const F t6 = num(1.0) + x_;
+    const F t7 = where(t4, -(x_ + x_), t5 - t6);
+    const F t8 = where(t4, fma(-x_, x_, num(1.0)), t5 * t6);
+    const F t9 = div(grad_, t8);
+    const F t10 = div(t7 * t9, t8);
+    const F t11 = div(fma(-t10, t7, num(-2.0) * t9), t8) - div(t7 * t10, t8);
+    const F t12 = where(t2, -(div(t7 * div(c2_x_, t8), t8) * c3_grad_), num(0.0));
+    const F t13 = where(t1, -(t11 * c2_x_ * c3_x_), num(0.0)) + t12;
+    const F t14 = div(div(num(1.0), t8) * t7, t8) * c2_x_ * c3_x_;
+    const F t15 = where(t1, -(t10 * c3_x_), num(0.0)) + where(t2, div(c3_grad_, t8), num(0.0));
+    at.store<5>(where(t3, t13, num(0.0)));
+    at.store<6>(where(t1, -t14, num(0.0)));
+    at.store<7>(where(t3, t15, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

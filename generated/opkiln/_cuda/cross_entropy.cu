@@ -166,43 +166,50 @@ OK_KERNEL run(Row& row) {
   const F t8 = t7 * (num(1.0) - label_smoothing_);
   const F t9 = t7 * (div(num(1.0), width_) * label_smoothing_);
   const F t10 = -t9;
-  const auto pass1 = row.reduce<Max, Max, Sum, Sum>([&](At& at) {
+  const auto pass1 = row.reduce_online<3, Max, Max, Sum, Sum>([&](At& at) {
     const F logits_ = at.load<0>();
     const B t11 = at.picked<1>();
     const F c2_logits_ = at.load<4>();
     const B t12 = t11 & t6;
     return terms(logits_, where(t12, num(1.0), num(0.0)), where(t12, c2_logits_, num(0.0)), c2_logits_);
-  });
-  const F t13 = pass1[0];
-  const F t14 = pass1[1];
-  const F t15 = pass1[2];
-  const F t16 = pass1[3];
-  const B t17 = t14 > num(0.0);
-  const B t18 = t17 | t6;
-  const F t19 = where(t17, -(t8 * t15), num(0.0));
-  const auto pass2 = row.reduce<Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
+    const F t13 = peaks[0];
     const F c2_logits_ = at.load<4>();
     const F z_ = logits_ - t13;
-    const F t20 = exp_negative(z_);
+    const F t14 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t20);
-    return terms(t20 - top_, top_, t20 * c2_logits_);
+    return terms(t14 - top_, top_, t14 * c2_logits_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+      rise.scale(sums[2]);
+    }
   });
-  const F t21 = pass2[0];
-  const F t22 = pass2[1];
-  const F t23 = pass2[2];
-  const F t24 = num(1.0) + (t21 + (t22 - num(1.0)));
+  const F t13 = pass1[0];
+  const F t15 = pass1[1];
+  const F t16 = pass1[2];
+  const F t17 = pass1[3];
+  const F t18 = pass1[4];
+  const F t19 = pass1[5];
+  const F t20 = pass1[6];
+  const B t21 = t15 > num(0.0);
+  const B t22 = t21 | t6;
+  const F t23 = where(t21, -(t8 * t16), num(0.0));
+  const F t24 = num(1.0) + (t18 + (t19 - num(1.0)));
   const F t25 = div(t5, t24);
-  const F t26 = div(t25, t24) * t23;
-  const F t27 = where(t4, num(0.0), fma(t10, t16, div(t7, t24) * t23));
-  const F t28 = where(t18, t19 + t27, num(0.0));
+  const F t26 = div(t25, t24) * t20;
+  const F t27 = where(t4, num(0.0), fma(t10, t17, div(t7, t24) * t20));
+  const F t28 = where(t22, t23 + t27, num(0.0));
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
     const F c2_logits_ = at.load<4>();
     const F z_ = logits_ - t13;
-    const F t20 = at.recall<0>(exp_negative(z_));
-    at.store<5>(where(t4, num(0.0), fma(-t20, t26, t20 * t25 * c2_logits_)));
+    const F t14 = exp_negative(z_);
+    at.store<5>(where(t4, num(0.0), fma(-t14, t26, t14 * t25 * c2_logits_)));
   });
   row.store<6>(t28);
 }

@@ -47,4 +47,33 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = x_ + x_;
+    const F t5 = exp_negative(-(x_ * x_));
+    const F t6 = zero_where_zero(t4, t5) * t5;
+    const F t7 = fma(-t6, zero_where_zero(t4, t6), num(2.0) * t5);
+    const F t8 = t7 * num(1.1283791670955126) * grad_ * c2_x_ * c3_x_;
+    const F t9 = t6 * num(1.1283791670955126);
+    const F t10 = t9 * c2_x_;
+    const F t11 = (any(t1) ? -t8 : num(0.0)) + (any(t2) ? -(t10 * c3_grad_) : num(0.0));
+    const F t12 = (any(t2) ? num(1.1283791670955126) * t5 * c3_grad_ : num(0.0));
+    const F t13 = (any(t1) ? -(t9 * grad_ * c3_x_) : num(0.0)) + t12;
+    at.store<5>((any(t3) ? t11 : num(0.0)));
+    at.store<6>((any(t1) ? -(t10 * c3_x_) : num(0.0)));
+    at.store<7>((any(t3) ? t13 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

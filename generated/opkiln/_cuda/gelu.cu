@@ -96,6 +96,39 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3_none
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = abs(x_);
+    const F t5 = normal_density(t4);
+    const F t6 = where(t5 == num(0.0), num(0.0), x_);
+    const F t7 = t6 * t5;
+    const F t8 = -t7;
+    const F t9 = fma(t8, where(t7 == num(0.0), num(0.0), x_), t5);
+    const F t10 = fma(t9, where(t9 == num(0.0), num(0.0), x_), t7);
+    const F t11 = (any(t1) ? (t8 - t10 - t7) * grad_ * c2_x_ * c3_x_ : num(0.0));
+    const F t12 = t5 + t9;
+    const F t13 = t12 * c2_x_;
+    const F t14 = normal_tail(t4);
+    const F t15 = fma(t5, t6, where(x_ < num(0.0), t14, num(1.0) - t14));
+    const F t16 = (any(t1) ? t12 * grad_ * c3_x_ : num(0.0));
+    const F t17 = (any(t2) ? t15 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t11 + (any(t2) ? t13 * c3_grad_ : num(0.0)) : num(0.0)));
+    at.store<6>((any(t1) ? t13 * c3_x_ : num(0.0)));
+    at.store<7>((any(t3) ? t16 + t17 : num(0.0)));
+  });
+}
+#endif
+
 #ifdef OK_ENTRY_backward2_tanh
 // Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
 OK_KERNEL run(Row& row) {
@@ -124,6 +157,61 @@ OK_KERNEL run(Row& row) {
     const F t18 = at.look_up<1>(fma(t8, where(t8 == num(0.0), num(0.0), x_), where(u_ < num(0.0), t6, t5)));
     at.store<3>(t17 * grad_ * c2_x_);
     at.store<4>(t18 * c2_x_);
+  });
+}
+#endif
+
+#ifdef OK_ENTRY_backward3_tanh
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = (x_ + x_) * num(0.07135481627260025);
+    const F t5 = fma(num(0.07135481627260025), x_ * x_, num(1.5957691216057308));
+    const F t6 = fma(t4, x_, t5);
+    const F u_ = x_ * t5;
+    const F t7 = exp_negative(-abs(u_));
+    const F t8 = div_normal(num(1.0), num(1.0) + t7);
+    const F t9 = t7 * t8;
+    const F t10 = t9 * t8;
+    const F t11 = num(0.5) * u_;
+    const F t12 = -abs(num(2.0) * t11);
+    const F t13 = expm1_negative(t12);
+    const F t14 = copysign(div_normal(t13, num(2.0) + t13), t11);
+    const F t15 = t10 * t14;
+    const F t16 = zero_where_zero(t6, t15) * t15;
+    const F t17 = -t16;
+    const F t18 = t4 + fma(num(0.1427096325452005), x_, t4);
+    const F t19 = fma(t17, zero_where_zero(t6, t16), zero_where_zero(t18, t10) * t10);
+    const F t20 = zero_where_zero(t18, t16);
+    const F t21 = fma(t17, t20, num(0.42812889763560147) * t10);
+    const F t22 = exp_negative(t12);
+    const F t23 = div_normal(num(1.0), num(1.0) + t22);
+    const F t24 = num(4.0) * (t22 * t23 * t23);
+    const F t25 = zero_where_zero(zero_where_zero(t6 * num(0.5), t24) * t24, t10);
+    const F t26 = fma(t17, t14, t25 * t10);
+    const F t27 = fma(t26, zero_where_zero(t6, t26), zero_where_zero(t18, t15) * t15);
+    const F t28 = fma(t20, t16, t27 * zero_where_zero(t6, t27));
+    const F t29 = t21 - t28;
+    const F t30 = fma(t29, where(t29 == num(0.0), num(0.0), x_), t19);
+    const F t31 = (any(t1) ? (t19 + (t30 + t19)) * grad_ * c2_x_ * c3_x_ : num(0.0));
+    const F t32 = zero_where_zero(t6, t10) * t10;
+    const F t33 = fma(t19, where(t19 == num(0.0), num(0.0), x_), t32);
+    const F t34 = t32 + t33;
+    const F t35 = t34 * c2_x_;
+    const F t36 = fma(t32, where(t32 == num(0.0), num(0.0), x_), where(u_ < num(0.0), t9, t8));
+    const F t37 = (any(t1) ? t34 * grad_ * c3_x_ : num(0.0));
+    const F t38 = (any(t2) ? t36 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t31 + (any(t2) ? t35 * c3_grad_ : num(0.0)) : num(0.0)));
+    at.store<6>((any(t1) ? t35 * c3_x_ : num(0.0)));
+    at.store<7>((any(t3) ? t37 + t38 : num(0.0)));
   });
 }
 #endif

@@ -105,35 +105,42 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward2
 // Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max, Sum>([&](At& at) {
+  const auto pass1 = row.reduce_online<3, Max, Sum>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     return terms(x_, grad_);
-  });
-  const F t1 = pass1[0];
-  const F t2 = pass1[1];
-  const auto pass2 = row.reduce<Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F x_ = at.load<0>();
+    const F t1 = peaks[0];
     const F c2_x_ = at.load<2>();
     const F z_ = x_ - t1;
-    const F t3 = exp_negative(z_);
+    const F t2 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t3);
-    return terms(t3 - top_, top_, t3 * c2_x_);
+    return terms(t2 - top_, top_, t2 * c2_x_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+      rise.scale(sums[2]);
+    }
   });
-  const F t4 = pass2[0];
-  const F t5 = pass2[1];
-  const F t6 = pass2[2];
+  const F t1 = pass1[0];
+  const F t3 = pass1[1];
+  const F t4 = pass1[2];
+  const F t5 = pass1[3];
+  const F t6 = pass1[4];
   const F t7 = num(1.0) + (t4 + (t5 - num(1.0)));
-  const F t8 = div(t2, t7);
+  const F t8 = div(t3, t7);
   const F t9 = div(t8, t7) * t6;
   const F t10 = div(t6, t7);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F c2_x_ = at.load<2>();
     const F z_ = x_ - t1;
-    const F t3 = at.recall<0>(exp_negative(z_));
-    at.store<3>(fma(-(t3 * t8), c2_x_, t3 * t9));
+    const F t2 = exp_negative(z_);
+    at.store<3>(fma(-(t2 * t8), c2_x_, t2 * t9));
     at.store<4>(c2_x_ - t10);
   });
 }

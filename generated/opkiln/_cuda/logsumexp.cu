@@ -101,24 +101,32 @@ OK_KERNEL run(Row& row) {
 // Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
 OK_KERNEL run(Row& row) {
   const F grad_ = row.load<1>();
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<3, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
-  });
-  const F peak_ = pass1[0];
-  const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
-  const auto pass2 = row.reduce<Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F x_ = at.load<0>();
+    const F peak_ = peaks[0];
     const F c2_x_ = at.load<2>();
+    const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
     const F z_ = x_ - shift_;
     const F t1 = exp(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    at.keep<0>(t1);
     return terms(t1 - top_, top_, t1 * c2_x_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (finite_or_zero(from[0]) != finite_or_zero(to[0])) {
+      const Rise rise(finite_or_zero(from[0]), finite_or_zero(to[0]));
+      rise.scale(sums[0], rise.power * old[1]);
+      sums[1] = {};
+      rise.scale(sums[2]);
+    }
   });
-  const F t2 = pass2[0];
-  const F t3 = pass2[1];
-  const F t4 = pass2[2];
+  const F peak_ = pass1[0];
+  const F t2 = pass1[1];
+  const F t3 = pass1[2];
+  const F t4 = pass1[3];
+  const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
   const F t5 = num(1.0) + (t2 + (t3 - num(1.0)));
   const F t6 = div(grad_, t5);
   const F t7 = div(t6, t5) * t4;
@@ -127,7 +135,7 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F c2_x_ = at.load<2>();
     const F z_ = x_ - shift_;
-    const F t1 = at.recall<0>(exp(z_));
+    const F t1 = exp(z_);
     at.store<3>(fma(-t1, t7, t1 * t6 * c2_x_));
   });
   row.store<4>(t8);

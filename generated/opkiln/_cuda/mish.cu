@@ -76,4 +76,53 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const B t3 = x_ > num(21.0);
+    const B t4 = !t3;
+    const B t5 = t4 & t1;
+    const B t6 = t4 & t2;
+    const B t7 = x_ < num(0.0);
+    const F e_ = exp(x_);
+    const F n_ = e_ * (e_ + num(2.0));
+    const F t8 = e_ * e_;
+    const F t9 = n_ + t8;
+    const F r_ = div(num(1.0), n_ + num(2.0));
+    const F t10 = t9 * r_;
+    const F t11 = t10 * r_;
+    const F t12 = -t11;
+    const F t13 = t8 + t8;
+    const F t14 = t9 + t13;
+    const F t15 = fma(t12, t9, t14 * r_);
+    const F t16 = fma(t12, t10, t15 * r_);
+    const F t17 = where(t7, t15 - fma(t9, t11, t16 * n_), t16 * num(2.0));
+    const F t18 = t16 * t9;
+    const F t19 = t14 * t11;
+    const F t20 = fma(t12, t14, (t14 + (t13 + t13)) * r_) - (t18 + t19);
+    const F t21 = fma(t12, t15, t20 * r_) - fma(t15, t11, t16 * t10);
+    const F t22 = where(t7, t20 - (fma(t9, t16, t21 * n_) + (t19 + t18)), t21 * num(2.0));
+    const F t23 = fma(t22, zero_where_zero(x_, t22), t17) + t17;
+    const F t24 = where(t5, (t17 + t23) * grad_ * c2_x_ * c3_x_, num(0.0));
+    const F t25 = where(t7, fma(t12, n_, t10), t11 * num(2.0));
+    const F t26 = t25 + fma(t17, zero_where_zero(x_, t17), t25);
+    const F t27 = t26 * c2_x_;
+    const F t28 = where(t7, n_ * r_, fma(num(-2.0), r_, num(1.0)));
+    const F t29 = where(t3, num(1.0), fma(t25, zero_where_zero(x_, t25), t28));
+    const F t30 = where(t5, t26 * grad_ * c3_x_, num(0.0)) + (any(t2) ? t29 * c3_grad_ : num(0.0));
+    at.store<5>(where(t5 | t6, t24 + where(t6, t27 * c3_grad_, num(0.0)), num(0.0)));
+    at.store<6>(where(t5, t27 * c3_x_, num(0.0)));
+    at.store<7>(where(t5 | t2, t30, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -39,4 +39,17 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  row.map([&](At& at) {
+    const F c3_grad_ = at.load<4>();
+    at.store<5>(num(0.0));
+    at.store<6>(num(0.0));
+    at.store<7>(where(t1, -c3_grad_, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

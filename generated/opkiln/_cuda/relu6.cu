@@ -41,4 +41,18 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<4>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F c3_grad_ = at.load<4>();
+    at.store<5>(num(0.0));
+    at.store<6>(num(0.0));
+    at.store<7>(where((!(x_ <= num(0.0)) & !(x_ >= num(6.0))) & t1, c3_grad_, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -48,4 +48,35 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = rsqrt(x_);
+    const F t5 = num(-0.5) * t4;
+    const F t6 = t5 * t4;
+    const F t7 = t6 * t4;
+    const F t8 = t7 * num(-0.5);
+    const F t9 = fma(t7, t5, t8 * t4);
+    const F t10 = fma(t7, t6, t9 * t4);
+    const F t11 = fma(t7, t8, t10 * num(-0.5) * t4) + fma(t8, t7, t10 * t5);
+    const F t12 = fma(t7, t9, t11 * t4) + fma(t9, t7, t10 * t6);
+    const F t13 = where(t1, t12 * grad_ * c2_x_ * c3_x_, num(0.0));
+    const F t14 = t10 * c2_x_;
+    const F t15 = where(t1, t10 * grad_ * c3_x_, num(0.0)) + where(t2, t7 * c3_grad_, num(0.0));
+    at.store<5>(where(t3, t13 + where(t2, t14 * c3_grad_, num(0.0)), num(0.0)));
+    at.store<6>(where(t1, t14 * c3_x_, num(0.0)));
+    at.store<7>(where(t3, t15, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

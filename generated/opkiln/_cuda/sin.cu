@@ -46,4 +46,29 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = at.look_up<0>(cos(x_));
+    const F t5 = (any(t1) ? -(t4 * grad_ * c2_x_ * c3_x_) : num(0.0));
+    const F t6 = at.look_up<1>(sin(x_));
+    const F t7 = t6 * c2_x_;
+    const F t8 = (any(t1) ? -(t6 * grad_ * c3_x_) : num(0.0));
+    const F t9 = (any(t2) ? t4 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t5 + (any(t2) ? -(t7 * c3_grad_) : num(0.0)) : num(0.0)));
+    at.store<6>((any(t1) ? -(t7 * c3_x_) : num(0.0)));
+    at.store<7>((any(t3) ? t8 + t9 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -59,4 +59,34 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map_with_table<0, 2>([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = abs(x_);
+    const B t5 = t4 > num(80.0);
+    const F t6 = expm1(where(t5, num(0.5) * t4, t4));
+    const F t7 = t6 + num(1.0);
+    const F t8 = num(0.5) * t7 * t7;
+    const F t9 = at.look_up<0>(where(t5, t8, num(0.5) * (t7 + div(num(1.0), t7))));
+    const F t10 = (any(t1) ? t9 * grad_ * c2_x_ * c3_x_ : num(0.0));
+    const F t11 = at.look_up<1>(copysign(where(t5, t8, num(0.5) * (t6 + div(t6, t7))), x_));
+    const F t12 = t11 * c2_x_;
+    const F t13 = (any(t1) ? t11 * grad_ * c3_x_ : num(0.0));
+    const F t14 = (any(t2) ? t9 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t10 + (any(t2) ? t12 * c3_grad_ : num(0.0)) : num(0.0)));
+    at.store<6>((any(t1) ? t12 * c3_x_ : num(0.0)));
+    at.store<7>((any(t3) ? t13 + t14 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -101,25 +101,32 @@ OK_KERNEL run(Row& row) {
 #ifdef OK_ENTRY_backward2
 // Operands: 0 x, 1 grad, 2 c2_x, 3 dx, 4 dgrad.
 OK_KERNEL run(Row& row) {
-  const auto pass1 = row.reduce<Max>([&](At& at) {
+  const auto pass1 = row.reduce_online<4, Max>([&](At& at) {
     const F x_ = at.load<0>();
     return terms(x_);
-  });
-  const F t1 = pass1[0];
-  const auto pass2 = row.reduce<Sum, Sum, Sum, Sum>([&](At& at) {
+  },
+  [&](At& at, const auto& peaks) {
     const F x_ = at.load<0>();
+    const F t1 = peaks[0];
     const F grad_ = at.load<1>();
     const F c2_x_ = at.load<2>();
     const F e_ = exp_negative(x_ - t1);
     const F t2 = e_ * grad_;
-    at.keep<0>(e_);
-    at.keep<1>(t2);
     return terms(e_, t2, e_ * c2_x_, t2 * c2_x_);
+  }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
+    if (from[0] != to[0]) {
+      const Rise rise(from[0], to[0]);
+      rise.scale(sums[0]);
+      rise.scale(sums[1]);
+      rise.scale(sums[2]);
+      rise.scale(sums[3]);
+    }
   });
-  const F t3 = pass2[0];
-  const F t4 = pass2[1];
-  const F t5 = pass2[2];
-  const F t6 = pass2[3];
+  const F t1 = pass1[0];
+  const F t3 = pass1[1];
+  const F t4 = pass1[2];
+  const F t5 = pass1[3];
+  const F t6 = pass1[4];
   const F t7 = div(num(1.0), t3);
   const F t8 = t7 * t7;
   const F t9 = t8 * fma(-((t7 + t7) * t4), t5, t6);
@@ -129,11 +136,10 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F c2_x_ = at.load<2>();
-    const F e_ = at.recall<0>(exp_negative(x_ - t1));
+    const F e_ = exp_negative(x_ - t1);
     const F t12 = -e_;
-    const F t2 = at.recall<1>(e_ * grad_);
     const F t13 = e_ * t7;
-    const F t14 = fma(-t2, t10, fma(t12, t11, t13 * grad_) * c2_x_);
+    const F t14 = fma(-(e_ * grad_), t10, fma(t12, t11, t13 * grad_) * c2_x_);
     at.store<3>(fma(t12, t9, t14));
     at.store<4>(fma(t12, t10, t13 * c2_x_));
   });

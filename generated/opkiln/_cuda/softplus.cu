@@ -59,4 +59,41 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const F beta_ = row.param<0>();
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t3 = beta_ * x_;
+    const B t4 = t3 > num(40.0);
+    const B t5 = !t4;
+    const B t6 = t5 & t1;
+    const B t7 = t5 & t2;
+    const F t8 = exp_negative(-abs(t3));
+    const F t9 = div_normal(num(1.0), num(1.0) + t8);
+    const F t10 = t8 * t9;
+    const F t11 = t10 * t9;
+    const F t12 = num(0.5) * t3;
+    const F t13 = expm1_negative(-abs(num(2.0) * t12));
+    const F t14 = copysign(div_normal(t13, num(2.0) + t13), t12);
+    const F t15 = beta_ * (t11 * t14) * beta_ * grad_ * c2_x_ * c3_x_;
+    const F t16 = beta_ * t11;
+    const F t17 = t16 * c2_x_;
+    const F t18 = where(t6, -t15, num(0.0)) + where(t7, t17 * c3_grad_, num(0.0));
+    const F t19 = where(t4, num(1.0), where(t3 < num(0.0), t10, t9));
+    const F t20 = where(t6, t16 * grad_ * c3_x_, num(0.0)) + (any(t2) ? t19 * c3_grad_ : num(0.0));
+    at.store<5>(where(t6 | t7, t18, num(0.0)));
+    at.store<6>(where(t6, t17 * c3_x_, num(0.0)));
+    at.store<7>(where(t6 | t2, t20, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -60,4 +60,40 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = abs(x_);
+    const B t5 = t4 < num(1.0);
+    const F t6 = sign(x_);
+    const F r_ = div(num(1.0), num(1.0) + t4);
+    const F t7 = t6 * r_;
+    const F t8 = t7 * r_;
+    const F t9 = -t8;
+    const F t10 = t8 * t6;
+    const F t11 = fma(t9, t7, -(t10 * r_));
+    const F t12 = t11 * t6;
+    const F t13 = -fma(t9, t10, t12 * r_) - fma(-t10, t8, t11 * t7);
+    const F t14 = where(t5, -t11 - (fma(t13, x_, t11) + t11), t13 * t6);
+    const F t15 = where(t1, t14 * grad_ * c2_x_ * c3_x_, num(0.0));
+    const F t16 = where(t5, t9 - fma(t11, x_, t8), t12);
+    const F t17 = t16 * c2_x_;
+    const F t18 = where(t2, where(t5, fma(t9, x_, r_), t10) * c3_grad_, num(0.0));
+    const F t19 = where(t1, t16 * grad_ * c3_x_, num(0.0)) + t18;
+    at.store<5>(where(t3, t15 + where(t2, t17 * c3_grad_, num(0.0)), num(0.0)));
+    at.store<6>(where(t1, t17 * c3_x_, num(0.0)));
+    at.store<7>(where(t3, t19, num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -54,4 +54,45 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = sin(x_);
+    const F t5 = cos(x_);
+    const F t6 = div(t5, t5);
+    const F t7 = div(t4 * t6, t5);
+    const F t8 = div(t4, t5);
+    const F t9 = t7 - t8;
+    const F t10 = div(fma(t9, t4, t5 * t6), t5) + div(t4 * t7, t5);
+    const F t11 = t4 * t8;
+    const F t12 = div(t11, t5);
+    const F t13 = t6 + t12;
+    const F t14 = div(fma(t13, t4, t5 * t8), t5);
+    const F t15 = div(t4 * t12, t5);
+    const F t16 = t14 + t15;
+    const F t17 = t9 + t16;
+    const F t18 = div(fma(t13, t5, -t11) + fma(t5, t13, t17 * t4), t5);
+    const F t19 = div(fma(t16, t4, t5 * t12), t5) + div(t4 * t15, t5);
+    const F t20 = (t10 - t13 + (t18 + div(t4 * t14, t5) + t19)) * grad_;
+    const F t21 = t17 * c2_x_;
+    const F t22 = (any(t1) ? t20 * c2_x_ * c3_x_ : num(0.0));
+    const F t23 = (any(t2) ? t21 * c3_grad_ : num(0.0));
+    const F t24 = (any(t1) ? t17 * grad_ * c3_x_ : num(0.0));
+    const F t25 = (any(t2) ? t13 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t22 + t23 : num(0.0)));
+    at.store<6>((any(t1) ? t21 * c3_x_ : num(0.0)));
+    at.store<7>((any(t3) ? t24 + t25 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -56,4 +56,41 @@ OK_KERNEL run(Row& row) {
 }
 #endif
 
+#ifdef OK_ENTRY_backward3
+// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
+OK_KERNEL run(Row& row) {
+  const B t1 = row.given<3>();
+  const B t2 = row.given<4>();
+  const B t3 = t1 | t2;
+  row.map([&](At& at) {
+    const F x_ = at.load<0>();
+    const F grad_ = at.load<1>();
+    const F c2_x_ = at.load<2>();
+    const F c3_x_ = at.load<3>();
+    const F c3_grad_ = at.load<4>();
+    const F t4 = num(2.0) * x_;
+    const F t5 = exp_negative(-abs(t4));
+    const F t6 = div_normal(num(1.0), num(1.0) + t5);
+    const F t7 = t5 * t6 * t6;
+    const F t8 = num(0.5) * t4;
+    const F t9 = -abs(num(2.0) * t8);
+    const F t10 = expm1_negative(t9);
+    const F t11 = copysign(div_normal(t10, num(2.0) + t10), t8);
+    const F t12 = num(2.0) * (t7 * t11);
+    const F t13 = exp_negative(t9);
+    const F t14 = div_normal(num(1.0), num(1.0) + t13);
+    const F t15 = fma(-t12, t11, num(4.0) * (t13 * t14 * t14) * t7);
+    const F t16 = t15 * num(2.0) * num(4.0) * grad_ * c2_x_ * c3_x_;
+    const F t17 = t12 * num(4.0);
+    const F t18 = t17 * c2_x_;
+    const F t19 = (any(t1) ? -t16 : num(0.0)) + (any(t2) ? -(t18 * c3_grad_) : num(0.0));
+    const F t20 = (any(t1) ? -(t17 * grad_ * c3_x_) : num(0.0));
+    const F t21 = (any(t2) ? num(4.0) * t7 * c3_grad_ : num(0.0));
+    at.store<5>((any(t3) ? t19 : num(0.0)));
+    at.store<6>((any(t1) ? -(t18 * c3_x_) : num(0.0)));
+    at.store<7>((any(t3) ? t20 + t21 : num(0.0)));
+  });
+}
+#endif
+
 }  // namespace ok

@@ -238,7 +238,7 @@ _KERNELS = _rt.Launchers(
     ),
     higher=[
         _rt.Higher(
-            _rt.Entry("backward2", passes=3, keeps=1, cost=31, terms=4, unread=()),
+            _rt.Entry("backward2", passes=3, keeps=1, cost=31, terms=7, unread=(), merged=1),
             flows=((0,), (0,)),
         ),
     ],

@@ -105,6 +105,10 @@ _KERNELS = _rt.Choices(
                     _rt.Entry("backward2_none", passes=1, keeps=0, cost=43, terms=0, unread=()),
                     flows=((0,), (0,)),
                 ),
+                _rt.Higher(
+                    _rt.Entry("backward3_none", passes=1, keeps=0, cost=65, terms=0, unread=()),
+                    flows=((0, 1), (0,), (0, 1)),
+                ),
             ],
             gradients=(_gradient_none_of_x,),
         ),
@@ -125,6 +129,10 @@ _KERNELS = _rt.Choices(
                 _rt.Higher(
                     _rt.Entry("backward2_tanh", passes=1, keeps=0, cost=70, terms=0, unread=()),
                     flows=((0,), (0,)),
+                ),
+                _rt.Higher(
+                    _rt.Entry("backward3_tanh", passes=1, keeps=0, cost=126, terms=0, unread=()),
+                    flows=((0, 1), (0,), (0, 1)),
                 ),
             ],
             gradients=(_gradient_tanh_of_x,),

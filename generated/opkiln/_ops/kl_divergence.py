@@ -240,7 +240,7 @@ _KERNELS = _rt.Launchers(
     ),
     higher=[
         _rt.Higher(
-            _rt.Entry("backward2", passes=5, keeps=2, cost=222, terms=12, unread=()),
+            _rt.Entry("backward2", passes=5, keeps=2, cost=222, terms=12, unread=(), merged=1),
             flows=((0, 1), (0, 1), (0, 1)),
         ),
     ],

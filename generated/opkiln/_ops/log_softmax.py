@@ -117,7 +117,7 @@ _KERNELS = _rt.Launchers(
     ),
     higher=[
         _rt.Higher(
-            _rt.Entry("backward2", passes=3, keeps=1, cost=27, terms=3, unread=()),
+            _rt.Entry("backward2", passes=3, keeps=1, cost=27, terms=5, unread=(), merged=1),
             flows=((0,), (0,)),
         ),
     ],

@@ -108,7 +108,7 @@ _KERNELS = _rt.Launchers(
     ),
     higher=[
         _rt.Higher(
-            _rt.Entry("backward2", passes=3, keeps=1, cost=25, terms=3, unread=()),
+            _rt.Entry("backward2", passes=3, keeps=1, cost=25, terms=4, unread=(), merged=1),
             flows=((0,), (0,)),
         ),
     ],

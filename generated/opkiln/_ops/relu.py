@@ -67,6 +67,10 @@ _KERNELS = _rt.Launchers(
     ),
     higher=[
         _rt.Higher(_rt.Entry("backward2", passes=1, keeps=0, cost=4, terms=0, unread=(1,)), flows=((), (0,))),
+        _rt.Higher(
+            _rt.Entry("backward3", passes=1, keeps=0, cost=6, terms=0, unread=(1, 2, 3)),
+            flows=((), (), (1,)),
+        ),
     ],
     gradients=(_gradient_of_x,),
 )

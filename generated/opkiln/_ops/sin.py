@@ -70,6 +70,10 @@ _KERNELS = _rt.Launchers(
             _rt.Entry("backward2", passes=1, keeps=0, cost=31, terms=0, unread=()),
             flows=((0,), (0,)),
         ),
+        _rt.Higher(
+            _rt.Entry("backward3", passes=1, keeps=0, cost=51, terms=0, unread=()),
+            flows=((0, 1), (0,), (0, 1)),
+        ),
     ],
     gradients=(_gradient_of_x,),
 )

@@ -107,7 +107,7 @@ _KERNELS = _rt.Launchers(
     ),
     higher=[
         _rt.Higher(
-            _rt.Entry("backward2", passes=3, keeps=2, cost=32, terms=4, unread=()),
+            _rt.Entry("backward2", passes=3, keeps=2, cost=32, terms=5, unread=(), merged=1),
             flows=((0,), (0,)),
         ),
     ],

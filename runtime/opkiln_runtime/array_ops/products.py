@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..autograd.traced import Traced, data_of
+from ..autograd.tape import record, unwrap
+from ..autograd.traced import Traced, data_of, traced
 from ..backends.cpu import native
 from ..dispatch import plumbing
 from ..dispatch.arguments import plain_operand
@@ -16,7 +17,7 @@ from ..jobs.space import broadcast
 from ..spec import dtypes
 from ..spec.description import Read
 from ..spec.hints import Array, Shape
-from .structure import check_anomaly, derived, reshape, sum_to
+from .structure import check_anomaly, reshape, sum_to
 
 _LEFT, _RIGHT = Read("a"), Read("b")
 
@@ -31,10 +32,20 @@ def matmul(a: Any, b: Any) -> Any:
     check_anomaly("matmul", result)
     if not (isinstance(a, Traced) or isinstance(b, Traced)):
         return result
+    backward = _AS_THEY_ARE if left.ndim == right.ndim == 2 else _backward
+    return _recorded(a, b, left, right, result, backward)
+
+
+def _recorded(a: Any, b: Any, left: Array, right: Array, result: Array, backward: Callable[..., Any]) -> Any:
+    """The result as a Tensor. `left` and `right` are the arrays of `a` and `b`."""
+    cls = type(a if isinstance(a, Traced) else b)
+    keys = unwrap("matmul", (a, b))[1]
+    if keys is None:
+        return traced(cls, result)
     # Each operand's gradient reads only the other.
-    saved = [left if _has_gradient(b) else like(left), right if _has_gradient(a) else like(right)]
-    backward = functools.partial(_backward, _is_transposed(left), _is_transposed(right))
-    return derived("matmul", [a, b], result, backward, saved)
+    saved = [left if keys[1] else like(left), right if keys[0] else like(right)]
+    backward = functools.partial(backward, _is_transposed(left), _is_transposed(right))
+    return record(cls, "matmul", keys, result, saved, backward)
 
 
 def _are_blas_matrices(a: Any, b: Any) -> bool:
@@ -46,10 +57,6 @@ def _are_blas_matrices(a: Any, b: Any) -> bool:
 
 def _is_transposed(array: Array) -> bool:
     return array.ndim > 1 and array.strides[-2] == array.itemsize != array.strides[-1]
-
-
-def _has_gradient(value: Any) -> bool:
-    return isinstance(value, Traced) and value._key is not None
 
 
 def _check_shapes(a: Shape, b: Shape) -> None:
@@ -101,9 +108,6 @@ def _blas(a: Array, b: Array) -> Array:
 def _backward(
     a_is_transposed: bool, b_is_transposed: bool, grad: Any, wanted: Sequence[bool], a: Any, b: Any
 ) -> tuple[Any, Any]:
-    if len(a.shape) == len(b.shape) == 2:
-        da = _with_layout(grad, _swapped(b), a_is_transposed) if wanted[0] else None
-        return da, _with_layout(_swapped(a), grad, b_is_transposed) if wanted[1] else None
     # A vector counts as a row on the left and as a column on the right.
     a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
     b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)
@@ -113,24 +117,49 @@ def _backward(
     grad = _shaped(grad, (*batch, a_shape[-2], b_shape[-1]))
     da = db = None
     if wanted[0]:
-        da = _with_layout(grad, _swapped(_shaped(b, b_shape)), a_is_transposed and a_shape == a.shape)
+        da = _transposing(grad, False, _shaped(b, b_shape), True, a_is_transposed and a_shape == a.shape)
         da = _shaped(sum_to(da, a_shape), a.shape)
     if wanted[1]:
-        db = _with_layout(_swapped(_shaped(a, a_shape)), grad, b_is_transposed)
+        db = _transposing(_shaped(a, a_shape), True, grad, False, b_is_transposed)
         db = _shaped(sum_to(db, b_shape), b.shape)
     return da, db
 
 
-def _with_layout(a: Any, b: Any, transposed: bool) -> Any:
-    """`a @ b`, column-major if `transposed`, so that the gradient of `x @ w.T` in w has w's layout."""
-    return _swapped(matmul(_swapped(b), _swapped(a))) if transposed else matmul(a, b)
+def _transposing(a: Any, swap_a: bool, b: Any, swap_b: bool, by_columns: bool) -> Any:
+    """The product of matrices or their transposes, as one step on a tape.
+
+    It is column-major if `by_columns`, so that the gradient of `x @ w.T` in w has w's layout.
+    """
+    left, right = a.data if isinstance(a, Traced) else a, b.data if isinstance(b, Traced) else b
+    first = left.swapaxes(-1, -2) if swap_a != by_columns else left
+    second = right.swapaxes(-1, -2) if swap_b != by_columns else right
+    result = _product(second, first).swapaxes(-1, -2) if by_columns else _product(first, second)
+    if left is a and right is b:
+        return result
+    return _recorded(a, b, left, right, result, functools.partial(_matrix_backward, swap_a, swap_b))
 
 
-def _swapped(value: Any) -> Any:
-    """As `swapaxes`, without tracking the view: nothing here is updated in place."""
-    if not isinstance(value, Traced):
-        return value.swapaxes(-1, -2)
-    return derived("transpose", [value], value.data.swapaxes(-1, -2), lambda grad, _: _swapped(grad))
+def _matrix_backward(
+    swap_a: bool,
+    swap_b: bool,
+    a_is_transposed: bool,
+    b_is_transposed: bool,
+    grad: Any,
+    wanted: Sequence[bool],
+    a: Any,
+    b: Any,
+) -> tuple[Any, Any]:
+    da = db = None
+    if wanted[0]:
+        factors = (b, swap_b, grad, True) if swap_a else (grad, False, b, not swap_b)
+        da = sum_to(_transposing(*factors, a_is_transposed), a.shape)
+    if wanted[1]:
+        factors = (grad, True, a, swap_a) if swap_b else (a, not swap_a, grad, False)
+        db = sum_to(_transposing(*factors, b_is_transposed), b.shape)
+    return da, db
+
+
+_AS_THEY_ARE = functools.partial(_matrix_backward, False, False)
 
 
 def _shaped(value: Any, shape: Shape) -> Any:

@@ -9,6 +9,7 @@ from ..jobs.space import Options
 from ..spec.description import Reduction
 from ..spec.hints import Array
 from ..spec.kernel import Higher, Kernel, OpKernels
+from ..spec.orders import Order
 from .traced import data_of, is_recorded, note_overwritten
 
 
@@ -62,10 +63,17 @@ class Launchers:
         self._results = len(forward.writes)
 
     @cached_property
-    def by_order(self) -> dict[int, ArrayLauncher]:
+    def first_order(self) -> Order:
+        return Order(self.spec)
+
+    @cached_property
+    def by_order(self) -> dict[Order, ArrayLauncher]:
         """The backward, and each higher derivative that has a kernel."""
-        higher = self.spec.higher_kernels()
-        return {1: self.backward, **{order: _TensorLauncher(kernel) for order, kernel in higher.items()}}
+        order = self.first_order
+        launchers: dict[Order, ArrayLauncher] = {order: self.backward}
+        while kernel := (order := order.next).kernel:
+            launchers[order] = _TensorLauncher(kernel)
+        return launchers
 
     def count(self, inputs: Sequence[Any], params: Sequence[Any], **options: Any) -> Array | None:
         """What a loss divides by, where only its targets can tell."""

@@ -57,11 +57,7 @@ class Higher(NamedTuple):
 
 
 class OpKernels(NamedTuple):
-    """The kernels of one op, for one value of each param that has choices.
-
-    The backward has order 1, and each later order is the backward of the one before. It reads that one's
-    operands, and then a cotangent or None for each of its results.
-    """
+    """The kernels of one op, for one value of each param that has choices."""
 
     forward: Kernel
     backward: Kernel
@@ -69,50 +65,11 @@ class OpKernels(NamedTuple):
     backward_saved: Kernel
     counter: Kernel | None  # finds what a loss's mean divides by
     gradients: Sequence[Callable[[Any], Any]]  # the backward again from differentiable ops
-    higher: Sequence[Higher] = ()  # from order 2 on, as far as there are kernels
+    higher: Sequence[Higher] = ()  # from the second derivative on, as far as there are kernels
 
     @property
     def op(self) -> OpSpec:
         return self.forward.op
-
-    def differentiated(self, order: int) -> Sequence[int]:
-        """The slots whose gradients that order gives."""
-        backward = self.backward
-        if order == 1:
-            return backward.differentiated
-        grads = [slot for slot, read in enumerate(backward.reads) if read.kind is Kind.GRAD]
-        cotangents = sum(len(self.differentiated(lower)) for lower in range(1, order - 1))
-        return [
-            *backward.differentiated,
-            *grads,
-            *range(len(backward.reads), len(backward.reads) + cotangents),
-        ]
-
-    def wanted(self, order: int, needed: Sequence[bool], cotangents: Sequence[object]) -> tuple[bool, ...]:
-        """Which gradients of a higher order to compute: those of `needed` slots that a cotangent reaches."""
-        slots = self.differentiated(order)
-        flows = (
-            self.higher[order - 2].flows
-            if order - 2 < len(self.higher)
-            else [range(len(cotangents))] * len(slots)
-        )
-        given = {index for index, cotangent in enumerate(cotangents) if cotangent is not None}
-        return tuple(
-            [needed[slot] and not given.isdisjoint(flow) for slot, flow in zip(slots, flows, strict=True)]
-        )
-
-    def higher_kernels(self) -> dict[int, Kernel]:
-        """By order."""
-        kernels, reads = {}, [*self.backward.reads]
-        for order, (entry, _, parts) in enumerate(self.higher, 2):
-            for slot in self.differentiated(order - 1):
-                name, per_row = f"the cotangent of {reads[slot].name}", reads[slot].per_row
-                reads = [*reads, Read(name, Kind.COTANGENT, per_row=per_row, optional=True, result=slot)]
-            writes = [
-                Write(Writes.GRADIENT, slot, reads[slot].per_row) for slot in self.differentiated(order)
-            ]
-            kernels[order] = Kernel(self.op, entry, reads, writes, parts)
-        return kernels
 
 
 # What include/updates.h reads after the formula's own operands. Each is None while its option is off.

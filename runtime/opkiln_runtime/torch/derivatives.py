@@ -10,6 +10,7 @@ from typing import Any
 
 from ..spec.description import Kind
 from ..spec.kernel import Kernel, OpKernels
+from ..spec.orders import Order
 from . import higher
 from .call import Call
 from .layout import outline
@@ -25,18 +26,17 @@ def slots_read(kernels: OpKernels, reads: Reads, wanted: Sequence[bool]) -> set[
 
 
 class Derivatives:
-    """The orders from 2 on, which `OpKernels` describes."""
+    """An op's higher derivatives, by kernel where it has one, and otherwise op by op."""
 
     def __init__(self, kernels: OpKernels, version: str) -> None:
-        self.kernels = kernels
-        self._fused = {
-            order: _RegisteredOrder(kernel, self, order, version)
-            for order, kernel in kernels.higher_kernels().items()
-        }
+        order = self.first_order = Order(kernels)
+        self._fused: dict[Order, Registered] = {}
+        while kernel := (order := order.next).kernel:
+            self._fused[order] = _RegisteredOrder(kernel, self, order, version)
 
     def gradients(
         self,
-        order: int,
+        order: Order,
         tensors: Sequence[Any],
         cotangents: Sequence[Any],
         call: Call,
@@ -44,21 +44,21 @@ class Derivatives:
     ) -> list[Any]:
         """The gradient of each operand of the order before, given those of its results."""
         found: list[Any] = [None] * len(tensors)
-        wanted, operands = self.kernels.wanted(order, needed, cotangents), [*tensors, *cotangents]
-        slots = [*compress(self.kernels.differentiated(order), wanted)]
+        wanted, operands = order.wanted(needed, cotangents), [*tensors, *cotangents]
+        slots = [*compress(order.slots, wanted)]
         if not slots:
             return found
         if order in self._fused:
             grads: Any = compress(self._fused[order](operands, call._replace(wanted=[*wanted])), wanted)
         else:
-            grads = higher.gradients(self.kernels, order, operands, call, slots)
+            grads = higher.gradients(order, operands, call, slots)
         for slot, grad in zip(slots, grads, strict=True):
             found[slot] = grad
         return found
 
     def tangents(
         self,
-        order: int,
+        order: Order,
         tensors: Sequence[Any],
         first: int,
         grads: Sequence[Any],
@@ -67,17 +67,17 @@ class Derivatives:
     ) -> list[Any]:
         """The tangents of the results of the order before, whose `grads` this one reads from slot `first`."""
         operands = [*tensors[:first], *grads, *tensors[first:]]
-        cotangents = [tangents[slot] for slot in self.kernels.differentiated(order)]
+        cotangents = [tangents[slot] for slot in order.slots]
         needed = [*[False] * first, *(grad is not None for grad in grads), *[False] * len(tensors[first:])]
-        return self.gradients(order + 1, operands, cotangents, call, needed)[first : first + len(grads)]
+        return self.gradients(order.next, operands, cotangents, call, needed)[first : first + len(grads)]
 
 
 class _RegisteredOrder(Registered):
     """A backward of any order."""
 
-    def __init__(self, kernel: Kernel, derivatives: Derivatives, order: int, version: str) -> None:
+    def __init__(self, kernel: Kernel, derivatives: Derivatives, order: Order, version: str) -> None:
         self.derivatives, self._order = derivatives, order
-        self._count = sum(read.kind is not Kind.STATISTIC for read in kernel.reads)
+        self._count = len(order.reads)  # without any saved statistics
         super().__init__(kernel, version)
 
     def has_gradient(self, call: Call) -> Sequence[bool]:
@@ -92,21 +92,21 @@ class _RegisteredOrder(Registered):
     def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
         cotangents = [grad if flag else None for grad, flag in zip(grads, ctx.call.wanted, strict=True)]
         return self.derivatives.gradients(
-            self._order + 1, ctx.saved_tensors, cotangents, ctx.call, ctx.needs_input_grad
+            self._order.next, ctx.saved_tensors, cotangents, ctx.call, ctx.needs_input_grad
         )
 
     def tangents(
         self, tensors: Sequence[Any], call: Call, grads: Sequence[Any], tangents: Sequence[Any]
     ) -> Sequence[Any]:
         return self.derivatives.tangents(
-            self._order + 1, tensors[: self._count], self._count, grads, call, tangents
+            self._order.next, tensors[: self._count], self._count, grads, call, tangents
         )
 
 
 class RegisteredBackward(_RegisteredOrder):
     def __init__(self, kernel: Kernel, derivatives: Derivatives, reads: Reads, version: str) -> None:
-        self.kernels, self.reads = derivatives.kernels, reads
-        super().__init__(kernel, derivatives, 1, version)
+        self.kernels, self.reads = derivatives.first_order.kernels, reads
+        super().__init__(kernel, derivatives, derivatives.first_order, version)
 
     def operands(self, tensors: Sequence[Any], call: Call) -> list[Any]:
         operands, read = super().operands(tensors, call), slots_read(self.kernels, self.reads, call.wanted)
@@ -167,4 +167,7 @@ class RegisteredForward(Registered):
     def tangents(
         self, tensors: Sequence[Any], call: Call, grads: Sequence[Any], tangents: Sequence[Any]
     ) -> Sequence[Any]:
-        return self._backward.derivatives.tangents(1, tensors, len(self._op.inputs), grads, call, tangents)
+        derivatives = self._backward.derivatives
+        return derivatives.tangents(
+            derivatives.first_order, tensors, len(self._op.inputs), grads, call, tangents
+        )

@@ -9,24 +9,23 @@ import torch
 
 from ..spec.dtypes import DType
 from ..spec.hints import Shape
-from ..spec.kernel import OpKernels
+from ..spec.orders import Order
 from ..transforms.recomputation import Function, Gradients, unfused
 from . import private
 from .call import Call
 from .layout import kernel_options, outline, sizes, space_of, to_torch
 
 
-def gradients(
-    kernels: OpKernels, order: int, tensors: Sequence[Any], call: Call, slots: Sequence[int]
-) -> Gradients:
+def gradients(order: Order, tensors: Sequence[Any], call: Call, slots: Sequence[int]) -> Gradients:
     """The gradients in those slots, given the operands of that order."""
-    op, kernel, present = kernels.op, kernels.backward, [tensor for tensor in tensors if tensor is not None]
+    op, kernel = order.kernels.op, order.kernels.backward
+    present = [tensor for tensor in tensors if tensor is not None]
     operands = call.operands(op, tensors)
     outlines = [*map(outline, operands[: len(kernel.reads)])]
     space = space_of(kernel, outlines, kernel_options(kernel, call.settings(op)))
     has_history = private.functorch_is_active() or any(tensor.requires_grad for tensor in present)
     with torch.set_grad_enabled(has_history and torch.is_grad_enabled()):
-        return unfused(_Tensors(present[0].device), kernels, space, order, operands, call.params(op), slots)
+        return unfused(_Tensors(present[0].device), order, space, operands, call.params(op), slots)
 
 
 class _Tensors:

@@ -19,6 +19,7 @@ from ..dispatch.arrays import device_context, full, is_array, namespace
 from ..jobs.space import Options, Space
 from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
+from ..spec.orders import Order
 from .recomputation import Function, Gradients, unfused
 
 
@@ -89,11 +90,17 @@ def record_backward(
     cls: Any, kernels: Launchers, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any
 ) -> Any:
     """Runs an op's backward on Tensors, and records it on the open tapes."""
-    return _record(cls, kernels, 1, operands, tuple(params), out, options)
+    return _record(cls, kernels, kernels.first_order, operands, tuple(params), out, options)
 
 
 def _record(
-    cls: Any, kernels: Launchers, order: int, operands: Sequence[Any], params: Any, out: Any, options: Options
+    cls: Any,
+    kernels: Launchers,
+    order: Order,
+    operands: Sequence[Any],
+    params: Any,
+    out: Any,
+    options: Options,
 ) -> Any:
     name = f"{kernels.spec.op.name}_backward"
     arrays, keys = unwrap(name, operands, out)
@@ -106,7 +113,7 @@ def _record(
 
     def backward(incoming: Any, needed: Sequence[bool], *saved: Any) -> list[Any]:
         cotangents = _spaced(incoming if type(incoming) is tuple else [incoming], is_present)
-        return _derivative(cls, kernels, order + 1, saved, cotangents, params, options, needed)
+        return _derivative(cls, kernels, order.next, saved, cotangents, params, options, needed)
 
     tensors = record(cls, name, keys, present if len(present) > 1 else present[0], arrays, backward)
     if len(present) == len(grads):
@@ -123,7 +130,7 @@ def _spaced(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 def _derivative(
     cls: Any,
     kernels: Launchers,
-    order: int,
+    order: Order,
     saved: Sequence[Any],
     cotangents: Sequence[Any],
     params: Any,
@@ -132,11 +139,11 @@ def _derivative(
 ) -> list[Any]:
     """The gradient of each saved operand: Tensors if the cotangents are, and otherwise arrays."""
     found: list[Any] = [None] * len(saved)
-    wanted, operands = kernels.spec.wanted(order, needed, cotangents), (*saved, *cotangents)
+    wanted, operands = order.wanted(needed, cotangents), (*saved, *cotangents)
     if True not in wanted:
         return found
-    slots, is_recorded = kernels.spec.differentiated(order), any_tensor(*cotangents)
-    if order not in kernels.by_order:
+    slots, is_recorded = order.slots, any_tensor(*cotangents)
+    if order.kernel is None:
         slots = [*compress(slots, wanted)]
         grads = _unfused(cls, kernels, order, operands, params, options, slots)
         grads = grads if is_recorded else [*map(data_of, grads)]
@@ -152,7 +159,7 @@ def _derivative(
 def _unfused(
     cls: Any,
     kernels: Launchers,
-    order: int,
+    order: Order,
     operands: Sequence[Any],
     params: Any,
     options: Options,
@@ -166,4 +173,4 @@ def _unfused(
     ]
     neighbour, space = next(filter(is_array, arrays[count:])), Space(kernels.spec.backward, plain, options)
     with device_context(neighbour):
-        return unfused(_Tensors(cls, neighbour), kernels.spec, space, order, tensors, numbers, slots)
+        return unfused(_Tensors(cls, neighbour), order, space, tensors, numbers, slots)

@@ -13,7 +13,7 @@ from ..jobs.space import Space, with_size
 from ..spec.description import Kind, Reduction
 from ..spec.dtypes import FLOAT64, DType
 from ..spec.hints import Shape
-from ..spec.kernel import OpKernels
+from ..spec.orders import Order
 from ..spec.parts import Size
 from ..spec.seeds import philox_bits
 
@@ -58,28 +58,28 @@ class Namespace(Protocol):
 
 def unfused(
     xp: Namespace,
-    kernels: OpKernels,
+    order: Order,
     space: Space,
-    order: int,
     operands: Sequence[Any],
     params: Sequence[float],
     slots: Sequence[int],
 ) -> Gradients:
     """The gradients in those slots of a higher derivative, op by op. `space` is that of the backward."""
-    lower = kernels.differentiated(order - 1)
-    before, cotangents = operands[: -len(lower)], operands[-len(lower) :]
-    given = {slot: value for slot, value in zip(lower, cotangents, strict=True) if value is not None}
+    lower = order.lower
+    assert lower
+    before, cotangents = operands[: len(lower.reads)], operands[len(lower.reads) :]
+    given = {slot: value for slot, value in zip(lower.slots, cotangents, strict=True) if value is not None}
 
     def results(*sources: Value) -> Gradients:
         replaced = dict(zip(slots, sources, strict=True))
         values = [replaced.get(*pair) for pair in enumerate(before)]
-        if order > 2:
-            return unfused(xp, kernels, space, order - 1, values, params, [*given])
+        if lower.number > 1:
+            return unfused(xp, lower, space, values, params, [*given])
         call = Recomputation(xp, space, values, params)
-        return [call.spread(kernels.gradients[lower.index(slot)](call), slot) for slot in given]
+        return [call.spread(order.kernels.gradients[lower.slots.index(slot)](call), slot) for slot in given]
 
     weights = [*given.values()]
-    if order == 2:  # its results are not yet summed to their inputs' shapes
+    if lower.number == 1:  # its results are not yet summed to their inputs' shapes
         call = Recomputation(xp, space, before, params)
         weights = [call.spread(call.aligned(value, slot), slot) for slot, value in given.items()]
     return xp.pull_back(results, [before[slot] for slot in slots], weights)

@@ -16,10 +16,8 @@ from .opcodes import Opcode
 from .passes import depths
 from .programs import Program, Write, lower_for_kernels, make_program
 
-_MOST_STEPS = {
-    2: 600,
-    3: 0,
-}  # in the graph to differentiate, by order; its derivative has a few times as many
+# By order, the most steps in a graph to differentiate. Its derivative has a few times as many.
+_MOST_STEPS = {2: 600, 3: 70}
 
 
 class Higher(NamedTuple):
@@ -37,10 +35,12 @@ def higher_kernels(analysis: Analysis, variant: Variant) -> Iterator[Higher]:
     results = [plain[gradient] for gradient in variant.gradients]
     names = {plain[node]: name for node, name in variant.names.items() if node in plain}
     added = list(variant.forward.grads)
-    for order, most_steps in _MOST_STEPS.items():
+    # Training on a second derivative takes the third of each activation.
+    is_activation = len(reads) == 2 and not analysis.axis
+    for order in (2, 3) if is_activation else (2,):
         cotangents = [leaf(Opcode.GRAD, f"c{order}_{x.value}", x.axes) for x in sources]
         reads, sources, added = [*reads, *cotangents], [*sources, *added], cotangents
-        if len(walk(results)) > most_steps or len(reads) + len(sources) > 2 * limits.INPUTS:
+        if len(walk(results)) > _MOST_STEPS[order] or len(reads) + len(sources) > 2 * limits.INPUTS:
             return
         flows = [Flow(make(Opcode.GIVEN, c) if len(cotangents) > 1 else TRUE, c) for c in cotangents]
         results = gradients(results, flows, [cotangent.length for cotangent in cotangents], sources)
