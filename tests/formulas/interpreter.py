@@ -66,7 +66,7 @@ class Interpreted:
         return self.run(self.kernels.backward_saved, [*inputs, *grads], saved, **settings)
 
     def run(self, kernel, arrays, saved=(), seed=0, **params):
-        program, rows = self.analysis.variants[0].programs[kernel.entry.name], len(arrays[0])
+        program, rows = self.analysis.cases[0].programs[kernel.entry.name], len(arrays[0])
         seeds = [float(seed % 2**32), float(seed >> 32), np.arange(rows)] * self.analysis.is_random
         given = [*arrays, *seeds, *saved]
         outlines = [Layout(x.shape, x.strides, x.dtype) if np.ndim(x) else x for x in given]

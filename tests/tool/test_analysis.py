@@ -15,8 +15,8 @@ def schema(**ops):
     return {"schema_version": 1, "package": "mine", "ops": ops}
 
 
-def variant(op):
-    return analyse_schema(schema(f=op)).ops["f"].variants[0]
+def case(op):
+    return analyse_schema(schema(f=op)).ops["f"].cases[0]
 
 
 def problems(source):
@@ -37,7 +37,7 @@ def problems(source):
     ],
 )
 def test_reductions_share_passes_and_a_tape_keeps_what_spares_one(formula, passes, statistics):
-    made = variant(formula)
+    made = case(formula)
     assert {kind: len(program.schedule.passes) for kind, program in made.programs.items()} == passes
     assert len(made.statistics) == statistics
 
@@ -94,12 +94,12 @@ def test_simplifying_a_formula_leaves_its_shape_alone(formula, per_row):
     ],
 )
 def test_a_table_holds_the_costly_values_of_one_input(formula, key, values):
-    table = variant({"inputs": ["x", "y"], "params": {"a": 1}, "formula": formula}).programs["forward"].table
+    table = case({"inputs": ["x", "y"], "params": {"a": 1}, "formula": formula}).programs["forward"].table
     assert ((table.key.value, len(table.values)) if table else (None, 0)) == (key, values)
 
 
 def test_a_saved_statistic_keeps_a_value_out_of_a_table():
-    assert variant("logsumexp(x)").programs["backward_saved"].table is None
+    assert case("logsumexp(x)").programs["backward_saved"].table is None
 
 
 def test_every_mistake_is_reported_in_one_run_with_its_place(tmp_path):
@@ -203,4 +203,4 @@ def test_generated_code_grows_in_step_with_the_formula(line):
 
 
 def test_a_value_that_is_used_twice_is_computed_once():
-    assert len(walk(variant(["x = x * x + x"] * 50).results)) == 101
+    assert len(walk(case(["x = x * x + x"] * 50).results)) == 101

@@ -11,7 +11,7 @@ INDEXED = ["x", "y", {"name": "target", "kind": "index"}]
 def passes(formula, inputs):
     """Those of the forward, on the CPU and on CUDA."""
     schema = {"schema_version": 1, "package": "mine", "ops": {"f": {"inputs": inputs, "formula": formula}}}
-    program = analyse_schema(schema).ops["f"].variants[0].programs["forward"]
+    program = analyse_schema(schema).ops["f"].cases[0].programs["forward"]
     return len(program.schedule.passes), len(program.for_cuda.schedule.passes)
 
 

@@ -107,7 +107,7 @@ def test_an_op_may_have_the_name_of_any_builtin_that_generated_code_uses():
 def test_a_part_of_an_update_that_only_seems_to_read_an_array_is_computed_on_the_host(rate):
     rule = {"params": {"lr": 0.1}, "update": [f"rate = {rate}", "p = p - rate * lr * grad"]}
     source = schema(optimizers={"Mine": rule})
-    (scalar,) = analyse_schema(source).optimizers["Mine"].variants[0].scalars
+    (scalar,) = analyse_schema(source).optimizers["Mine"].cases[0].scalars
     assert scalar.op == "mul"
     assert opkiln_tool.load(source).optim.Mine([np.zeros(2)]).lr == 0.1
 

@@ -6,7 +6,7 @@ from opkiln_runtime.spec import dtypes
 
 from .emit.bindings import forwarded, is_detached, saved_for
 from .formula_text import formula_text
-from .graph.analysis import Analysis, Variant
+from .graph.analysis import Analysis, Case
 from .graph.build import ARITIES
 from .graph.nodes import PER_ROW, Node, walk
 from .graph.opcodes import Opcode
@@ -30,14 +30,14 @@ def explain_op(analysis: Analysis) -> Iterator[str]:
     yield from _section("Formula", [*map(str, op.formula)])
     if inlined := [other.name for other in analysis.inlined if other.name not in ARITIES]:
         yield from _section("Inlines", [", ".join(inlined)])
-    for variant in analysis.variants:
-        title = _title(variant.choices)
-        yield from _section(f"Backward{title}", _backward(analysis, variant))
-        yield from _section(f"The tape saves{title}", _saved(analysis, variant))
+    for case in analysis.cases:
+        title = _title(case.choices)
+        yield from _section(f"Backward{title}", _backward(analysis, case))
+        yield from _section(f"The tape saves{title}", _saved(analysis, case))
         rows = [
-            _kernel(label, variant.programs[kind], analysis)
+            _kernel(label, case.programs[kind], analysis)
             for kind, label in _KERNELS.items()
-            if kind in variant.programs
+            if kind in case.programs
         ]
         yield from _section(f"Kernels{title}", [*rows, _PARTS_NOTE if analysis.has_parts else _BYTES_NOTE])
 
@@ -45,13 +45,13 @@ def explain_op(analysis: Analysis) -> Iterator[str]:
 def explain_optimizer(analysis: UpdateAnalysis) -> Iterator[str]:
     optimizer = analysis.optimizer
     yield from _section("Update", [*map(str, optimizer.update)])
-    for variant in analysis.variants:
-        title, program = _title(variant.choices), variant.programs["update"]
-        yield from _section(f"State for each param{title}", [", ".join(variant.state) or "none"])
-        computed = [node for node in variant.scalars if node.args]
+    for case in analysis.cases:
+        title, program = _title(case.choices), case.programs["update"]
+        yield from _section(f"State for each param{title}", [", ".join(case.state) or "none"])
+        computed = [node for node in case.scalars if node.args]
         if computed:
             taken = {"p", "grad", "step", *optimizer.state, *(param.name for param in optimizer.params)}
-            lines, _ = formula_text(computed, variant.names, taken, {}, named=True)
+            lines, _ = formula_text(computed, case.names, taken, {}, named=True)
             yield from _section(f"Computed once a step, in float64{title}", lines)
         read = set(walk(write.node for write in program.writes))
         reads = [node.value for node in program.reads if node in read]
@@ -73,7 +73,7 @@ def _count(number: int, one: str, many: str) -> str:
     return f"{number} {one if number == 1 else many}"
 
 
-def _backward(analysis: Analysis, variant: Variant) -> list[str]:
+def _backward(analysis: Analysis, case: Case) -> list[str]:
     op = analysis.op
     taken = {op.grad_name, *(item.name for item in op.inputs), *(param.name for param in op.params)}
     results = []
@@ -83,7 +83,7 @@ def _backward(analysis: Analysis, variant: Variant) -> list[str]:
             name += "_"
         taken.add(name)
         results.append(name)
-    lines, texts = formula_text(variant.gradients, variant.names, taken, _incoming(op, variant))
+    lines, texts = formula_text(case.gradients, case.names, taken, _incoming(op, case))
     for item, name, text in zip(analysis.float_inputs, results, texts, strict=True):
         lines.append(f"{name} = {text}" + "  # written" * (item.name in op.backward))
     if op.loss:
@@ -95,12 +95,12 @@ def _backward(analysis: Analysis, variant: Variant) -> list[str]:
     return lines
 
 
-def _incoming(op: Op, variant: Variant) -> dict[Node, str]:
-    grads = enumerate(variant.forward.grads)
+def _incoming(op: Op, case: Case) -> dict[Node, str]:
+    grads = enumerate(case.forward.grads)
     return {node: op.grad_name + f"[{index}]" * bool(op.outputs) for index, node in grads}
 
 
-def _saved(analysis: Analysis, variant: Variant) -> list[str]:
+def _saved(analysis: Analysis, case: Case) -> list[str]:
     if is_detached(analysis):
         return ["nothing, since no result has a gradient"]
     floats, lines = analysis.float_inputs, []
@@ -110,8 +110,8 @@ def _saved(analysis: Analysis, variant: Variant) -> list[str]:
             lines.append(item.name)
         elif readers:
             lines.append(f"{item.name}, for the gradient in {' or '.join(other.name for other in readers)}")
-    if variant.statistics:
-        lines.append(_count(len(variant.statistics), "value", "values") + " for each row")
+    if case.statistics:
+        lines.append(_count(len(case.statistics), "value", "values") + " for each row")
     lines = lines or ["no array"]
     if analysis.is_random:
         lines.append("the seed")

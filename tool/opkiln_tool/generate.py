@@ -70,15 +70,15 @@ def emit(analysed: Analysed) -> Package:
         version = digest(op.declared, *op.inlined)
         lines = header(schema, f"#/ops/{name}", version)
         files |= torch_bindings.emit_op(op, lines, version)
-        programs = [program for variant in op.variants for program in variant.programs.values()]
-        higher = [[*higher_kernels(op, variant)] for variant in op.variants]
-        programs += [kernel.program for of_variant in higher for kernel in of_variant]
+        programs = [program for case in op.cases for program in case.programs.values()]
+        higher = [[*higher_kernels(op, case)] for case in op.cases]
+        programs += [kernel.program for of_case in higher for kernel in of_case]
         files |= bindings.emit_op(op, higher, lines, builtin)
         files |= kernels.emit(name, lines, op.op.formula, programs)
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
         files |= torch_bindings.emit_optimizer(rule, lines)
-        programs = [variant.programs["update"] for variant in rule.variants]
+        programs = [case.programs["update"] for case in rule.cases]
         files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
             name, lines, rule.optimizer.update, programs
         )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..graph.analysis import Analysis, Variant
+from ..graph.analysis import Analysis, Case
 from ..graph.higher import Higher
 from ..graph.nodes import Node
 from ..graph.opcodes import Opcode
-from ..graph.updates import UpdateAnalysis, UpdateVariant
+from ..graph.updates import UpdateAnalysis, UpdateCase
 from ..schema.model import Axis, Formula, Input, Param
 from . import python, tables
 from .python import Function
@@ -18,7 +18,7 @@ from .text import call, docstring, lines, literal, pack, render
 def emit_op(
     analysis: Analysis, higher: Sequence[Sequence[Higher]], header: list[str], builtin: bool
 ) -> dict[str, str]:
-    """`higher` has the kernels of each variant's higher derivatives."""
+    """`higher` has the kernels of each case's higher derivatives."""
     op, signature = analysis.op, Signature(analysis)
     functions, launchers = _launchers(analysis, higher)
     values = {**_calls(analysis, signature), **_shim(analysis, signature)}
@@ -127,16 +127,12 @@ def _extras(analysis: Analysis) -> list[str]:
 
 
 def _counts(analysis: Analysis) -> bool:
-    return not analysis.linear and any("count" in variant.programs for variant in analysis.variants)
+    return not analysis.linear and any("count" in case.programs for case in analysis.cases)
 
 
 def _has_statistics(analysis: Analysis) -> bool:
     """Whether the forward saves values for the backward. Those of a loss over linear are its gradients."""
-    return (
-        bool(analysis.op.loss)
-        if analysis.linear
-        else any(variant.statistics for variant in analysis.variants)
-    )
+    return bool(analysis.op.loss) if analysis.linear else any(case.statistics for case in analysis.cases)
 
 
 def _any_tensor(names: Sequence[str], words: Words) -> str:
@@ -161,20 +157,20 @@ def _backward_doc(name: str, floats: Sequence[str]) -> str:
 def _launchers(analysis: Analysis, higher: Sequence[Sequence[Higher]]) -> tuple[list[Function], str]:
     """The functions that the op's description refers to, and the expression for its launchers."""
     op, functions, by_choice = analysis.op, [], {}
-    for variant, derived in zip(analysis.variants, higher, strict=True):
-        sizes = Sizes(variant) if analysis.has_parts else None
-        writer = python.GradientWriter(variant, sizes)
+    for case, derived in zip(analysis.cases, higher, strict=True):
+        sizes = Sizes(case) if analysis.has_parts else None
+        writer = python.GradientWriter(case, sizes)
         names: dict[Node, str] = {}  # equal gradients share a function
-        gradients = () if analysis.linear else variant.gradients  # which has no higher derivatives
+        gradients = () if analysis.linear else case.gradients  # which has no higher derivatives
         for item, gradient in zip(analysis.float_inputs, gradients, strict=False):
             if gradient not in names:
-                names[gradient] = f"_gradient{variant.suffix}_of_{item.name}"
+                names[gradient] = f"_gradient{case.suffix}_of_{item.name}"
                 writer.gradient(names[gradient], gradient)
-        kernels = [*tables.describe_kernels(analysis, variant, sizes)]
+        kernels = [*tables.describe_kernels(analysis, case, sizes)]
         launchers = call(
             "_rt.Launchers",
             *kernels,
-            higher=[tables.describe_higher(kernel, variant, sizes) for kernel in derived] or None,
+            higher=[tables.describe_higher(kernel, case, sizes) for kernel in derived] or None,
             gradients=pack(names[gradient] for gradient in gradients),
         )
         if linear := analysis.linear:
@@ -182,13 +178,13 @@ def _launchers(analysis: Analysis, higher: Sequence[Sequence[Higher]]) -> tuple[
             launchers = call(
                 "_linear.LinearLaunchers", launchers, inputs=inputs, products=[*map(str, linear.products)]
             )
-        by_choice[_key(variant)] = launchers
+        by_choice[_key(case)] = launchers
         functions += writer.functions
         if sizes:
             lengths = [*(item.name for item in op.inputs if not item.kind.is_per_row), *analysis.size_params]
             arguments = ["_rows: _rt.Rows", *(f"{name}: _rt.Size" for name in lengths)]
             functions.append(
-                Function(f"_measure{variant.suffix}", arguments, sizes.body(lengths), "_rt.Measures")
+                Function(f"_measure{case.suffix}", arguments, sizes.body(lengths), "_rt.Measures")
             )
     if switches := [literal(param.name) for param in op.params if param.choices]:
         return functions, call("_rt.Choices", literal(op.name), pack(switches), by_choice)
@@ -200,7 +196,7 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     words = Words([optimizer.name, *(param.name for param in params)])
     numbers = ["step", *(param.name for param in params if not param.choices)]
     typed = [f"{name}: _rt.Dynamic" for name in numbers]
-    variants = {_key(v): _update_variant(v, optimizer.state) for v in analysis.variants}
+    cases = {_key(case): _update_case(case, optimizer.state) for case in analysis.cases}
     options = optimizer_options(optimizer, words)
     added = {param.name: param.default for param in params if param.name in optimizer.added_params}
     arguments = ["self", "params: _rt.Tree", *(str(param_argument(param, words)) for param in params)]
@@ -215,8 +211,8 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
             formula_lines("Update", optimizer.update),
         ),
         functions=[
-            Function(f"_scalars{v.suffix}", typed, python.scalars(v.scalars, v.names, numbers))
-            for v in analysis.variants
+            Function(f"_scalars{case.suffix}", typed, python.scalars(case.scalars, case.names, numbers))
+            for case in analysis.cases
         ],
         limits=_limits(optimizer.name, params),
         rule=call(
@@ -227,7 +223,7 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
             numbers=[*map(literal, numbers[1:])],
             limits={literal(param.name): f"_check_{param.name}" for param in params if param.limit},
             switches=[literal(param.name) for param in params if param.choices],
-            variants=variants,
+            variants=cases,
             options=[literal(option.name) for option in options],
             added={literal(name): literal(default) for name, default in added.items()} or None,
             pytorch_state={literal(ours): literal(theirs) for ours, theirs in optimizer.pytorch_state}
@@ -240,10 +236,10 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     return {f"_ops/{optimizer.name}.py": text}
 
 
-def _update_variant(variant: UpdateVariant, state: Sequence[str]) -> str:
-    entry = tables.describe_entry(variant.programs["update"])
-    used = [] if len(variant.state) == len(state) else [f"[{', '.join(map(literal, variant.state))}]"]
-    return pack([entry, str(len(variant.scalars)), f"_scalars{variant.suffix}", *used])
+def _update_case(case: UpdateCase, state: Sequence[str]) -> str:
+    entry = tables.describe_entry(case.programs["update"])
+    used = [] if len(case.state) == len(state) else [f"[{', '.join(map(literal, case.state))}]"]
+    return pack([entry, str(len(case.scalars)), f"_scalars{case.suffix}", *used])
 
 
 def formula_lines(title: str, formula: Formula) -> list[str]:
@@ -262,8 +258,8 @@ def choice_subscript(params: Sequence[Param]) -> str:
     return f"[{', '.join(switches)}]" if switches else ""
 
 
-def _key(variant: Variant | UpdateVariant) -> str:
-    choices = [literal(choice) for choice in variant.choices.values()]
+def _key(case: Case | UpdateCase) -> str:
+    choices = [literal(choice) for choice in case.choices.values()]
     return choices[0] if len(choices) == 1 else pack(choices)
 
 
@@ -272,7 +268,7 @@ def saved_for(analysis: Analysis, item: Input) -> list[int]:
     return [
         index
         for index in range(len(analysis.float_inputs))
-        if _counts(analysis) or any(item.name in variant.reads[index] for variant in analysis.variants)
+        if _counts(analysis) or any(item.name in case.reads[index] for case in analysis.cases)
     ]
 
 
@@ -291,7 +287,7 @@ def is_detached(analysis: Analysis) -> bool:
     op = analysis.op
     if all(dtype and not dtype.has_gradient for dtype in op.result_dtypes):
         return True
-    results = (result for variant in analysis.variants for result in variant.results)
+    results = (result for case in analysis.cases for result in case.results)
     return not (op.backward or op.loss) and all(result.op == Opcode.STOP_GRADIENT for result in results)
 
 
@@ -301,5 +297,5 @@ def forwarded(analysis: Analysis) -> list[int]:
         return []
     indices = range(len(analysis.float_inputs))
     return [
-        index for index in indices if all(v.gradients[index].op == Opcode.GRAD for v in analysis.variants)
+        index for index in indices if all(case.gradients[index].op == Opcode.GRAD for case in analysis.cases)
     ]

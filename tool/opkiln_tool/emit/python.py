@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..graph.analysis import Variant
+from ..graph.analysis import Case
 from ..graph.derive import Written
 from ..graph.limits import take_limits
 from ..graph.liveness import differentiable
@@ -51,10 +51,10 @@ class Function(NamedTuple):
 
 
 class GradientWriter:
-    """Writes a variant's gradients as functions of a `Recomputation`, from ops that have gradients."""
+    """Writes a case's gradients as functions of a `Recomputation`, from ops that have gradients."""
 
-    def __init__(self, variant: Variant, sizes: Sizes | None) -> None:
-        self.variant, self._sizes = variant, sizes
+    def __init__(self, case: Case, sizes: Sizes | None) -> None:
+        self.case, self._sizes = case, sizes
         self.functions: list[Function] = []
         self._written: dict[Written, str] = {}
 
@@ -69,7 +69,7 @@ class GradientWriter:
         self.functions.append(Function(name, typed, body))
 
     def _printer(self) -> Printer:
-        return Printer(_syntax(self._call), self.variant.names, set(AMBIGUOUS))
+        return Printer(_syntax(self._call), self.case.names, set(AMBIGUOUS))
 
     def _block(
         self, roots: Sequence[Node], printer: Printer, known: Sequence[Node]
@@ -110,7 +110,7 @@ class GradientWriter:
         return f"_ops.{node.op}({', '.join(args)})"
 
     def _load(self, node: Node, *options: str) -> str | None:
-        backward = self.variant.programs["backward"]
+        backward = self.case.programs["backward"]
         if node.op == Opcode.EXACT:
             return self._load(node.args[0], "exact=True") if is_query(node) else None
         if is_query(node):
@@ -130,7 +130,7 @@ class GradientWriter:
     def _written_function(self, written: Written) -> str:
         """The name of the function that gives the gradients of an inlined op with a written backward."""
         if written not in self._written:
-            name = self._written[written] = f"_written{self.variant.suffix}_{len(self._written) + 1}"
+            name = self._written[written] = f"_written{self.case.suffix}_{len(self._written) + 1}"
             printer, leaves = self._printer(), [written.grad, *written.arguments]
             arguments = [printer.name(node) for node in leaves]
             formulas = {index: formula for index, formula in enumerate(written.formulas) if formula}

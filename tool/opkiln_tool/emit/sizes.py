@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ..graph.accesses import Path
-from ..graph.analysis import Variant
+from ..graph.analysis import Case
 from ..graph.movement import Window, lengths_in
 from ..graph.nodes import Node, walk
 from ..graph.opcodes import Opcode
@@ -29,10 +29,10 @@ _SYNTAX = Syntax(
 
 
 class Sizes:
-    """Numbers a variant's lengths and windows as they are asked for. The results' lengths come first."""
+    """Numbers a case's lengths and windows as they are asked for. The results' lengths come first."""
 
-    def __init__(self, variant: Variant) -> None:
-        forward = variant.forward
+    def __init__(self, case: Case) -> None:
+        forward = case.forward
         self._sizes: list[Node | None] = [grad.length for grad in forward.grads]
         self._windows: list[Window] = []
         for length in lengths_in([*forward.results, *forward.written.values()]):

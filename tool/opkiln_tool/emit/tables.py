@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..graph.analysis import Analysis, Variant
+from ..graph.analysis import Analysis, Case
 from ..graph.higher import Higher
 from ..graph.programs import Program
 from ..schema.model import Input, InputKind
@@ -86,13 +86,13 @@ def shared_tables(analysis: Analysis) -> dict[str, list[str]]:
     return {"_GRADS": grads, "_GRADIENTS": gradients, **({"_COUNT": [count]} if op.loss else {})}
 
 
-def describe_kernels(analysis: Analysis, variant: Variant, sizes: Sizes | None) -> Iterator[str]:
+def describe_kernels(analysis: Analysis, case: Case, sizes: Sizes | None) -> Iterator[str]:
     """The keyword arguments of `Launchers`."""
     seed = [f"*_rt.SEED_FOR_{'ROWS' if analysis.has_parts else 'ELEMENTS'}"] if analysis.is_random else []
     extras = ["*_COUNT", *seed] if analysis.op.loss else seed
     forward, backward = ["*_OP.inputs", *extras], ["*_OP.inputs", "*_GRADS", *extras]
     count = call("_rt.Write", "_rt.Writes.COUNT", per_row=analysis.per_row[0] or None)
-    saved = len(variant.statistics)
+    saved = len(case.statistics)
     kernels = {
         "forward": ("forward", forward, "_OP.results"),
         "backward": ("backward", backward, "_GRADIENTS"),
@@ -101,14 +101,14 @@ def describe_kernels(analysis: Analysis, variant: Variant, sizes: Sizes | None) 
         "count": ("count", ["*_OP.inputs", *seed], [count]),
     }
     for name, (kind, reads, writes) in kernels.items():
-        if kind in variant.programs and (saved or name != "saving"):
-            program = variant.programs[kind]
-            parts = sizes and sizes.table(program, f"_measure{variant.suffix}")
+        if kind in case.programs and (saved or name != "saving"):
+            program = case.programs[kind]
+            parts = sizes and sizes.table(program, f"_measure{case.suffix}")
             yield f"{name}=" + call(
                 "_rt.Kernel", "_OP", describe_entry(program), reads=reads, writes=writes, parts=parts
             )
 
 
-def describe_higher(kernel: Higher, variant: Variant, sizes: Sizes | None) -> str:
-    parts = sizes and sizes.table(kernel.program, f"_measure{variant.suffix}")
+def describe_higher(kernel: Higher, case: Case, sizes: Sizes | None) -> str:
+    parts = sizes and sizes.table(kernel.program, f"_measure{case.suffix}")
     return call("_rt.Higher", describe_entry(kernel.program), flows=kernel.flows, parts=parts)

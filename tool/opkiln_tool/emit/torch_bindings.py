@@ -34,7 +34,7 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
     settings = [*native.params, *options]
     # PyTorch's max and min also return indices when they are given a dim.
     selects = analysis.axis is Axis.ANY and all(
-        v.results[0].op in (Opcode.MAX, Opcode.MIN) for v in analysis.variants
+        case.results[0].op in (Opcode.MAX, Opcode.MIN) for case in analysis.cases
     )
     selects = selects and "indices" not in (argument.name for argument in (*inputs, *settings))
     positional = len(settings) if len(inputs) == 1 else 0
@@ -139,7 +139,7 @@ def _reads(analysis: Analysis) -> list[str]:
         pack(
             str(slot)
             for slot, item in enumerate(analysis.op.inputs)
-            if any(item.name in variant.reads[place] for variant in analysis.variants)
+            if any(item.name in case.reads[place] for case in analysis.cases)
         )
         for place in range(len(analysis.float_inputs))
     ]

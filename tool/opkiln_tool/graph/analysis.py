@@ -24,11 +24,11 @@ from .whole_numbers import exact, longest_float32_row
 
 
 @dataclass(frozen=True)
-class Variant:
+class Case:
     """An op with one value for each of its params that has choices."""
 
     choices: Mapping[str, Choice]
-    suffix: str  # what tells its kernels' names from the other variants'
+    suffix: str  # what tells its kernels' names from the other cases'
     forward: Forward
     results: tuple[Node, ...]  # as the formula has them, before lowering
     gradients: tuple[Node, ...]  # of each float input, element by element, before lowering
@@ -44,7 +44,7 @@ class Analysis:
     inlined: tuple[Op, ...]
     axis: Axis | None  # None if it is elementwise
     per_row: tuple[bool, ...]  # for each result
-    variants: tuple[Variant, ...]
+    cases: tuple[Case, ...]
     has_parts: bool  # it takes or joins parts of rows
     is_random: bool
     warnings: tuple[Problem, ...]
@@ -62,7 +62,9 @@ class Analysis:
     @property
     def size_params(self) -> tuple[str, ...]:
         """The params on which shapes depend."""
-        graphs = [(*v.forward.results, *v.forward.written.values()) for v in self.variants if self.has_parts]
+        graphs = [
+            (*case.forward.results, *case.forward.written.values()) for case in self.cases if self.has_parts
+        ]
         used = {
             node.value for graph in graphs for node in walk(lengths_in(graph)) if node.op.endswith("param")
         }
@@ -73,7 +75,7 @@ class Analysis:
     @property
     def longest_float32_row(self) -> int | None:
         """None if float32 serves rows of any length."""
-        found = [longest_float32_row(variant.results, self.op.result_dtypes) for variant in self.variants]
+        found = [longest_float32_row(case.results, self.op.result_dtypes) for case in self.cases]
         return min((length for length in found if length is not None and self.axis), default=None)
 
 
@@ -102,18 +104,18 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
     shapes = {tuple(not grad.length for grad in forward.grads) for _, _, forward, _, _ in built}
     _check(builder, op, shapes, has_parts, is_random)
     try:
-        variants = [_variant(builder, op, *entry[:4], has_parts, is_random) for entry in built]
+        cases = [_case(builder, op, *entry[:4], has_parts, is_random) for entry in built]
     except TooManyAccessesError:
         refuse(builder, op, f"its slices and joins combine in more than {limits.PATHS} ways; split it")
     is_pinned = op.axis is Axis.ONE and any(other.axis is Axis.LAST for other in builder.inlined_ops)
     axis = (Axis.LAST if is_pinned else op.axis) if builder.along_rows else None
-    warnings = {warning for variant in variants for warning in widening_warnings(op, variant.forward)}
+    warnings = {warning for case in cases for warning in widening_warnings(op, case.forward)}
     return Analysis(
         op,
         builder.inlined_ops,
         axis,
         shapes.pop(),
-        tuple(variants),
+        tuple(cases),
         has_parts,
         is_random,
         tuple(warnings),
@@ -153,7 +155,7 @@ def _derive(op: Op, forward: Forward, counts: Sequence[Node]) -> list[Node]:
     return [*by_name.values()]
 
 
-def _variant(
+def _case(
     builder: Builder,
     op: Op,
     choices: Mapping[str, Choice],
@@ -162,7 +164,7 @@ def _variant(
     locals_: dict[Node, str],
     has_parts: bool,
     is_random: bool,
-) -> Variant:
+) -> Case:
     inputs, grads, results = [*forward.inputs.values()], forward.grads, forward.results
     counts = [leaf(Opcode.COUNT, "count", grads[0].axes)] if op.loss else []
     derived = _derive(op, forward, counts)
@@ -195,7 +197,7 @@ def _variant(
         kernels["backward_saved"] = ([*backward_reads, *saved], backward_writes, {})
     if counted:
         kernels["count"] = ([*inputs, *seed], [Write("count", final[counted[0]], grads[0].length)], {})
-    return Variant(
+    return Case(
         choices=choices,
         suffix=suffix,
         forward=forward,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..schema import limits
 from .accesses import TooManyAccessesError
-from .analysis import Analysis, Variant
+from .analysis import Analysis, Case
 from .derive import Flow, gradients
 from .nodes import TRUE, Node, leaf, make, remake, rewrite, walk
 from .opcodes import Opcode
@@ -25,16 +25,16 @@ class Higher(NamedTuple):
     flows: tuple[tuple[int, ...], ...]  # for each write, the indices of the cotangents that reach it
 
 
-def higher_kernels(analysis: Analysis, variant: Variant) -> Iterator[Higher]:
+def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
     """From the second derivative on."""
     if analysis.linear:
         return
-    backward = variant.programs["backward"]
-    reads, sources = list(backward.reads), [variant.forward.inputs[x.name] for x in analysis.float_inputs]
-    plain = rewrite(variant.gradients, _without_limits)
-    results = [plain[gradient] for gradient in variant.gradients]
-    names = {plain[node]: name for node, name in variant.names.items() if node in plain}
-    added = list(variant.forward.grads)
+    backward = case.programs["backward"]
+    reads, sources = list(backward.reads), [case.forward.inputs[x.name] for x in analysis.float_inputs]
+    plain = rewrite(case.gradients, _without_limits)
+    results = [plain[gradient] for gradient in case.gradients]
+    names = {plain[node]: name for node, name in case.names.items() if node in plain}
+    added = list(case.forward.grads)
     # Training on a second derivative takes the third of each activation.
     is_activation = len(reads) == 2 and not analysis.axis
     for order in (2, 3) if is_activation else (2,):
@@ -53,7 +53,7 @@ def higher_kernels(analysis: Analysis, variant: Variant) -> Iterator[Higher]:
             return
         writes = [Write(f"d{x.value}", final[g], x.length) for x, g in zip(sources, results, strict=True)]
         hints = {final[node]: name for node, name in names.items() if node in final}
-        program = make_program(f"backward{order}{variant.suffix}", backward.params, hints, reads, writes, {})
+        program = make_program(f"backward{order}{case.suffix}", backward.params, hints, reads, writes, {})
         yield Higher(program, reaching)
 
 

@@ -37,9 +37,9 @@ def cut(builder: Builder, op: Op) -> tuple[Op, Linear]:
     return replace(op, inputs=(*logits, *others), axis=Axis.LAST), Linear(op, products)
 
 
-def check(builder: Builder, op: Op, variants: Sequence[Forward]) -> None:
-    """`variants` are the row op's."""
-    for forward in variants:
+def check(builder: Builder, op: Op, cases: Sequence[Forward]) -> None:
+    """`cases` are the row op's."""
+    for forward in cases:
         nodes = walk([*forward.results, *forward.written.values()])
         for name in (
             node.value for node in nodes if node.op == Opcode.INPUT and node.value in builder.factors

@@ -14,7 +14,7 @@ from .programs import Program, Write, lower_for_kernels, make_program
 
 
 @dataclass(frozen=True)
-class UpdateVariant:
+class UpdateCase:
     choices: Mapping[str, Choice]
     suffix: str
     state: tuple[str, ...]  # the arrays that it reads or changes
@@ -27,18 +27,16 @@ class UpdateVariant:
 class UpdateAnalysis:
     optimizer: Optimizer
     inlined: tuple[Op, ...]
-    variants: tuple[UpdateVariant, ...]
+    cases: tuple[UpdateCase, ...]
 
 
 def analyse_update(optimizer: Optimizer, schema: Schema, library: Schema) -> UpdateAnalysis:
     builder = Builder(schema, library, optimizer.subject)
-    variants = [_variant(builder, optimizer, *pair) for pair in combinations(optimizer, builder)]
-    return UpdateAnalysis(optimizer, builder.inlined_ops, tuple(variants))
+    cases = [_case(builder, optimizer, *pair) for pair in combinations(optimizer, builder)]
+    return UpdateAnalysis(optimizer, builder.inlined_ops, tuple(cases))
 
 
-def _variant(
-    builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice], suffix: str
-) -> UpdateVariant:
+def _case(builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice], suffix: str) -> UpdateCase:
     updated = {name: leaf(Opcode.INPUT, name, FULL) for name in ("p", *optimizer.state)}
     grad, step = leaf(Opcode.GRAD, "grad", FULL), leaf(Opcode.NONZERO_PARAM, "step", UNIFORM)
     _, arguments = param_values(builder, optimizer.params, choices)
@@ -82,7 +80,7 @@ def _variant(
     in_kernel |= {param: names.get(node, "scalar") for node, param in scalars.items() if node.args}
     p, *state = updated.values()
     program = make_program(f"update{suffix}", [*scalars.values()], in_kernel, [p, grad, *state], writes, {})
-    return UpdateVariant(choices, suffix, tuple(updated)[1:], tuple(scalars), names, {"update": program})
+    return UpdateCase(choices, suffix, tuple(updated)[1:], tuple(scalars), names, {"update": program})
 
 
 def _value_only(node: Node, args: list[Node]) -> Node:

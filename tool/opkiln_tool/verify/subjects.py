@@ -11,7 +11,7 @@ from opkiln_runtime.spec.dtypes import DType
 from opkiln_runtime.spec.parts import Rows
 
 from ..generate import BUILTIN_PACKAGE, Analysed
-from ..graph.analysis import Analysis, Variant
+from ..graph.analysis import Analysis, Case
 from ..graph.build import scope_of
 from ..graph.choices import combinations, param_values
 from ..graph.expressions import Builder
@@ -177,21 +177,19 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     if isinstance(entry, Op):
         analysis = analysed.ops[name]
         settings = settings_of(builder, entry, analysis.size_params)
-        yield from (_op(analysis, variant, builtin, settings) for variant in analysis.variants)
+        yield from (_op(analysis, case, builtin, settings) for case in analysis.cases)
     else:
         yield from (
             _optimizer(builder, entry, builtin, choices) for choices, _ in combinations(entry, builder)
         )
 
 
-def _op(
-    analysis: Analysis, variant: Variant, builtin: bool, settings: tuple[Mapping[str, float], ...]
-) -> Subject:
-    op, forward = analysis.op, variant.forward
+def _op(analysis: Analysis, case: Case, builtin: bool, settings: tuple[Mapping[str, float], ...]) -> Subject:
+    op, forward = analysis.op, case.forward
     subject = Subject(
         op,
         builtin,
-        variant.choices,
+        case.choices,
         settings,
         op.inputs,
         forward.inputs,
