@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..graph.analysis import Case
 from ..graph.derive import Written
-from ..graph.limits import take_limits
+from ..graph.infinities import guard_products
 from ..graph.liveness import differentiable
 from ..graph.nodes import REDUCTIONS, Node, is_query, walk
 from ..graph.opcodes import Opcode
@@ -134,9 +134,9 @@ class GradientWriter:
             printer, leaves = self._printer(), [written.grad, *written.arguments]
             arguments = [printer.name(node) for node in leaves]
             formulas = {index: formula for index, formula in enumerate(written.formulas) if formula}
-            limited = take_limits([*formulas.values()])
+            guarded = guard_products([*formulas.values()])
             lines, texts = self._block(
-                [differentiable(limited[f]) for f in formulas.values()], printer, leaves
+                [differentiable(guarded[f]) for f in formulas.values()], printer, leaves
             )
             parts = {
                 index: self._spread(text, written.length(index))

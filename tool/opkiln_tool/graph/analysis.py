@@ -176,7 +176,7 @@ def _case(
     if max(depths(walk(roots)).values()) >= limits.PASSES:
         refuse(builder, op, f"it or its gradient takes more than {limits.PASSES} passes over a row; split it")
 
-    limited, final = lower_for_kernels(list(dict.fromkeys(roots)), has_parts)
+    guarded, final = lower_for_kernels(list(dict.fromkeys(roots)), has_parts)
     names = {final[node]: name for node, name in reversed(locals_.items()) if node in final}
     checks = {index: final[check] for index, check in checks.items()}
     saved = statistics([final[node] for node in stored], [final[node] for node in derived])
@@ -201,9 +201,9 @@ def _case(
         choices=choices,
         suffix=suffix,
         forward=forward,
-        results=tuple(limited[node] for node in results),
-        gradients=tuple(limited[node] for node in derived),
-        names={limited[node]: name for node, name in reversed(locals_.items()) if node in limited},
+        results=tuple(guarded[node] for node in results),
+        gradients=tuple(guarded[node] for node in derived),
+        names={guarded[node]: name for node, name in reversed(locals_.items()) if node in guarded},
         programs={
             kind: make_program(kind + suffix, forward.params, names, *k, classes)
             for kind, k in kernels.items()

@@ -31,7 +31,7 @@ def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
         return
     backward = case.programs["backward"]
     reads, sources = list(backward.reads), [case.forward.inputs[x.name] for x in analysis.float_inputs]
-    plain = rewrite(case.gradients, _without_limits)
+    plain = rewrite(case.gradients, _without_guards)
     results = [plain[gradient] for gradient in case.gradients]
     names = {plain[node]: name for node, name in case.names.items() if node in plain}
     added = list(case.forward.grads)
@@ -57,7 +57,7 @@ def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
         yield Higher(program, reaching)
 
 
-def _without_limits(node: Node, args: list[Node]) -> Node:
+def _without_guards(node: Node, args: list[Node]) -> Node:
     """inf * 0 is settled again after the last derivative."""
     return args[0] if node.op == Opcode.ZERO_WHERE_ZERO else remake(node, args)
 

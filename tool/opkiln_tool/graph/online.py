@@ -89,7 +89,7 @@ def _step(node: Node, z: Node | None, args: list[_Expansion | None]) -> _Expansi
     if node.op == Opcode.WHERE and first.op == Opcode.EQ and first.args == (z, ZERO):
         return args[2] and _add(args[2], {})
     for e, other in (node.args, node.args[::-1]) if node.op == Opcode.MUL else ():
-        # exp(z) * z, as limits.py leaves it. With another input, inf * 0 would depend on when the max rose.
+        # exp(z) * z, as infinities.py leaves it. With another input, inf * 0 would depend on when the max rose.
         if e.op in _EXPONENTIALS and e.args[0] is z and other is where(make(Opcode.EQ, e, 0), 0, z):
             return {_POWER: node, Weight(powers=1, steps=1): e}
     known = [arg for arg in args if arg is not None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .accesses import Accesses, is_access
-from .limits import take_limits
+from .infinities import guard_products
 from .lower import lower
 from .movement import ROW_STEP
 from .nodes import (
@@ -135,7 +135,7 @@ def _element_index(row: Node, length: Node) -> Node:
 
 def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
     """What nodes become once inf * 0 is settled, and what they become in a kernel."""
-    limited = take_limits(roots)
+    guarded = guard_products(roots)
     *seed, numbering = seed_operands(has_parts)
 
     def in_kernel_terms(node: Node, args: list[Node]) -> Node:
@@ -146,8 +146,8 @@ def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node
             return make(Opcode.GE, args[0], 0) & compare(Opcode.LT, args[0], size(node.value))
         return remake(node, args)
 
-    stages = [limited, rewrite([limited[root] for root in roots], in_kernel_terms)]
-    stages.append(lower([stages[1][limited[root]] for root in roots]))
+    stages = [guarded, rewrite([guarded[root] for root in roots], in_kernel_terms)]
+    stages.append(lower([stages[1][guarded[root]] for root in roots]))
     final = {node: node for node in walk(roots)}
     for stage in stages:
         final = {node: stage[image] for node, image in final.items() if image in stage}
@@ -155,4 +155,4 @@ def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node
         accesses = Accesses()
         moved = {root: accesses.push_down(final[root]) for root in roots}
         final = {node: accesses.image(image) for node, image in final.items()} | moved
-    return limited, final
+    return guarded, final

@@ -19,7 +19,7 @@ _CHOICES = {
 }
 
 
-def take_limits(roots: Sequence[Node]) -> dict[Node, Node]:
+def guard_products(roots: Sequence[Node]) -> dict[Node, Node]:
     vanishing: set[Node] = set()
     growing: set[Node] = set()
 
