@@ -49,8 +49,8 @@ def plot(path: Path) -> None:
         if len(op.inputs) == 1 and "axis" not in inspect.signature(getattr(ok, name)).parameters
     ]
     figure, x = Figure((11, 1.5 * -(-len(names) // 7)), layout="constrained"), np.linspace(-7, 7, 561)
-    for place, name in enumerate(names):
-        panel = figure.add_subplot(-(-len(names) // 7), 7, place + 1)
+    for index, name in enumerate(names):
+        panel = figure.add_subplot(-(-len(names) // 7), 7, index + 1)
         value = getattr(ok, name)(x)
         panel.plot(x, value, label="value")
         panel.plot(x, getattr(ok, f"{name}_backward")(x, np.ones_like(x)), "--", linewidth=1, label="slope")

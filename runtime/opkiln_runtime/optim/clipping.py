@@ -14,10 +14,10 @@ def clipping_scales(work: Work, limit: float) -> list[Array]:
     """For each param, the factor that brings the gradients' norm down to `limit`, as an array of rank 0."""
     if not work:
         return []
-    places = [(device_of(param), dtypes.arithmetic(param.dtype)) for _, param, _ in work]
+    keys = [(device_of(param), dtypes.arithmetic(param.dtype)) for _, param, _ in work]
     groups: dict[tuple[int, dtypes.DType], list[Array]] = {}
-    for place, (_, param, grad) in zip(places, work, strict=True):
-        groups.setdefault(place, []).append(grad if is_array(grad) else full(param, (), grad, place[1]))
+    for key, (_, param, grad) in zip(keys, work, strict=True):
+        groups.setdefault(key, []).append(grad if is_array(grad) else full(param, (), grad, key[1]))
     home = max((grads[0] for grads in groups.values()), key=device_of)  # a GPU, if there is one
     with device_context(home), np.errstate(all="ignore"):
         xp = namespace(home)
@@ -25,4 +25,4 @@ def clipping_scales(work: Work, limit: float) -> list[Array]:
         norm = xp.sqrt(sum(to_device(part, device_of(home)).sum(dtype=np.float64) for part in squares))
         scale = xp.minimum(limit / (norm + NORM_EPS), 1)
         scales = {(device, dtype): to_device(xp.asarray(scale, dtype), device) for device, dtype in groups}
-    return [scales[place] for place in places]
+    return [scales[key] for key in keys]

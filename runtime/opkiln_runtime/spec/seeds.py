@@ -66,4 +66,4 @@ def philox_bits(key: Sequence[Any], stream: int, index: Any) -> Any:
             first & word,
         )
         low, high = low + 0x9E3779B9, high + 0xBB67AE85
-    return sum(bits * (index & 3 == place) for place, bits in enumerate((a, b, c, d)))
+    return sum(bits * (index & 3 == lane) for lane, bits in enumerate((a, b, c, d)))

@@ -84,7 +84,7 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
         f"{name}: {words['bool']} | None = None" for name in ("foreach", "fused") if not optimizer.uses(name)
     ]
     settings += [*map(str, options), *ignored]
-    # After the learning rate PyTorch's optimisers have other settings in other places.
+    # After the learning rate PyTorch's optimisers have other settings in another order.
     positional = int(names[:1] == ["lr"])
     text = render(
         "torch_optimizer.py",
@@ -134,12 +134,12 @@ def _options(analysis: Analysis, words: Words) -> list[Argument]:
 
 
 def _reads(analysis: Analysis) -> list[str]:
-    """For each gradient, the places of the inputs that it reads under any choice."""
+    """For each gradient, the slots of the inputs that it reads under any choice."""
     return [
         pack(
             str(slot)
             for slot, item in enumerate(analysis.op.inputs)
-            if any(item.name in case.reads[place] for case in analysis.cases)
+            if any(item.name in case.reads[index] for case in analysis.cases)
         )
-        for place in range(len(analysis.float_inputs))
+        for index in range(len(analysis.float_inputs))
     ]

@@ -172,10 +172,10 @@ def _transposed(node: Node, index: int, flow: Flow) -> Flow:
     return Flow(transposed_condition(node, index, flow.live), transposed(node, index, flow.value))
 
 
-def written_flow(node: Node, place: int, flow: Flow) -> Flow:
-    """The gradient of a `written` node's argument at a place, given the node's own."""
+def written_flow(node: Node, index: int, flow: Flow) -> Flow:
+    """The gradient of a `written` node's argument at an index, given the node's own."""
     written = node.value
-    formula = written.formulas[place - 1] if place else None
+    formula = written.formulas[index - 1] if index else None
     values = dict(zip(written.arguments, node.args[1:], strict=True))
     return apply_written(formula, {written.grad: flow}, values) if formula else NOTHING
 
@@ -242,18 +242,18 @@ def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow
             derivatives[node] = _choose(node.args[0], derivatives[node.args[1]], derivatives[node.args[2]])
         else:
             derivatives[node] = _add(
-                _chain(node, place, derivatives[arg]) for place, arg in enumerate(node.args)
+                _chain(node, index, derivatives[arg]) for index, arg in enumerate(node.args)
             )
     return derivatives[piece[-1]]
 
 
-def _chain(node: Node, place: int, derivative: Flow) -> Flow:
+def _chain(node: Node, index: int, derivative: Flow) -> Flow:
     primitive = PRIMITIVES.get(node.op)
-    rule = primitive.rules[place] if primitive else None
+    rule = primitive.rules[index] if primitive else None
     if primitive is None or rule is None or derivative.live is FALSE:
         return NOTHING
     flow = Flow(derivative.live, rule(derivative.value, node, *node.args))
-    return flow.only(primitive.reaches[place](*node.args)) if primitive.reaches else flow
+    return flow.only(primitive.reaches[index](*node.args)) if primitive.reaches else flow
 
 
 def _choose(condition: Node, taken: Flow, otherwise: Flow) -> Flow:

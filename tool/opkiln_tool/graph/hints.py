@@ -87,7 +87,7 @@ def _is_slip(typed: str, meant: str) -> bool:
     """Whether one letter is wrong or misplaced. Another initial or digit, as in `relu2`, is no slip."""
 
     def shortened(word: str) -> set[str]:
-        return {word[:place] + word[place + 1 :] for place in range(1, len(word) + 1)}
+        return {word[:index] + word[index + 1 :] for index in range(1, len(word) + 1)}
 
     has_same_digits = re.findall(r"\d", typed) == re.findall(r"\d", meant)
     return has_same_digits and not shortened(typed).isdisjoint(shortened(meant))

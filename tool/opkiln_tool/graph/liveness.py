@@ -12,7 +12,7 @@ from .primitives import PRIMITIVES
 _FIXED = (Opcode.INDEX, Opcode.POSITION, Opcode.COUNT, Opcode.RANDOM)  # leaves that have no gradient
 _COPYING = (Opcode.ADD, Opcode.SUB, Opcode.NEG, Opcode.WHERE, *MOVEMENTS)  # they multiply by nothing
 
-# The condition under which a node uses its argument at a place, given that under which it is used itself.
+# The condition under which a node uses its argument at an index, given that under which it is used itself.
 Edge = Callable[[Node, int, Node], Node]
 
 
@@ -21,31 +21,31 @@ def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
     live: dict[Node, Node] = {}
     for node in reversed(walk(roots)):
         live[node] = any_onto(uses[node], node.length)
-        for place, arg in enumerate(node.args):
-            uses[arg][edge(node, place, live[node])] = None
+        for index, arg in enumerate(node.args):
+            uses[arg][edge(node, index, live[node])] = None
     return live
 
 
-def _value_edge(node: Node, place: int, live: Node) -> Node:
-    if node.op == Opcode.WRITTEN and place:
+def _value_edge(node: Node, index: int, live: Node) -> Node:
+    if node.op == Opcode.WRITTEN and index:
         return FALSE
     if node.op in MOVEMENTS:
-        return transposed_condition(node, place, live)
-    if node.op != Opcode.WHERE or place == 0:
+        return transposed_condition(node, index, live)
+    if node.op != Opcode.WHERE or index == 0:
         return live
-    return live & (node.args[0] if place == 1 else ~node.args[0])
+    return live & (node.args[0] if index == 1 else ~node.args[0])
 
 
-def _gradient_edge(node: Node, place: int, live: Node) -> Node:
+def _gradient_edge(node: Node, index: int, live: Node) -> Node:
     """The condition under which a gradient passes from the node to that argument."""
-    primitive, arg = PRIMITIVES.get(node.op), node.args[place]
-    if node.is_condition or arg.is_condition or arg.is_uniform or (primitive and not primitive.rules[place]):
+    primitive, arg = PRIMITIVES.get(node.op), node.args[index]
+    if node.is_condition or arg.is_condition or arg.is_uniform or (primitive and not primitive.rules[index]):
         return FALSE
     if node.op == Opcode.WRITTEN:
-        return written_flow(node, place, Flow(live, node.value.grad)).live
+        return written_flow(node, index, Flow(live, node.value.grad)).live
     if node.op in (Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.CLIP) and primitive and primitive.reaches:
-        return live & primitive.reaches[place](*node.args)
-    return _value_edge(node, place, live)
+        return live & primitive.reaches[index](*node.args)
+    return _value_edge(node, index, live)
 
 
 def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -70,14 +70,14 @@ def differentiable(root: Node) -> Node:
     live, varies = _liveness([root], _gradient_edge), _variation(root)
     passes_zeros, holds_zeros = _exact_zeros(root, live, varies)
 
-    def gated(node: Node, place: int, new: Node) -> Node:
-        old, use = node.args[place], _gradient_edge(node, place, live[node])
+    def gated(node: Node, index: int, new: Node) -> Node:
+        old, use = node.args[index], _gradient_edge(node, index, live[node])
         if use is FALSE or varies[old] is FALSE:
             return _cut_off(old)
         is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
         condition = use if node.op in (Opcode.WRITTEN, *MOVEMENTS) else live[node]
         condition = TRUE if is_sealed or node in passes_zeros else condition
-        outside = _gradient_edge(node, place, TRUE) if node.op == Opcode.WHERE else varies[node]
+        outside = _gradient_edge(node, index, TRUE) if node.op == Opcode.WHERE else varies[node]
         if old not in holds_zeros and (varies[old] is not outside or node.op in MOVEMENTS):
             condition &= varies[old]
         return _gate(condition, new)
@@ -85,7 +85,7 @@ def differentiable(root: Node) -> Node:
     def rule(node: Node, args: list[Node]) -> Node:
         if live[node] is FALSE or node.is_condition:
             return node
-        args = [gated(node, place, new) for place, new in enumerate(args)]
+        args = [gated(node, index, new) for index, new in enumerate(args)]
         return _masked_written(node, args, live[node]) if node.op == Opcode.WRITTEN else remake(node, args)
 
     if varies[root] is FALSE:
@@ -134,7 +134,7 @@ def _variation(root: Node) -> dict[Node, Node]:
         elif node.op in MOVEMENTS:
             varies[node] = moved_condition(node, [varies[arg] for arg in node.args])
         else:
-            parts = [_gradient_edge(node, place, TRUE) & varies[arg] for place, arg in enumerate(node.args)]
+            parts = [_gradient_edge(node, index, TRUE) & varies[arg] for index, arg in enumerate(node.args)]
             mixes = node.op == Opcode.WRITTEN and node.value.mixes
             varies[node] = any_onto(parts, None if mixes else node.length) if parts else TRUE
     return varies

@@ -88,16 +88,16 @@ def _fuse(roots: Sequence[Node]) -> dict[Node, Node]:
     uses = count_uses(roots)
 
     def rule(node: Node, args: list[Node]) -> Node:
-        for place in (1, 0) if node.op in (Opcode.ADD, Opcode.SUB) else ():
-            product = args[place]
+        for index in (1, 0) if node.op in (Opcode.ADD, Opcode.SUB) else ():
+            product = args[index]
             if (
                 product.op == Opcode.MUL
-                and uses[node.args[place]] == 1
+                and uses[node.args[index]] == 1
                 and product.axes.rank == node.axes.rank
             ):
-                (a, b), rest = product.args, args[1 - place]
+                (a, b), rest = product.args, args[1 - index]
                 if node.op == Opcode.SUB:
-                    a, rest = (-a, rest) if place else (a, -rest)
+                    a, rest = (-a, rest) if index else (a, -rest)
                 return make(Opcode.FMA, a, b, rest)
         return remake(node, args)
 

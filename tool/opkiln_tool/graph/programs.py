@@ -97,7 +97,7 @@ class Program:
     def unread(self) -> tuple[int, ...]:
         """The slots of the operands on which no write and no check depends."""
         reached = set(self.nodes)
-        return tuple(place for place, node in enumerate(self.reads) if node not in reached)
+        return tuple(slot for slot, node in enumerate(self.reads) if node not in reached)
 
 
 def make_program(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from .model import Op, Optimizer, Schema
 
-_PLACES = frozenset({"location", "locate", "file_name"})
+_LOCATIONS = frozenset({"location", "locate", "file_name"})
 # Named here because the fields of `ast` nodes, and so `ast.dump`, change with Python's version.
 _SYNTAX_FIELDS: dict[type[ast.AST], tuple[str, ...]] = {
     ast.Constant: ("value",),
@@ -38,7 +38,7 @@ def _content(value: object) -> object:
         return [type(value).__name__, *map(_content, parts)]
     if dataclasses.is_dataclass(value):
         # A field at its default is left out, so that one added to the model changes no stored hash.
-        fields = (field for field in dataclasses.fields(value) if field.name not in _PLACES)
+        fields = (field for field in dataclasses.fields(value) if field.name not in _LOCATIONS)
         names = (field.name for field in fields if getattr(value, field.name) is not field.default)
         return {name: _content(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):

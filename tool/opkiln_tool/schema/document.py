@@ -107,7 +107,7 @@ class Node:
 
     @functools.cached_property
     def _visible(self) -> tuple[list[int], list[int]]:
-        """The places of the visible characters in the string, and in the file.
+        """The offsets of the visible characters in the string, and in the file.
 
         Folding and indentation change only white space, so the two pair off one to one. Count
         from the end: an anchor or a block's header may come first in the file.

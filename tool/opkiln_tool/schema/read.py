@@ -101,7 +101,7 @@ def _neighbours(path: Path) -> list[str]:
 
 
 def _dump(data: Mapping[str, Any]) -> str:
-    """A dict as indented JSON, which gives its values places and holds it to the same rules."""
+    """A dict as indented JSON, which gives its values locations and holds it to the same rules."""
     pieces: list[str] = []
     size = 0
     try:

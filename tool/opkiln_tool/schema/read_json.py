@@ -1,4 +1,4 @@
-"""JSON text to located data. The standard parser keeps no places and lets duplicate keys pass."""
+"""JSON text to located data. The standard parser keeps no locations and lets duplicate keys pass."""
 
 import json
 import re
