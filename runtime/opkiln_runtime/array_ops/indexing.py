@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd.backprop import Piece
+from ..autograd.backprop import IndexedGrad
 from ..autograd.traced import any_tensor, data_of
 from ..backends.cpu import native
 from ..dispatch.arrays import (
@@ -42,8 +42,8 @@ def take(x: Any, index: Any) -> Any:
         with device_context(data):
             result = data[parts]
 
-    def backward(grad: Any, *_: object) -> list[Piece]:
-        return [Piece(grad, parts, size, functools.partial(scatter, shape))]
+    def backward(grad: Any, *_: object) -> list[IndexedGrad]:
+        return [IndexedGrad(grad, parts, size, functools.partial(scatter, shape))]
 
     if not arrays:
         return viewed("indexing", x, result, backward)

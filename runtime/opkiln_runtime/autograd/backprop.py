@@ -38,16 +38,16 @@ class Record(NamedTuple):
 Path = list[tuple[Record, tuple[bool, ...]]]
 
 
-class Piece(NamedTuple):
+class IndexedGrad(NamedTuple):
     """A gradient that is zero outside an index. Scattering many at once keeps a loop over rows linear."""
 
     values: Any
     index_parts: tuple[Any, ...]
     whole_size: int
-    scatter: Callable[[Sequence["Piece"]], Any]  # the sum of such pieces, in new memory
+    scatter: Callable[[Sequence["IndexedGrad"]], Any]  # the sum of such pieces, in new memory
 
 
-class _Pending(list[Piece]):
+class _Pending(list[IndexedGrad]):
     """The pieces of one value's gradient that are not yet added to it."""
 
     size = 0
@@ -121,7 +121,7 @@ def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None
         for slot, part in enumerate(parts):
             if part is not None and wanted[slot]:
                 key = inputs[slot]
-                if type(part) is Piece:
+                if type(part) is IndexedGrad:
                     pieces = pending.setdefault(key, _Pending())
                     pieces.append(part)
                     pieces.size += part.values.size
@@ -135,7 +135,7 @@ def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None
         _add_pieces(grads, *pending.popitem())
 
 
-def _add_pieces(grads: Grads, key: object, pieces: Sequence[Piece]) -> None:
+def _add_pieces(grads: Grads, key: object, pieces: Sequence[IndexedGrad]) -> None:
     total = pieces[0].scatter(pieces)
     grads[key] = add(grads[key], total, overwrite=True) if key in grads else total
 
@@ -161,7 +161,7 @@ def _checked(
     parts = anomaly.unwatched(backward, grad, wanted, *saved)
     if site or anomaly.is_watching():
         pairs = zip(parts if isinstance(parts, tuple | list) else [parts], wanted, strict=True)
-        values = [part.values if type(part) is Piece else part for part, is_wanted in pairs if is_wanted]
+        values = [part.values if type(part) is IndexedGrad else part for part, flag in pairs if flag]
         anomaly.check(name, "gradient", map(data_of, values), site)
     return parts
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..graph.nodes import DType, Node, is_query, walk
 from ..graph.opcodes import Opcode
-from ..graph.passes import Online, Pass, Update, Weight
+from ..graph.passes import Online, Pass, Rescale, Weight
 from ..graph.primitives import is_costly
 from ..graph.programs import Program
 from .outlining import Chunk, split
@@ -183,7 +183,7 @@ class _Writer:
         return _Loop(before, "row.map(", code, endings, ");")
 
     def online_sums(self, number: int, step: Pass, online: Online) -> _Loop:
-        """The second lambda of an online pass, and the third, which updates the sums when a max rises."""
+        """The second lambda of an online pass, and the third, which rescales the sums when a max rises."""
         loads = self.element_loads | {node: f"peaks[{index}]" for index, node in enumerate(step.reductions)}
         lines, texts = self.printer.block([node.args[0] for node in online.sums], self.known, loads)
         count = sum(line.node in loads for line in lines)
@@ -192,19 +192,19 @@ class _Writer:
         self.row_loads |= {node: f"pass{number + 1}[{index}]" for index, node in wanted}
 
         closing = [", [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {"]
-        for shift in dict.fromkeys(update.shift for update in online.updates):
+        for shift in dict.fromkeys(rescale.shift for rescale in online.rescales):
             ends = [f"{end}[{step.reductions.index(shift.peak)}]" for end in ("from", "to")]
             start, end = (f"finite_or_zero({text})" if shift.is_guarded else text for text in ends)
             closing += [f"  if ({start} != {end}) {{", f"    const Rise rise({start}, {end});"]
-            closing += [f"    {_update(update)}" for update in online.updates if update.shift == shift]
+            closing += [f"    {_rescale(rescale)}" for rescale in online.rescales if rescale.shift == shift]
             closing.append("  }")
         ending = f"return terms({', '.join(texts)});"
         return _Loop([], "", code, [ending], "\n  ".join([*closing, "});"]), ", const auto& peaks")
 
 
-def _update(update: Update) -> str:
-    target, parts = f"sums[{update.target}]", [*update.parts]
-    own = next((part for part in parts if part[1] == update.target and not part[0].steps), None)
+def _rescale(rescale: Rescale) -> str:
+    target, parts = f"sums[{rescale.target}]", [*rescale.parts]
+    own = next((part for part in parts if part[1] == rescale.target and not part[0].steps), None)
     if own:
         parts.remove(own)
     added = " + ".join(f"{_factors(weight)}old[{index}]" for weight, index in parts)

@@ -37,9 +37,9 @@ def cut(builder: Builder, op: Op) -> tuple[Op, Linear]:
     return replace(op, inputs=(*logits, *others), axis=Axis.LAST), Linear(op, products)
 
 
-def check(builder: Builder, op: Op, cases: Sequence[Forward]) -> None:
-    """`cases` are the row op's."""
-    for forward in cases:
+def check(builder: Builder, op: Op, forwards: Sequence[Forward]) -> None:
+    """`forwards` has the row op's graph for each case."""
+    for forward in forwards:
         nodes = walk([*forward.results, *forward.written.values()])
         for name in (
             node.value for node in nodes if node.op == Opcode.INPUT and node.value in builder.factors

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from .nodes import ONE, WIDTH, ZERO, Node, make, reduction, walk, where
 from .opcodes import Opcode
-from .passes import Online, Pass, Schedule, Shift, Update, Weight
+from .passes import Online, Pass, Rescale, Schedule, Shift, Weight
 
 _MOST_SUMS = 12  # each takes two registers
 _EXPONENTIALS = (Opcode.EXP, Opcode.EXP_NEGATIVE)
@@ -38,15 +38,15 @@ def merge_online(schedule: Schedule) -> Schedule:
 def _find(firsts: Sequence[Node], seconds: Sequence[Node]) -> Online | None:
     if not seconds or any(node.op != Opcode.SUM for node in seconds):
         return None
-    terms, updates = [node.args[0] for node in seconds], []
-    for index, term in enumerate(terms):  # which grows by the terms that the updates need
+    terms, rescales = [node.args[0] for node in seconds], []
+    for index, term in enumerate(terms):  # which grows by the terms that the rescales need
         shift, expansion = _expand_by_its_shift(term, firsts)
         if expansion is None or len(terms) > _MOST_SUMS:
             return None
         if shift:
             parts = [(weight, k) for weight, part in expansion.items() for k in _sums_of(part, terms)]
-            updates.append(Update(index, shift, tuple(parts)))
-    return Online(tuple(reduction(Opcode.SUM, term, WIDTH) for term in terms), len(seconds), tuple(updates))
+            rescales.append(Rescale(index, shift, tuple(parts)))
+    return Online(tuple(reduction(Opcode.SUM, term, WIDTH) for term in terms), len(seconds), tuple(rescales))
 
 
 def _sums_of(term: Node, terms: list[Node]) -> list[int]:
@@ -89,7 +89,7 @@ def _step(node: Node, z: Node | None, args: list[_Expansion | None]) -> _Expansi
     if node.op == Opcode.WHERE and first.op == Opcode.EQ and first.args == (z, ZERO):
         return args[2] and _add(args[2], {})
     for e, other in (node.args, node.args[::-1]) if node.op == Opcode.MUL else ():
-        # exp(z) * z, as infinities.py leaves it. With another input, inf * 0 would depend on when the max rose.
+        # exp(z) * z, guarded against inf * 0. With another factor, that would depend on when the max rose.
         if e.op in _EXPONENTIALS and e.args[0] is z and other is where(make(Opcode.EQ, e, 0), 0, z):
             return {_POWER: node, Weight(powers=1, steps=1): e}
     known = [arg for arg in args if arg is not None]

@@ -26,7 +26,7 @@ class Weight(NamedTuple):
     steps: int
 
 
-class Update(NamedTuple):
+class Rescale(NamedTuple):
     """A sum after a rise of the max, as a weighted sum of those before it. Sums are known by index."""
 
     target: int
@@ -38,8 +38,8 @@ class Online(NamedTuple):
     """Sums that read the maxima of their own pass."""
 
     sums: tuple[Node, ...]
-    wanted: int  # the formula's come first, and only the updates need the others
-    updates: tuple[Update, ...]
+    wanted: int  # the formula's come first, and only the rescales need the others
+    rescales: tuple[Rescale, ...]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def subject_of(keys: Sequence[str | int]) -> str:
     return ""
 
 
-class Source:
+class SchemaFile:
     """A schema's text, with LF line ends."""
 
     def __init__(self, name: str, text: str) -> None:
@@ -52,9 +52,9 @@ class Source:
 
 
 @dataclass(eq=False)
-class Node:
-    value: "Scalar | list[Node] | dict[str, Node]"
-    source: Source
+class DataNode:
+    value: "Scalar | list[DataNode] | dict[str, DataNode]"
+    source: SchemaFile
     start: int
     end: int = 0  # of a scalar, with its closing quote
     quote: str = ""
@@ -70,21 +70,21 @@ class Node:
         return self.source.locate(self.start if self.key_start is None else self.key_start)
 
     @property
-    def fields(self) -> dict[str, "Node"]:
+    def fields(self) -> dict[str, "DataNode"]:
         return self.value if isinstance(self.value, dict) else {}
 
     @property
-    def items(self) -> list["Node"]:
+    def items(self) -> list["DataNode"]:
         return self.value if isinstance(self.value, list) else []
 
     def has(self, key: str) -> bool:
         """Whether the field is there and not empty."""
         return key in self.fields and self.fields[key].value is not None
 
-    def fields_of(self, key: str) -> dict[str, "Node"]:
+    def fields_of(self, key: str) -> dict[str, "DataNode"]:
         return self.fields[key].fields if key in self.fields else {}
 
-    def items_of(self, key: str) -> list["Node"]:
+    def items_of(self, key: str) -> list["DataNode"]:
         return self.fields[key].items if key in self.fields else []
 
     def scalar_of(self, key: str) -> Scalar:
@@ -126,7 +126,7 @@ class Node:
 class Reader:
     """What the JSON and YAML readers share: the limits, and the rules for keys and scalars."""
 
-    source: Source
+    source: SchemaFile
     problems: list[Problem] = field(default_factory=list)
     _values: int = 0
     _characters: int = 0
@@ -151,7 +151,7 @@ class Reader:
                 " counting every use of an alias; split it into several packages",
             )
 
-    def scalar(self, value: Scalar, start: int, end: int, keys: Keys, quote: str = "") -> Node:
+    def scalar(self, value: Scalar, start: int, end: int, keys: Keys, quote: str = "") -> DataNode:
         if isinstance(value, float) and not math.isfinite(value):
             written = quoted(self.source.text[start:end])
             self.report(start, keys, f"a number must be finite and below 1.8e308 in size, got {written}")
@@ -162,9 +162,9 @@ class Reader:
             except UnicodeDecodeError:
                 self.report(start, keys, "the text holds half of a surrogate pair, which is no character")
                 value = _SURROGATE.sub("?", value)
-        return Node(value, self.source, start, end, quote)
+        return DataNode(value, self.source, start, end, quote)
 
-    def put(self, fields: dict[str, Node], key: str, key_start: int, child: Node, keys: Keys) -> None:
+    def put(self, fields: dict[str, DataNode], key: str, key_start: int, child: DataNode, keys: Keys) -> None:
         child.key_start = key_start
         first = fields.setdefault(key, child)
         if first is not child:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from .document import Node, quoted
+from .document import DataNode, quoted
 from .formulas import parse_formula
 from .model import Axis, Formula, Input, InputKind, Loss, Op, Optimizer, Param, ResultDType
 from .names import BUILTIN_PACKAGE, OPTIMIZER_NAMES, name_fault, reserved_arguments
@@ -15,12 +15,12 @@ from .problems import Location, Report, suggestion
 Named = tuple[str, Location]
 
 
-def read_doc(node: Node) -> str:
+def read_doc(node: DataNode) -> str:
     # A YAML block ends in a line break that the same text in JSON lacks.
     return str(node.scalar_of("doc") or "").replace("\r\n", "\n").strip()
 
 
-def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool) -> Op:
+def read_op(name: str, node: DataNode, package: str, report: Report, *, whole: bool) -> Op:
     """`whole` is false if validation took parts out; rules that relate fields would then mislead."""
     inputs = tuple(_read_input(item, report) for item in node.items_of("inputs")) or (
         Input("x", InputKind.PLAIN, None, node.key_location),
@@ -61,7 +61,7 @@ def read_op(name: str, node: Node, package: str, report: Report, *, whole: bool)
     return op
 
 
-def read_optimizer(name: str, node: Node, report: Report, *, whole: bool) -> Optimizer:
+def read_optimizer(name: str, node: DataNode, report: Report, *, whole: bool) -> Optimizer:
     params = _read_params(node, report, whole)
     state = _read_names(node, "state")
     update = _read_formula(node, "update", report)
@@ -79,7 +79,7 @@ def read_optimizer(name: str, node: Node, report: Report, *, whole: bool) -> Opt
     return Optimizer(name, read_doc(node), params, arrays, update, node.key_location, added, renamed)
 
 
-def _read_added_params(node: Node, params: Sequence[Param], report: Report) -> tuple[str, ...]:
+def _read_added_params(node: DataNode, params: Sequence[Param], report: Report) -> tuple[str, ...]:
     defaults, added = {param.name: param.default for param in params}, _read_names(node, "added_params")
     for name, location in added:
         if name not in defaults:
@@ -89,7 +89,7 @@ def _read_added_params(node: Node, params: Sequence[Param], report: Report) -> t
     return tuple(dict(added))
 
 
-def _read_pytorch_state(node: Node, state: Sequence[str], report: Report) -> tuple[tuple[str, str], ...]:
+def _read_pytorch_state(node: DataNode, state: Sequence[str], report: Report) -> tuple[tuple[str, str], ...]:
     names: dict[str, str] = {}
     for name, item in node.fields_of("pytorch_state").items():
         theirs = str(item.value)
@@ -103,7 +103,7 @@ def _read_pytorch_state(node: Node, state: Sequence[str], report: Report) -> tup
     return tuple(sorted(names.items()))
 
 
-def _read_input(node: Node, report: Report) -> Input:
+def _read_input(node: DataNode, report: Report) -> Input:
     name = node.fields.get("name", node)
     kind = InputKind(str(node.scalar_of("kind") or InputKind.PLAIN))
     # Without a name, `validate` has reported the input, and the stand-in lets the checks go on.
@@ -115,13 +115,13 @@ def _read_input(node: Node, report: Report) -> Input:
     return Input(text, kind, default, name.location, node.scalar_of("broadcast") is not False, domain)
 
 
-def _read_dtypes(node: Node) -> tuple[ResultDType | None, ...]:
+def _read_dtypes(node: DataNode) -> tuple[ResultDType | None, ...]:
     """An op's own `dtype` is that of its one result."""
     names = [owner.scalar_of("dtype") for owner in node.items_of("outputs") or [node]]
     return tuple(ResultDType(str(name)) if name else None for name in names) if any(names) else ()
 
 
-def _check_dtypes(op: Op, node: Node, report: Report) -> None:
+def _check_dtypes(op: Op, node: DataNode, report: Report) -> None:
     if op.outputs and node.has("dtype"):
         message = 'with "outputs", give a dtype on each entry, as in {name: q, dtype: int8}'
         report(node.fields["dtype"].key_location, message)
@@ -133,7 +133,7 @@ def _check_dtypes(op: Op, node: Node, report: Report) -> None:
         report(node.fields["loss"].key_location, "a loss must be float16, bfloat16, float32 or float64")
 
 
-def _check_groups(op: Op, node: Node, report: Report) -> None:
+def _check_groups(op: Op, node: DataNode, report: Report) -> None:
     numbers = [param.name for param in op.params if not param.choices]
     if op.groups not in numbers:
         hint = suggestion(str(op.groups), numbers) or '; add it to "params"'
@@ -142,22 +142,22 @@ def _check_groups(op: Op, node: Node, report: Report) -> None:
         report(node.fields["axis"].key_location, 'an op with "groups" has its own rows, and takes no "axis"')
 
 
-def _read_names(node: Node, key: str) -> list[Named]:
+def _read_names(node: DataNode, key: str) -> list[Named]:
     names = (item.fields.get("name", item) for item in node.items_of(key))
     return [(str(name.value), name.location) for name in names]
 
 
-def _read_params(node: Node, report: Report, whole: bool) -> tuple[Param, ...]:
+def _read_params(node: DataNode, report: Report, whole: bool) -> tuple[Param, ...]:
     return tuple(
         read_param(name, param, report, whole=whole) for name, param in node.fields_of("params").items()
     )
 
 
-def _read_formula(node: Node, key: str, report: Report) -> Formula:
+def _read_formula(node: DataNode, key: str, report: Report) -> Formula:
     return (parse_formula(node.fields[key], report) or ()) if node.has(key) else ()
 
 
-def _read_loss(node: Node, report: Report) -> Loss | None:
+def _read_loss(node: DataNode, report: Report) -> Loss | None:
     if "loss" not in node.fields or node.scalar_of("loss") is False:
         return None
     lines = _read_formula(node.fields["loss"], "ignore", report)
@@ -243,7 +243,7 @@ def _check_assigned(names: list[Named], lines: Formula, field: str, report: Repo
             report(location, f"the {field} never assigns {quoted(name)}{suggestion(name, spare)}")
 
 
-def _check_backward(op: Op, written: dict[str, Node], report: Report) -> None:
+def _check_backward(op: Op, written: dict[str, DataNode], report: Report) -> None:
     kinds = {item.name: item.kind for item in op.inputs}
     for name, node in written.items():
         if name not in kinds:

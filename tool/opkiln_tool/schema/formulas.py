@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 
 from . import limits
-from .document import Node, quoted
-from .lines import STRING, Piece, split_lines
+from .document import DataNode, quoted
+from .lines import STRING, RawLine, split_lines
 from .model import Formula, Line
 from .names import name_fault
 from .problems import Location, Report
@@ -27,23 +27,23 @@ _HINTS = {
 }
 
 
-def parse_formula(node: Node, report: Report) -> Formula | None:
+def parse_formula(node: DataNode, report: Report) -> Formula | None:
     """The lines of a string, a number or a list of them; None if one was reported as wrong."""
-    pieces = split_lines(node.items if isinstance(node.value, list) else [node], report)
-    if not pieces:
+    raw_lines = split_lines(node.items if isinstance(node.value, list) else [node], report)
+    if not raw_lines:
         if node.value != []:  # `validate` reported whatever emptied a list
             report(node.location, "the formula is empty")
         return None
-    if len(pieces) > limits.FORMULA_LINES:
+    if len(raw_lines) > limits.FORMULA_LINES:
         report(node.location, f"the formula has more than {limits.FORMULA_LINES} lines; split it into ops")
         return None
-    lines = [_LineParser(piece, report).parse() for piece in pieces]
+    lines = [_LineParser(raw, report).parse() for raw in raw_lines]
     return None if None in lines else tuple(line for line in lines if line)
 
 
 class _LineParser:
-    def __init__(self, piece: Piece, report: Report) -> None:
-        self._node, self._start, self._text = piece.node, piece.start, piece.text
+    def __init__(self, raw: RawLine, report: Report) -> None:
+        self._node, self._start, self._text = raw.node, raw.start, raw.text
         self._report = report
         self._failed = False
 

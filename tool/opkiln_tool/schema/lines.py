@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import limits
-from .document import Node
+from .document import DataNode
 from .problems import Report
 
 STRING = r""""[^"\n]*"|'[^'\n]*'"""
@@ -18,28 +18,28 @@ _TARGET = re.compile(r"(\w+)\s*=(?!=)")
 _TWO_WORDS = re.compile(rf"\b(?!{_KEYWORD})[A-Za-z]\w*[.:]? +(?!{_KEYWORD})[A-Za-z]")
 
 
-class Piece(NamedTuple):
+class RawLine(NamedTuple):
     """One line. Comments and inner line breaks are spaces, so that every character keeps its offset."""
 
-    node: Node
+    node: DataNode
     start: int  # in the node's text
     text: str
     indent: int
 
 
-def split_lines(items: Sequence[Node], report: Report) -> list[Piece]:
-    lines: list[Piece] = []
-    for piece in itertools.chain.from_iterable(_pieces(item, report) for item in items):
-        if lines and _continues(lines, piece, report):
+def split_lines(items: Sequence[DataNode], report: Report) -> list[RawLine]:
+    lines: list[RawLine] = []
+    for raw in itertools.chain.from_iterable(_raw_lines(item, report) for item in items):
+        if lines and _continues(lines, raw, report):
             last = lines.pop()
-            piece = last._replace(text=last.text.ljust(piece.start - last.start) + piece.text)
-        lines.append(piece)
-        if len(lines) > limits.FORMULA_LINES or len(piece.text) > limits.LINE_CHARACTERS:
+            raw = last._replace(text=last.text.ljust(raw.start - last.start) + raw.text)
+        lines.append(raw)
+        if len(lines) > limits.FORMULA_LINES or len(raw.text) > limits.LINE_CHARACTERS:
             break  # the parser refuses these
     return lines
 
 
-def _pieces(node: Node, report: Report) -> Iterator[Piece]:
+def _raw_lines(node: DataNode, report: Report) -> Iterator[RawLine]:
     """As in Python, a line goes on inside brackets and after a backslash."""
     text = str(node.value).replace("\r\n", " \n").replace("\r", "\n")
     open_brackets = 0
@@ -54,10 +54,10 @@ def _pieces(node: Node, report: Report) -> Iterator[Piece]:
         return " " * len(token) if is_blank else token
 
     for line in re.finditer(r"^([^\S\n]*)(\S.*)", _LAYOUT.sub(flatten, text), re.MULTILINE):
-        yield Piece(node, line.start(2), line[2].rstrip(), len(line[1].expandtabs()))
+        yield RawLine(node, line.start(2), line[2].rstrip(), len(line[1].expandtabs()))
 
 
-def _check_comment(node: Node, comment: re.Match[str], report: Report) -> None:
+def _check_comment(node: DataNode, comment: re.Match[str], report: Report) -> None:
     """YAML joins the lines under `>` and inside quotes. Only prose may so become part of a comment."""
     text = comment.string
     words = re.compile(r"\S+").finditer(text, *comment.span())
@@ -76,10 +76,10 @@ def _check_comment(node: Node, comment: re.Match[str], report: Report) -> None:
             return
 
 
-def _continues(lines: Sequence[Piece], piece: Piece, report: Report) -> bool:
-    """Whether the piece belongs to the last of the lines."""
-    last, text = lines[-1], piece.text
-    can_join = piece.node is last.node
+def _continues(lines: Sequence[RawLine], raw: RawLine, report: Report) -> bool:
+    """Whether `raw` continues the last of the lines."""
+    last, text = lines[-1], raw.text
+    can_join = raw.node is last.node
     if _ENDS_UNFINISHED.search(last.text) or _STARTS_MIDWAY.match(text):
         return can_join
     if text[0] not in "+-":
@@ -89,7 +89,7 @@ def _continues(lines: Sequence[Piece], piece: Piece, report: Report) -> bool:
         return can_join
     # After an assignment, a sign may also begin the formula's result.
     target = re.compile(rf"\b{assignment[1]}\b")
-    is_indented = can_join and piece.indent > last.indent
+    is_indented = can_join and raw.indent > last.indent
     is_unary = re.match(r"-\S", text) is not None
     is_new = sum(len(target.findall(line.text)) for line in lines) == 1
     if text[0] == "-" and target.search(text) and (is_unary or is_new or not is_indented):
@@ -99,5 +99,5 @@ def _continues(lines: Sequence[Piece], piece: Piece, report: Report) -> bool:
             f'this line starts with "{text[0]}" and may continue the one above; put that whole expression'
             " in brackets, or write a negation with no space after its sign"
         )
-        report(piece.node.locate(piece.start), message)
+        report(raw.node.locate(raw.start), message)
     return is_indented

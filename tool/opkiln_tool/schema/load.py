@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .document import Node, subject_of
+from .document import DataNode, subject_of
 from .entries import read_doc, read_op, read_optimizer
 from .model import Op, Schema
 from .names import clashes, package_fault
@@ -82,7 +82,7 @@ def load_partly(source: SchemaSource) -> tuple[Schema, list[Problem], frozenset[
     return schema, sorted(set(problems)), frozenset(sections["ops"].keys() - schema.ops.keys())
 
 
-def _check_version(root: Node) -> None:
+def _check_version(root: DataNode) -> None:
     """A newer schema gets this one message, since its fields may mean anything."""
     version = root.scalar_of("schema_version")
     if isinstance(version, float) and version.is_integer() and version > SCHEMA_VERSION:

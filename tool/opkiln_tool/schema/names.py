@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 
 from . import limits
-from .document import Node, quoted, subject_of
+from .document import DataNode, quoted, subject_of
 from .model import Axis, Op
 from .problems import Problem
 
@@ -63,7 +63,7 @@ def reserved_arguments(op: Op, package: str) -> frozenset[str]:
     )
 
 
-def clashes(package: str, sections: Mapping[str, Mapping[str, Node]]) -> Iterator[Problem]:
+def clashes(package: str, sections: Mapping[str, Mapping[str, DataNode]]) -> Iterator[Problem]:
     """Check the names of all entries, given under "ops" and "optimizers", against each other."""
     taken = {}
     for name in sections["ops"]:

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable
 
-from .document import Node, quoted
+from .document import DataNode, quoted
 from .formulas import parse_formula
 from .model import Choice, Line, Param
 from .problems import Report, suggestion
@@ -20,7 +20,7 @@ _COMPARE: dict[type[ast.cmpop], Callable[[float, float], bool]] = {
 }
 
 
-def read_param(name: str, node: Node, report: Report, *, whole: bool) -> Param:
+def read_param(name: str, node: DataNode, report: Report, *, whole: bool) -> Param:
     default = node.scalar_of("default") if isinstance(node.value, dict | list) else node.value
     default_location = node.fields.get("default", node).location
     choices: tuple[Choice, ...] = tuple(
@@ -56,7 +56,7 @@ def read_param(name: str, node: Node, report: Report, *, whole: bool) -> Param:
 
 
 def read_limit(
-    name: str, node: Node, report: Report, what: str = "a limit compares its param"
+    name: str, node: DataNode, report: Report, what: str = "a limit compares its param"
 ) -> Line | None:
     lines = parse_formula(node, report)
     if lines is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from . import limits
-from .document import Node, Source
+from .document import DataNode, SchemaFile
 from .problems import Location, Problem, SchemaError, suggestion
 from .read_json import JsonReader
 
@@ -42,7 +42,7 @@ def named_text(source: SchemaSource) -> NamedText:
     raise TypeError(f"a schema is a path, its text or a dict, got {type(source).__name__}")
 
 
-def read(source: SchemaSource) -> tuple[Node, list[Problem]]:
+def read(source: SchemaSource) -> tuple[DataNode, list[Problem]]:
     """The data, and the problems that did not stop the reading."""
     name, text = named_text(source)
     if len(text) > limits.FILE_BYTES:
@@ -54,7 +54,7 @@ def read(source: SchemaSource) -> tuple[Node, list[Problem]]:
         _refuse(name, "the schema is inside a Markdown code fence; remove the ``` lines")
     suffix = Path(name).suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_JSON.match(text))
-    reader = (JsonReader if is_json else _yaml_reader())(Source(name, text))
+    reader = (JsonReader if is_json else _yaml_reader())(SchemaFile(name, text))
     return reader.read(), reader.problems
 
 
@@ -90,7 +90,7 @@ def _read_file(path: Path) -> str:
     except UnicodeDecodeError as error:
         before, byte = error.object[: error.start].decode(encoding, "replace"), error.object[error.start]
         message = f"the byte 0x{byte:02X} is not {error.encoding.upper()} text; save the file as UTF-8"
-        raise SchemaError([Problem(Source(str(path), before).locate(len(before)), "", message)]) from None
+        raise SchemaError([Problem(SchemaFile(str(path), before).locate(len(before)), "", message)]) from None
 
 
 def _neighbours(path: Path) -> list[str]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .document import Keys, Node, Reader, Scalar, quoted
+from .document import DataNode, Keys, Reader, Scalar, quoted
 
 _SPACE = re.compile(r"[ \t\n]*")
 _COMMENT = re.compile(r"(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
@@ -20,7 +20,7 @@ _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 class JsonReader(Reader):
     _offset: int = 0
 
-    def read(self) -> Node:
+    def read(self) -> DataNode:
         root = self._value(())
         if self._peek(()):
             self._unexpected((), "the end of the file")
@@ -38,14 +38,14 @@ class JsonReader(Reader):
             self.report(self._offset, keys, 'JSON has no comments; use a "doc" field, or write YAML')
             self._offset = comment.end()
 
-    def _value(self, keys: Keys) -> Node:
+    def _value(self, keys: Keys) -> DataNode:
         first = self._peek(keys)
         start = self._offset
         self.count(start, keys)
         if first == "{":
-            return Node(self._fields(keys), self.source, start)
+            return DataNode(self._fields(keys), self.source, start)
         if first == "[":
-            return Node(
+            return DataNode(
                 [self._value((*keys, index)) for index in self._members("]", keys)], self.source, start
             )
         if first == '"':
@@ -57,8 +57,8 @@ class JsonReader(Reader):
         self._offset += len(word)
         return self.scalar(_CONSTANTS[word] if word in _CONSTANTS else float(word), start, self._offset, keys)
 
-    def _fields(self, keys: Keys) -> dict[str, Node]:
-        fields: dict[str, Node] = {}
+    def _fields(self, keys: Keys) -> dict[str, DataNode]:
+        fields: dict[str, DataNode] = {}
         for _ in self._members("}", keys):
             if self._peek(keys) != '"':
                 self._unexpected(keys, "a key in double quotes")

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from .document import Keys, Node, Reader, Scalar, quoted
+from .document import DataNode, Keys, Reader, Scalar, quoted
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
@@ -76,12 +76,12 @@ class _Loader(yaml.SafeLoader):
 
 @dataclass
 class YamlReader(Reader):
-    _anchors: dict[str, Node] = field(default_factory=dict)
+    _anchors: dict[str, DataNode] = field(default_factory=dict)
     _events: Iterator[Any] = field(init=False)
     _next: Any = None
     _offset: int = 0
 
-    def read(self) -> Node:
+    def read(self) -> DataNode:
         self._events = yaml.parse(self.source.text, Loader=_Loader)
         while not isinstance(self._next, yaml.NodeEvent):
             if isinstance(self._take(()), yaml.StreamEndEvent):
@@ -115,7 +115,7 @@ class YamlReader(Reader):
             self.stop(self._offset, keys, "not valid YAML: an escape or a number after here is out of range")
         return event
 
-    def _value(self, keys: Keys, in_flow: bool = False) -> Node:
+    def _value(self, keys: Keys, in_flow: bool = False) -> DataNode:
         event = self._take(keys)
         start = self._offset
         if isinstance(event, yaml.AliasEvent):
@@ -126,16 +126,16 @@ class YamlReader(Reader):
         if event.tag not in _TAGS:
             self.stop(start, keys, 'a schema takes no YAML tags; put a value that starts with "!" in quotes')
         if isinstance(event, yaml.MappingStartEvent):
-            node = Node(self._fields(keys, bool(event.flow_style)), self.source, start)
+            node = DataNode(self._fields(keys, bool(event.flow_style)), self.source, start)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(self._items(keys, bool(event.flow_style)), self.source, start)
+            node = DataNode(self._items(keys, bool(event.flow_style)), self.source, start)
         else:
             node = self._scalar(event, keys, in_flow)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _scalar(self, event: Any, keys: Keys, in_flow: bool) -> Node:
+    def _scalar(self, event: Any, keys: Keys, in_flow: bool) -> DataNode:
         start, end = event.start_mark.index, event.end_mark.index
         if event.style or event.tag == _CORE_TAG + "str":
             quote = event.style if event.style in ("'", '"') else ""
@@ -144,7 +144,7 @@ class YamlReader(Reader):
             return self._rejoin(event, keys)
         return self.scalar(_typed(event.value), start, end, keys)
 
-    def _rejoin(self, event: Any, keys: Keys) -> Node:
+    def _rejoin(self, event: Any, keys: Keys) -> DataNode:
         """Report text that `[...]` or `{...}` split, and go on with what was meant."""
         start, end = event.start_mark.index, event.end_mark.index
         message = (
@@ -162,16 +162,16 @@ class YamlReader(Reader):
             self.stop(event.end_mark.index, keys, message)
         return self.scalar(self.source.text[start:end], start, end, keys)
 
-    def _items(self, keys: Keys, in_flow: bool) -> list[Node]:
-        items: list[Node] = []
+    def _items(self, keys: Keys, in_flow: bool) -> list[DataNode]:
+        items: list[DataNode] = []
         while not isinstance(self._next, yaml.SequenceEndEvent):
             items.append(self._value((*keys, len(items)), in_flow))
         self._take(keys)
         return items
 
-    def _fields(self, keys: Keys, in_flow: bool) -> dict[str, Node]:
-        fields: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+    def _fields(self, keys: Keys, in_flow: bool) -> dict[str, DataNode]:
+        fields: dict[str, DataNode] = {}
+        merged: dict[str, DataNode] = {}
         while not isinstance(self._next, yaml.MappingEndEvent):
             key = self._take(keys)
             key_start = self._offset
@@ -190,7 +190,7 @@ class YamlReader(Reader):
         self._take(keys)
         return merged | fields
 
-    def _copy(self, node: Node, alias: int, keys: Keys) -> Node:
+    def _copy(self, node: DataNode, alias: int, keys: Keys) -> DataNode:
         """Write an alias out, so that it counts against the limits and later steps see a tree."""
         self.count(alias, keys, len(node.value) if isinstance(node.value, str) else 0)
         if isinstance(node.value, dict):

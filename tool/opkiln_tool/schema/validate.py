@@ -8,7 +8,7 @@ from typing import Any
 
 import jsonschema
 
-from .document import Keys, Node, quoted, subject_of
+from .document import DataNode, Keys, quoted, subject_of
 from .problems import Location, Problem, suggestion
 
 _TYPES = {
@@ -31,7 +31,7 @@ def _validator() -> jsonschema.Draft202012Validator:
     return jsonschema.Draft202012Validator(json.loads(data_file("opkiln.schema.json").read_bytes()))
 
 
-def validate(root: Node) -> list[Problem]:
+def validate(root: DataNode) -> list[Problem]:
     """Report the values of the wrong shape and take them out, so that the rest can still be checked."""
     problems = []
     rejected = set()
@@ -56,7 +56,7 @@ def validate(root: Node) -> list[Problem]:
     return problems
 
 
-def _prune(node: Node, rejected: set[Node]) -> None:
+def _prune(node: DataNode, rejected: set[DataNode]) -> None:
     if isinstance(node.value, dict):
         node.value = {key: child for key, child in node.value.items() if child not in rejected}
     elif isinstance(node.value, list):
@@ -77,7 +77,7 @@ def _within(keys: Keys) -> str:
     return f" in {_label(keys)}" if len(keys) > 2 else ""
 
 
-def _unknown_fields(node: Node, keys: Keys, rule: Any) -> Iterator[tuple[Location, str]]:
+def _unknown_fields(node: DataNode, keys: Keys, rule: Any) -> Iterator[tuple[Location, str]]:
     known = rule["properties"]
     for key, child in node.fields.items():
         if key in known:
@@ -91,7 +91,7 @@ def _unknown_fields(node: Node, keys: Keys, rule: Any) -> Iterator[tuple[Locatio
         yield child.key_location, f"unknown field {quoted(key)}{_within(keys)}{hint}"
 
 
-def _missing_fields(node: Node, keys: Keys, rule: Any) -> Iterator[tuple[Location, str]]:
+def _missing_fields(node: DataNode, keys: Keys, rule: Any) -> Iterator[tuple[Location, str]]:
     known = rule["properties"]
     # A misspelt field is one mistake, and has its message already.
     meant = {suggestion(key.lower(), known) for key in node.fields if key not in known}
@@ -101,7 +101,7 @@ def _missing_fields(node: Node, keys: Keys, rule: Any) -> Iterator[tuple[Locatio
             yield node.key_location, f'the field "{key}" is missing{_within(keys)}{hint}'
 
 
-def _complaint(node: Node, keys: Keys, error: jsonschema.ValidationError) -> str:
+def _complaint(node: DataNode, keys: Keys, error: jsonschema.ValidationError) -> str:
     rule: Any = error.validator_value
     if error.validator == "type":
         types = [rule] if isinstance(rule, str) else [name for name in rule if name != "null"]
@@ -124,7 +124,7 @@ def _either(options: Iterable[str]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _describe(node: Node) -> str:
+def _describe(node: DataNode) -> str:
     match node.value:
         case None:
             return "nothing"
@@ -137,7 +137,7 @@ def _describe(node: Node) -> str:
     return "a list" if isinstance(node.value, list) else "a mapping"
 
 
-def _type_hint(node: Node, keys: Keys, types: list[str]) -> str:
+def _type_hint(node: DataNode, keys: Keys, types: list[str]) -> str:
     is_param = len(keys) == 4 and keys[2] == "params"
     if node.value is None and is_param:
         return "; write {} for a param that the caller must give"
