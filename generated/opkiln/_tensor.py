@@ -4,6 +4,8 @@
 # mypy: no-warn-return-any
 from __future__ import annotations
 
+from typing import Literal
+
 import opkiln as _ok
 import opkiln_runtime as _rt
 
@@ -147,7 +149,7 @@ class Tensor(_rt.TensorBase):
         """The largest whole number that is not above x."""
         return _ok.floor(self, out=out)
 
-    def gelu(self, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
+    def gelu(self, approximate: Literal["none", "tanh"] = "none", *, out: Tensor | None = None) -> Tensor:
         """Gaussian error linear unit: x times the normal distribution function, or its tanh approximation."""
         return _ok.gelu(self, approximate=approximate, out=out)
 
@@ -261,7 +263,13 @@ class Tensor(_rt.TensorBase):
         """The negative."""
         return _ok.neg(self, out=out)
 
-    def packed_glu(self, activation: str = "silu", axis: int = -1, *, out: Tensor | None = None) -> Tensor:
+    def packed_glu(
+        self,
+        activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+        axis: int = -1,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
         """A gated linear unit on a packed projection: the activation of its first half, times its second."""
         return _ok.packed_glu(self, activation=activation, axis=axis, out=out)
 

@@ -118,6 +118,9 @@ def test_a_type_checker_sees_every_op_and_method(tmp_path):
         "ok.mul(np.ones(3), t).gelu(), ok.relu([1.0]).shape, np.sum(t)",
         "ok.elu(t, alpha='1')",
         "t.glu",
+        "t.gelu('tanh'), ok.mse_loss(t, 1.0, reduction='sum')",
+        "t.gelu('tan')",
+        "ok.mse_loss(t, t, reduction='batchmean')",
     ]
     (tmp_path / "user.py").write_text("\n".join(lines))
     output = python("-m", "mypy", tmp_path / "user.py", cwd=ROOT).stdout
@@ -126,4 +129,9 @@ def test_a_type_checker_sees_every_op_and_method(tmp_path):
         "ndarray",
         "Tensor",
     ]
-    assert re.findall(r"error: .*\[([\w-]+)\]", output) == ["arg-type", "attr-defined"]
+    assert re.findall(r"error: .*\[([\w-]+)\]", output) == [
+        "arg-type",
+        "attr-defined",
+        "arg-type",
+        "arg-type",
+    ]

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/binary_cross_entropy_with_logits schema_version=1 generator_version=2
 # schema_sha256=4e3ed4da4b1e6a3c60a4992235c6ed307aa8e7b6f801b3d19fcf2fe40f3af971
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
@@ -12,7 +14,7 @@ def binary_cross_entropy_with_logits(
     logits: ArrayT | float,
     target: ArrayT | float,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """Cross entropy of sigmoid(logits) against probabilities.
@@ -33,7 +35,7 @@ def binary_cross_entropy_with_logits_backward(
     target: ArrayT | float,
     grad: _rt.Operand,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,
 ) -> tuple[_rt.Dynamic, _rt.Dynamic]:
@@ -52,7 +54,7 @@ def binary_cross_entropy_with_logits_backward(
 def record_binary_cross_entropy_with_logits(
     logits: _rt.Dynamic,
     target: _rt.Dynamic,
-    reduction: str,
+    reduction: Literal["mean", "sum", "none"],
     out: _rt.Dynamic,
 ) -> _rt.Dynamic:
     """Runs ``binary_cross_entropy_with_logits`` on Tensors, and records it on the open tapes."""

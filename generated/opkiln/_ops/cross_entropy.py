@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/cross_entropy schema_version=1 generator_version=2
 # schema_sha256=0f50369440f903d057ea326697e5461e929bea52d685139439bc1db3c78c2b31
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
@@ -15,7 +17,7 @@ def cross_entropy(
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
     dtype: _rt.DTypeLike = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """Softmax cross entropy of logits, with their classes on the last axis, against class indices.
@@ -53,7 +55,7 @@ def cross_entropy_backward(
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
     dtype: _rt.DTypeLike = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """The gradient of ``cross_entropy`` in logits, given the gradient of its result."""
@@ -90,7 +92,7 @@ def record_cross_entropy(
     ignore_index: float,
     label_smoothing: float,
     dtype: _rt.DTypeLike,
-    reduction: str,
+    reduction: Literal["mean", "sum", "none"],
     out: _rt.Dynamic,
 ) -> _rt.Dynamic:
     """Runs ``cross_entropy`` on Tensors, and records it on the open tapes."""

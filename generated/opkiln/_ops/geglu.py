@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/geglu schema_version=1 generator_version=2
 # schema_sha256=573f6973131ebaf5aef5dc89c0008583c51ed5fc0d4b9925c39dfc163fa1a440
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
@@ -12,7 +14,7 @@ def geglu(
     gate: ArrayT | float,
     up: ArrayT | float,
     *,
-    approximate: str = "none",
+    approximate: Literal["none", "tanh"] = "none",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """GELU-gated linear unit.
@@ -29,7 +31,7 @@ def geglu_backward(
     up: ArrayT | float,
     grad: _rt.Operand,
     *,
-    approximate: str = "none",
+    approximate: Literal["none", "tanh"] = "none",
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,
 ) -> tuple[_rt.Dynamic, _rt.Dynamic]:
@@ -44,7 +46,12 @@ def geglu_backward(
     return _KERNELS[approximate].backward.run(_operands, (), out, wanted=wanted)
 
 
-def record_geglu(gate: _rt.Dynamic, up: _rt.Dynamic, approximate: str, out: _rt.Dynamic) -> _rt.Dynamic:
+def record_geglu(
+    gate: _rt.Dynamic,
+    up: _rt.Dynamic,
+    approximate: Literal["none", "tanh"],
+    out: _rt.Dynamic,
+) -> _rt.Dynamic:
     """Runs ``geglu`` on Tensors, and records it on the open tapes."""
     (gate, up), _keys = _rt.unwrap("geglu", (gate, up), out)
     _operands = (gate, up)

@@ -2,13 +2,15 @@
 # schema=ml_training.json#/ops/gelu schema_version=1 generator_version=2
 # schema_sha256=c3cc43d910b377b6edc10e1c8ec48192042aab20ef24796c01525958474e0f4a
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def gelu(x: ArrayT, approximate: str = "none", *, out: ArrayT | None = None) -> ArrayT:
+def gelu(x: ArrayT, approximate: Literal["none", "tanh"] = "none", *, out: ArrayT | None = None) -> ArrayT:
     """Gaussian error linear unit: x times the normal distribution function, or its tanh approximation.
 
     Formula::
@@ -25,7 +27,7 @@ def gelu_backward(
     x: ArrayT,
     grad: _rt.Operand,
     *,
-    approximate: str = "none",
+    approximate: Literal["none", "tanh"] = "none",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """The gradient of ``gelu`` in x, given the gradient of its result."""
@@ -35,7 +37,7 @@ def gelu_backward(
     return _KERNELS[approximate].backward.run(_operands, (), out)
 
 
-def record_gelu(x: _rt.Dynamic, approximate: str, out: _rt.Dynamic) -> _rt.Dynamic:
+def record_gelu(x: _rt.Dynamic, approximate: Literal["none", "tanh"], out: _rt.Dynamic) -> _rt.Dynamic:
     """Runs ``gelu`` on Tensors, and records it on the open tapes."""
     (x,), _keys = _rt.unwrap("gelu", (x,), out)
     _operands = (x,)

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/huber_loss schema_version=1 generator_version=2
 # schema_sha256=ef4a4fe59fe143b8e81f4af747c5c993c8b286bf06e29fbaa168536d9ed6677f
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
@@ -13,7 +15,7 @@ def huber_loss(
     target: ArrayT | float,
     *,
     delta: float = 1.0,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """Half the squared error up to delta, and linear beyond.
@@ -35,7 +37,7 @@ def huber_loss_backward(
     grad: _rt.Operand,
     *,
     delta: float = 1.0,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,
 ) -> tuple[_rt.Dynamic, _rt.Dynamic]:
@@ -63,7 +65,7 @@ def record_huber_loss(
     x: _rt.Dynamic,
     target: _rt.Dynamic,
     delta: float,
-    reduction: str,
+    reduction: Literal["mean", "sum", "none"],
     out: _rt.Dynamic,
 ) -> _rt.Dynamic:
     """Runs ``huber_loss`` on Tensors, and records it on the open tapes."""

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/kl_divergence schema_version=1 generator_version=2
 # schema_sha256=05b4d2873df2165b153e9e0c980ada8e19789afc43c2632462ffa0e4d31775bd
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
@@ -12,7 +14,7 @@ def kl_divergence(
     logits: ArrayT | float,
     target_logits: ArrayT | float,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """KL(softmax(target_logits) || softmax(logits)) of each row. A target logit of -inf adds 0.
@@ -32,7 +34,7 @@ def kl_divergence_backward(
     target_logits: ArrayT | float,
     grad: _rt.Operand,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,
 ) -> tuple[_rt.Dynamic, _rt.Dynamic]:
@@ -50,7 +52,7 @@ def kl_divergence_backward(
 def record_kl_divergence(
     logits: _rt.Dynamic,
     target_logits: _rt.Dynamic,
-    reduction: str,
+    reduction: Literal["mean", "sum", "none"],
     out: _rt.Dynamic,
 ) -> _rt.Dynamic:
     """Runs ``kl_divergence`` on Tensors, and records it on the open tapes."""

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/linear_cross_entropy schema_version=1 generator_version=2
 # schema_sha256=d2d4d67b0853734c2916582677ca3a8d59c2869e0688bd85f5d02053d8cc7d81
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime as _rt
 import opkiln_runtime.linear as _linear
 from opkiln._tensor import Tensor
@@ -17,7 +19,7 @@ def linear_cross_entropy(
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
     softcap: float = 0.0,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """cross_entropy of hidden @ weight.T + bias, with a soft cap unless that is 0. The logits never exist
@@ -61,7 +63,7 @@ def linear_cross_entropy_backward(
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
     softcap: float = 0.0,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,
 ) -> tuple[_rt.Dynamic, _rt.Dynamic, _rt.Dynamic]:
@@ -99,7 +101,7 @@ def record_linear_cross_entropy(
     ignore_index: float,
     label_smoothing: float,
     softcap: float,
-    reduction: str,
+    reduction: Literal["mean", "sum", "none"],
     out: _rt.Dynamic,
 ) -> _rt.Dynamic:
     """Runs ``linear_cross_entropy`` on Tensors, and records it on the open tapes."""

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/mse_loss schema_version=1 generator_version=2
 # schema_sha256=718e98f049c4adbd01e6cc263eb7e1db550d22e223313df05d127a22e12c383e
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
@@ -12,7 +14,7 @@ def mse_loss(
     x: ArrayT | float,
     target: ArrayT | float,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
 ) -> ArrayT:
     """Squared error.
@@ -29,7 +31,7 @@ def mse_loss_backward(
     target: ArrayT | float,
     grad: _rt.Operand,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,
 ) -> tuple[_rt.Dynamic, _rt.Dynamic]:
@@ -44,7 +46,12 @@ def mse_loss_backward(
     return _KERNELS.backward.run(_operands, (), out, reduction=reduction, wanted=wanted)
 
 
-def record_mse_loss(x: _rt.Dynamic, target: _rt.Dynamic, reduction: str, out: _rt.Dynamic) -> _rt.Dynamic:
+def record_mse_loss(
+    x: _rt.Dynamic,
+    target: _rt.Dynamic,
+    reduction: Literal["mean", "sum", "none"],
+    out: _rt.Dynamic,
+) -> _rt.Dynamic:
     """Runs ``mse_loss`` on Tensors, and records it on the open tapes."""
     (x, target), _keys = _rt.unwrap("mse_loss", (x, target), out)
     _operands = (x, target, None)

@@ -2,13 +2,21 @@
 # schema=ml_training.json#/ops/packed_glu schema_version=1 generator_version=2
 # schema_sha256=55b8b0f856881cb646b8bd1aa3084f1d24f4034dd238a4dfead04ba68da7e97f
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln as _opkiln
 import opkiln_runtime as _rt
 from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def packed_glu(x: ArrayT, activation: str = "silu", axis: int = -1, *, out: ArrayT | None = None) -> ArrayT:
+def packed_glu(
+    x: ArrayT,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+    axis: int = -1,
+    *,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """A gated linear unit on a packed projection: the activation of its first half, times its second.
 
     Formula::
@@ -26,7 +34,7 @@ def packed_glu_backward(
     x: ArrayT,
     grad: _rt.Operand,
     *,
-    activation: str = "silu",
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
     axis: int = -1,
     out: ArrayT | None = None,
 ) -> ArrayT:
@@ -37,7 +45,12 @@ def packed_glu_backward(
     return _KERNELS[activation].backward.run(_operands, (), out, axis=axis)
 
 
-def record_packed_glu(x: _rt.Dynamic, activation: str, axis: int, out: _rt.Dynamic) -> _rt.Dynamic:
+def record_packed_glu(
+    x: _rt.Dynamic,
+    activation: Literal["silu", "gelu", "gelu_tanh"],
+    axis: int,
+    out: _rt.Dynamic,
+) -> _rt.Dynamic:
     """Runs ``packed_glu`` on Tensors, and records it on the open tapes."""
     (x,), _keys = _rt.unwrap("packed_glu", (x,), out)
     _operands = (x,)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..graph.analysis import Analysis
-from ..schema.model import Axis, Input, InputKind, Optimizer, Param
+from ..schema.model import Axis, Choice, Input, InputKind, Optimizer, Param
 from .python import AMBIGUOUS
 from .text import literal
 
@@ -17,7 +17,7 @@ class Words:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)
-        self.needs_builtins = False  # until a hidden one is asked for
+        self.needs_builtins = self._needs_literal = False  # until one is asked for
         self.ambiguous = not self._taken.isdisjoint(AMBIGUOUS)
 
     def hides(self, word: str) -> bool:
@@ -29,11 +29,22 @@ class Words:
         self.needs_builtins |= word in self._BUILTINS
         return f"_builtins.{word}" if word in self._BUILTINS else f"_{word}"
 
+    def one_of(self, choices: Iterable[Choice]) -> str:
+        """The type of an argument that takes only these values."""
+        self._needs_literal = True
+        return f"{self['Literal']}[{', '.join(map(literal, choices))}]"
+
+    @property
+    def standard_imports(self) -> list[str]:
+        """With the blank line after them. Read it last, once every word has been asked for."""
+        imports = ["import builtins as _builtins"] if self.needs_builtins else []
+        imports += [f"from typing import {self.imported('Literal')}"] if self._needs_literal else []
+        return [*imports, ""] if imports else []
+
     def preamble(self, ambiguous_rules: str, imports: Iterable[str]) -> str:
         """A module's first lines. Call it last, once every word has been asked for."""
         noqa = [f"# ruff: noqa: {ambiguous_rules}"] if self.ambiguous else []
-        builtins = ["import builtins as _builtins", ""] if self.needs_builtins else []
-        return "\n".join([*noqa, *builtins, *imports])
+        return "\n".join([*noqa, *self.standard_imports, *imports])
 
     def imported(self, *words: str) -> str:
         return ", ".join(word if self[word] == word else f"{word} as {self[word]}" for word in words)
@@ -57,9 +68,15 @@ def param_argument(param: Param, words: Words, whole: bool = False, is_size: boo
     default = param.default
     if (whole or is_size) and isinstance(default, float) and default.is_integer():
         default = int(default)
-    kind = "float" if not param.choices else "bool" if isinstance(param.choices[0], bool) else "str"
-    kind = "int" if is_size else kind
-    return Argument(param.name, words[kind], None if default is None else literal(default))
+    if not param.choices:
+        kind = words["int" if is_size else "float"]
+    else:
+        kind = words["bool"] if isinstance(param.choices[0], bool) else words.one_of(param.choices)
+    return Argument(param.name, kind, None if default is None else literal(default))
+
+
+def reduction_argument(words: Words) -> Argument:
+    return Argument("reduction", words.one_of(["mean", "sum", "none"]), '"mean"')
 
 
 def optimizer_options(optimizer: Optimizer, words: Words) -> list[Argument]:
@@ -114,7 +131,7 @@ class Signature:
         if self.op.dtype_argument:
             options.append(Argument("dtype", "_rt.DTypeLike", "None"))
         if self.op.loss:
-            options.append(Argument("reduction", words["str"], '"mean"'))
+            options.append(reduction_argument(words))
         return options
 
     def _tuple(self, item: str, count: int) -> str:

@@ -6,7 +6,7 @@ from ..graph.updates import UpdateAnalysis
 from ..schema.model import Axis, Input, InputKind, Schema
 from . import torch_released
 from .bindings import choice_subscript, formula_lines
-from .signature import Argument, Signature, Words, optimizer_options, param_argument
+from .signature import Argument, Signature, Words, optimizer_options, param_argument, reduction_argument
 from .text import literal, pack, render
 
 _TENSOR = "_bridge.Tensor"
@@ -129,7 +129,7 @@ def _options(analysis: Analysis, words: Words) -> list[Argument]:
     if op.dtype_argument:
         options.append(Argument("dtype", "_bridge.dtype | None", "None"))
     if op.loss:
-        options.append(Argument("reduction", words["str"], '"mean"'))
+        options.append(reduction_argument(words))
     return options
 
 

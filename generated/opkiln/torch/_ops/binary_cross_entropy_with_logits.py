@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/binary_cross_entropy_with_logits schema_version=1 generator_version=2
 # schema_sha256=4e3ed4da4b1e6a3c60a4992235c6ed307aa8e7b6f801b3d19fcf2fe40f3af971
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import binary_cross_entropy_with_logits as _native
@@ -11,7 +13,7 @@ def binary_cross_entropy_with_logits(
     logits: _bridge.Tensor | float,
     target: _bridge.Tensor | float,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> _bridge.Tensor:
     """Cross entropy of sigmoid(logits) against probabilities.
 

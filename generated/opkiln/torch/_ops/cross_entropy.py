@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/cross_entropy schema_version=1 generator_version=2
 # schema_sha256=0f50369440f903d057ea326697e5461e929bea52d685139439bc1db3c78c2b31
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import cross_entropy as _native
@@ -15,7 +17,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     dim: int | None = None,
     dtype: _bridge.dtype | None = None,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> _bridge.Tensor:
     """Softmax cross entropy of logits, with their classes on the last axis, against class indices.
 

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/geglu schema_version=1 generator_version=2
 # schema_sha256=573f6973131ebaf5aef5dc89c0008583c51ed5fc0d4b9925c39dfc163fa1a440
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import geglu as _native
@@ -11,7 +13,7 @@ def geglu(
     gate: _bridge.Tensor | float,
     up: _bridge.Tensor | float,
     *,
-    approximate: str = "none",
+    approximate: Literal["none", "tanh"] = "none",
 ) -> _bridge.Tensor:
     """GELU-gated linear unit.
 

@@ -2,12 +2,14 @@
 # schema=ml_training.json#/ops/gelu schema_version=1 generator_version=2
 # schema_sha256=c3cc43d910b377b6edc10e1c8ec48192042aab20ef24796c01525958474e0f4a
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import gelu as _native
 
 
-def gelu(x: _bridge.Tensor, approximate: str = "none") -> _bridge.Tensor:
+def gelu(x: _bridge.Tensor, approximate: Literal["none", "tanh"] = "none") -> _bridge.Tensor:
     """Gaussian error linear unit: x times the normal distribution function, or its tanh approximation.
 
     Formula::

@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/huber_loss schema_version=1 generator_version=2
 # schema_sha256=ef4a4fe59fe143b8e81f4af747c5c993c8b286bf06e29fbaa168536d9ed6677f
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import huber_loss as _native
@@ -12,7 +14,7 @@ def huber_loss(
     target: _bridge.Tensor | float,
     *,
     delta: float = 1.0,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> _bridge.Tensor:
     """Half the squared error up to delta, and linear beyond.
 

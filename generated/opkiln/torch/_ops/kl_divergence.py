@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/kl_divergence schema_version=1 generator_version=2
 # schema_sha256=05b4d2873df2165b153e9e0c980ada8e19789afc43c2632462ffa0e4d31775bd
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import kl_divergence as _native
@@ -11,7 +13,7 @@ def kl_divergence(
     logits: _bridge.Tensor | float,
     target_logits: _bridge.Tensor | float,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> _bridge.Tensor:
     """KL(softmax(target_logits) || softmax(logits)) of each row. A target logit of -inf adds 0.
 

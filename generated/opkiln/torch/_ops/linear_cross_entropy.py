@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/linear_cross_entropy schema_version=1 generator_version=2
 # schema_sha256=d2d4d67b0853734c2916582677ca3a8d59c2869e0688bd85f5d02053d8cc7d81
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import linear_cross_entropy as _native
@@ -16,7 +18,7 @@ def linear_cross_entropy(
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
     softcap: float = 0.0,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> _bridge.Tensor:
     """cross_entropy of hidden @ weight.T + bias, with a soft cap unless that is 0. The logits never exist
     whole.

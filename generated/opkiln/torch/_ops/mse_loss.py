@@ -2,6 +2,8 @@
 # schema=ml_training.json#/ops/mse_loss schema_version=1 generator_version=2
 # schema_sha256=718e98f049c4adbd01e6cc263eb7e1db550d22e223313df05d127a22e12c383e
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import mse_loss as _native
@@ -11,7 +13,7 @@ def mse_loss(
     x: _bridge.Tensor | float,
     target: _bridge.Tensor | float,
     *,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
 ) -> _bridge.Tensor:
     """Squared error.
 

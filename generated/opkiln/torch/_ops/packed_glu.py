@@ -2,12 +2,18 @@
 # schema=ml_training.json#/ops/packed_glu schema_version=1 generator_version=2
 # schema_sha256=55b8b0f856881cb646b8bd1aa3084f1d24f4034dd238a4dfead04ba68da7e97f
 # mypy: no-warn-return-any
+from typing import Literal
+
 import opkiln_runtime.torch as _bridge
 
 from ..._ops import packed_glu as _native
 
 
-def packed_glu(x: _bridge.Tensor, activation: str = "silu", dim: int | None = None) -> _bridge.Tensor:
+def packed_glu(
+    x: _bridge.Tensor,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+    dim: int | None = None,
+) -> _bridge.Tensor:
     """A gated linear unit on a packed projection: the activation of its first half, times its second.
 
     Formula::
