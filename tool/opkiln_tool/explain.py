@@ -85,7 +85,7 @@ def _backward(analysis: Analysis, case: Case) -> list[str]:
         results.append(name)
     lines, texts = formula_text(case.gradients, case.names, taken, _incoming(op, case))
     for item, name, text in zip(analysis.float_inputs, results, texts, strict=True):
-        lines.append(f"{name} = {text}" + "  # written" * (item.name in op.backward))
+        lines.append(f"{name} = {text}  # written" if item.name in op.backward else f"{name} = {text}")
     if op.loss:
         lines.append(
             f'# With reduction="mean", {op.grad_name} is first divided by the number of results counted.'
@@ -97,7 +97,7 @@ def _backward(analysis: Analysis, case: Case) -> list[str]:
 
 def _incoming(op: Op, case: Case) -> dict[Node, str]:
     grads = enumerate(case.forward.grads)
-    return {node: op.grad_name + f"[{index}]" * bool(op.outputs) for index, node in grads}
+    return {node: f"{op.grad_name}[{index}]" if op.outputs else op.grad_name for index, node in grads}
 
 
 def _saved(analysis: Analysis, case: Case) -> list[str]:
@@ -127,7 +127,7 @@ def _kernel(label: str, program: Program, analysis: Analysis) -> str:
     op = analysis.op
     small = {item.name for item in op.inputs if item.kind in (InputKind.WEIGHT, InputKind.CHANNEL)}
     # Under the default reduction a loss gives one number, and gets one number as its gradient.
-    free = {Opcode.COUNT, Opcode.NUMBERING, *[Opcode.GRAD] * bool(op.loss)}
+    free = {Opcode.COUNT, Opcode.NUMBERING, *([Opcode.GRAD] if op.loss else [])}
     reads = [node for slot, node in enumerate(program.reads) if slot not in program.unread]
     reads = [node for node in reads if node.op not in free and node.value not in small]
     writes: list[tuple[Write, int]]
@@ -142,11 +142,11 @@ def _kernel(label: str, program: Program, analysis: Analysis) -> str:
     per_row += sum(size for write, size in writes if not write.length)
     moved = _moved(full, [write.name for write, _ in writes if write.length])
     if not analysis.has_parts:  # with parts, each array has a length of its own
-        moved = f"{per_element} bytes per element" + f" ({moved})" * bool(moved)
-    passes = _count(_passes(program), "pass", "passes") + " over a row" * bool(analysis.axis)
-    return f"{label}: {passes}; {moved}" + f" and {per_row}{' bytes' * analysis.has_parts} per row" * bool(
-        per_row
-    )
+        moved = f"{per_element} bytes per element" + (f" ({moved})" if moved else "")
+    if per_row:
+        moved += f" and {per_row} bytes per row" if analysis.has_parts else f" and {per_row} per row"
+    passes = _count(_passes(program), "pass", "passes") + (" over a row" if analysis.axis else "")
+    return f"{label}: {passes}; {moved}"
 
 
 def _passes(program: Program) -> int:

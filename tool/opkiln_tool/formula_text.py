@@ -64,7 +64,8 @@ def formula_text(
     notes = [
         f"# {name} is drawn again from the seed, as the formula's rand() drew it." for name in draws.values()
     ]
-    notes += [_PUT_NOTE] * any(node.op == Opcode.PUT for node in order)
+    if any(node.op == Opcode.PUT for node in order):
+        notes.append(_PUT_NOTE)
     return [*notes, *(f"{line.name} = {line.text}" for line in lines)], texts
 
 
@@ -190,7 +191,7 @@ def _call(node: Node, args: list[str]) -> str:
             return " ** ".join(atoms)
         case Opcode.TAKE:
             start, stop, step = "" if node.args[1] is ZERO else args[1], "".join(args[2:]), node.value.step
-            return f"{atoms[0]}[{start}:{stop}{f':{step}' * (step > 1)}]"
+            return f"{atoms[0]}[{start}:{stop}:{step}]" if step > 1 else f"{atoms[0]}[{start}:{stop}]"
         case Opcode.PUT:
             return f"put({', '.join(args)}, {node.value.step})"
         case Opcode.JOIN:

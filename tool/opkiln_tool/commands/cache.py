@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.action == "list":
         kernels = Counter((file.path.parent.name.rpartition("-")[0], file.path.suffix) for file in files)
         for (name, suffix), count in sorted(kernels.items()):
-            print(f"{name}{suffix}: {count} variant{'s' * (count > 1)}")
+            print(f"{name}{suffix}: {count} variant{'s' if count > 1 else ''}")
     try:
         print(summary())
     except ValueError as error:

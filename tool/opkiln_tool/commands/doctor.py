@@ -34,7 +34,7 @@ def _report(section: str, facts: Callable[[], Facts]) -> bool:
             for name, value in facts():
                 has_failed = isinstance(value, Exception)
                 is_healthy &= not has_failed
-                print(f"  {name:<10}{'FAILED: ' * has_failed}{value}", flush=True)
+                print(f"  {name:<10}{'FAILED: ' if has_failed else ''}{value}", flush=True)
         except Exception as error:
             print(f"  {'FAILED':<10}{error}")
             return False

@@ -35,11 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f'{arguments.schema or "opkiln"} has no op or optimiser "{name}"{hint}')
 
     entry = schema.ops.get(name) or schema.optimizers[name]
-    print(
-        f"{schema.package}.{'optim.' * (name in schema.optimizers)}{name}",
-        *entry.doc.splitlines()[:1],
-        sep=": ",
-    )
+    module = f"{schema.package}.optim" if name in schema.optimizers else schema.package
+    print(f"{module}.{name}", *entry.doc.splitlines()[:1], sep=": ")
     print(*lines, sep="\n")
     folder = _folder(schema.package, name)
     print("\nSources:" if folder else "\nSources, in the folder given to `opkiln generate --out`:")

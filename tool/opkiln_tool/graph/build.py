@@ -91,9 +91,8 @@ class Scope(Expressions):
             return self.inline(tree, library.ops[name], in_library=True)
         elif name in FUNCTIONS:
             wanted = "one or more" if FUNCTIONS[name] is None else FUNCTIONS[name]
-            message = (
-                f"{name} takes {wanted} argument{'s' * (wanted != 1)} by position, got {ast.unparse(tree)}"
-            )
+            noun = "argument" if wanted == 1 else "arguments"
+            message = f"{name} takes {wanted} {noun} by position, got {ast.unparse(tree)}"
         elif own:
             message = f'"{name}" calls itself'
         else:
@@ -156,7 +155,8 @@ class Scope(Expressions):
 
     def row_function(self, name: str, trees: Sequence[ast.expr]) -> Value:
         self.builder.along_rows = True
-        self.builder.moves += name in ("split", "concat", "interleave")
+        if name in ("split", "concat", "interleave"):
+            self.builder.moves += 1
         first = self.number(trees[0])
         length = first.length or self.length
         match name:

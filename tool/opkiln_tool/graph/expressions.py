@@ -261,9 +261,8 @@ class Expressions(ABC):
             called = self.callers[-1].grad_name
             return self.problem(tree, f'unknown name "{name}"; a "backward" reads the gradient as "{called}"')
         if name in self.functions():
-            return self.problem(
-                tree, f'"{name}" is a function: call it, as in {name}({"x" * (name != "rand")})'
-            )
+            example = "rand()" if name == "rand" else f"{name}(x)"
+            return self.problem(tree, f'"{name}" is a function: call it, as in {example}')
         hint = suggestion(name, [*self.values, *CONSTANTS]) or '; is it missing from "inputs" or "params"?'
         return self.problem(tree, f'unknown name "{name}"{hint}')
 

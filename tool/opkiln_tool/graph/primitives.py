@@ -44,7 +44,7 @@ def _same(d: Node, *_: Node) -> Node:
 def _over(d: Node, divisor: Node) -> Node:
     """d / divisor. If d was multiplied by the same param, both steps are left out: they could underflow."""
     if divisor.op.endswith("param") and d.op == Opcode.MUL and divisor in d.args:
-        return d.args[d.args[0] is divisor]
+        return d.args[1] if d.args[0] is divisor else d.args[0]
     return d / divisor
 
 

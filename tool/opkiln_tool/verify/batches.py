@@ -56,7 +56,7 @@ class Batch:
     @property
     def description(self) -> str:
         text = f"shape {self.shape}, mean {self.recipe.mean:g}, spread {self.recipe.spread:g}"
-        return text + ", absent inputs" * self.recipe.has_absent
+        return f"{text}, absent inputs" if self.recipe.has_absent else text
 
     @property
     def is_moderate(self) -> bool:
@@ -79,7 +79,8 @@ class Batch:
         return sum_to(gradient.reshape(self.shape), self._aligned(item))
 
     def _aligned(self, item: Input) -> tuple[int, ...]:
-        return (*self.inputs[item.name].shape, *[1] * (item.kind is InputKind.CHANNEL))
+        shape: tuple[int, ...] = self.inputs[item.name].shape
+        return (*shape, 1) if item.kind is InputKind.CHANNEL else shape
 
 
 def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:

@@ -73,7 +73,7 @@ def _along_input(runner: Runner, values: Any, gradients: Any, errors: Any) -> No
     errors.set_xticks([-1e4, -1e2, -1, 0, 1, 1e2, 1e4])
     errors.set_ylabel("ULP")
     for panel in (values, gradients, errors):
-        panel.set_xlabel(name + f" (other inputs {_OTHER_INPUTS})" * (len(subject.inputs) > 1))
+        panel.set_xlabel(f"{name} (other inputs {_OTHER_INPUTS})" if len(subject.inputs) > 1 else name)
 
 
 def _by_width(runner: Runner, values: Any, gradients: Any, errors: Any) -> None:

@@ -186,9 +186,9 @@ class PointCheck:
             or self.subject.differentiated[index - self._results].name in self.subject.surrogates
         ):
             widened = np.where(self._jumps, widened, np.fmin(widened, capped))
-        extra = self._rtol * np.nan_to_num(abs(high), posinf=0) / unit + _ULPS_HALF * is_narrower(
-            dtype, self._wide
-        )
+        extra = self._rtol * np.nan_to_num(abs(high), posinf=0) / unit
+        if is_narrower(dtype, self._wide):
+            extra += _ULPS_HALF
         cancels = (error > capped / unit + extra) & ~self._jumps
         return Curve(got, high, error, widened / unit + extra, error * unit / abs(high), cancels)
 

@@ -104,7 +104,10 @@ def _is_straight_through(value: Node, rest: Node) -> bool:
 
 def _beside_one(node: Node) -> Node | None:
     """The u of 1 + u."""
-    return node.args[node.args[0] is ONE] if node.op == Opcode.ADD and ONE in node.args else None
+    if node.op != Opcode.ADD or ONE not in node.args:
+        return None
+    a, b = node.args
+    return b if a is ONE else a
 
 
 def _root(node: Node | None) -> Node | None:
