@@ -10,7 +10,7 @@ from .graph.analysis import Analysis, Case
 from .graph.build import ARITIES
 from .graph.nodes import PER_ROW, Node, walk
 from .graph.opcodes import Opcode
-from .graph.programs import Program, Write
+from .graph.programs import Program, Role, Write
 from .graph.updates import UpdateAnalysis
 from .schema.model import Choice, InputKind, Op, ResultDType
 
@@ -18,10 +18,10 @@ _FLOAT32, _INDEX = 4, 8  # bytes
 _BYTES_NOTE = "Bytes are for float32, with all gradients wanted, weights left out and each array moved once."
 _PARTS_NOTE = "This is with all gradients wanted and weights left out. No part of a row is copied."
 _KERNELS = {
-    "count": "count",
-    "forward": "forward",
-    "backward": "backward",
-    "backward_saved": "backward on a tape",
+    Role.COUNT: "count",
+    Role.FORWARD: "forward",
+    Role.BACKWARD: "backward",
+    Role.BACKWARD_SAVED: "backward on a tape",
 }
 
 
@@ -34,11 +34,7 @@ def explain_op(analysis: Analysis) -> Iterator[str]:
         title = _title(case.choices)
         yield from _section(f"Backward{title}", _backward(analysis, case))
         yield from _section(f"The tape saves{title}", _saved(analysis, case))
-        rows = [
-            _kernel(label, case.programs[kind], analysis)
-            for kind, label in _KERNELS.items()
-            if kind in case.programs
-        ]
+        rows = [_kernel(role, case.programs[role], analysis) for role in _KERNELS if role in case.programs]
         yield from _section(f"Kernels{title}", [*rows, _PARTS_NOTE if analysis.has_parts else _BYTES_NOTE])
 
 
@@ -46,7 +42,7 @@ def explain_optimizer(analysis: UpdateAnalysis) -> Iterator[str]:
     optimizer = analysis.optimizer
     yield from _section("Update", [*map(str, optimizer.update)])
     for case in analysis.cases:
-        title, program = _title(case.choices), case.programs["update"]
+        title, program = _title(case.choices), case.program
         yield from _section(f"State for each param{title}", [", ".join(case.state) or "none"])
         computed = [node for node in case.scalars if node.args]
         if computed:
@@ -122,7 +118,7 @@ def _saved(analysis: Analysis, case: Case) -> list[str]:
     return lines
 
 
-def _kernel(label: str, program: Program, analysis: Analysis) -> str:
+def _kernel(role: Role, program: Program, analysis: Analysis) -> str:
     """One line on a kernel's passes and its traffic. Weights are small beside the rest, and are left out."""
     op = analysis.op
     small = {item.name for item in op.inputs if item.kind in (InputKind.WEIGHT, InputKind.CHANNEL)}
@@ -131,7 +127,7 @@ def _kernel(label: str, program: Program, analysis: Analysis) -> str:
     reads = [node for slot, node in enumerate(program.reads) if slot not in program.unread]
     reads = [node for node in reads if node.op not in free and node.value not in small]
     writes: list[tuple[Write, int]]
-    if label.startswith("backward"):
+    if role in (Role.BACKWARD, Role.BACKWARD_SAVED):
         pairs = zip(program.writes, analysis.float_inputs, strict=True)
         writes = [(write, _FLOAT32) for write, item in pairs if item.name not in small]
     else:
@@ -146,7 +142,7 @@ def _kernel(label: str, program: Program, analysis: Analysis) -> str:
     if per_row:
         moved += f" and {per_row} bytes per row" if analysis.has_parts else f" and {per_row} per row"
     passes = _count(_passes(program), "pass", "passes") + (" over a row" if analysis.axis else "")
-    return f"{label}: {passes}; {moved}"
+    return f"{_KERNELS[role]}: {passes}; {moved}"
 
 
 def _passes(program: Program) -> int:

@@ -11,11 +11,10 @@ from .graph.updates import UpdateAnalysis, analyse_update
 from .schema import load
 from .schema.digest import digest
 from .schema.model import Op, Optimizer, Schema
+from .schema.names import BUILTIN_PACKAGE
 from .schema.problems import Problem, SchemaError
 from .schema.read import SchemaSource
 from .schema.unused import unused_locals
-
-BUILTIN_PACKAGE = "opkiln"
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def emit(analysed: Analysed) -> Package:
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
         files |= torch_bindings.emit_optimizer(rule, lines)
-        programs = [case.programs["update"] for case in rule.cases]
+        programs = [case.program for case in rule.cases]
         files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
             name, lines, rule.optimizer.update, programs
         )

@@ -16,8 +16,9 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from .generate import BUILTIN_PACKAGE, Package, generate
+from .generate import Package, generate
 from .output import compare, write
+from .schema.names import BUILTIN_PACKAGE
 from .schema.read import NamedText, SchemaSource, named_text
 
 _lock = threading.RLock()

@@ -6,6 +6,7 @@ from ..graph.analysis import Analysis, Case
 from ..graph.higher import Higher
 from ..graph.nodes import Node
 from ..graph.opcodes import Opcode
+from ..graph.programs import Role
 from ..graph.updates import UpdateAnalysis, UpdateCase
 from ..schema.model import Axis, Formula, Input, Param
 from . import python, tables
@@ -127,7 +128,7 @@ def _extras(analysis: Analysis) -> list[str]:
 
 
 def _counts(analysis: Analysis) -> bool:
-    return not analysis.linear and any("count" in case.programs for case in analysis.cases)
+    return not analysis.linear and any(Role.COUNT in case.programs for case in analysis.cases)
 
 
 def _has_statistics(analysis: Analysis) -> bool:
@@ -237,7 +238,7 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
 
 
 def _update_case(case: UpdateCase, state: Sequence[str]) -> str:
-    entry = tables.describe_entry(case.programs["update"])
+    entry = tables.describe_entry(case.program)
     used = [] if len(case.state) == len(state) else [f"[{', '.join(map(literal, case.state))}]"]
     return pack([entry, str(len(case.scalars)), f"_scalars{case.suffix}", *used])
 

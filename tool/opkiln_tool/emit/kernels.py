@@ -42,7 +42,7 @@ def _call(node: Node, args: list[str]) -> str:
 
 
 # The underscore keeps an author's `float` or `linux` from meaning something else to the compiler.
-_SYNTAX = Syntax(ARITHMETIC | BITWISE, {"neg": "-", "not": "!"}, _constant, _call, variable="{}_")
+_SYNTAX = Syntax(ARITHMETIC | BITWISE, {Opcode.NEG: "-", Opcode.NOT: "!"}, _constant, _call, variable="{}_")
 _TYPES = {DType.BOOL: "B", DType.REAL: "F", DType.WHOLE: "F", DType.EXACT: "Exact", DType.BITS: "auto"}
 
 _Code = list[Assignment | Chunk]

@@ -53,7 +53,7 @@ BITWISE = {Opcode.AND: ("&", Binding.LOGIC), Opcode.OR: ("|", Binding.LOGIC)}
 @dataclass(frozen=True)
 class Syntax:
     infix: Mapping[Opcode, tuple[str, Binding]]
-    prefix: Mapping[str, str]
+    prefix: Mapping[Opcode, str]
     constant: Callable[[float | bool], Text]
     call: Callable[[Node, list[str]], str]
     variable: str = "{}"  # how the author's names are spelled

@@ -9,6 +9,7 @@ from ..graph.infinities import guard_products
 from ..graph.liveness import differentiable
 from ..graph.nodes import REDUCTIONS, Node, is_query, walk
 from ..graph.opcodes import Opcode
+from ..graph.programs import Role
 from .printer import ARITHMETIC, BITWISE, Assignment, Binding, Printer, Syntax, Text
 from .sizes import Sizes
 from .text import literal
@@ -24,7 +25,7 @@ def _constant(value: float | bool) -> Text:
 
 
 def _syntax(call: Callable[[Node, list[str]], str]) -> Syntax:
-    return Syntax(_OPERATORS, {"neg": "-", "not": "~"}, _constant, call, temporary="_{}")
+    return Syntax(_OPERATORS, {Opcode.NEG: "-", Opcode.NOT: "~"}, _constant, call, temporary="_{}")
 
 
 def scalars(roots: Sequence[Node], names: Mapping[Node, str], arguments: Sequence[str]) -> list[str]:
@@ -110,7 +111,7 @@ class GradientWriter:
         return f"_ops.{node.op}({', '.join(args)})"
 
     def _load(self, node: Node, *options: str) -> str | None:
-        backward = self.case.programs["backward"]
+        backward = self.case.programs[Role.BACKWARD]
         if node.op == Opcode.EXACT:
             return self._load(node.args[0], "exact=True") if is_query(node) else None
         if is_query(node):

@@ -20,8 +20,8 @@ def _call(node: Node, args: list[str]) -> str:
 
 
 _SYNTAX = Syntax(
-    infix=ARITHMETIC | {"floor_divide": ("//", Binding.PRODUCT), "mod": ("%", Binding.PRODUCT)},
-    prefix={"neg": "-"},
+    infix=ARITHMETIC | {Opcode.FLOOR_DIVIDE: ("//", Binding.PRODUCT), Opcode.MOD: ("%", Binding.PRODUCT)},
+    prefix={Opcode.NEG: "-"},
     constant=lambda value: Text(str(int(value)), Binding.UNARY if value < 0 else Binding.ATOM),
     call=_call,
     temporary="_{}",
@@ -62,7 +62,7 @@ class Sizes:
             moves = (-self.window(move.window) if move.inward else self.window(move.window) for move in path)
             return pack(map(str, [slot, *moves]))
 
-        special = {"covers": "_rt.COVERS", "exact_position": "_rt.POSITION"}
+        special = {Opcode.COVERS: "_rt.COVERS", Opcode.EXACT_POSITION: "_rt.POSITION"}
         loads = [
             access(special.get(n.op) or program.reads.index(n.args[0]), n.value)
             for n in program.accesses(step)

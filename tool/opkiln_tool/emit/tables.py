@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..graph.analysis import Analysis, Case
 from ..graph.higher import Higher
-from ..graph.programs import Program
+from ..graph.programs import Program, Role
 from ..schema.model import Input, InputKind
 from .sizes import Sizes
 from .text import call, literal
@@ -94,15 +94,16 @@ def describe_kernels(analysis: Analysis, case: Case, sizes: Sizes | None) -> Ite
     count = call("_rt.Write", "_rt.Writes.COUNT", per_row=analysis.per_row[0] or None)
     saved = len(case.statistics)
     kernels = {
-        "forward": ("forward", forward, "_OP.results"),
-        "backward": ("backward", backward, "_GRADIENTS"),
-        "saving": ("forward", forward, ["*_OP.results", f"*_rt.SAVE * {saved}"]),
-        "backward_saved": ("backward_saved", [*backward, f"*_rt.SAVED * {saved}"], "_GRADIENTS"),
-        "count": ("count", ["*_OP.inputs", *seed], [count]),
+        "forward": (Role.FORWARD, forward, "_OP.results"),
+        "backward": (Role.BACKWARD, backward, "_GRADIENTS"),
+        "saving": (Role.FORWARD, forward, ["*_OP.results", f"*_rt.SAVE * {saved}"]),
+        "backward_saved": (Role.BACKWARD_SAVED, [*backward, f"*_rt.SAVED * {saved}"], "_GRADIENTS"),
+        "count": (Role.COUNT, ["*_OP.inputs", *seed], [count]),
     }
-    for name, (kind, reads, writes) in kernels.items():
-        if kind in case.programs and (saved or name != "saving"):
-            program = case.programs[kind]
+    if not saved:
+        del kernels["saving"]
+    for name, (role, reads, writes) in kernels.items():
+        if program := case.programs.get(role):
             parts = sizes and sizes.table(program, f"_measure{case.suffix}")
             yield f"{name}=" + call(
                 "_rt.Kernel", "_OP", describe_entry(program), reads=reads, writes=writes, parts=parts

@@ -5,12 +5,11 @@ read along a path of windows. For each call, the runtime works a path out as an 
 row.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..schema import limits
-from .movement import Window, put
+from .movement import Window, put, windows_of
 from .nodes import FULL, MOVEMENTS, ONE, ZERO, DType, Node, intern, make, reduction, remake, walk, where
 from .opcodes import Opcode
 
@@ -82,8 +81,7 @@ class Accesses:
             same = make(Opcode.EQ, length, target)
             kept = put(node.args[0], Window(ZERO, 1, where(same, target, 0), target))
             return self.push_down(kept + reduction(Opcode.SUM, node.args[0], where(same, 0, length)), path)
-        windows: Iterable[Window] = node.value if node.op == Opcode.JOIN else [node.value]
-        paths = [(*path, Move(window, inward=True)) for window in windows]
+        paths = [(*path, Move(window, inward=True)) for window in windows_of(node)]
         parts = [self.push_down(*pair) for pair in zip(node.args, paths, strict=True)]
         result = parts.pop() if node.op == Opcode.JOIN else ZERO
         for part, inner in reversed(list(zip(parts, paths, strict=False))):

@@ -16,10 +16,10 @@ from .forward import Forward, build_forward, widening_warnings
 from .linear import Linear
 from .liveness import index_checks
 from .movement import lengths_in
-from .nodes import FALSE, Node, leaf, make, meet, walk, where
+from .nodes import FALSE, PARAMS, Node, leaf, make, meet, walk, where
 from .opcodes import Opcode
 from .passes import depths, statistics
-from .programs import Program, Write, lower_for_kernels, make_program, seed_operands
+from .programs import Program, Role, Write, lower_for_kernels, make_program, seed_operands
 from .whole_numbers import exact, longest_float32_row
 
 
@@ -33,7 +33,7 @@ class Case:
     results: tuple[Node, ...]  # as the formula has them, before lowering
     gradients: tuple[Node, ...]  # of each float input, element by element, before lowering
     names: Mapping[Node, str]
-    programs: Mapping[str, Program]  # forward and backward; backward_saved and count where they are needed
+    programs: Mapping[Role, Program]  # always a forward and a backward
     statistics: tuple[Node, ...]  # per-row values that the forward saves for backward_saved
     reads: tuple[frozenset[str], ...]  # the inputs that each gradient reads
 
@@ -62,12 +62,9 @@ class Analysis:
     @property
     def size_params(self) -> tuple[str, ...]:
         """The params on which shapes depend."""
-        graphs = [
-            (*case.forward.results, *case.forward.written.values()) for case in self.cases if self.has_parts
-        ]
-        used = {
-            node.value for graph in graphs for node in walk(lengths_in(graph)) if node.op.endswith("param")
-        }
+        forwards = [case.forward for case in self.cases] if self.has_parts else []
+        roots = (root for forward in forwards for root in (*forward.results, *forward.written.values()))
+        used = {node.value for node in walk(lengths_in(roots)) if node.op in PARAMS}
         return tuple(
             param.name for param in self.op.params if param.name in used or param.name == self.op.groups
         )
@@ -190,13 +187,13 @@ def _case(
     seed = seed_operands(has_parts) if is_random else []
     backward_reads = [*inputs, *grads, *counts, *seed]
     kernels = {
-        "forward": ([*inputs, *counts, *seed], forward_writes, checks),
-        "backward": (backward_reads, backward_writes, checks),
+        Role.FORWARD: ([*inputs, *counts, *seed], forward_writes, checks),
+        Role.BACKWARD: (backward_reads, backward_writes, checks),
     }
     if saved:
-        kernels["backward_saved"] = ([*backward_reads, *saved], backward_writes, {})
+        kernels[Role.BACKWARD_SAVED] = ([*backward_reads, *saved], backward_writes, {})
     if counted:
-        kernels["count"] = ([*inputs, *seed], [Write("count", final[counted[0]], grads[0].length)], {})
+        kernels[Role.COUNT] = ([*inputs, *seed], [Write("count", final[counted[0]], grads[0].length)], {})
     return Case(
         choices=choices,
         suffix=suffix,
@@ -205,8 +202,8 @@ def _case(
         gradients=tuple(guarded[node] for node in derived),
         names={guarded[node]: name for node, name in reversed(locals_.items()) if node in guarded},
         programs={
-            kind: make_program(kind + suffix, forward.params, names, *k, classes)
-            for kind, k in kernels.items()
+            role: make_program(role + suffix, forward.params, names, *operands, classes)
+            for role, operands in kernels.items()
         },
         statistics=saved,
         reads=tuple(frozenset(x.value for x in {*inputs}.intersection(walk([g]))) for g in derived),

@@ -246,10 +246,8 @@ class Scope(Expressions):
             self.values, builder.streams = {**given, **leaves}, streams
             results, ignored = self.run(op.formula, op.outputs), self.ignored(op)
             lengths = [r.length if builder.along_rows else meet(r.length, widest.length) for r in results]
-            names = [f"{op.grad_name}_{name}" for name in op.outputs] or [op.grad_name]
-            grads = [
-                leaf(Opcode.ARGUMENT, name, Axes(True, n)) for name, n in zip(names, lengths, strict=True)
-            ]
+            pairs = zip(op.grad_names, lengths, strict=True)
+            grads = [leaf(Opcode.ARGUMENT, name, Axes(True, length)) for name, length in pairs]
             return leaves, results, ignored, grads, self.written_backward(op, grads)
 
         found = run(widest)

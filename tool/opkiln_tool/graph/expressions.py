@@ -15,6 +15,7 @@ from ..schema.model import Choice, Formula, Line, Op, Param, Schema
 from ..schema.problems import Location, Problem, SchemaError, suggestion
 from . import movement, whole_numbers
 from .nodes import (
+    PARAMS,
     UNIFORM,
     WIDTH,
     DType,
@@ -63,8 +64,7 @@ _IN_BOUNDS = {
     Opcode.NEG,
     Opcode.FLOOR_DIVIDE,
     Opcode.MOD,
-    Opcode.PARAM,
-    Opcode.NONZERO_PARAM,
+    *PARAMS,
     Opcode.SIZE,
     Opcode.WIDTH,
 }

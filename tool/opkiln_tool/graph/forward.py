@@ -40,8 +40,8 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
     lengths = [
         value.length and meet(value.length, ignored.length) if builder.along_rows else WIDTH for value in raw
     ]
-    names = [f"{op.grad_name}_{name}" for name in op.outputs] or [op.grad_name]
-    grads = [leaf(Opcode.GRAD, name, Axes(True, length)) for name, length in zip(names, lengths, strict=True)]
+    pairs = zip(op.grad_names, lengths, strict=True)
+    grads = [leaf(Opcode.GRAD, name, Axes(True, length)) for name, length in pairs]
     written = scope.written_backward(op, grads)
     if builder.problems:
         raise SchemaError(builder.problems)

@@ -14,7 +14,7 @@ from .derive import Flow, gradients
 from .nodes import TRUE, Node, leaf, make, remake, rewrite, walk
 from .opcodes import Opcode
 from .passes import depths
-from .programs import Program, Write, lower_for_kernels, make_program
+from .programs import Program, Role, Write, lower_for_kernels, make_program
 
 # By order, the most steps in a graph to differentiate. Its derivative has a few times as many.
 _MOST_STEPS = {2: 600, 3: 70}
@@ -29,7 +29,7 @@ def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
     """From the second derivative on."""
     if analysis.linear:
         return
-    backward = case.programs["backward"]
+    backward = case.programs[Role.BACKWARD]
     reads, sources = list(backward.reads), [case.forward.inputs[x.name] for x in analysis.float_inputs]
     plain = rewrite(case.gradients, _without_guards)
     results = [plain[gradient] for gradient in case.gradients]

@@ -13,6 +13,7 @@ from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 _LARGEST_PRODUCT = 8  # a constant power up to this is multiplied out
+_FOR_NEGATIVES = {Opcode.EXP: Opcode.EXP_NEGATIVE, Opcode.EXPM1: Opcode.EXPM1_NEGATIVE}
 
 
 def lower(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -39,8 +40,8 @@ def _lower(node: Node, args: list[Node]) -> Node:
 
 
 def _specialise(node: Node, args: list[Node]) -> Node:
-    if node.op in (Opcode.EXP, Opcode.EXPM1) and _is_never_positive(args[0]):
-        return make(Opcode(f"{node.op}_negative"), *args)
+    if node.op in _FOR_NEGATIVES and _is_never_positive(args[0]):
+        return make(_FOR_NEGATIVES[node.op], *args)
     return remake(node, args)
 
 

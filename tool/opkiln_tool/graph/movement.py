@@ -75,14 +75,20 @@ def fold(value: Node, length: Node, target: Node) -> Node:
     return intern(Opcode.FOLD, (value,), (length, target), Axes(True, target))
 
 
+def windows_of(node: Node) -> Sequence[Window]:
+    """For each argument of a take, a put or a join, its window."""
+    windows: Sequence[Window] = node.value if node.op == Opcode.JOIN else [node.value]
+    return windows
+
+
 def lengths_in(roots: Iterable[Node]) -> list[Node]:
     """Every length and bound that a graph mentions. Computing them checks a call's lengths."""
     found: list[Node | None] = []
     for node in walk(roots):
         found += [node.length, node.value if node.op == Opcode.SIZE else None]
         if node.op in (Opcode.TAKE, Opcode.PUT, Opcode.JOIN):
-            windows = node.value if node.op == Opcode.JOIN else [node.value]
-            found += [bound for window in windows for bound in (window.start, window.size, window.whole)]
+            for window in windows_of(node):
+                found += window.start, window.size, window.whole
     return [*dict.fromkeys(filter(None, found))]
 
 
@@ -122,7 +128,7 @@ def source_length(node: Node, index: int) -> Node:
     """The length to which a movement broadcasts its argument at that index."""
     if node.op == Opcode.FOLD:
         return cast(Node, node.value[0])
-    window: Window = node.value[index] if node.op == Opcode.JOIN else node.value
+    window = windows_of(node)[index]
     return window.whole if node.op == Opcode.TAKE else window.size
 
 
@@ -132,7 +138,7 @@ def transposed(node: Node, index: int, value: Node) -> Node:
         return value if value is ZERO else put(value, node.value)
     if node.op == Opcode.FOLD or not value.length:
         return value
-    return take(value, node.value[index] if node.op == Opcode.JOIN else node.value)
+    return take(value, windows_of(node)[index])
 
 
 def transposed_condition(node: Node, index: int, condition: Node) -> Node:
@@ -140,7 +146,7 @@ def transposed_condition(node: Node, index: int, condition: Node) -> Node:
         return _put_condition(condition, node.value)
     if node.op == Opcode.FOLD:
         return condition
-    return _take_condition(condition, node.value[index] if node.op == Opcode.JOIN else node.value)
+    return _take_condition(condition, windows_of(node)[index])
 
 
 def _put_condition(condition: Node, window: Window) -> Node:

@@ -26,6 +26,7 @@ _QUERIES = (
     Opcode.COUNTER,
     Opcode.ACCESS,
 )
+PARAMS = frozenset({Opcode.PARAM, Opcode.NONZERO_PARAM})
 MOVEMENTS = (Opcode.TAKE, Opcode.PUT, Opcode.JOIN, Opcode.FOLD)
 _CONDITIONS = {
     *COMPARISONS,

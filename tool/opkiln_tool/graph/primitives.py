@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import expansions, references
-from .nodes import ONE, Node, make, where
+from .nodes import ONE, PARAMS, Node, make, where
 from .opcodes import Opcode
 
 Rule = Callable[..., Node]
@@ -43,7 +43,7 @@ def _same(d: Node, *_: Node) -> Node:
 
 def _over(d: Node, divisor: Node) -> Node:
     """d / divisor. If d was multiplied by the same param, both steps are left out: they could underflow."""
-    if divisor.op.endswith("param") and d.op == Opcode.MUL and divisor in d.args:
+    if divisor.op in PARAMS and d.op == Opcode.MUL and divisor in d.args:
         return d.args[1] if d.args[0] is divisor else d.args[0]
     return d / divisor
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from functools import cached_property
 
 from .accesses import Accesses, is_access
@@ -30,6 +31,15 @@ from .passes import Pass, Schedule, schedule
 from .picks import load_picks
 from .tables import Table, find_table
 from .whole_numbers import compare, exact
+
+
+class Role(StrEnum):
+    """What one of an op's kernels is for. Its name starts with this."""
+
+    FORWARD = auto()
+    BACKWARD = auto()
+    BACKWARD_SAVED = auto()  # it reads the statistics that the forward saved
+    COUNT = auto()  # of the results that a loss does not ignore
 
 
 @dataclass(frozen=True)

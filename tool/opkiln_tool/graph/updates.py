@@ -20,7 +20,7 @@ class UpdateCase:
     state: tuple[str, ...]  # the arrays that it reads or changes
     scalars: tuple[Node, ...]  # the kernel's params, which the host computes once a step in float64
     names: Mapping[Node, str]
-    programs: Mapping[str, Program]  # update
+    program: Program
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _case(builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice],
     in_kernel |= {param: names.get(node, "scalar") for node, param in scalars.items() if node.args}
     p, *state = updated.values()
     program = make_program(f"update{suffix}", [*scalars.values()], in_kernel, [p, grad, *state], writes, {})
-    return UpdateCase(choices, suffix, tuple(updated)[1:], tuple(scalars), names, {"update": program})
+    return UpdateCase(choices, suffix, tuple(updated)[1:], tuple(scalars), names, program)
 
 
 def _value_only(node: Node, args: list[Node]) -> Node:

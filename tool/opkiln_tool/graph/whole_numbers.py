@@ -1,6 +1,7 @@
 """Keeps positions and indices exact, and rounds results to the dtypes that a schema can ask for.
 
 float32 holds whole numbers only up to 2^24. So where one is compared or stored, its steps run in float64.
+A param counts as whole if its default is, but a call may still give it a fraction.
 """
 
 import math
@@ -10,6 +11,7 @@ from ..schema.model import ResultDType
 from .nodes import (
     KEEP_WHOLE,
     ONE,
+    PARAMS,
     REDUCTIONS,
     WIDTH,
     ZERO,
@@ -26,8 +28,6 @@ from .nodes import (
 from .opcodes import Opcode
 
 _COUNTS = {Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE}
-# A param counts as whole if its default is, but a call may still give it a fraction.
-_PARAMS = {Opcode.PARAM, Opcode.NONZERO_PARAM}
 FLOAT32_WHOLES = 2**24
 _INTEGER_BITS = {ResultDType.INT8: 8, ResultDType.INT32: 32, ResultDType.INT64: 64}
 # The bits of the fraction, the least normal exponent and the largest value.
@@ -64,7 +64,7 @@ def _exact_step(node: Node, args: list[Node]) -> Node:
         a, b = args
         quotient = make(Opcode.FLOOR, a / b)
         return a - b * quotient if node.op == Opcode.MOD else quotient
-    if node.op == Opcode.ROUND and not _PARAMS.isdisjoint(_made_of(node)):
+    if node.op == Opcode.ROUND and not PARAMS.isdisjoint(_made_of(node)):
         half, two = exact(const(0.5)), exact(const(2))
         below = make(Opcode.FLOOR, args[0])
         even = two * make(Opcode.FLOOR, below / two + half)  # `below`, or the next even number
@@ -88,7 +88,7 @@ def _needs_float64(value: Node, other: Node) -> bool:
     if not value.args and other.op == Opcode.CONST and abs(other.value) < FLOAT32_WHOLES:
         return False  # rounding keeps the order
     parts = _made_of(value)
-    if _PARAMS.isdisjoint(parts):
+    if PARAMS.isdisjoint(parts):
         return not _COUNTS.isdisjoint(parts)
     return other.dtype is DType.WHOLE  # beside a float, a param has the floats' precision
 
@@ -97,7 +97,7 @@ def longest_float32_row(results: Sequence[Node], dtypes: Sequence[ResultDType | 
     """Reductions run in the call's precision. Beyond this length float32 could spoil a whole one."""
     integers = [node for node, dtype in zip(results, dtypes, strict=True) if dtype and dtype.is_wide_integer]
     terms = (node.args[0] for node in walk(integers) if node.op in REDUCTIONS)
-    if any(_made_of(term) & (_COUNTS | _PARAMS) for term in terms):
+    if any(_made_of(term) & (_COUNTS | PARAMS) for term in terms):
         return 0
     return FLOAT32_WHOLES if integers or any(node.op == Opcode.WHOLE for node in walk(results)) else None
 

@@ -132,6 +132,11 @@ class Op:
         names = [*(item.name for item in self.inputs), *(param.name for param in self.params)]
         return "upstream" if "grad" in names else "grad"
 
+    @property
+    def grad_names(self) -> list[str]:
+        """One for each result."""
+        return [f"{self.grad_name}_{name}" for name in self.outputs] or [self.grad_name]
+
 
 @dataclass(frozen=True)
 class Optimizer:

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from ..graph.derive import Flow, apply_written, live_leaf
-from ..graph.movement import Window, source_length
+from ..graph.movement import Window, source_length, windows_of
 from ..graph.nodes import COMPARISONS, MOVEMENTS, REDUCTIONS, WIDTH, DType, Node, walk
 from ..graph.opcodes import Opcode
 from ..graph.primitives import PRIMITIVES
@@ -137,7 +137,7 @@ class Evaluation:
             return sum_to(rows[0], self.shape(node.length))
         if node.op == Opcode.TAKE:
             return rows[0][..., self._lengths.positions(node.value)]
-        return self._put(rows, _windows(node))
+        return self._put(rows, windows_of(node))
 
     def _put(self, parts: Sequence[Array], windows: Sequence[Window]) -> Array:
         shape = self.shape(windows[0].whole)
@@ -188,7 +188,7 @@ class Evaluation:
             case Opcode.TAKE:
                 yield node.args[0], self._put([gradient], [node.value]), self._put([live], [node.value])
             case Opcode.JOIN | Opcode.PUT:
-                for arg, window in zip(node.args, _windows(node), strict=True):
+                for arg, window in zip(node.args, windows_of(node), strict=True):
                     positions = self._lengths.positions(window)
                     yield arg, gradient[..., positions], live[..., positions]
             case Opcode.FOLD:
@@ -213,8 +213,3 @@ class Evaluation:
                     self.widened(inside.value(flow.value), written.length(index)),
                     inside.value(flow.live),
                 )
-
-
-def _windows(node: Node) -> Sequence[Window]:
-    windows: Sequence[Window] = node.value if node.op == Opcode.JOIN else [node.value]
-    return windows

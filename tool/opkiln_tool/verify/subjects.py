@@ -10,7 +10,7 @@ from opkiln_runtime.spec import dtypes
 from opkiln_runtime.spec.dtypes import DType
 from opkiln_runtime.spec.parts import Rows
 
-from ..generate import BUILTIN_PACKAGE, Analysed
+from ..generate import Analysed
 from ..graph.analysis import Analysis, Case
 from ..graph.build import scope_of
 from ..graph.choices import combinations, param_values
@@ -34,6 +34,7 @@ from ..graph.opcodes import Opcode
 from ..row_lengths import accepted_lengths
 from ..schema import load
 from ..schema.model import Axis, Choice, Input, InputKind, Op, Optimizer
+from ..schema.names import BUILTIN_PACKAGE
 from .arithmetic import Arithmetic, Array, Machine
 from .lengths import Lengths
 from .measure import named_dtype
