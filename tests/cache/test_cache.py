@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import stat
+import subprocess
 import sys
 import threading
 
@@ -182,6 +183,11 @@ def test_a_platform_that_cannot_work_says_so(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(cache.CompileError, match="use WSL"):
         processor.supported()
+
+
+def test_the_import_gets_as_far_as_saying_so_where_there_is_no_fork():
+    program = "import os, random, threading; del os.register_at_fork; import opkiln"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("chosen", [None, "~/kernels"])

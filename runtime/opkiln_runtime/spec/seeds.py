@@ -25,7 +25,8 @@ def _forget_in_child() -> None:
         _stream.cache_clear()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def manual_seed(seed: int) -> None:
@@ -47,7 +48,7 @@ def checked_seed(op: str, seed: Any) -> int:
 
 
 def seed_operands(op: str, seed: Any) -> tuple[float, float, None]:
-    """Its halves, each of which a float holds exactly, and the numbering."""
+    """The seed's halves, each of which a float holds exactly, and None for the numbering operand."""
     if type(seed) is not int or not 0 <= seed < 2**64:
         seed = checked_seed(op, seed)
     return float(seed & 0xFFFFFFFF), float(seed >> 32), None
