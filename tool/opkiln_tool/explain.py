@@ -148,8 +148,8 @@ def _kernel(role: Role, program: Program, analysis: Analysis) -> str:
 def _passes(program: Program) -> int:
     """The stores of rows of different lengths share a pass. The sum over a broadcast row seldom runs."""
     passes = program.schedule.passes
-    reducing = [step for step in passes if not step.stores and step.length.op != Opcode.WHERE]
-    return len(reducing) + any(step.stores for step in passes)
+    reducing = [pass_ for pass_ in passes if not pass_.stores and pass_.length.op != Opcode.WHERE]
+    return len(reducing) + any(pass_.stores for pass_ in passes)
 
 
 def _bytes(dtype: ResultDType | None) -> int:

@@ -38,7 +38,7 @@ _INFIX = ARITHMETIC | {
     Opcode.AND: ("and", Binding.LOGIC),
     Opcode.OR: ("or", Binding.LOGIC),
 }
-# The language settles inf * 0, whole numbers and broadcasting by itself.
+# Formulas do not write these: inf * 0, whole numbers and broadcasting are handled for them.
 _IMPLICIT = {Opcode.ZERO_WHERE_ZERO, Opcode.WRITTEN, Opcode.EXACT, Opcode.REAL, Opcode.WHOLE, Opcode.FOLD}
 _PUT_NOTE = "# put(v, n, start, step) is a row of n zeros, with v at [start::step]."
 
@@ -70,7 +70,7 @@ def formula_text(
 
 
 def _window_masks(roots: Sequence[Node]) -> set[Node]:
-    """The conditions that only say where a `put` has put something. Its zeros say so too."""
+    """The masks that only mark the window of a `put`. They are redundant, since it is 0 outside."""
     constant: set[Node] = set()
     has_put: set[Node] = set()
     for node in walk(roots):

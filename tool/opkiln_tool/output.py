@@ -49,7 +49,7 @@ def write(files: Mapping[str, str], folder: Path) -> Differences:
     """Make `folder` hold `files` and no other generated file. Returns what had to change.
 
     Every new file is written in full before the first takes its place, so a full disk leaves the
-    folder as it was. A killed run leaves whole files, old or new, and the next run mends the rest.
+    folder as it was. A killed run leaves whole files, old or new, and the next run fixes the rest.
     """
     differences = compare(files, folder)
     changed = {folder / name: files[name] for name in (*differences.missing, *differences.stale)}

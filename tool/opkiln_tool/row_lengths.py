@@ -10,7 +10,7 @@ from opkiln_runtime.spec.parts import Rows
 
 # Computes a call's lengths from those of its inputs, and gives the ones that must not be 0.
 Measure = Callable[[Rows, Sequence[int]], Iterable[int]]
-# What an input's length might become, to mend a call.
+# What an input's length might become, to repair a call.
 Repairs = Callable[[int], Iterable[float]]
 
 _TRIES = 2000
@@ -33,7 +33,7 @@ class _RefusedError(Exception):
 
 
 class _Probe(Rows):
-    """Counts the checks that a call passes, and says how to mend the one that it fails."""
+    """Counts the checks that a call passes, and says how to repair the one that it fails."""
 
     passed = broadcasts = 0
 
@@ -62,7 +62,7 @@ def accepted_lengths(
     """A length for each of `count` inputs. The first is near `width` if it can be.
 
     The search starts with equal lengths, or for a partial call, such as a partial rotation, with later inputs
-    a quarter as long. It then mends one input at a time, from the call that has passed the most checks.
+    a quarter as long. It then changes one input at a time, from the call that has passed the most checks.
     """
     others = max(width // 4, 2) if is_partial else width
     start = tuple(1 if index in absent else others if index else width for index in range(count))
@@ -92,10 +92,10 @@ def accepted_lengths(
             continue
         for index in (index for index in range(count) if index not in absent):
             for length in attempt.repairs(attempt.lengths[index]):
-                mended = (*attempt.lengths[:index], int(length), *attempt.lengths[index + 1 :])
-                if length == int(length) and 2 <= length <= _LONGEST and mended not in seen:
-                    seen.add(mended)
-                    heapq.heappush(pending, tried(mended))
+                changed = (*attempt.lengths[:index], int(length), *attempt.lengths[index + 1 :])
+                if length == int(length) and 2 <= length <= _LONGEST and changed not in seen:
+                    seen.add(changed)
+                    heapq.heappush(pending, tried(changed))
     accepted += [attempt for attempt in pending if attempt.repairs is None]
     return min(accepted, key=lambda each: (each.broadcasts, each.distance)).lengths if accepted else None
 

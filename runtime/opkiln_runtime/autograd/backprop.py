@@ -78,7 +78,7 @@ def seed(target: object, grad: Operand) -> Array:
 
 
 def path(records: Iterable[Record], sources: set[object]) -> Path:
-    """The records that depend on a source, each with which of its inputs do."""
+    """The records that depend on a source, each with a flag for each input that does."""
     dependent, found = sources.copy(), []
     for entry in records:
         inputs = entry[1]

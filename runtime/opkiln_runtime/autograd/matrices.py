@@ -6,7 +6,7 @@ NumPy's results of a matrix are matrices too: `*` and `**` are matrix products, 
 from ..spec.hints import Array
 from .backprop import Record
 
-OPERAND = object()  # among a tape's matrices: the call about to be recorded has an `np.matrix` as an operand
+OPERAND = object()  # in a tape's `_matrices`, it marks that the next recorded call has an np.matrix operand
 
 
 def follow(matrices: set[object], call: Record, result: Array) -> None:

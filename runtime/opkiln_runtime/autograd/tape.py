@@ -115,7 +115,7 @@ class GradientTape(Block):
         self._is_open = False
         self._for_numpy = False  # see `stands_for_numpy`
         self._matrices: set[object] = set()
-        self._spent: str | None = None  # why it can give no gradient
+        self._spent: str | None = None  # why it can no longer give a gradient
 
     def __enter__(self) -> Self:
         if self._is_open or self._spent:

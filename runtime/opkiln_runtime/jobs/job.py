@@ -119,7 +119,7 @@ class Job:
         self.results: list[Layout | None] = []
         self.temporaries: list[Layout] = []
         self.loops: list[Loop] = []  # a backend runs them in order, and `partial_sums` adds to them
-        # A per-row output must not alias an input, which may be broadcast. Nor may one whose elements move.
+        # A per-row output must not alias an input, which may be broadcast. Nor may an output with parts.
         self.allows_in_place = not (kernel.parts or any(output and output.per_row for output in outputs))
         self._first_temporary = len(operands) + len(outputs)
         self._order = self._memory_order(operands)
@@ -184,7 +184,7 @@ class Job:
         return View(slot, loop.real, strides, view.per_row, length=view.length)
 
     def _memory_order(self, operands: Sequence[Outline]) -> list[int]:
-        """The space's axes from slowest to fastest, after the first operand that fills it."""
+        """The space's axes from slowest to fastest, as in the first operand that is not broadcast."""
         space, shape = self.space, self.space.shape
         order = list(range(len(shape)))
         for value, placed in zip(operands, space.places, strict=True):

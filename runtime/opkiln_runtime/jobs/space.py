@@ -29,7 +29,7 @@ class Output(NamedTuple):
     placed: Placed
     dtype: DType
     per_row: bool = False  # the kernel gives one value for each row
-    unreduced: Placed | None = None  # of a loss. Even over no axes it is summed, because it has a divisor.
+    unreduced: Placed | None = None  # of a reduced loss, which is divided even if no axis is summed
 
 
 class Space:
@@ -76,11 +76,11 @@ class Space:
         return math.prod(self.shape[axis] for axis in self.row_axes)
 
     def classes(self, slot: int) -> int:
-        """The length of the row in which an index picks."""
+        """The length of the row that the index input in that slot indexes."""
         return self.lengths[self.kernel.parts.classes[slot]] if self.kernel.parts else self.width
 
     def length(self, placed: Placed) -> Size:
-        """That of an array's own rows, in an op with parts."""
+        """The length of an array's rows, in an op with parts."""
         return self.aligned(placed)[self.row_axes[0]]
 
     def aligned(self, placed: Placed) -> Shape:
@@ -131,7 +131,7 @@ class Space:
                     is_total = read.kind is Kind.GRAD and self.reduction is not Reduction.NONE
                     unreduced = self.unreduced(read.result) if is_total else None
                     return Output(self.places[write.slot], dtype, write.per_row, unreduced)
-                # Beside a float array, numbers and integers have no gradient. Alone they are float64.
+                # Numbers and integers have a gradient, in float64, only if no plain input is a float array.
                 is_alone = self.kernel.reads[write.slot].kind is Kind.PLAIN and not self.has_floats
                 return Output(self.places[write.slot], self.input_dtype) if is_alone else None
         assert_never(write.kind)

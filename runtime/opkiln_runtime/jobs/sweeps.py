@@ -1,8 +1,8 @@
 """Plans the loops over a row for a kernel that takes or joins parts of rows. include/parts.h runs them.
 
-A pass is cut into pieces, in each of which every access has one offset and one step, or leads nowhere. Pieces
-with as many elements then share a loop, called a sweep, and so share their loads. That is how both halves of
-a rotation come from one read of each half.
+A pass is cut into pieces, in each of which every access has one offset and one step, or is out of range.
+Pieces of one length share a loop, called a sweep, and so share their loads. A rotary embedding thus writes
+both halves of a row from one read of each half.
 """
 
 import math
@@ -81,7 +81,7 @@ class Sweeps(NamedTuple):
         }
 
     def numbers(self) -> list[int]:
-        """What it is told at each launch."""
+        """The kernel's run-time arguments."""
         streams = (stream for sweep in self.sweeps for stream in sweep.streams)
         addresses = [number for stream in streams for number in (stream.offset, stream.step)]
         return [*(sweep.length for sweep in self.sweeps), *addresses, *self.sizes]
@@ -92,20 +92,20 @@ def plan_sweeps(space: Space, lengths: Mapping[int, int]) -> Sweeps:
     parts, reads = space.kernel.parts, len(space.kernel.reads)
     assert parts
     sweeps: dict[tuple[int, int], Sweep] = {}
-    stores = [[slot for slot, *_ in step.accesses if slot >= reads] for step in parts.passes]
+    stores = [[slot for slot, *_ in pass_.accesses if slot >= reads] for pass_ in parts.passes]
     first_storing = sum(not slots for slots in stores)
     total = 0
-    for number, step in enumerate(parts.passes):
+    for number, pass_ in enumerate(parts.passes):
         if stores[number] and lengths.keys().isdisjoint(stores[number]):
             continue
         stage = min(number, first_storing)
-        for length, streams in _pieces(step.accesses, space.windows, lengths, space.lengths[step.length]):
+        for length, streams in _pieces(pass_.accesses, space.windows, lengths, space.lengths[pass_.length]):
             sweeps.setdefault((stage, length), Sweep(stage, length, [])).pieces.append(Piece(number, streams))
             if (total := total + 1) > _MOST_PIECES:
                 raise ValueError(
                     f"{space.op.name}: its slices cut a row into more than {_MOST_PIECES} pieces"
                 )
-    accesses = max((len(step.accesses) for step in parts.passes), default=0)
+    accesses = max((len(pass_.accesses) for pass_ in parts.passes), default=0)
     return Sweeps([*sweeps.values()], [space.lengths[index] for index in parts.sizes], accesses)
 
 
@@ -144,7 +144,7 @@ def _follow(
         last = offset + step * (length - 1)
         if count == 0 or last < 0 or offset > end:
             return None
-        # Cuts fall between whole strides, so that they part no even element from its odd one.
+        # Cuts fall between whole strides, so that an even element stays in one piece with its odd one.
         low = -(start % stride)
         high = low + end + stride - 1
         if offset < low or last > high:

@@ -37,7 +37,7 @@ class Update(ArrayLauncher):
 
     @functools.cached_property
     def reads_step(self) -> bool:
-        """Whether the scalars depend on the step's number. Released packages say so only in their code."""
+        """Whether the scalars depend on the step's number. Released packages have no flag for that."""
         import dis
 
         step = self.scalars.__code__.co_varnames[0]
@@ -46,7 +46,7 @@ class Update(ArrayLauncher):
 
 
 class Prepared(NamedTuple):
-    """What checked settings make of a step."""
+    """A step's kernel, scalars and options, for one set of checked settings."""
 
     update: Update
     scalars: Callable[[int], tuple[float, ...]]  # from the step's number
@@ -85,7 +85,7 @@ class Prepared(NamedTuple):
 
 
 class Rule:
-    """Its settings are `numbers` (run-time values), `switches` (which choose a variant) and `options`.
+    """Its settings are `numbers` (run-time values), `switches` (which choose a kernel) and `options`.
 
     `added` has the defaults of the params that older checkpoints lack, and `pytorch_state` PyTorch's names.
     """

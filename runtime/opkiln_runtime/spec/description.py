@@ -99,7 +99,7 @@ class Entry(NamedTuple):
     cost: int  # roughly, in additions for each element
     terms: int  # the most reductions that one pass makes at once
     unread: tuple[int, ...]  # the slots of the operands that it ignores
-    merged: int = 0  # the passes that its CUDA source does without
+    merged: int = 0  # how many fewer passes its CUDA source has
 
 
 class OpSpec:

@@ -61,7 +61,7 @@ class OpKernels(NamedTuple):
 
     forward: Kernel
     backward: Kernel
-    saving: Kernel  # a forward that also writes per-row values, which spare `backward_saved` a pass or two
+    saving: Kernel  # a forward that also writes per-row values, which save `backward_saved` a pass or two
     backward_saved: Kernel
     counter: Kernel | None  # finds what a loss's mean divides by
     gradients: Sequence[Callable[[Any], Any]]  # the backward again from differentiable ops

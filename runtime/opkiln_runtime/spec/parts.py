@@ -9,16 +9,16 @@ Size: TypeAlias = Any  # an int, or one of PyTorch's symbolic sizes
 Window: TypeAlias = tuple[Size, int, Size, Size]
 Measures: TypeAlias = tuple[list[Size], list[Window]]  # lengths, of which the results' come first
 
-# In place of an operand's slot, an access may ask whether its path leads anywhere, or to which position.
+# An access with one of these for its slot loads nothing. It gives whether it is in range, or its position.
 COVERS, POSITION = -1, -2
 
 
 class Pass(NamedTuple):
-    """One loop over a row. It loads and stores through its accesses, which it knows by their order.
+    """One loop over a row. It loads and stores through its accesses, which it refers to by index.
 
     An access is a slot and then a path of windows, which count from 1. A positive one takes a part of a
-    longer row. A negative one puts a shorter row into a part of this one, and leads nowhere outside that
-    part.
+    longer row. A negative one puts a shorter row into a part of this one, and is out of range outside
+    that part.
     """
 
     length: int  # an index into the lengths
@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     measure: Callable[..., Measures]  # of `Rows`, the inputs' lengths and the size params
     passes: Sequence[Pass]
     sizes: Sequence[int]  # the lengths that the kernel's arithmetic reads
-    classes: Mapping[int, int]  # for the slot of an index, the length in which it picks
+    classes: Mapping[int, int]  # for the slot of an index, the length of the row that it indexes
 
 
 class Rows:

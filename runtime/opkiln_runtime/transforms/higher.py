@@ -24,10 +24,10 @@ from .recomputation import Function, Gradients, unfused
 
 
 class _Tensors:
-    """The `Namespace` of the tape's Tensors, on the device of `neighbour`."""
+    """The `Namespace` of the tape's Tensors, on the device of `reference`."""
 
-    def __init__(self, cls: type[Traced], neighbour: Array) -> None:
-        self._cls, self._neighbour = cls, neighbour
+    def __init__(self, cls: type[Traced], reference: Array) -> None:
+        self._cls, self._reference = cls, reference
 
     def ops(self, package: ModuleType) -> ModuleType:
         return package
@@ -36,7 +36,7 @@ class _Tensors:
         return isinstance(value, Traced)
 
     def number(self, value: float, dtype: DType) -> Any:
-        return traced(self._cls, full(self._neighbour, (), value, dtype))
+        return traced(self._cls, full(self._reference, (), value, dtype))
 
     def astype(self, x: Any, dtype: DType) -> Any:
         return x if x.dtype == dtype else structure.astype(x, dtype)
@@ -45,10 +45,10 @@ class _Tensors:
         return x.data.astype(np.int64, copy=False)
 
     def constant(self, x: Array) -> Any:
-        return traced(self._cls, namespace(self._neighbour).asarray(x))
+        return traced(self._cls, namespace(self._reference).asarray(x))
 
     def numbering(self, shape: Shape) -> Array:
-        return namespace(self._neighbour).arange(math.prod(shape), dtype=np.int64).reshape(shape)
+        return namespace(self._reference).arange(math.prod(shape), dtype=np.int64).reshape(shape)
 
     def take(self, x: Any, axis: int, part: slice) -> Any:
         return indexing.take(x, (*[slice(None)] * axis, part))
@@ -112,17 +112,17 @@ def _record(
     is_present = [grad is not None for grad in grads]
 
     def backward(incoming: Any, needed: Sequence[bool], *saved: Any) -> list[Any]:
-        cotangents = _spaced(incoming if type(incoming) is tuple else [incoming], is_present)
+        cotangents = _expanded(incoming if type(incoming) is tuple else [incoming], is_present)
         return _derivative(cls, kernels, order.next, saved, cotangents, params, options, needed)
 
     tensors = record(cls, name, keys, present if len(present) > 1 else present[0], arrays, backward)
     if len(present) == len(grads):
         return tensors
-    return tuple(_spaced(tensors if len(present) > 1 else [tensors], is_present))
+    return tuple(_expanded(tensors if len(present) > 1 else [tensors], is_present))
 
 
-def _spaced(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    """The values in the places of the true flags, and None in the others."""
+def _expanded(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    """The next value for each true flag, and None for each false one."""
     remaining = iter(values)
     return [next(remaining) if flag else None for flag in flags]
 
@@ -171,6 +171,6 @@ def _unfused(
         given if isinstance(given, Traced) else traced(cls, value) if is_array(value) else value
         for given, value in zip(operands, [*plain, *arrays[count:]], strict=True)
     ]
-    neighbour, space = next(filter(is_array, arrays[count:])), Space(kernels.spec.backward, plain, options)
-    with device_context(neighbour):
-        return unfused(_Tensors(cls, neighbour), order, space, tensors, numbers, slots)
+    reference, space = next(filter(is_array, arrays[count:])), Space(kernels.spec.backward, plain, options)
+    with device_context(reference):
+        return unfused(_Tensors(cls, reference), order, space, tensors, numbers, slots)

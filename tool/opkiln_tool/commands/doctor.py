@@ -1,4 +1,4 @@
-"""report what this machine can run, try a kernel on each device, and say how to mend what is missing"""
+"""report what this machine can run, try a kernel on each device, and say how to fix what is missing"""
 
 import argparse
 import contextlib
@@ -86,7 +86,7 @@ def _cuda() -> Facts:
         with contextlib.suppress(Exception):  # counting the GPUs says what is wrong with a driver
             yield "driver", devices.driver_version() or "none"
         count = devices.device_count()
-    except Exception as error:  # most machines have no GPU, and are none the worse for it
+    except Exception as error:  # having no GPU is not a failure
         yield ("not ready", str(error)) if devices.is_absence(error) else (part, error)
     try:
         yield "nvrtc", ".".join(map(str, compiler.require()))

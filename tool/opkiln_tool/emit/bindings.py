@@ -1,4 +1,4 @@
-"""An op's Python module: its functions, its tape shim, and its description for the runtime."""
+"""An op's Python module: its functions, its `record_` function, and its description for the runtime."""
 
 from collections.abc import Iterator, Sequence
 
@@ -22,7 +22,7 @@ def emit_op(
     """`higher` has the kernels of each case's higher derivatives."""
     op, signature = analysis.op, Signature(analysis)
     functions, launchers = _launchers(analysis, higher)
-    values = {**_calls(analysis, signature), **_shim(analysis, signature)}
+    values = {**_calls(analysis, signature), **_recording(analysis, signature)}
     words = signature.words
     imports = [
         *(["import opkiln as _opkiln"] if any("_opkiln" in f.body[0] for f in functions) else []),
@@ -79,14 +79,14 @@ def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
         "backward_operands": pack(names + grads + _extras(analysis)),
         "inputs_have_tensor": _any_tensor(names, signature.words),
         "operands_have_tensor": _any_tensor(names + grads, signature.words),
-        "shim_arguments": ", ".join([*names, *(item.name for item in signature.keywords), "out"]),
+        "record_arguments": ", ".join([*names, *(item.name for item in signature.keywords), "out"]),
         "run_saving": f"_result, _statistics = {kernels}.forward_saving(_operands, {params}{options}{needed})"
         if _has_statistics(analysis)
         else f"_result = {kernels}.forward.run(_operands, {params}, out{options})",
     }
 
 
-def _shim(analysis: Analysis, signature: Signature) -> dict[str, object]:
+def _recording(analysis: Analysis, signature: Signature) -> dict[str, object]:
     """The parts of the template that record a call."""
     op, floats = analysis.declared, signature.floats
     names, grads = [item.name for item in op.inputs], _grads(analysis)
@@ -162,7 +162,7 @@ def _launchers(analysis: Analysis, higher: Sequence[Sequence[Higher]]) -> tuple[
         sizes = Sizes(case) if analysis.has_parts else None
         writer = python.GradientWriter(case, sizes)
         names: dict[Node, str] = {}  # equal gradients share a function
-        gradients = () if analysis.linear else case.gradients  # which has no higher derivatives
+        gradients = () if analysis.linear else case.gradients  # `linear` has no higher derivatives
         for item, gradient in zip(analysis.float_inputs, gradients, strict=False):
             if gradient not in names:
                 names[gradient] = f"_gradient{case.suffix}_of_{item.name}"
@@ -265,7 +265,7 @@ def _key(case: Case | UpdateCase) -> str:
 
 
 def saved_for(analysis: Analysis, item: Input) -> list[int]:
-    """The indices of the gradients for whose sake a tape keeps this input."""
+    """The indices of the gradients that read this input, which a tape must then save."""
     return [
         index
         for index in range(len(analysis.float_inputs))
@@ -278,9 +278,9 @@ def _saved(analysis: Analysis, item: Input) -> str:
     readers = saved_for(analysis, item)
     if len(readers) == len(analysis.float_inputs):
         return item.name
-    outline = f"_rt.like({item.name})"
+    like = f"_rt.like({item.name})"
     needed = " or ".join(f"_keys[{index}]" for index in readers)
-    return f"{item.name} if {needed} else {outline}" if readers else outline
+    return f"{item.name} if {needed} else {like}" if readers else like
 
 
 def is_detached(analysis: Analysis) -> bool:

@@ -41,7 +41,7 @@ def _call(node: Node, args: list[str]) -> str:
     return f"{node.op}({', '.join(args)})"
 
 
-# The underscore keeps an author's `float` or `linux` from meaning something else to the compiler.
+# Names end in an underscore, since a formula's `float` or `linux` would be a keyword or a macro.
 _SYNTAX = Syntax(ARITHMETIC | BITWISE, {Opcode.NEG: "-", Opcode.NOT: "!"}, _constant, _call, variable="{}_")
 _TYPES = {DType.BOOL: "B", DType.REAL: "F", DType.WHOLE: "F", DType.EXACT: "Exact", DType.BITS: "auto"}
 
@@ -117,17 +117,17 @@ class _Writer:
     def body(self) -> _Body:
         program = self.program
         loops = []
-        for number, step in enumerate(program.schedule.passes):
-            loops.append(self.loop(number, step))
-            if step.online:
-                loops.append(self.online_sums(number, step, step.online))
+        for number, pass_ in enumerate(program.schedule.passes):
+            loops.append(self.loop(number, pass_))
+            if pass_.online:
+                loops.append(self.online_sums(number, pass_, pass_.online))
         after = self.per_row(program.schedule.after)
         slots = {slot: w.node for slot, w in enumerate(program.writes, len(program.reads)) if not w.length}
         _, texts = self.printer.block([*program.checks.values(), *slots.values()], self.known)
         calls = [f"require<{program.reads.index(index)}>" for index in program.checks]
         calls += [f"store<{slot}>" for slot in slots]
         endings = [f"row.{call}({text});" for call, text in zip(calls, texts, strict=True)]
-        storing = [number for number, step in enumerate(program.schedule.passes) if step.stores]
+        storing = [number for number, pass_ in enumerate(program.schedule.passes) if pass_.stores]
         if program.has_parts and storing:
             endings.insert(0, f"row.map_parts<{storing[0]}>({', '.join(f'pass{n + 1}' for n in storing)});")
         names = [self.printer.name(node).removesuffix("_") for node in program.reads]
@@ -142,35 +142,35 @@ class _Writer:
         self.known |= dict.fromkeys(line.node for line in code if isinstance(line, Assignment))
         return code
 
-    def loop(self, number: int, step: Pass) -> _Loop:
+    def loop(self, number: int, pass_: Pass) -> _Loop:
         program, name = self.program, f"pass{number + 1}"
-        before, slots, loads = self.per_row(step.before), program.stored_slots(step), self.element_loads
+        before, slots, loads = self.per_row(pass_.before), program.stored_slots(pass_), self.element_loads
         if program.has_parts:  # the loop knows its loads and stores by their order
-            accesses = program.accesses(step)
+            accesses = program.accesses(pass_)
             loads = {
                 n: f"at.{'load' if n.op == Opcode.ACCESS else n.op}<{k}>()" for k, n in enumerate(accesses)
             }
             slots = [*range(len(accesses), len(accesses) + len(slots))]
             self.printer.hint({node: node.args[0].value for node in accesses if node.args})
         kept = program.schedule.kept.index
-        wrappers = {node: f"at.recall<{kept(node)}>({{}})" for node in step.recalls}
+        wrappers = {node: f"at.recall<{kept(node)}>({{}})" for node in pass_.recalls}
         if program.table:
             wrappers |= {node: f"at.look_up<{k}>({{}})" for k, node in enumerate(program.table.values)}
-        lines, texts = self.printer.block(program.roots(step), self.known, loads, step.keeps, wrappers)
-        self.row_loads |= {node: f"{name}[{index}]" for index, node in enumerate(step.reductions)}
+        lines, texts = self.printer.block(program.roots(pass_), self.known, loads, pass_.keeps, wrappers)
+        self.row_loads |= {node: f"{name}[{index}]" for index, node in enumerate(pass_.reductions)}
 
-        keeps = {kept(node): self.printer.name(node) for node in step.keeps}
+        keeps = {kept(node): self.printer.name(node) for node in pass_.keeps}
         count = sum(line.node in loads for line in lines)
         code = [*lines[:count], *split(lines[count:], [*texts, *keeps.values()], self.chunk_names)]
         endings = [f"at.keep<{index}>({variable});" for index, variable in keeps.items()]
-        if step.reductions:
-            reducers = ", ".join(str(node.op).title() for node in step.reductions)
+        if pass_.reductions:
+            reducers = ", ".join(str(node.op).title() for node in pass_.reductions)
             method = f"reduce_part<{number}, {reducers}>" if program.has_parts else f"reduce<{reducers}>"
             endings.append(f"return terms({', '.join(texts)});")
-            if step.online:
-                method = f"reduce_online<{step.online.wanted}, {reducers}>"
+            if pass_.online:
+                method = f"reduce_online<{pass_.online.wanted}, {reducers}>"
             return _Loop(
-                before, f"const auto {name} = row.{method}(", code, endings, "," if step.online else ");"
+                before, f"const auto {name} = row.{method}(", code, endings, "," if pass_.online else ");"
             )
         endings += [f"at.store<{slot}>({text});" for slot, text in zip(slots, texts, strict=True)]
         if program.has_parts:
@@ -182,18 +182,18 @@ class _Writer:
             )
         return _Loop(before, "row.map(", code, endings, ");")
 
-    def online_sums(self, number: int, step: Pass, online: Online) -> _Loop:
+    def online_sums(self, number: int, pass_: Pass, online: Online) -> _Loop:
         """The second lambda of an online pass, and the third, which rescales the sums when a max rises."""
-        loads = self.element_loads | {node: f"peaks[{index}]" for index, node in enumerate(step.reductions)}
+        loads = self.element_loads | {node: f"peaks[{index}]" for index, node in enumerate(pass_.reductions)}
         lines, texts = self.printer.block([node.args[0] for node in online.sums], self.known, loads)
         count = sum(line.node in loads for line in lines)
         code = [*lines[:count], *split(lines[count:], texts, self.chunk_names)]
-        wanted = enumerate(online.sums[: online.wanted], len(step.reductions))
+        wanted = enumerate(online.sums[: online.wanted], len(pass_.reductions))
         self.row_loads |= {node: f"pass{number + 1}[{index}]" for index, node in wanted}
 
         closing = [", [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {"]
         for shift in dict.fromkeys(rescale.shift for rescale in online.rescales):
-            ends = [f"{end}[{step.reductions.index(shift.peak)}]" for end in ("from", "to")]
+            ends = [f"{end}[{pass_.reductions.index(shift.peak)}]" for end in ("from", "to")]
             start, end = (f"finite_or_zero({text})" if shift.is_guarded else text for text in ends)
             closing += [f"  if ({start} != {end}) {{", f"    const Rise rise({start}, {end});"]
             closing += [f"    {_rescale(rescale)}" for rescale in online.rescales if rescale.shift == shift]

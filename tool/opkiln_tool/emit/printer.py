@@ -14,7 +14,7 @@ _LONGEST_LINE = 80
 
 
 class Binding(IntEnum):
-    """How tightly an expression holds together."""
+    """The precedence of an expression's outermost operator."""
 
     LOGIC = 0
     COMPARISON = 1

@@ -102,9 +102,8 @@ class GradientWriter:
         if sizes and node.op == Opcode.FOLD:
             return self._method("fold", *args, *map(sizes.index, node.value))
         numbers = [index for index, arg in enumerate(node.args) if not arg.is_condition]
-        if all(
-            node.args[index].op == Opcode.CONST for index in numbers
-        ):  # alone, they would be taken as float64
+        # With no array among its arguments, an op would compute in float64.
+        if all(node.args[index].op == Opcode.CONST for index in numbers):
             args[numbers[0]] = f"_call.number({args[numbers[0]]})"
         if node.op in REDUCTIONS:
             return self._method(str(node.op), *args, length=node.value)

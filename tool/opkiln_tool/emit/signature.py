@@ -161,7 +161,7 @@ class Signature:
         return [*map(str, positional), "*", *map(str, keywords)]
 
     @property
-    def shim(self) -> list[str]:
+    def record(self) -> list[str]:
         untyped = [Argument(item.name, "_rt.Dynamic") for item in (*self.inputs, self._out(1))]
         return [
             *map(str, untyped[:-1]),

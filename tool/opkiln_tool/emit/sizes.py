@@ -52,12 +52,12 @@ class Sizes:
 
     def table(self, program: Program, function: str) -> str:
         """A kernel's `Parts`."""
-        passes = ", ".join(self._pass(program, step) for step in program.schedule.passes)
+        passes = ", ".join(self._pass(program, pass_) for pass_ in program.schedule.passes)
         numbers = pack(str(self.index(node.value)) for node in program.sizes)
         classes = (f"{slot}: {self.index(length)}" for slot, length in program.classes.items())
         return f"_rt.Parts({function}, passes=[{passes}], sizes={numbers}, classes={{{', '.join(classes)}}})"
 
-    def _pass(self, program: Program, step: Pass) -> str:
+    def _pass(self, program: Program, pass_: Pass) -> str:
         def access(slot: object, path: Path) -> str:
             moves = (-self.window(move.window) if move.inward else self.window(move.window) for move in path)
             return pack(map(str, [slot, *moves]))
@@ -65,10 +65,10 @@ class Sizes:
         special = {Opcode.COVERS: "_rt.COVERS", Opcode.EXACT_POSITION: "_rt.POSITION"}
         loads = [
             access(special.get(n.op) or program.reads.index(n.args[0]), n.value)
-            for n in program.accesses(step)
+            for n in program.accesses(pass_)
         ]
-        stores = [access(slot, ()) for slot in program.stored_slots(step)]
-        return f"_rt.Pass({self.index(step.length)}, [{', '.join(loads + stores)}])"
+        stores = [access(slot, ()) for slot in program.stored_slots(pass_)]
+        return f"_rt.Pass({self.index(pass_.length)}, [{', '.join(loads + stores)}])"
 
     def body(self, arguments: Iterable[str]) -> list[str]:
         """The body of a function from the inputs' lengths and the size params to the sizes and windows."""

@@ -1,4 +1,4 @@
-"""Templates, headers and layout: what the emitters share. Users' text passes through here to stay text."""
+"""Templates, headers and layout: what the emitters share. It also escapes the text that users wrote."""
 
 import re
 import textwrap

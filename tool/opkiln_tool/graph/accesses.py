@@ -1,4 +1,4 @@
-"""Turns movements into loads, so that a kernel moves nothing but addresses.
+"""Turns movements into loads, so that a slice or a join copies nothing.
 
 A movement commutes with every elementwise step. So it is pushed down to the operands, each of which is then
 read along a path of windows. For each call, the runtime works a path out as an offset and a step along the
@@ -27,7 +27,7 @@ class TooManyAccessesError(Exception):
 
 
 def is_access(node: Node) -> bool:
-    """Along a path, it loads its argument, gives the position, or says whether the path leads anywhere."""
+    """Whether it follows a path: to load its argument, give the position, or test that it is in range."""
     return node.op in (Opcode.ACCESS, Opcode.EXACT_POSITION, Opcode.COVERS)
 
 

@@ -1,7 +1,8 @@
 """Everything that the emitters need to know about an op. They decide nothing themselves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..schema import limits
 from ..schema.model import Axis, Choice, Input, InputKind, Op, Schema
@@ -28,7 +29,7 @@ class Case:
     """An op with one value for each of its params that has choices."""
 
     choices: Mapping[str, Choice]
-    suffix: str  # what tells its kernels' names from the other cases'
+    suffix: str  # ends the names of its kernels
     forward: Forward
     results: tuple[Node, ...]  # as the formula has them, before lowering
     gradients: tuple[Node, ...]  # of each float input, element by element, before lowering
@@ -76,32 +77,35 @@ class Analysis:
         return min((length for length in found if length is not None and self.axis), default=None)
 
 
+class _Built(NamedTuple):
+    """A case before it is differentiated."""
+
+    choices: Mapping[str, Choice]
+    suffix: str
+    forward: Forward
+    names: dict[Node, str]  # of the formula's locals
+    is_random: bool
+
+
 def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
     builder = Builder(schema, library, op.subject, along_rows=runs_along_rows(op))
     if len(op.inputs) > limits.INPUTS:
         refuse(builder, op, f"an op has at most {limits.INPUTS} inputs, got {len(op.inputs)}")
 
-    def build_all(
-        has_parts: bool,
-    ) -> list[tuple[Mapping[str, Choice], str, Forward, dict[Node, str], int]]:
-        return [
-            (choices, suffix, build_forward(builder, op, choices, has_parts), builder.names, builder.streams)
-            for choices, suffix in combinations(op, builder)
-        ]
-
-    built = build_all(has_parts=False)
+    # Building shows whether the op has parts or products. Those change its inputs, so it is built again.
+    built = [*_build_cases(builder, op, has_parts=False)]
     has_parts, products = builder.moves > 0, None
     if builder.products:
         op, products = linear.cut(builder, op)
     if has_parts or products:
-        built = build_all(has_parts)
+        built = [*_build_cases(builder, op, has_parts)]
     if products:
-        linear.check(builder, op, [forward for _, _, forward, _, _ in built])
-    is_random = any(streams for *_, streams in built)
-    shapes = {tuple(not grad.length for grad in forward.grads) for _, _, forward, _, _ in built}
+        linear.check(builder, op, [case.forward for case in built])
+    is_random = any(case.is_random for case in built)
+    shapes = {tuple(not grad.length for grad in case.forward.grads) for case in built}
     _check(builder, op, shapes, has_parts, is_random)
     try:
-        cases = [_case(builder, op, *entry[:4], has_parts, is_random) for entry in built]
+        cases = [_case(builder, op, case, has_parts, is_random) for case in built]
     except TooManyAccessesError:
         refuse(builder, op, f"its slices and joins combine in more than {limits.PATHS} ways; split it")
     is_pinned = op.axis is Axis.ONE and any(other.axis is Axis.LAST for other in builder.inlined_ops)
@@ -118,6 +122,12 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
         tuple(warnings),
         products,
     )
+
+
+def _build_cases(builder: Builder, op: Op, has_parts: bool) -> Iterator[_Built]:
+    for choices, suffix in combinations(op, builder):
+        forward = build_forward(builder, op, choices, has_parts)
+        yield _Built(choices, suffix, forward, builder.names, builder.streams > 0)
 
 
 def _check(builder: Builder, op: Op, shapes: set[tuple[bool, ...]], has_parts: bool, is_random: bool) -> None:
@@ -152,16 +162,8 @@ def _derive(op: Op, forward: Forward, counts: Sequence[Node]) -> list[Node]:
     return [*by_name.values()]
 
 
-def _case(
-    builder: Builder,
-    op: Op,
-    choices: Mapping[str, Choice],
-    suffix: str,
-    forward: Forward,
-    locals_: dict[Node, str],
-    has_parts: bool,
-    is_random: bool,
-) -> Case:
+def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: bool) -> Case:
+    choices, suffix, forward, locals_, _ = built
     inputs, grads, results = [*forward.inputs.values()], forward.grads, forward.results
     counts = [leaf(Opcode.COUNT, "count", grads[0].axes)] if op.loss else []
     derived = _derive(op, forward, counts)

@@ -57,13 +57,13 @@ class Scope(Expressions):
         """The condition under which a loss leaves a result out."""
         if not (op.loss and op.loss.ignore):
             return FALSE
-        return self.afterwards({}, op.loss.ignore).condition(op.loss.ignore.tree)
+        return self.after_formula({}, op.loss.ignore).condition(op.loss.ignore.tree)
 
     def written_backward(self, op: Op, grads: Sequence[Node]) -> dict[str, Node]:
         incoming = {op.grad_name: tuple(grads) if op.outputs else grads[0]}
-        return {name: self.afterwards(incoming).run(lines)[0] for name, lines in op.backward.items()}
+        return {name: self.after_formula(incoming).run(lines)[0] for name, lines in op.backward.items()}
 
-    def afterwards(self, more: Mapping[str, Value], line: Line | None = None) -> Scope:
+    def after_formula(self, more: Mapping[str, Value], line: Line | None = None) -> Scope:
         """What `ignore` and a written backward see: the formula's locals, and the arguments as they came."""
         return replace(
             self, values={**self.values, **self.arguments, **more}, line=line, assigned=frozenset()
@@ -101,7 +101,7 @@ class Scope(Expressions):
 
     def bad_call(self, tree: ast.Call, message: str) -> Node:
         for argument in (*tree.args, *(keyword.value for keyword in tree.keywords)):
-            self.value(argument)  # for its own mistakes
+            self.value(argument)  # reports the errors inside it
         return self.problem(tree, message)
 
     def function(self, name: str, trees: Sequence[ast.expr]) -> Node:
@@ -227,7 +227,7 @@ class Scope(Expressions):
         return isinstance(count, Node) and not count.args and groups is not None and count.value == groups
 
     def run_with_written_backward(self, op: Op) -> tuple[list[Node], Node]:
-        """An inlined op's results as steps with gradients of their own, and what it ignores."""
+        """An inlined op's results as `written` nodes, which carry its backward, and its `ignore`."""
         builder, given = self.builder, dict(self.values)
         streams, moves = builder.streams, builder.moves
         # Indices and uniform values stay as they are, since a pick or a slice depends on what they are.
@@ -263,14 +263,13 @@ class Scope(Expressions):
             builder.names.setdefault(actual[node], builder.names[node])
         steps = []
         for result, grad in zip(results, grads, strict=True):
-            # A backward is linear in its gradients, so each result takes its own share.
+            # A backward is linear in its gradients, so each result is handled with the others' at 0.
             alone = substitute(formulas.values(), {other: ZERO for other in grads if other is not grad})
             written = {leaves[name]: alone[formula] for name, formula in formulas.items() if name in leaves}
             step = written_step(result, actual[result], grad, values, written)
             if step.length and not (widest.length or actual[result].length):
-                step = reduction(
-                    Opcode.MAX, step, step.length
-                )  # per row again; the equal elements share its gradient
+                # Back to one value per row. The elements are all equal, so they share its gradient evenly.
+                step = reduction(Opcode.MAX, step, step.length)
             steps.append(step)
         return steps, actual[ignored]
 

@@ -1,11 +1,12 @@
 """Gradients.
 
-A formula is cut wherever a per-row value is broadcast, elements move, or an inlined op has a written
-backward. Inside each piece derivatives are taken in forward mode, and the incoming gradient is multiplied in
-last: it adds one rounding, and a derivative reaches its limit before it meets anything infinite. From piece
-to piece gradients flow backwards. An elementwise formula is a single piece. Forward mode visits a piece once
-for each value that enters it, so a very large formula with many such values is cut at every step, which is
-plain reverse mode.
+A formula is cut into segments at each reduction, broadcast of a per-row value, slice, join and inlined op
+with a written backward. An elementwise formula is one segment. Between segments this is reverse mode.
+
+Inside a segment, the local derivative is computed first, in forward mode, and multiplied by the incoming
+gradient last. That adds only one rounding, and a derivative that tends to 0 is already 0 when it meets an
+infinite gradient. Forward mode visits a segment once for each value that enters it, so a very large formula
+with many such values is cut at every node, which is plain reverse mode.
 """
 
 from collections import defaultdict
@@ -77,8 +78,8 @@ def live_leaf(axes: Axes) -> Node:
 class Written(NamedTuple):
     """The `value` of a `written` node, whose args are an inlined op's result and then its arguments.
 
-    Gradients flow by the formulas alone, and not into the result. These know the caller's values only as
-    `argument` leaves, so they stay small and need no rewriting.
+    Gradients flow by the formulas alone, and not into the result. The formulas read the caller's values
+    through `argument` leaves, so they stay small and need no rewriting.
     """
 
     grad: Node
@@ -127,9 +128,9 @@ def gradients(
 
     def spread(root: Node, flow: Flow, length: Node | None) -> None:
         """Hands the gradient of `root`, which is broadcast to `length`, to the sources under it."""
-        piece = walk([root], sources)
-        for source in (node for node in piece if node in sources):
-            arriving[source].append((_product(_tangent(piece, source, sources), flow), length))
+        segment = walk([root], sources)
+        for source in (node for node in segment if node in sources):
+            arriving[source].append((_product(_tangent(segment, source, sources), flow), length))
 
     for result, flow, length in zip(results, flows, lengths, strict=True):
         spread(result, flow, length)
@@ -232,10 +233,10 @@ def _mixes(formulas: Iterable[Node], grads: Iterable[Node]) -> bool:
     )
 
 
-def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow:
-    """The derivative of the piece's last node in `source`."""
+def _tangent(segment: Sequence[Node], source: Node, stop: Container[Node]) -> Flow:
+    """The derivative of the segment's last node in `source`."""
     derivatives: dict[Node, Flow] = defaultdict(lambda: NOTHING, {source: Flow(TRUE, ONE)})
-    for node in piece:
+    for node in segment:
         if node in stop or node.is_condition or all(derivatives[arg].live is FALSE for arg in node.args):
             continue
         if node.op == Opcode.WHERE:
@@ -244,7 +245,7 @@ def _tangent(piece: Sequence[Node], source: Node, stop: Container[Node]) -> Flow
             derivatives[node] = _add(
                 _chain(node, index, derivatives[arg]) for index, arg in enumerate(node.args)
             )
-    return derivatives[piece[-1]]
+    return derivatives[segment[-1]]
 
 
 def _chain(node: Node, index: int, derivative: Flow) -> Flow:
@@ -292,7 +293,7 @@ def _shared_by_ties(extreme: Node, flow: Flow) -> Flow:
 def _row_total(flow: Flow, length: Node) -> Flow:
     if flow.live.length:
         return Flow(anywhere(flow.live), reduction(Opcode.SUM, flow.masked(), length))
-    # Per-row factors move outside the sum, so that it need not wait a pass for them.
+    # Per-row factors move outside the sum, so that it can run in the pass that computes them.
     inside, outside = _factor(flow.value)
     total = outside * (size(length) if inside is ONE else reduction(Opcode.SUM, inside, length))
     # A part of a row may be empty. It then adds nothing to a gradient, though its mean is NaN.

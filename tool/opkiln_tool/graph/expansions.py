@@ -15,7 +15,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2
 
 
 def tail(x: Node) -> Node:
-    """exp(-|x|), on which sigmoid, softplus and their derivatives all meet."""
+    """exp(-|x|), which sigmoid, softplus and their derivatives share."""
     return make(Opcode.EXP, -make(Opcode.ABS, x))
 
 

@@ -37,9 +37,8 @@ from .nodes import (
 from .opcodes import Opcode
 
 CONSTANTS = ("pi", "inf", "width", "position")
-UNKNOWN = leaf(
-    Opcode.PARAM, "?", UNIFORM, DType.WHOLE
-)  # stands in after an error, so that later ones are found too
+# Replaces a value that has an error, so that later errors are found too.
+UNKNOWN = leaf(Opcode.PARAM, "?", UNIFORM, DType.WHOLE)
 
 _OPERATORS = {
     ast.Add: Opcode.ADD,
@@ -99,9 +98,7 @@ class Builder:
     moves: int = 0  # how many times the formulas take or join parts of rows
     streams: int = 0  # of random numbers
     steps: int = 0
-    products: dict[tuple[str, str], str] = field(
-        default_factory=dict
-    )  # the name of each `linear`, by its inputs
+    products: dict[tuple[str, str], str] = field(default_factory=dict)  # each `linear`'s name, by its inputs
 
     @property
     def factors(self) -> list[str]:
@@ -160,7 +157,7 @@ class Expressions(ABC):
         return self.line.locate(tree)
 
     def problem(self, tree: ast.expr, message: str) -> Node:
-        """Notes a mistake, and gives a value to go on with."""
+        """Reports an error, and returns a placeholder so that the build can go on."""
         subject = self.callers[-1].subject if self.callers else self.builder.subject
         self.builder.problems.append(Problem(self.locate(tree), subject, message))
         return UNKNOWN

@@ -35,7 +35,7 @@ def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
     results = [plain[gradient] for gradient in case.gradients]
     names = {plain[node]: name for node, name in case.names.items() if node in plain}
     added = list(case.forward.grads)
-    # Training on a second derivative takes the third of each activation.
+    # A loss that holds a second derivative needs the third derivative of each activation.
     is_activation = len(reads) == 2 and not analysis.axis
     for order in (2, 3) if is_activation else (2,):
         cotangents = [leaf(Opcode.GRAD, f"c{order}_{x.value}", x.axes) for x in sources]
@@ -58,7 +58,7 @@ def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
 
 
 def _without_guards(node: Node, args: list[Node]) -> Node:
-    """inf * 0 is settled again after the last derivative."""
+    """Products are guarded against inf * 0 again after the last derivative."""
     return args[0] if node.op == Opcode.ZERO_WHERE_ZERO else remake(node, args)
 
 

@@ -75,7 +75,7 @@ def missing_function(name: str, known: Collection[str]) -> str:
         return f'unsupported function "{name}"; write {_SPELLED_OUT[word]}'
     if _ELSEWHERE.fullmatch(word) or callable(vars(np).get(word)):
         return f'unsupported function "{name}"; compute it outside the op, or from the functions of formulas'
-    near = [other for other in known if _is_slip(_letters(name), _letters(other))]
+    near = [other for other in known if _is_typo(_letters(name), _letters(other))]
     return f'unknown function "{name}"{suggestion(word, near)}'
 
 
@@ -83,8 +83,8 @@ def _letters(name: str) -> str:
     return name.lower().replace("_", "")
 
 
-def _is_slip(typed: str, meant: str) -> bool:
-    """Whether one letter is wrong or misplaced. Another initial or digit, as in `relu2`, is no slip."""
+def _is_typo(typed: str, meant: str) -> bool:
+    """Whether one letter is wrong or misplaced. Another initial or digit, as in `relu2`, is no typo."""
 
     def shortened(word: str) -> set[str]:
         return {word[:index] + word[index + 1 :] for index in range(1, len(word) + 1)}

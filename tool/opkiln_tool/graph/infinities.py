@@ -1,4 +1,4 @@
-"""Settles inf * 0: a factor that vanishes beats one that grows. Every other product stays IEEE.
+"""Guards the products that can be inf * 0, so that they give 0. Every other product stays IEEE.
 
 This runs after all differentiation, and marks the growing factor `u` of such a product as `zero_where_zero(u,
 z)`, which is 0 where `z` is 0, unless `u` is NaN.
@@ -45,7 +45,7 @@ def _vanishes(node: Node, vanishing: set[Node]) -> bool:
         return node is ZERO or node.op in (Opcode.PARAM, Opcode.CHANNEL)
     marks = [arg in vanishing for arg in node.args]
     if node.op in (Opcode.ADD, Opcode.SUB):
-        # 1 - smoothing is as exact a zero as smoothing is.
+        # A sum of params, such as 1 - smoothing, can be exactly 0 too.
         return all(marks) or (node.is_uniform and any(marks))
     if node.op == Opcode.PUT:
         return True

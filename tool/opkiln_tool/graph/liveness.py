@@ -1,4 +1,4 @@
-"""Under which condition each node reaches a result, and what follows from knowing that."""
+"""The condition under which each node reaches a result. Index checks and gradient masks follow from it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 _FIXED = (Opcode.INDEX, Opcode.POSITION, Opcode.COUNT, Opcode.RANDOM)  # leaves that have no gradient
-_COPYING = (Opcode.ADD, Opcode.SUB, Opcode.NEG, Opcode.WHERE, *MOVEMENTS)  # they multiply by nothing
+_COPYING = (Opcode.ADD, Opcode.SUB, Opcode.NEG, Opcode.WHERE, *MOVEMENTS)  # they only copy a gradient
 
 # The condition under which a node uses its argument at an index, given that under which it is used itself.
 Edge = Callable[[Node, int, Node], Node]
@@ -61,10 +61,10 @@ def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
 def differentiable(root: Node) -> Node:
     """The same value, in public functions only, and safe for a tape to differentiate op by op.
 
-    A tape hands a branch that was not taken a gradient of 0, which an infinite derivative there would turn
-    into NaN. So wherever a gradient leaves a branch, it passes a `where` that drops it. Likewise where it
-    enters a part that a branch has made constant, such as sqrt(relu(x)): the next derivative leaves by that
-    way.
+    A tape gives a branch that was not taken a gradient of 0, and 0 * inf there would be NaN. So each edge
+    that leaves a branch gets a gate: a `where` that detaches it while the branch is not taken. So does each
+    edge into a subgraph that a branch has made constant, as in sqrt(relu(x)), since the next derivative
+    runs that edge the other way.
     """
     root = rewrite([root], spell_out)[root]
     live, varies = _liveness([root], _gradient_edge), _variation(root)
@@ -73,10 +73,10 @@ def differentiable(root: Node) -> Node:
     def gated(node: Node, index: int, new: Node) -> Node:
         old, use = node.args[index], _gradient_edge(node, index, live[node])
         if use is FALSE or varies[old] is FALSE:
-            return _cut_off(old)
-        is_sealed = bool(old.args) and live[old] is use  # it lies in the same branch as this use
+            return _detached(old)
+        is_in_branch = bool(old.args) and live[old] is use  # so its own arguments have the gates
         condition = use if node.op in (Opcode.WRITTEN, *MOVEMENTS) else live[node]
-        condition = TRUE if is_sealed or node in passes_zeros else condition
+        condition = TRUE if is_in_branch or node in passes_zeros else condition
         outside = _gradient_edge(node, index, TRUE) if node.op == Opcode.WHERE else varies[node]
         if old not in holds_zeros and (varies[old] is not outside or node.op in MOVEMENTS):
             condition &= varies[old]
@@ -89,24 +89,24 @@ def differentiable(root: Node) -> Node:
         return _masked_written(node, args, live[node]) if node.op == Opcode.WRITTEN else remake(node, args)
 
     if varies[root] is FALSE:
-        return _cut_off(root)
+        return _detached(root)
     result = rewrite([root], rule)[root]
     return result if root in holds_zeros else _gate(varies[root], result)
 
 
 def _exact_zeros(root: Node, live: dict[Node, Node], varies: dict[Node, Node]) -> tuple[set[Node], set[Node]]:
-    """The steps that need no gate, because nothing has multiplied their zeros.
+    """Two sets of nodes that need no gate, because their zeros cannot have become NaN.
 
-    The first pass on a gradient of exactly 0 where they are not live. The second have a derivative of exactly
-    0 where they do not vary.
+    Those in the first pass on a gradient of exactly 0 where they are not live. Those in the second have a
+    derivative of exactly 0 where they do not vary.
     """
     order = walk([root])
-    passing, holding, spoiled = set[Node](), set[Node](), set[Node]()
+    passing, holding, may_get_nan = set[Node](), set[Node](), set[Node]()
     for node in reversed(order):
-        if node.op in _COPYING and (node not in spoiled or live[node] is TRUE):
+        if node.op in _COPYING and (node not in may_get_nan or live[node] is TRUE):
             passing.add(node)
         elif live[node] not in (TRUE, FALSE):
-            spoiled.update(node.args)
+            may_get_nan.update(node.args)
     for node in order:
         is_exact = all(arg in holding or varies[arg] in (TRUE, FALSE) for arg in node.args)
         if node.op in (Opcode.WHERE, *MOVEMENTS) or (node.op in _COPYING and is_exact):
@@ -140,8 +140,8 @@ def _variation(root: Node) -> dict[Node, Node]:
     return varies
 
 
-def _cut_off(node: Node) -> Node:
-    """Below a flat step such as floor a tape would still pass zeros, which an infinity turns to NaN."""
+def _detached(node: Node) -> Node:
+    """A tape would still send zeros through a flat function such as floor, and 0 * inf is NaN."""
     is_plain = node.is_condition or node.is_uniform or node.op in (Opcode.STOP_GRADIENT, *_FIXED)
     return node if is_plain else make(Opcode.STOP_GRADIENT, node)
 

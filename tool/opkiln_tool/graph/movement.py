@@ -92,7 +92,7 @@ def lengths_in(roots: Iterable[Node]) -> list[Node]:
     return [*dict.fromkeys(filter(None, found))]
 
 
-# What a formula can say
+# Slices and joins, as formulas write them
 
 
 def sliced(value: Node, start: Node | None, stop: Node | None, step: int) -> Node:

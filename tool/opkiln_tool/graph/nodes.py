@@ -103,7 +103,7 @@ class Node:
 
     @property
     def length(self) -> Node | None:
-        """That of its row, or None if it does not vary along the row."""
+        """The length of its row, or None if it does not vary along the row."""
         return self.axes.length
 
     def __add__(self, other: Node | float) -> Node:
@@ -199,7 +199,7 @@ def position(length: Node) -> Node:
 
 
 def size(length: Node) -> Node:
-    """A length as a number in a formula. A kernel is told it, and does not compute it."""
+    """A length as a number in a formula. A kernel gets it as an argument."""
     return (
         length
         if length is WIDTH or length.op == Opcode.CONST
@@ -245,7 +245,7 @@ def reduction(op: Opcode, term: Node, length: Node) -> Node:
 
 
 def is_query(node: Node) -> bool:
-    """Whether a target answers it directly, without its arguments' values."""
+    """Whether it is a method of the kernel's `Row` or `At`, which needs no values of its arguments."""
     if node.op == Opcode.EXACT:  # of a leaf, unless that has a value for each element
         [value] = node.args
         return not (value.args or (value.axes.rows and value.length))
@@ -312,7 +312,7 @@ def _simplify_logic(op: Opcode, args: tuple[Node, ...]) -> Node | None:
 
 
 def _simplify_arithmetic(op: Opcode, args: tuple[Node, ...]) -> Node | None:
-    """Only rewrites that round the same: the author's order of operations is the author's stable form."""
+    """Only rewrites that round the same: the order of operations may be what keeps a formula stable."""
     a, b = args[0], args[-1]
     if (op in (Opcode.ADD, Opcode.SUB) and b is ZERO) or (
         op in (Opcode.MUL, Opcode.DIV, Opcode.POW) and b is ONE

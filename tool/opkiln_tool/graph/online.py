@@ -24,11 +24,11 @@ _Expansion = dict[Weight, Node]
 def merge_online(schedule: Schedule) -> Schedule:
     passes: list[Pass] = []
     waiting: tuple[Node, ...] = ()  # per-row values that a merged pass has put off
-    for step in schedule.passes:
-        if passes and not passes[-1].online and (online := _find(passes[-1].reductions, step.reductions)):
-            passes[-1], waiting = replace(passes[-1], online=online), step.before
+    for pass_ in schedule.passes:
+        if passes and not passes[-1].online and (online := _find(passes[-1].reductions, pass_.reductions)):
+            passes[-1], waiting = replace(passes[-1], online=online), pass_.before
         else:
-            passes.append(replace(step, before=(*waiting, *step.before), keeps=(), recalls=()))
+            passes.append(replace(pass_, before=(*waiting, *pass_.before), keeps=(), recalls=()))
             waiting = ()
     if len(passes) == len(schedule.passes):
         return schedule
@@ -39,7 +39,7 @@ def _find(firsts: Sequence[Node], seconds: Sequence[Node]) -> Online | None:
     if not seconds or any(node.op != Opcode.SUM for node in seconds):
         return None
     terms, rescales = [node.args[0] for node in seconds], []
-    for index, term in enumerate(terms):  # which grows by the terms that the rescales need
+    for index, term in enumerate(terms):  # `_sums_of` appends to `terms` on the way
         shift, expansion = _expand_by_its_shift(term, firsts)
         if expansion is None or len(terms) > _MOST_SUMS:
             return None
@@ -70,7 +70,7 @@ def _expand_by_its_shift(term: Node, firsts: Collection[Node]) -> tuple[Shift | 
 
 
 def _expand(nodes: Sequence[Node], z: Node | None, firsts: Collection[Node]) -> _Expansion | None:
-    """That of the last node. None if it reads the first pass other than through z, or in an unknown way."""
+    """The last node's expansion. None if it reads the first pass except through z, or in an unknown way."""
     moving: dict[Node, _Expansion | None] = {}
     for node in nodes:
         if node is z:

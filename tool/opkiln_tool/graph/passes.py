@@ -38,7 +38,7 @@ class Online(NamedTuple):
     """Sums that read the maxima of their own pass."""
 
     sums: tuple[Node, ...]
-    wanted: int  # the formula's come first, and only the rescales need the others
+    wanted: int  # how many of `sums` are the formula's; the rest only serve the rescales
     rescales: tuple[Rescale, ...]
 
 
@@ -47,11 +47,9 @@ class Pass:
     before: tuple[Node, ...]  # per-row values that have just become known
     length: Node
     reductions: tuple[Node, ...]
-    stores: tuple[
-        int, ...
-    ]  # indices of the full-width results. Passes that store come last, and do not reduce.
-    keeps: tuple[Node, ...]
-    recalls: tuple[Node, ...]
+    stores: tuple[int, ...]  # indices of full-width results. Passes that store come last, and do not reduce.
+    keeps: tuple[Node, ...]  # values that it leaves in scratch memory for a later pass
+    recalls: tuple[Node, ...]  # values that an earlier pass left there
     online: Online | None = None
 
     @property
@@ -69,7 +67,7 @@ class Schedule:
     @property
     def terms(self) -> int:
         """The most reductions that one pass makes at once."""
-        return max((len(step.reductions) + len(step.sums) for step in self.passes), default=0)
+        return max((len(pass_.reductions) + len(pass_.sums) for pass_ in self.passes), default=0)
 
 
 def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: Collection[Node]) -> Schedule:

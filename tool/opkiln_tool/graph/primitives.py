@@ -1,4 +1,4 @@
-"""One row for each primitive: its derivative, its reference, its limits and how a kernel takes it."""
+"""One row for each primitive: its derivative, its reference and its lowering."""
 
 import math
 from collections.abc import Callable
@@ -20,14 +20,15 @@ class Primitive:
     # For each argument, `rule(d, y, *arguments)`: d times the derivative in that argument, where y is the
     # result. No rule subtracts from y, because 1 - y cancels as y nears 1. None: flat.
     rules: tuple[Rule | None, ...]
-    # What `verify` holds kernels to, so it shares nothing with the rules: `reference(m, *arguments)` is the
+    # `verify` compares kernels with this, so it shares nothing with the rules.
+    # `reference(m, *arguments)` is the
     # textbook value and then each derivative (None: flat), on arrays of the arithmetic `m`.
     reference: Reference | None = None
     # For each argument, the condition under which it reaches the result at all. None: always.
     reaches: tuple[Rule, ...] | None = None
     # The same value from the functions in maths.h. None: it is one of them.
     lowering: Rule | None = None
-    # A primitive that only derivatives use, in the words of the formula language.
+    # A primitive that only derivatives use, written with the formula language's functions.
     spelling: Rule | None = None
     public: bool = True
     tail: bool = False  # falls to 0 exponentially

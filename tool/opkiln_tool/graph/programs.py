@@ -57,7 +57,7 @@ class Program:
     reads: tuple[Node, ...]
     params: tuple[Node, ...]
     writes: tuple[Write, ...]
-    checks: Mapping[Node, Node]  # what must hold of each index
+    checks: Mapping[Node, Node]  # for each index input, the condition under which it is valid
     schedule: Schedule
     table: Table | None
     names: Mapping[Node, str]
@@ -69,7 +69,7 @@ class Program:
 
     @property
     def has_parts(self) -> bool:
-        return any(step.length is not WIDTH for step in self.schedule.passes)
+        return any(pass_.length is not WIDTH for pass_ in self.schedule.passes)
 
     @property
     def sizes(self) -> list[Node]:
@@ -90,18 +90,18 @@ class Program:
             program = make_program(self.name, self.params, names, self.reads, writes, checks, self.classes)
         return replace(program, schedule=merge_online(program.schedule))
 
-    def stored_slots(self, step: Pass) -> list[int]:
+    def stored_slots(self, pass_: Pass) -> list[int]:
         slots = [slot for slot, write in enumerate(self.writes, len(self.reads)) if write.length]
-        return [slots[index] for index in step.stores]
+        return [slots[index] for index in pass_.stores]
 
-    def roots(self, step: Pass) -> list[Node]:
+    def roots(self, pass_: Pass) -> list[Node]:
         """What a pass reduces or stores."""
-        stored = (self.writes[slot - len(self.reads)].node for slot in self.stored_slots(step))
-        return [*(node.args[0] for node in step.reductions), *stored]
+        stored = (self.writes[slot - len(self.reads)].node for slot in self.stored_slots(pass_))
+        return [*(node.args[0] for node in pass_.reductions), *stored]
 
-    def accesses(self, step: Pass) -> list[Node]:
+    def accesses(self, pass_: Pass) -> list[Node]:
         per_row = {node for node in self.nodes if not node.length}
-        return [node for node in walk(self.roots(step), per_row) if is_access(node)]
+        return [node for node in walk(self.roots(pass_), per_row) if is_access(node)]
 
     @property
     def unread(self) -> tuple[int, ...]:
@@ -122,7 +122,7 @@ def make_program(
     full = [(write.node, write.length) for write in writes if write.length]
     per_row = [write.node for write in writes if not write.length]
     plan = schedule(full, [*per_row, *checks.values()], known=set(reads))
-    is_one_loop = all(step.length is WIDTH and step.stores for step in plan.passes)
+    is_one_loop = all(pass_.length is WIDTH and pass_.stores for pass_ in plan.passes)
     table = find_table([node for node, _ in full], reads, params) if is_one_loop else None
     return Program(
         name, tuple(reads), tuple(params), tuple(writes), checks, plan, table, names, classes or {}
@@ -144,7 +144,7 @@ def _element_index(row: Node, length: Node) -> Node:
 
 
 def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
-    """What nodes become once inf * 0 is settled, and what they become in a kernel."""
+    """Two maps of the nodes: to the graph that is guarded against inf * 0, and to the lowered one."""
     guarded = guard_products(roots)
     *seed, numbering = seed_operands(has_parts)
 

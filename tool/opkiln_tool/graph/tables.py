@@ -16,7 +16,7 @@ class Table(NamedTuple):
 
 
 def find_table(roots: Sequence[Node], inputs: Sequence[Node], params: Collection[Node]) -> Table | None:
-    """The table that spares an elementwise kernel the most, if one spares it anything."""
+    """The table that replaces the most costly functions of an elementwise kernel, if any does."""
     order = [node for node in walk(roots, set(inputs)) if node not in inputs]
     tables = [Table(key, _values(roots, order, {key, *params}, inputs)) for key in inputs if key.length]
     useful = (table for table in tables if 0 < len(table.values) <= _MOST_VALUES)

@@ -94,7 +94,7 @@ def _needs_float64(value: Node, other: Node) -> bool:
 
 
 def longest_float32_row(results: Sequence[Node], dtypes: Sequence[ResultDType | None]) -> int | None:
-    """Reductions run in the call's precision. Beyond this length float32 could spoil a whole one."""
+    """Reductions run in the call's precision. On longer rows float32 could round a whole-number one."""
     integers = [node for node, dtype in zip(results, dtypes, strict=True) if dtype and dtype.is_wide_integer]
     terms = (node.args[0] for node in walk(integers) if node.op in REDUCTIONS)
     if any(_made_of(term) & (_COUNTS | PARAMS) for term in terms):

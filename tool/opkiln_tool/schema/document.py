@@ -25,7 +25,7 @@ _ESCAPED_SPACE = re.compile(r"\\(?:[nrtfv\s]|(?:u00|x)(?:20|0[9a-dA-D]))")
 
 
 def quoted(text: str) -> str:
-    """Somebody's text as it may stand in a one-line message."""
+    """A user's text, shortened and escaped for a one-line message."""
     shown = text if len(text) <= 70 else text[:67] + "..."
     return json.dumps(shown, ensure_ascii=not shown.isprintable())
 

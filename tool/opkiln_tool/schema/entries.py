@@ -106,7 +106,7 @@ def _read_pytorch_state(node: DataNode, state: Sequence[str], report: Report) ->
 def _read_input(node: DataNode, report: Report) -> Input:
     name = node.fields.get("name", node)
     kind = InputKind(str(node.scalar_of("kind") or InputKind.PLAIN))
-    # Without a name, `validate` has reported the input, and the stand-in lets the checks go on.
+    # Without a name, `validate` has reported the input, and a placeholder lets the checks go on.
     text = name.value if isinstance(name.value, str) else f"input_at_{node.start}"
     default = cast(float | None, node.scalar_of("default"))
     domain = None

@@ -31,7 +31,7 @@ def builtin() -> Schema:
 
 
 def load_partly(source: SchemaSource) -> tuple[Schema, list[Problem], frozenset[str]]:
-    """The sound entries, the problems, and the names of the ops left out for them.
+    """The valid entries, the problems, and the names of the ops that were left out for having one.
 
     Later steps can so add their own problems to the same report. Raises SchemaError only if
     nothing can be read.

@@ -1,4 +1,4 @@
-"""Holds compiled kernels to their formulas in high precision.
+"""Compares compiled kernels with their formulas in high precision.
 
 subjects (what to check) -> samples, batches (where) -> point_check, batch_check (run, and judge) -> report
 """

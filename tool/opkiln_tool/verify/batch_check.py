@@ -56,12 +56,12 @@ class BatchCheck:
     def _evaluate(self, m: Arithmetic) -> list[Array]:
         subject, count = self.subject, len(self.subject.results)
         found, run = subject.evaluate(m, self._leaves, self.batch.matrix)
-        results, slopes = found[:count], [*map(self.batch.gathered, subject.differentiated, found[count:])]
+        results, gradients = found[:count], [*map(self.batch.gathered, subject.differentiated, found[count:])]
         if self._reduction is Reduction.NONE:
-            return [*results, *slopes]
+            return [*results, *gradients]
         kept = np.broadcast_to(~run.value(subject.ignored), results[0].shape).sum()
         divisor = m.cast(np.full(1, float(kept) if self._reduction is Reduction.MEAN else 1.0))
-        return [m.div(array, divisor) for array in (results[0].sum(keepdims=True), *slopes)]
+        return [m.div(array, divisor) for array in (results[0].sum(keepdims=True), *gradients)]
 
     def run(self, runner: Runner) -> dict[str, list[Array]]:
         options: dict[str, object] = {"axis": -1} if self.subject.axis is Axis.ANY else {}
@@ -71,7 +71,7 @@ class BatchCheck:
     def findings(self, runner: Runner) -> list[Finding]:
         found = list(self._judge(self.run(runner)))
         worst = max((finding.share for finding in found if finding.failed), default=0)
-        # The limit compares two rounding errors. Where a few rows set both, a near miss is NumPy's luck.
+        # The limit compares two rounding errors. With few rows a near miss may be chance, so try more.
         if 1 < worst < _NEAR_MISS and (more := larger(self.subject, self.dtype, self.batch)):
             return BatchCheck(self.subject, self.dtype, more, self._rtol).findings(runner)
         return found

@@ -89,9 +89,7 @@ class Finding:
     got: float
     expected: float
     binding: bool = True  # False: past the limit is only a warning
-    suspect: tuple[str, float] | None = (
-        None  # the input that is most surely extreme where results fail, and a value
-    )
+    suspect: tuple[str, float] | None = None  # the input that is most extreme in the failures, and a value
     rtol: float = 0.0  # what would have let every result through
     cancels: bool = False  # some results are within the limit only as differences of larger terms
 

@@ -52,7 +52,7 @@ class Evaluation:
         self._given = lengths
         self._lengths = Lengths({WIDTH.value: shape[-1], **(lengths or {})})
         self._values: dict[Node, Array] = {}
-        self._slopes: dict[Node, Sequence[Array]] = {}
+        self._derivatives: dict[Node, Sequence[Array]] = {}
         self.indeterminate: Array = np.False_  # where some step was 0 times infinity
 
     def value(self, root: Node) -> Array:
@@ -106,14 +106,14 @@ class Evaluation:
             case Opcode.IN_ROW:
                 return (first >= 0) & (first < self._lengths[node.value])
             case Opcode.EXACT | Opcode.REAL | Opcode.WHOLE:
-                self._slopes[node] = (None,)
+                self._derivatives[node] = (None,)
                 return first
         return self._primitive(node, args)
 
     def _primitive(self, node: Node, args: list[Array]) -> Array:
         m, reference = self.m, PRIMITIVES[node.op].reference
         assert reference, node.op
-        value, *self._slopes[node] = reference(m, *args)
+        value, *self._derivatives[node] = reference(m, *args)
         if node.op == Opcode.MUL and not self._given and (lost := m.isnan(value)).any():
             self.indeterminate = self.indeterminate | lost & ~m.isnan(args[0]) & ~m.isnan(args[1])
         is_count = node.dtype is DType.EXACT or (node.dtype is DType.WHOLE and not node.is_uniform)
@@ -124,12 +124,12 @@ class Evaluation:
     def _reduce(self, node: Node, rows: Array) -> Array:
         m = self.m
         if node.op == Opcode.SUM:
-            self._slopes[node] = (m.cast(np.ones(rows.shape)),)
+            self._derivatives[node] = (m.cast(np.ones(rows.shape)),)
             return m.rounded(m.cast(np.ascontiguousarray(rows).sum(-1, keepdims=True)))
         identity = -math.inf if node.op == Opcode.MAX else math.inf
         extreme = getattr(rows, node.op)(-1, keepdims=True, initial=identity)
         tied = m.where(rows == extreme, 1, 0)
-        self._slopes[node] = (m.div(tied, tied.sum(-1, keepdims=True)),)
+        self._derivatives[node] = (m.div(tied, tied.sum(-1, keepdims=True)),)
         return m.where(m.isnan(rows).any(-1, keepdims=True), np.nan, extreme)
 
     def _move(self, node: Node, rows: list[Array]) -> Array:
@@ -194,10 +194,10 @@ class Evaluation:
             case Opcode.FOLD:
                 yield node.args[0], self.widened(gradient, source_length(node, 0)), live
             case _:
-                for arg, slope in zip(node.args, self._slopes[node], strict=True):
-                    if slope is not None and arg in active:
-                        product = gradient * slope
-                        yield arg, product if isinstance(slope, int) else self.m.rounded(product), live
+                for arg, derivative in zip(node.args, self._derivatives[node], strict=True):
+                    if derivative is not None and arg in active:
+                        product = gradient * derivative
+                        yield arg, product if isinstance(derivative, int) else self.m.rounded(product), live
 
     def _written(self, node: Node, gradient: Array, live: Array) -> Iterator[Part]:
         written, args = node.value, node.args[1:]

@@ -101,7 +101,7 @@ class Subject:
         return walk([*self.results.values(), *self.written.values()])
 
     def dtypes(self, dtype: DType) -> list[DType]:
-        """That of each quantity, for inputs of this one. An optimiser's state is never 16-bit."""
+        """The dtype of each quantity, for inputs of this one. An optimiser's state is never 16-bit."""
         if isinstance(self.entry, Optimizer):
             return [dtype, *[dtypes.arithmetic(dtype)] * len(self.entry.state)]
         results = [named_dtype(own) if own else dtype for own in self.entry.result_dtypes]
@@ -161,12 +161,12 @@ class Subject:
         triples = zip(self.results.values(), self.grads, self.differentiable, strict=True)
         seeds = [(result, run.value(grad)) for result, grad, has_gradient in triples if has_gradient]
         inputs = [self.leaves[item.name] for item in self.differentiated]
-        for node, slope in zip(inputs, run.gradients(seeds, inputs), strict=True):
+        for node, gradient in zip(inputs, run.gradients(seeds, inputs), strict=True):
             if node.value in self.surrogates:
-                written, _ = np.broadcast_arrays(run.value(self.written[node.value]), slope)
-                found.append(sum_to(written, slope.shape))
+                written, _ = np.broadcast_arrays(run.value(self.written[node.value]), gradient)
+                found.append(sum_to(written, gradient.shape))
             else:
-                found.append(slope)
+                found.append(gradient)
         return found, run
 
 
@@ -243,6 +243,10 @@ def _flat_inputs(subject: Subject) -> list[str]:
     known = Lengths({WIDTH.value: width, **settings, **lengths})
     leaves |= {grad.value: random.normal(size=(rows, known[grad.length])) for grad in subject.grads}
     with np.errstate(all="ignore"):
-        slopes = subject.evaluate(Machine(np.float64), leaves, (rows, width))[0][len(subject.results) :]
-    pairs = zip(subject.differentiated, slopes, strict=True)
-    return [item.name for item, slope in pairs if item.name in subject.written and not (abs(slope) > 0).any()]
+        gradients = subject.evaluate(Machine(np.float64), leaves, (rows, width))[0][len(subject.results) :]
+    pairs = zip(subject.differentiated, gradients, strict=True)
+    return [
+        item.name
+        for item, gradient in pairs
+        if item.name in subject.written and not (abs(gradient) > 0).any()
+    ]
