@@ -1,80 +1,74 @@
-"""Times opkiln's CPU kernels beside PyTorch eager, torch.compile and jax.jit."""
+"""Times opkiln on the CPU beside PyTorch eager, torch.compile and jax.jit."""
 
 import argparse
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path
-from typing import Any
 
 import report
+from workers import KEEP_MEMORY, time_ops
 
-# With these glibc keeps what is freed, so a new result meets no page faults. It reads them only at start-up.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
+HERE = Path(__file__).parent
+SAVED = report.ROOT / "build/benchmark"
+SIZES = ["1K", "256K", "16M"]
+# Each of these prints a table, and with --write puts it in the docs.
+SCRIPTS = ["extras", "bridge", "linear_head", "training_step"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks/cpu", description=__doc__)
-    parser.add_argument("--op", action="append", help="only this op, or this other measure; may be repeated")
-    parser.add_argument("--size", action="append", choices=["1K", "256K", "16M"])
+    known = [*SIZES, *SCRIPTS]
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(known)}; by default all")
+    parser.add_argument("--op", action="append", help="only this op; may be repeated")
     parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16"])
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which starts slowly"
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also keep the measurements here")
-    parser.add_argument("--write", action="store_true", help="put a whole run's tables and plot in the docs")
-    parser.add_argument("--worker", choices=["tuned", "installed"], help=argparse.SUPPRESS)
+    parser.add_argument("--write", action="store_true", help="put each section's tables in the docs")
     options = parser.parse_args()
-    if options.write and (options.op or options.size or options.dtype or options.no_compile):
-        parser.error("--write needs a whole run")
+    options.is_partial = bool(options.op or options.dtype or options.no_compile)
+    if unknown := set(options.sections) - set(known):
+        parser.error(f"unknown section {', '.join(unknown)}; choose from {', '.join(known)}")
+    if options.write and options.is_partial:
+        parser.error("--write needs whole sections")
+    options.sections = options.sections or (SIZES if options.is_partial else known)
     return options
 
 
-def work(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from tqdm import tqdm
-
-    import ops
-    from extras import EXTRAS
-
-    known = [*ops.OPS, *EXTRAS]
-    chosen = options.op or (ops.OPS if options.size else known)
-    if unknown := set(chosen) - set(known):
-        sys.exit(f"unknown --op {', '.join(unknown)}; choose from {', '.join(known)}")
-    installed = options.worker == "installed"
-    sizes = [size for size in options.size or ops.SHAPES if size == "16M" or not installed]
-    plan = ops.plan([op for op in chosen if op in ops.OPS], sizes, options.dtype or ["float32", "bfloat16"])
-    for item in (progress := tqdm(list(plan), unit="row")):
-        progress.set_description(f"{item.size} {item.op}")
-        yield ops.measure(item, not options.no_compile) | {"group": item.size + " installed" * installed}
-    for name in tqdm([name for name in chosen if name in EXTRAS and not installed], "other measures"):
-        yield from ({"extra": row} for row in EXTRAS[name]())
+def run_script(name: str, write: bool) -> bool:
+    command = [sys.executable, str(HERE / f"{name}.py"), *["--write"] * write]
+    environment = os.environ | (KEEP_MEMORY if name == "extras" else {})
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
+    print(done.stdout, flush=True)
+    if not done.returncode:
+        (SAVED / f"{name}.md").write_text(done.stdout)
+    return not done.returncode
 
 
 def main() -> None:
-    options = parse()
-    if options.worker:
-        for result in work(options):
-            print(json.dumps(result), flush=True)
-        return
-    results = []
-    for worker, environment in (("tuned", KEEP_MEMORY), ("installed", {})):
-        command = [sys.executable, *sys.argv, "--worker", worker]
-        done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
-        results += [json.loads(line) for line in done.stdout.splitlines()]
-        if options.json:
-            options.json.write_text(json.dumps(results))
-        if done.returncode:
-            sys.exit(done.returncode)
-    timed = [result for result in results if "times" in result]
-    extras = [result["extra"] for result in results if "extra" in result]
-    parts = [report.details(timed), report.summary(timed)] * bool(timed) + [report.extras(extras)] * bool(
-        extras
-    )
-    print(*parts, "Times are in microseconds. " + report.machine(), sep="\n\n")
-    if options.write:
-        report.write(timed, extras)
+    options, start = parse(), time.perf_counter()
+    SAVED.mkdir(parents=True, exist_ok=True)
+    if sizes := [size for size in SIZES if size in options.sections]:
+        dtypes = options.dtype or ["float32", "bfloat16"]
+        for size, results in time_ops(sizes, options.op, dtypes, not options.no_compile):
+            print(report.details({size: results}), report.summary({size: results}), sep="\n\n", flush=True)
+            if not options.is_partial:
+                (SAVED / f"{size}.json").write_text(json.dumps(results))
+        print(f"\nTimes are in microseconds. {report.machine()}")
+        if options.write:
+            if missing := [size for size in SIZES if not (SAVED / f"{size}.json").exists()]:
+                sys.exit(f"the docs' tables also need a run of {' and '.join(missing)}")
+            report.write({size: json.loads((SAVED / f"{size}.json").read_text()) for size in SIZES})
+    failed = []
+    for name in (name for name in SCRIPTS if name in options.sections):
+        print(f"\n## {name}, after {time.perf_counter() - start:.0f} s\n", flush=True)
+        failed += [] if run_script(name, options.write) else [name]
+    print(f"That took {time.perf_counter() - start:.0f} s.")
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

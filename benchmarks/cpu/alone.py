@@ -28,6 +28,18 @@ def start(library: str) -> list[float]:
     return [imported - before, time.perf_counter() - imported]
 
 
+def fresh_pages(library: str) -> list[float]:
+    import torch
+
+    import opkiln as ok
+    from timing import race
+
+    x = np.random.default_rng(0).standard_normal(2**24, np.float32)
+    ok.gelu(x)
+    times = race({"ours": lambda: ok.gelu(x), "eager": lambda: torch.nn.functional.gelu(torch.from_numpy(x))})
+    return [times["eager"] / times["ours"]]
+
+
 def cross_entropy(library: str) -> list[float]:
     logits, target = np.random.default_rng(0).random((2048, 50257), np.float32), np.arange(2048)
     if library == "torch":
@@ -78,7 +90,7 @@ def gpt2(library: str) -> list[float]:
             return float(example.train_step(params, config, optimizer, ok.Tensor(tokens)))
 
     times = []
-    for _ in range(5):
+    for _ in range(3):
         started, loss = time.perf_counter(), step()
         times.append(time.perf_counter() - started)
     return [min(times), memory("VmHWM") - before, loss]

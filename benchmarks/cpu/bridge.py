@@ -24,7 +24,7 @@ SCHEMA = {
     "package": "bridge_benchmark",
     "ops": {"bias_gelu": {"inputs": ["x", "bias"], "formula": "gelu(x + bias)"}},
 }
-MOST_OVERHEAD = 10e-6
+MOST_OVERHEAD = 8e-6
 
 
 class Row(NamedTuple):
@@ -103,7 +103,9 @@ def model_rows() -> Iterator[Row]:
 
 def measure(row: Row) -> list[str]:
     row.theirs(), row.ours()
-    theirs, ours = race({"theirs": row.theirs, "ours": row.ours}, rounds=20).values()
+    theirs, ours = race(
+        {"theirs": row.theirs, "ours": row.ours}, rounds=20 if row.speed_up is None else 6
+    ).values()
     if row.speed_up is None:
         times = [f"{seconds * 1e6:.1f} µs" for seconds in (theirs, ours)]
         result, target = f"{(ours - theirs) * 1e6:+.1f} µs", f"at most +{MOST_OVERHEAD * 1e6:.0f} µs"

@@ -1,5 +1,7 @@
 """Each library's fastest way through a case, on its own array type."""
 
+import math
+import types
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -13,155 +15,214 @@ import torch._dynamo
 import torch._functorch.config
 
 import opkiln as ok
-from cases import Case
+from cases import Case, Function
 
 Calls = dict[str, Callable[[], Any]]
 
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
+_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 torch.set_num_threads(ok.get_num_threads())
 torch._functorch.config.donated_buffer = False  # a backward is run again and again
+_compiled: dict[str, Function] = {}
 
 
 @cache
-def _noise() -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(2**24 + 2**16, np.float32)
+def _noise(dtype: str) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(2**24 + 2**16, np.float32).astype(DTYPES[dtype])
 
 
-def make_array(letter: str, shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
-    if letter == "t":
-        return np.random.default_rng(seed).integers(shape[1], size=shape[0])
-    shape = shape[1:] if letter == "w" else shape
-    return _noise()[seed * 1001 :][: int(np.prod(shape))].reshape(shape).astype(DTYPES[dtype])
+def noise(shape: Sequence[int], dtype: str, seed: int) -> np.ndarray:
+    return _noise(dtype)[seed * 1001 :][: math.prod(shape)].reshape(shape).copy()
 
 
-def to_torch(array: np.ndarray) -> torch.Tensor:
+def to_torch(array: np.ndarray, has_rows: bool = True) -> torch.Tensor:
     """NumPy makes the copy, so that it has huge pages if ours has."""
     if array.dtype == ml_dtypes.bfloat16:
-        return _any_rows(torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16))
-    return _any_rows(torch.from_numpy(array.copy()))
-
-
-def _any_rows(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.ndim == 2 or not tensor.is_floating_point():
+        tensor = torch.from_numpy(array.view(np.int16).copy("K")).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array.copy("K"))
+    if has_rows and tensor.ndim:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Specialised on all but the number of rows, so that the larger size finds it in PyTorch's cache."""
-    torch.compiler.reset()
-    return torch.compile(lambda *arguments: function(*arguments))
+def compiled(name: str, function: Function) -> Function:
+    """Specialised on all but the number of rows, so that one compilation serves each size."""
+    if name not in _compiled:
+
+        def call(*arguments: Any) -> Any:
+            return function(*arguments)
+
+        # Dynamo goes by the code object and its name, and would take each case for a change in the last.
+        code = call.__code__.replace(co_name=f"case{len(_compiled)}")
+        _compiled[name] = torch.compile(types.FunctionType(code, globals(), closure=call.__closure__))
+    return _compiled[name]
 
 
-def _finished(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+def _finished(results: Any) -> Any:
     """JAX returns before it has computed. Waiting for one result of a call waits for all."""
-    if isinstance(function(*arguments), jax.Array):
-        return lambda: function(*arguments).block_until_ready()
+    (results[0] if type(results) is tuple else results).block_until_ready()
+    return results
 
-    def call() -> Any:
-        results = function(*arguments)
-        results[0].block_until_ready()
-        return results
+
+class Contest:
+    """A case on one shape and dtype. Of several results, only the first has a gradient."""
+
+    def __init__(self, name: str, case: Case, shape: tuple[int, ...], dtype: str, with_compile: bool) -> None:
+        self.case, self.shape, self.dtype = case, shape, dtype
+        self.is_large = math.prod(shape) > 1024
+        self.arrays = [self._array(letter, shape, seed) for seed, letter in enumerate(case.arguments)]
+        self.count = len(case.arguments.rstrip("thq"))  # of the arguments that have a gradient
+        pairs = zip(self.arrays, case.arguments, strict=True)
+        self.tensors = [to_torch(array, letter in "xt") for array, letter in pairs]
+        self.in_jax = [*map(self._to_jax, self.arrays), *[jax.random.key(0)] * case.is_random]
+
+        result = case.ours()(*self.arrays)
+        self.several = isinstance(result, tuple)
+        self.grad = self._array("x", self._first(result).shape, seed=9)
+        self.torch_grad, self.jax_grad = to_torch(self.grad), self._to_jax(self.grad)
+
+        # At 1K the bridge has a table of its own, and torch.compile's guards alone would lose.
+        self.on_tensors = {"bridge": case.ours(on_tensors=True)} if self.is_large else {}
+        self.on_tensors["eager"] = case.torch
+        if with_compile and self.is_large:
+            function = _first_with_gradient(case.torch) if self.several else case.torch
+            self.on_tensors["compile"] = compiled(f"{name} {dtype} {shape[1:]}", function)
+
+        self.jax_forward = jax.jit(case.jax)
+        self.jax_saving = jax.jit(self._vjp)
+        self.jax_pulling = jax.jit(lambda pull, grad: pull(grad))
+        self.jax_recomputing = jax.jit(lambda grad, *values: self._vjp(*values)[1](grad))
+
+    def forward(self) -> Calls:
+        calls: Calls = {"opkiln": partial(self.case.ours(), *self.arrays)}
+        calls |= {name: partial(function, *self.tensors) for name, function in self.on_tensors.items()}
+        forward, values = self.jax_forward, self.in_jax
+        calls["jax"] = lambda: _finished(forward(*values))
+        if self.case.numpy and self.dtype == "float32" and math.prod(self.shape) <= 2**18:
+            calls["numpy"] = partial(self.case.numpy, *self.arrays)
+        return calls
+
+    def backward(self) -> Calls:
+        """The backward alone, from whatever each library's forward has saved."""
+        with ok.GradientTape() as tape:
+            self.case.ours()(*self._sources(), *self.arrays[self.count :])
+        (entry,) = tape._records  # it is called directly, as PyTorch's node is
+        grad, wanted = (self.grad, None) if self.several else self.grad, tuple(map(bool, entry.inputs))
+        calls: Calls = {"opkiln": partial(entry.backward, grad, wanted, *entry.saved)}
+        for name in [name for name in self.on_tensors if name != "bridge"]:
+            calls[name] = self._torch_backward(self.on_tensors[name])
+        pull = self.jax_saving(*self.in_jax)[1]
+        calls["jax"] = lambda: _finished(self.jax_pulling(pull, self.jax_grad))
+        calls["jax recomputing"] = lambda: _finished(self.jax_recomputing(self.jax_grad, *self.in_jax))
+        return calls
+
+    def both(self) -> Calls:
+        """Forward and backward, through each library's own autodiff."""
+        op, grad, several, sources = self.case.ours(), self.grad, self.several, self._sources()
+        arguments, wanted = [*sources, *self.arrays[self.count :]], sources if self.count > 1 else sources[0]
+
+        def ours() -> Any:
+            with ok.GradientTape() as tape:
+                result = op(*arguments)
+            return tape.gradient(result[0] if several else result, wanted, grad)
+
+        leaves = self._leaves()
+        tensors = [*leaves, *self.tensors[self.count :]]
+
+        def through_autograd(function: Function) -> Callable[[], Any]:
+            return lambda: torch.autograd.grad(self._first(function(*tensors)), leaves, self.torch_grad)
+
+        calls: Calls = {name: through_autograd(function) for name, function in self.on_tensors.items()}
+        return {"opkiln": ours} | calls | self._both_in_jax()
+
+    def _both_in_jax(self) -> Calls:
+        """Two calls, since in a model other layers come between them. At 1K it is spared one's overhead."""
+        grad, values = self.jax_grad, self.in_jax
+
+        def at_once(grad: Any, *values: Any) -> Any:
+            result, pull, others = self._vjp(*values)
+            return *pull(grad), result, *others
+
+        if not self.is_large:
+            jitted = jax.jit(at_once)
+            return {"jax": lambda: _finished(jitted(grad, *values))}
+
+        def recomputing() -> Any:
+            _finished(self.jax_forward(*values))
+            return _finished(self.jax_recomputing(grad, *values))
+
+        return {
+            "jax": lambda: _finished(self.jax_pulling(self.jax_saving(*values)[1], grad)),
+            "jax recomputing": recomputing,
+        }
+
+    def _array(self, letter: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+        if letter == "t":
+            return np.random.default_rng(seed).integers(shape[1], size=shape[0])
+        if letter in "hq":
+            return noise((shape[1], shape[2] // (2 if letter == "h" else 4)), self.dtype, seed)
+        if letter == "w":
+            return noise([shape[-1 if self.case.layout == "heads" else 1]], self.dtype, seed)
+        if self.case.layout == "channels last":
+            in_memory = [shape[axis] for axis in _TO_CHANNELS_LAST]
+            return noise(in_memory, self.dtype, seed).transpose(_TO_CHANNELS_FIRST)
+        return noise(shape, self.dtype, seed)
+
+    def _to_jax(self, array: np.ndarray) -> Any:
+        is_turned = self.case.layout == "channels last" and array.ndim == 4
+        return jax.device_put(array.transpose(_TO_CHANNELS_LAST) if is_turned else array, may_alias=False)
+
+    def _first(self, result: Any) -> Any:
+        return result[0] if self.several else result
+
+    def _sources(self) -> list[ok.Tensor]:
+        return [ok.Tensor(array, requires_grad=True) for array in self.arrays[: self.count]]
+
+    def _leaves(self) -> list[torch.Tensor]:
+        leaves = [tensor.detach().requires_grad_() for tensor in self.tensors[: self.count]]
+        for leaf in leaves[: self.case.arguments.count("x")]:
+            torch._dynamo.maybe_mark_dynamic(leaf, 0)
+        return leaves
+
+    def _vjp(self, *values: Any) -> Any:
+        def function(*floats: Any) -> Any:
+            result = self.case.jax(*floats, *values[self.count :])
+            return (result[0], result[1:]) if self.several else (result, ())
+
+        return jax.vjp(function, *values[: self.count], has_aux=True)
+
+    def _torch_backward(self, function: Function) -> Callable[[], Any]:
+        """A backward that is one node is called directly, which spares PyTorch its engine's overhead."""
+        leaves = self._leaves()
+        result = self._first(function(*leaves, *self.tensors[self.count :]))
+        node: Any = result.grad_fn
+        reached = [getattr(parent, "variable", parent) for parent, _ in node.next_functions if parent]
+        if self.several or list(map(id, reached)) != list(map(id, leaves)):
+            return partial(torch.autograd.grad, result, leaves, self.torch_grad, retain_graph=True)
+        return partial(getattr(node, "apply", node), self.torch_grad)
+
+
+def _first_with_gradient(function: Function) -> Function:
+    def call(*arguments: Any) -> Any:
+        first, second = function(*arguments)
+        return first, second.detach()
 
     return call
 
 
-def forward(case: Case, arrays: Sequence[np.ndarray], with_compile: bool) -> Calls:
-    tensors = list(map(to_torch, arrays))
-    calls: Calls = {"opkiln": partial(case.ours, *arrays), "eager": partial(case.torch, *tensors)}
-    if with_compile:
-        calls["compile"] = partial(compiled(case.torch), *tensors)
-    calls["jax"] = _finished(jax.jit(case.jax), *map(jnp.array, arrays))
-    if arrays[0].dtype == np.float32:
-        calls["numpy"] = partial(case.numpy, *arrays)
-    return calls
-
-
-class _Differentiated:
-    """A case's arguments and incoming gradient in every library. Of several results, the first is used."""
-
-    def __init__(self, case: Case, arrays: Sequence[np.ndarray], dtype: str) -> None:
-        count = len(case.arguments.rstrip("t"))
-        self.several = isinstance(result := case.ours(*arrays), tuple)
-        self.grad = make_array("x", self.first(result).shape, dtype, seed=9)
-        self.sources = [ok.Tensor(array, requires_grad=True) for array in arrays[:count]]
-        self.ours = [*self.sources, *arrays[count:]]
-        self.torch = [to_torch(array).requires_grad_(place < count) for place, array in enumerate(arrays)]
-        self.leaves, self.torch_grad = self.torch[:count], to_torch(self.grad)
-        self.jax_grad, self.jax = jnp.array(self.grad), list(map(jnp.array, arrays))
-
-        def vjp(*values: Any) -> Any:
-            return jax.vjp(lambda *floats: self.first(case.jax(*floats, *values[count:])), *values[:count])
-
-        self.vjp = vjp
-
-    def first(self, result: Any) -> Any:
-        return result[0] if self.several else result
-
-
-def backward(case: Case, arrays: Sequence[np.ndarray], dtype: str, with_compile: bool) -> Calls:
-    """The backward alone, from whatever each library's forward has saved."""
-    it = _Differentiated(case, arrays, dtype)
-    calls: Calls = {"opkiln": _our_backward(case, it)}
-    calls["eager"] = _torch_backward(it.first(case.torch(*it.torch)), it)
-    if with_compile:
-        calls["compile"] = _torch_backward(compiled(lambda *a: it.first(case.torch(*a)))(*it.torch), it)
-    calls["jax"] = _finished(jax.jit(lambda pull, g: pull(g)), jax.jit(it.vjp)(*it.jax)[1], it.jax_grad)
-    calls["jax recomputing"] = _finished(jax.jit(lambda g, *a: it.vjp(*a)[1](g)), it.jax_grad, *it.jax)
-    return calls
-
-
-def _our_backward(case: Case, it: _Differentiated) -> Callable[[], Any]:
-    """The tape's one record is called directly, as PyTorch's node is. `round_trip` times the engines."""
-    with ok.GradientTape() as tape:
-        case.ours(*it.ours)
-    ((_, inputs, _, backward, saved, *_),) = tape._records
-    return partial(backward, (it.grad, None) if it.several else it.grad, (True,) * len(inputs), *saved)
-
-
-def _torch_backward(result: torch.Tensor, it: _Differentiated) -> Callable[[], Any]:
-    """A backward that is one node is called directly, which spares PyTorch its engine's overhead."""
-    node: Any = result.grad_fn
-    reached = [getattr(parent, "variable", parent) for parent, _ in node.next_functions if parent]
-    if list(map(id, reached)) != list(map(id, it.leaves)):
-        return partial(torch.autograd.grad, result, it.leaves, it.torch_grad, retain_graph=True)
-    return partial(getattr(node, "apply", node), it.torch_grad)
-
-
-def round_trip(case: Case, arrays: Sequence[np.ndarray], dtype: str, with_compile: bool) -> Calls:
-    """Forward and backward, through each library's own autodiff."""
-    it = _Differentiated(case, arrays, dtype)
-    op, arguments, grad, several = case.ours, it.ours, it.grad, it.several
-    sources = it.sources if len(it.sources) > 1 else it.sources[0]
-
-    def ours() -> Any:
-        with ok.GradientTape() as tape:
-            result = op(*arguments)
-        return tape.gradient(result[0] if several else result, sources, grad)
-
-    def through_autograd(function: Callable[..., Any]) -> Callable[[], Any]:
-        return lambda: torch.autograd.grad(it.first(function(*it.torch)), it.leaves, it.torch_grad)
-
-    def in_jax(g: Any, *values: Any) -> Any:
-        result, pull = it.vjp(*values)
-        return *pull(g), result
-
-    calls: Calls = {"opkiln": ours, "eager": through_autograd(case.torch)}
-    if with_compile:
-        calls["compile"] = through_autograd(compiled(case.torch))
-    calls["jax"] = _finished(jax.jit(in_jax), it.jax_grad, *it.jax)
-    return calls
-
-
-def adamw(param: np.ndarray, grad: np.ndarray, with_compile: bool) -> Calls:
+def adamw(param: np.ndarray, grad: np.ndarray, is_large: bool, with_compile: bool) -> Calls:
     """One step, large enough to show in bfloat16. Each call gives the param."""
     ours = param.copy()
     optimizer = ok.optim.AdamW([ours], lr=0.125)
     calls: Calls = {"opkiln": lambda: optimizer.step([grad]) or ours}
 
-    theirs = to_torch(param)
-    theirs.grad = to_torch(grad)
+    bridged, theirs = to_torch(param), to_torch(param)
+    bridged.grad = theirs.grad = to_torch(grad)
+    if is_large:
+        on_tensors = ok.torch.optim.AdamW([bridged], lr=0.125)
+        calls["bridge"] = lambda: on_tensors.step() or bridged
     fused = torch.optim.AdamW([theirs], lr=0.125, fused=True)
     calls["eager"] = lambda: fused.step() or theirs
 
@@ -178,7 +239,7 @@ def adamw(param: np.ndarray, grad: np.ndarray, with_compile: bool) -> Calls:
                 tensor.copy_(value)
             return tensors[0]
 
-        calls["compile"] = partial(compiled(in_place), *own, theirs.grad)
+        calls["compile"] = partial(compiled(f"AdamW {param.dtype}", in_place), *own, theirs.grad)
 
     def in_jax(p: Any, *rest: Any) -> Any:
         new, *state = update(jnp, p, *rest)
@@ -194,25 +255,34 @@ def adamw(param: np.ndarray, grad: np.ndarray, with_compile: bool) -> Calls:
     return calls | {"jax": donated}
 
 
-def check_agreement(calls: Calls, dtype: str) -> None:
+def check_agreement(calls: Calls, dtype: str, case: Case | None) -> None:
     """Makes each call once, and compares a sample of each of its results with ours."""
-    results = {name: _samples(call()) for name, call in calls.items()}
+    is_turned = case is not None and case.layout == "channels last"
+    results = {name: _samples(call(), is_turned and "jax" not in name) for name, call in calls.items()}
+    is_random = case is not None and case.is_random
     # In bfloat16 the peers also sum a weight's gradient in bfloat16, which can leave no digit of it.
-    expected = results.pop("opkiln")[: 1 if dtype == "bfloat16" else None]
+    expected = results.pop("opkiln")[: 1 if dtype == "bfloat16" or is_random else None]
     for name, samples in results.items():
         for ours, theirs in zip(expected, samples[: len(expected)], strict=True):
+            if is_random:  # the draws differ, so only the distributions can agree
+                ours, theirs = np.sort(ours), np.sort(theirs)
             # Without the worst hundredth: inputs may fall on a kink, where the libraries' slopes differ.
             differences = np.sort(np.abs(theirs - ours))[: len(ours) - len(ours) // 100]
             error = np.linalg.norm(differences) / np.linalg.norm(ours)
-            if not error <= {"float32": 1e-4, "bfloat16": 5e-2}[dtype]:
-                raise AssertionError(f"{name} differs from opkiln by {error:.1e}")
+            if not error <= (6 / len(ours) ** 0.5 if is_random else 5e-2 if dtype == "bfloat16" else 1e-4):
+                raise AssertionError(
+                    f"{case.op if case else 'AdamW'}: {name} differs from opkiln by {error:.1e}"
+                )
 
 
-def _samples(result: Any) -> list[np.ndarray]:
+def _samples(result: Any, is_turned: bool) -> list[np.ndarray]:
     samples = []
     for part in result if isinstance(result, tuple | list) else [result]:
         if part is not None:
-            flat = part.detach().flatten() if isinstance(part, torch.Tensor) else np.asarray(part).ravel()
+            whole = part.detach() if isinstance(part, torch.Tensor) else np.asarray(part)
+            if is_turned and whole.ndim == 4:
+                whole = whole.swapaxes(1, 2).swapaxes(2, 3)
+            flat = whole.reshape(-1)
             some = flat[:: len(flat) // 4096 | 1]
             samples.append(some.double().numpy() if isinstance(some, torch.Tensor) else some.astype(float))
     return samples

@@ -1,5 +1,6 @@
 """Layouts, scaling, whole training steps and start-up. Each gives rows of (what, result, target, met)."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import opkiln as ok
+import report
 from derivatives import second_derivatives
 from timing import race
 
@@ -53,6 +55,12 @@ def relu_against_a_copy() -> Iterator[Row]:
         "at most 1.1",
         ratio <= 1.1,
     )
+
+
+def fresh_pages() -> Iterator[Row]:
+    (ratio,) = _alone("fresh_pages", "both")
+    what = "gelu at 16M, with glibc's allocator as installed: PyTorch eager's time over ours"
+    yield what, f"{ratio:.2f}", "at least 2", ratio >= 2
 
 
 def layouts() -> Iterator[Row]:
@@ -115,6 +123,20 @@ def beside_blas() -> Iterator[Row]:
     yield what, f"{ratio:.2f}", "about 1", bool(ratio <= 1.1)
 
 
+def between_pytorchs_ops() -> Iterator[Row]:
+    a, x = torch.randn(256, 256), torch.randn(512, 512)
+
+    def product_after(op: Callable[[torch.Tensor], object]) -> float:
+        op(x)
+        start = time.perf_counter()
+        a @ a
+        return time.perf_counter() - start
+
+    ours, theirs = (np.median([product_after(op) for _ in range(500)]) for op in (ok.torch.gelu, F.gelu))
+    what = "PyTorch's matrix product after our gelu: its time over that after PyTorch's gelu"
+    yield what, f"{ours / theirs:.2f}", "about 1", bool(ours / theirs <= 1.1)
+
+
 def digits_step() -> Iterator[Row]:
     import digits
 
@@ -174,7 +196,7 @@ def start_up() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         # With Python's bytecode cached, as pip leaves it.
         bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-        for turn in range(4):
+        for turn in range(3):
             cache = f"{folder}/kernels{turn}"
             runs.append([_alone("start", "opkiln", OPKILN_CACHE_DIR=cache, **bytecode) for _ in range(3)])
     (_, cold), *warm = np.min(runs, axis=0)
@@ -192,7 +214,24 @@ def start_up() -> Iterator[Row]:
 EXTRAS = {
     function.__name__: function
     for function in (
-        *(relu_against_a_copy, layouts, softmax_from_its_output, scaling, beside_blas),
-        *(digits_step, gpt2_step, second_derivatives, cross_entropy_memory, start_up),
+        *(relu_against_a_copy, fresh_pages, layouts, softmax_from_its_output, scaling, between_pytorchs_ops),
+        *(beside_blas, digits_step, gpt2_step, second_derivatives, cross_entropy_memory, start_up),
     )
 }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=EXTRAS, default=list(EXTRAS))
+    parser.add_argument("--write", action="store_true", help="put the table in the docs")
+    options = parser.parse_args()
+    torch.set_num_threads(ok.get_num_threads())
+    rows = [row for name in options.only for row in EXTRAS[name]()]
+    cells = ([what, result if met else f"**{result}**", target] for what, result, target, met in rows)
+    print(text := report.table(["measure", "result", "target"], cells))
+    if options.write:
+        report.fill("docs/performance.md", extras=text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,19 +1,25 @@
-"""Times single ops against the peers."""
+"""Times single ops against the peers. workers.py runs these functions in processes of their own."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 import contenders
 from cases import CASES
-from timing import race
+from timing import PAUSE_SECONDS, race
 
-SHAPES = {"1K": (8, 128), "256K": (256, 1024), "16M": (16384, 1024)}
-# At 256K elements, in float32, these ops are also timed on rows of other widths.
-WIDTHS = dict.fromkeys(["softmax", "layer_norm", "cross_entropy"], (8, 64, 131072))
+# For each size, the shape of each layout.
+SHAPES = {
+    "1K": {"rows": (8, 128), "heads": (1, 8, 128), "channels": (1, 64, 4, 4)},
+    "256K": {"rows": (256, 1024), "heads": (16, 128, 128), "channels": (8, 128, 32, 32)},
+    "16M": {"rows": (16384, 1024), "heads": (1024, 128, 128), "channels": (128, 128, 32, 32)},
+}
+# These are timed in float32, and are counted with 256K.
+_AWKWARD = [(2**15, 8), (2**12, 64), (2, 2**19), (1, 2**20)]
+OTHER_SHAPES = dict.fromkeys(["softmax", "layer_norm", "cross_entropy"], _AWKWARD) | {
+    "sigmoid": [(1024, 1024)]
+}
 OPS = [*CASES, "AdamW"]
 
 
@@ -21,39 +27,66 @@ class Work(NamedTuple):
     op: str
     size: str
     dtype: str
-    direction: str
-    width: int
+    shape: tuple[int, ...]
+    with_compile: bool
 
 
-def plan(ops: Sequence[str], sizes: Sequence[str], dtypes: Sequence[str]) -> Iterator[Work]:
-    for size in sizes:
-        for op in ops:
-            directions = ["step"] if op == "AdamW" else ["forward", "both" if size == "1K" else "backward"]
-            for dtype in dtypes:
-                others = WIDTHS.get(op, ()) if (size, dtype) == ("256K", "float32") else ()
-                for width in (SHAPES[size][1], *others):
-                    yield from (Work(op, size, dtype, direction, width) for direction in directions)
+_prepared: dict[Work, dict[str, contenders.Calls]] = {}
 
 
-def measure(work: Work, with_compile: bool) -> dict[str, Any]:
-    shape = (math.prod(SHAPES[work.size]) // work.width, work.width)
-    letters = "xx" if work.op == "AdamW" else CASES[work.op].arguments
-    arrays = [contenders.make_array(letter, shape, work.dtype, seed) for seed, letter in enumerate(letters)]
-    # torch.compile's guards alone take longer than any of the others on 1K elements.
-    with_compile = with_compile and work.size != "1K"
-    if work.direction == "step":
-        calls = contenders.adamw(*arrays, with_compile)
-    elif work.direction == "forward":
-        calls = contenders.forward(CASES[work.op], arrays, with_compile)
-    else:
-        make = contenders.backward if work.direction == "backward" else contenders.round_trip
-        calls = make(CASES[work.op], arrays, work.dtype, with_compile)
+def plan(
+    ops: Sequence[str] | None, size: str, dtypes: Sequence[str], with_compile: bool
+) -> list[tuple[Any, ...]]:
+    """Plain tuples, which the process that hands out the work can hold without importing this module."""
+    if unknown := set(ops or ()) - set(OPS):
+        raise SystemExit(f"unknown --op {', '.join(unknown)}; choose from {', '.join(OPS)}")
+    works = []
+    for op in ops or OPS:
+        layout = CASES[op].layout.split()[0] if op in CASES else "rows"
+        for dtype in dtypes:
+            others = OTHER_SHAPES.get(op, []) if (size, dtype) == ("256K", "float32") else []
+            works += [(op, size, dtype, shape, with_compile) for shape in (SHAPES[size][layout], *others)]
+    return works
+
+
+def prepare(fields: tuple[Any, ...]) -> None:
+    """Does the compiling. The arrays of 16M are too large to keep, so 256K stands in for it."""
+    work = Work._make(fields)
     if work.size == "16M":
-        calls.pop("numpy", None)  # it would take most of the run, and shows nothing new
-    target = np.ones_like(arrays[0])
-    with torch.set_grad_enabled(work.direction == "both"):
-        contenders.check_agreement(calls, work.dtype)
-        times = race(calls | {"copy": lambda: np.copyto(target, arrays[0])})
-    if "jax recomputing" in times:
-        times["jax"] = min(times["jax"], times.pop("jax recomputing"))
-    return work._asdict() | {"times": times}
+        work = Work._make(plan([work.op], "256K", [work.dtype], work.with_compile)[0])
+    if work not in _prepared:
+        _prepared[work] = dict(_directions(work))
+        for direction, calls in _prepared[work].items():
+            with torch.set_grad_enabled(direction == "both"):
+                for name in calls.keys() - {"eager", "bridge"}:
+                    calls[name]()
+
+
+def measure(fields: tuple[Any, ...]) -> list[dict[str, Any]]:
+    """A result for each direction."""
+    work, results = Work._make(fields), []
+    for direction, calls in _prepared.pop(work).items() if work in _prepared else _directions(work):
+        with torch.set_grad_enabled(direction == "both"):
+            contenders.check_agreement(calls, work.dtype, CASES.get(work.op))
+            times = race(calls, pause=PAUSE_SECONDS * (work.size != "1K"))
+        if "jax recomputing" in times:
+            times["jax"] = min(times["jax"], times.pop("jax recomputing"))
+        label = "" if work.shape in SHAPES[work.size].values() else " x ".join(f"{n:,}" for n in work.shape)
+        results.append(
+            {"op": work.op, "shape": label, "dtype": work.dtype, "direction": direction, "times": times}
+        )
+    return results
+
+
+def _directions(work: Work) -> Iterator[tuple[str, contenders.Calls]]:
+    is_large = work.size != "1K"
+    if work.op == "AdamW":
+        param, grad = (contenders.noise(work.shape, work.dtype, seed) for seed in range(2))
+        yield "step", contenders.adamw(param, grad, is_large, work.with_compile and is_large)
+        return
+    contest = contenders.Contest(work.op, CASES[work.op], work.shape, work.dtype, work.with_compile)
+    yield "forward", contest.forward()
+    if contest.case.has_gradient:
+        if is_large:
+            yield "backward", contest.backward()
+        yield "both", contest.both()

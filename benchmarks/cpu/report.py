@@ -3,8 +3,7 @@
 import platform
 import re
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,24 +12,39 @@ import opkiln as ok
 from opkiln_runtime.backends.cpu import compiler
 
 Result = dict[str, Any]
+Sizes = Mapping[str, Sequence[Result]]
 
 ROOT = Path(__file__).parent.parent.parent
 PEERS = {"eager": "PyTorch eager", "compile": "torch.compile", "jax": "jax.jit"}
-# The title of each group, and its targets for the geometric mean and for the least ratio.
-GROUPS = {
-    "1K": ("1K elements: forward, and forward plus backward through the tape", 2, 1.2),
-    "256K": ("256K elements", 1.7, 0.95),
-    "16M installed": ("16M elements, each library as installed", 4, 2),
-    "16M": ("16M elements, the peers' page faults tuned away", 1.5, 0.95),
+COLUMNS = {"opkiln": "opkiln", "bridge": "bridge", **PEERS, "numpy": "numpy"}
+# The title of each size, and its targets for the geometric mean and for the least ratio.
+SIZES = {
+    "1K": ("1K elements", 3, 1.2),
+    "256K": ("256K to 1M elements", 2.2, 1.1),
+    "16M": ("16M elements", 2, 1),
 }
+# Ops that PyTorch runs as several kernels or slowly, and their least ratio to its eager and compiled times.
+FUSED = {
+    **dict.fromkeys(["rope", "rope_interleaved", "rope_partial", "norm_rope", "packed_glu"], 1.2),
+    **dict.fromkeys(["dropout", "dropout_add_norm"], 2),
+    **dict.fromkeys(["group_norm", "group_norm_channels_last"], 1.1),
+    "quantize": 1.2,
+}
+MOST_FOR_INTERLEAVING = 1.3
 
 
-def best_peer(result: Result) -> str:
-    return min((name for name in PEERS if name in result["times"]), key=result["times"].get)
+def ratio(result: Result, ours: str = "opkiln", peers: Iterable[str] = PEERS) -> float:
+    times = result["times"]
+    return min(times[name] for name in peers if name in times) / times[ours]
 
 
-def ratio(result: Result) -> float:
-    return result["times"][best_peer(result)] / result["times"]["opkiln"]
+def _held(results: Iterable[Result]) -> list[Result]:
+    """Training pays for both directions and inference for the forward. Nothing pays for a backward alone."""
+    return [result for result in results if result["direction"] != "backward"]
+
+
+def _marked(value: float, is_met: bool) -> str:
+    return f"{value:.2f}" if is_met else f"**{value:.2f}**"
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -51,44 +65,84 @@ def machine(*libraries: str) -> str:
 _LIBRARIES = {"NumPy": "numpy", "PyTorch": "torch", "JAX": "jax"}
 
 
-def _grouped(results: Iterable[Result]) -> dict[str, list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[result["group"]].append(result)
-    return {name: groups[name] for name in GROUPS if name in groups}
-
-
-def summary(results: Iterable[Result], brief: bool = False) -> str:
+def summary(sizes: Sizes, brief: bool = False) -> str:
     rows = []
-    for name, group in _grouped(results).items():
-        title, mean_target, least_target = GROUPS[name]
-        ratios = list(map(ratio, group))
-        mean, least = f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"
-        under = f"{sum(r < least_target for r in ratios)} of {len(ratios)}"
-        rows.append([title, mean, least] if brief else [title, mean, mean_target, least, least_target, under])
+    for size, results in sizes.items():
+        title, mean_target, least_target = SIZES[size]
+        for ours in [name for name in ("opkiln", "bridge") if name in results[0]["times"]]:
+            ratios = [ratio(result, ours) for result in _held(results)]
+            mean, least = statistics.geometric_mean(ratios), min(ratios)
+            under = f"{sum(value < least_target for value in ratios)} of {len(ratios)}"
+            row = [title, "NumPy" if ours == "opkiln" else "PyTorch"]
+            if brief:
+                rows.append([*row, f"{mean:.2f}", f"{least:.2f}"])
+            else:
+                row += _marked(mean, mean >= mean_target), mean_target
+                rows.append([*row, _marked(least, least >= least_target), least_target, under])
     full = ["geometric mean", "target", "least", "target", "rows under it"]
-    return table(["work", *(["geometric mean", "least"] if brief else full)], rows)
+    return table(["size", "our arrays", *(["geometric mean", "least"] if brief else full)], rows)
+
+
+def fused(sizes: Sizes) -> str:
+    columns = [(size, dtype) for size in ("256K", "16M") for dtype in ("float32", "bfloat16")]
+    # An op's last direction is forward plus backward, if it has a gradient.
+    last = {(r["op"], size, r["dtype"]): r for size in sizes for r in sizes[size] if not r["shape"]}
+    rows = []
+    for op, target in FUSED.items():
+        ratios = [ratio(last[op, *column], peers=["eager", "compile"]) for column in columns]
+        rows.append([op, *(_marked(value, value >= target) for value in ratios), f"at least {target}"])
+    times = [
+        [last[op, *column]["times"]["opkiln"] for op in ("rope_interleaved", "rope")] for column in columns
+    ]
+    cells = (_marked(pairs / halves, pairs / halves <= MOST_FOR_INTERLEAVING) for pairs, halves in times)
+    rows.append(
+        ["our time for rope_interleaved over that for rope", *cells, f"at most {MOST_FOR_INTERLEAVING}"]
+    )
+    return table(["op", *map(" ".join, columns), "target"], rows)
 
 
 def _label(result: Result) -> list[str]:
-    width = f", rows of {result['width']}" if result["width"] not in (128, 1024) else ""
-    return [result["op"] + width, result["dtype"], result["direction"].replace("both", "forward + backward")]
+    name = ", ".join(filter(None, [result["op"], result["shape"]]))
+    return [name, result["dtype"], result["direction"].replace("both", "forward + backward")]
 
 
-def details(results: Iterable[Result]) -> str:
+def _ratios(result: Result) -> list[str]:
+    values = [ratio(result, ours) if ours in result["times"] else None for ours in ("opkiln", "bridge")]
+    return ["" if value is None else _marked(value, value >= 1) for value in values]
+
+
+def losses(sizes: Sizes) -> str:
+    """The held rows that a peer wins."""
+    rows = [
+        [
+            size,
+            *_label(result),
+            PEERS[min(PEERS.keys() & result["times"], key=result["times"].get)],
+            *_ratios(result),
+        ]
+        for size, results in sizes.items()
+        for result in _held(results)
+        if any(cell.startswith("**") for cell in _ratios(result))
+    ]
+    head = ["size", "op", "dtype", "direction", "best peer", "ratio", "bridge's ratio"]
+    return table(head, rows) if rows else "No peer wins a forward, or a forward plus backward."
+
+
+def details(sizes: Sizes) -> str:
     sections = []
-    for name, group in _grouped(results).items():
-        columns = [c for c in ("opkiln", *PEERS, "numpy", "copy") if any(c in r["times"] for r in group)]
+    for size, results in sizes.items():
+        columns = [name for name in COLUMNS if any(name in result["times"] for result in results)]
+        ratios = ["ratio", "bridge's ratio"][: 1 + ("bridge" in columns)]
         rows = [
             [
                 *_label(result),
-                *(_microseconds(result["times"].get(column)) for column in columns),
-                f"{ratio(result):.2f}" if ratio(result) >= 1 else f"**{ratio(result):.2f}**",
+                *(_microseconds(result["times"].get(name)) for name in columns),
+                *_ratios(result)[: len(ratios)],
             ]
-            for result in group
+            for result in results
         ]
-        head = ["op", "dtype", "direction", *(PEERS.get(column, column) for column in columns), "ratio"]
-        sections.append(f"## {GROUPS[name][0]}\n\n{table(head, rows)}")
+        head = ["op", "dtype", "direction", *(COLUMNS[name] for name in columns), *ratios]
+        sections.append(f"## {SIZES[size][0]}\n\n{table(head, rows)}")
     return "\n\n".join(sections)
 
 
@@ -96,32 +150,24 @@ def _microseconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e6:.{int(seconds < 1e-4)}f}"
 
 
-def extras(rows: Iterable[Sequence[Any]]) -> str:
-    cells = ([what, result if met else f"**{result}**", target] for what, result, target, met in rows)
-    return table(["measure", "result", "target"], cells)
+def plot(sizes: Sizes, path: Path) -> None:
+    from matplotlib.figure import Figure
 
-
-def plot(results: Sequence[Result], path: Path) -> None:
-    import matplotlib
-
-    matplotlib.use("agg")
-    from matplotlib import pyplot
-
-    ops = list(dict.fromkeys(result["op"] for result in results))
-    groups = _grouped(results)
-    figure, panels = pyplot.subplots(1, len(groups), figsize=(11, 6.5), sharey=True, layout="constrained")
-    for panel, (name, group) in zip(panels, groups.items(), strict=True):
+    ops = list(dict.fromkeys(result["op"] for results in sizes.values() for result in results))
+    figure = Figure(figsize=(11, 8), layout="constrained")
+    panels = figure.subplots(1, len(sizes), sharey=True)
+    for panel, (size, results) in zip(panels, sizes.items(), strict=True):
         for dtype, colour in (("float32", "tab:blue"), ("bfloat16", "tab:orange")):
-            for forward, marker in ((True, "o"), (False, "x")):
+            for forward, marker in ((True, "x"), (False, "o")):
                 chosen = [
-                    r for r in group if r["dtype"] == dtype and (r["direction"] == "forward") == forward
+                    r for r in _held(results) if (r["dtype"], r["direction"] == "forward") == (dtype, forward)
                 ]
-                label = f"{dtype} {'forward' if forward else 'backward (at 1K, both)'}"
+                label = f"{dtype} {'forward' if forward else 'forward + backward'}"
                 places = [ops.index(result["op"]) for result in chosen]
                 panel.scatter(list(map(ratio, chosen)), places, s=16, c=colour, marker=marker, label=label)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(xscale="log", xlim=(0.25, 32), title={"16M": "16M tuned"}.get(name, name))
-        panel.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5", "1", "2", "4", "8", "16"])
+        panel.set(xscale="log", xlim=(0.4, 40), title=SIZES[size][0])
+        panel.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["0.5", "1", "2", "4", "8", "16", "32"])
         panel.minorticks_off()
         panel.grid(alpha=0.25)
     panels[0].set_yticks(range(len(ops)), ops)
@@ -131,11 +177,12 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def write(results: Sequence[Result], extra_rows: Sequence[Sequence[Any]]) -> None:
-    fill("README.md", summary=summary(results, brief=True))
-    fill("docs/performance.md", machine=machine(), summary=summary(results), extras=extras(extra_rows))
-    fill("docs/timings.md", details=details(results))
-    plot(results, ROOT / "docs/images/speed.png")
+def write(sizes: Sizes) -> None:
+    fill("README.md", summary=summary(sizes, brief=True))
+    tables = {"summary": summary(sizes), "fused": fused(sizes), "losses": losses(sizes)}
+    fill("docs/performance.md", machine=machine(), **tables)
+    fill("docs/timings.md", details=details(sizes))
+    plot(sizes, ROOT / "docs/images/speed.png")
 
 
 def fill(name: str, **parts: str) -> None:

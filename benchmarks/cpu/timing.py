@@ -4,13 +4,13 @@ import gc
 import time
 from collections.abc import Callable, Mapping
 
-_BLOCK_SECONDS = 0.0015
-_PAUSE_SECONDS = 0.005  # by then the last library's threads have stopped spinning
-_SHORT_SECONDS = 0.001
+_BLOCK_SECONDS = 0.001
+PAUSE_SECONDS = 0.005  # by then the last library's threads have stopped spinning
+_SHORT_SECONDS, _LONG_SECONDS = 0.001, 0.5
 
 
 def race(
-    calls: Mapping[str, Callable[[], object]], pause: float = _PAUSE_SECONDS, rounds: int = 0
+    calls: Mapping[str, Callable[[], object]], pause: float = PAUSE_SECONDS, rounds: int = 0
 ) -> dict[str, float]:
     """The best time of each call, in seconds. Each has been made once before.
 
@@ -20,11 +20,12 @@ def race(
     try:
         best = {name: _block(call, 1) for name, call in calls.items()}
         # A short call's first blocks wake its threads and fill the caches.
-        fewest, blocks = (5, 4) if min(best.values()) < _SHORT_SECONDS else (4, 1)
+        least = min(best.values())
+        fewest, blocks = (4, 3) if least < _SHORT_SECONDS else (2, 1) if least < _LONG_SECONDS else (1, 1)
         for _ in range(max(rounds, fewest)):
             for name, call in calls.items():
                 _busy_wait(pause)
-                for _ in range(blocks):
+                for _ in range(blocks if best[name] < 2 * _SHORT_SECONDS else 1):
                     best[name] = min(best[name], _block(call, int(_BLOCK_SECONDS / best[name]) + 1))
         return best
     finally:
