@@ -18,6 +18,7 @@ from language_models import (
     tiny_model,
     transformers,
 )
+from torch.autograd import forward_ad
 from torch_cases import torch
 
 import opkiln as ok
@@ -166,8 +167,8 @@ def with_code_after_its_head(change):
     return model
 
 
-def masked_in_place(logits):
-    logits[..., 0] = -5
+def masked_in_place(logits, alias=lambda z: z):
+    alias(logits)[..., 0] = -5
     return logits
 
 
@@ -181,6 +182,7 @@ def masked_in_place(logits):
         (lambda z: torch.div(z, 2, rounding_mode="floor") + z, False),
         (lambda z: z.mul_(2), False),
         (masked_in_place, False),
+        (lambda z: masked_in_place(z, lambda z: z.float().contiguous()), False),
     ],
 )
 def test_any_code_between_the_head_and_the_loss_is_right(change, is_fused):
@@ -194,6 +196,25 @@ def test_logits_that_go_to_an_autograd_function_raise():
     patched, _ = patched_copy(with_code_after_its_head(Doubled.apply), fuse_head=True)
     with pytest.raises(RuntimeError, match="patch it without fuse_head"):
         step(patched)
+
+
+@pytest.mark.parametrize("transform", ["grad", "dual", pytest.param("hessian", marks=pytest.mark.slow)])
+def test_the_logits_are_made_under_torch_func_and_in_forward_mode(transform):
+    model = tiny_model("llama", num_hidden_layers=1, attn_implementation="eager")
+    patched, _ = patched_copy(model, fuse_head=True)
+    inputs, weight = batch(), model.model.norm.weight.detach()
+
+    def derivative(model):
+        def loss(weight):
+            return torch.func.functional_call(model, {"model.norm.weight": weight}, (), inputs).loss
+
+        if transform != "dual":
+            return getattr(torch.func, transform)(loss)(weight)
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(loss(forward_ad.make_dual(weight, weight))).tangent
+
+    assert_near(derivative(patched), derivative(model), 1e-4)
+    assert "under torch.func or in forward mode" in ot.patch_report(patched)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

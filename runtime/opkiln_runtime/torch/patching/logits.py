@@ -44,7 +44,7 @@ class Recipe(NamedTuple):
             inner, outer = (inner * factor, None) if outer is None else (inner, outer * factor)
         elif func in (torch.tanh, Tensor.tanh) and outer is None:
             outer = 1.0
-        elif func not in (Tensor.float, Tensor.contiguous) or numbers:
+        elif func is not Tensor.float or numbers:
             return None
         steps = (*self.steps, (func, numbers))
         return Recipe(self.head, self.hidden, self.weight, self.bias, inner, outer, steps)
@@ -81,6 +81,9 @@ class DeferredLogits(Tensor):
             if func in _METADATA:
                 with without_torch_function():
                     return func(*args)
+            is_identity = func is Tensor.contiguous or (func is Tensor.float and first.dtype == torch.float32)
+            if is_identity and len(args) == 1:  # not a copy, so a change in place must reach both names
+                return first
             if torch.is_grad_enabled() and (recipe := first.recipe.after(func, tuple(args[1:]))):
                 return defer(recipe, torch.float32 if func is Tensor.float else first.dtype)
         reader = "" if torch.compiler.is_compiling() else function_name(func)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Linear, Module
 
+from ..private import forward_mode_is_active, functorch_is_active
 from .forms import (
     UNUSUAL,
     Form,
@@ -67,6 +68,8 @@ def _deferred(head: Module, hidden: Tensor, weight: Tensor, bias: Tensor | None)
 
 
 def _head_obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    if functorch_is_active() or forward_mode_is_active():  # the fused loss has only a first backward
+        return "it is called under torch.func or in forward mode"
     for operand in [hidden, weight] if bias is None else [hidden, weight, bias]:
         if not is_ordinary(operand):
             return f"the input or a param is {UNUSUAL}"

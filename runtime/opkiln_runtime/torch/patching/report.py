@@ -34,7 +34,7 @@ def _why_left(module: Module, ops: Ops) -> str | None:
     try:
         if isinstance(form, loss.Loss):
             is_fused = all(map(form_of, loss.heads_of(module)))
-            return None if is_fused else "its head is fused only with fuse_head=True"
+            return None if is_fused else "its head is not fused yet: patch it with fuse_head=True"
         return "not patched yet" if not form and recognise(module, ops) else None
     except Unrecognised as reason:
         return str(reason)
