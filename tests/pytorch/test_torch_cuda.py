@@ -9,7 +9,7 @@ import pytest
 from torch_cases import KINDS, Case, as_tuple, cases, close, floats, torch
 
 import opkiln as ok
-from opkiln_runtime.torch import private
+from opkiln_runtime.torch import private, updates
 from opkiln_runtime.torch.launch import TensorLauncher
 from opkiln_runtime.torch.layout import to_numpy, to_torch
 
@@ -166,11 +166,11 @@ def test_an_empty_tensor_launches_nothing(stand_in, gpu):
 
 
 def test_an_update_writes_the_param_and_its_state_in_place(gpu):
-    kernel, scalars = ot.optim.SGD._rule.prepare({"lr": 0.5, "momentum": 0.25, "weight_decay": 0})
+    rule = ot.optim.SGD._rule
+    prepared = rule.prepare({**rule.implied, "lr": 0.5, "momentum": 0.25, "weight_decay": 0})
     param, grad, velocity = (CudaTensor(gpu.put(torch.full((5,), value), 1)) for value in (1.0, 2.0, 4.0))
-    TensorLauncher(kernel.kernel).run(
-        (param, grad, velocity), scalars(1), (param, velocity), settings=LAST_DIM
-    )
+    call = prepared.call(param, grad, {"velocity": velocity}, scale=None, step=1, stream=0)
+    updates._launcher(prepared.update.kernel).run_many([call])
     assert (param.cpu().tolist(), velocity.cpu().tolist(), gpu.allocated) == ([-0.5] * 5, [3.0] * 5, [])
 
 

@@ -3,7 +3,7 @@
 Those that only save time have a public stand-in. The others have none, and are as old as `torch.compile`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import attrgetter, methodcaller
 from typing import Any
 
@@ -60,7 +60,7 @@ raw_stream = _find("_C._cuda_getCurrentRawStream") or (lambda gpu: torch.cuda.cu
 autocast_may_be_on = _find("_C._is_any_autocast_enabled") or (lambda: True)
 is_tracing = _find("_C._is_tracing") or _find("jit.is_tracing")
 cpu_multiplies_bfloat16 = _find("ops.mkldnn._is_mkldnn_bf16_supported") or (lambda: False)
-cpu_capabilities = _find("cpu.get_capabilities") or dict
+cpu_capabilities: Callable[[], Mapping[str, Any]] = _find("cpu.get_capabilities") or dict
 onednn_linear = _find("ops.mkldnn._linear_pointwise.default")  # without it, `F.linear`
 
 

@@ -134,7 +134,7 @@ class Registered:
             # PyTorch turns forward mode off here, which would drop the tangents of an outer `jvp` unsaid.
             with private.forward_mode_enabled(True):
                 tensors = [
-                    None if t is None else forward_ad.unpack_dual(t, level=0).primal
+                    None if t is None else forward_ad.unpack_dual(t, level=0).primal  # type: ignore[no-untyped-call]
                     for t in ctx.saved_tensors
                 ]
                 grads = [result and result.stand_in() for result in ctx.results]

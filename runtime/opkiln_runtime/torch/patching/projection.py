@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,7 @@ _FEWEST_FOR_ONEDNN = 64  # rows and columns. Smaller products do not repay its s
 def project(layer: Module, x: Tensor) -> Tensor:
     """`layer(x)`."""
     if x.is_cpu and _is_plain_linear(layer) and not is_autocast(x) and _suits_onednn(x, layer.weight):
-        return _Linear.apply(x, layer.weight, layer.bias, lambda x: x, x)
+        return _Linear.apply(x, layer.weight, layer.bias, lambda x: x, x)  # type: ignore[no-untyped-call]
     return layer(x)
 
 
@@ -34,11 +34,11 @@ def project_product(layer: Module, multiply: Callable[..., Tensor], *parts: Tens
         if x.dtype != torch.get_autocast_dtype(x.device.type) or weight.dtype == torch.float64:
             return layer(x)
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    return _Linear.apply(x, weight, bias, multiply, *parts)
+    return _Linear.apply(x, weight, bias, multiply, *parts)  # type: ignore[no-untyped-call]
 
 
-def _is_plain_linear(layer: Module) -> bool:
-    """And nothing traces or transforms its call."""
+def _is_plain_linear(layer: Module) -> TypeGuard[Linear]:
+    """Whether calling it is just `F.linear`, with no hook, tracer or transform to see the call."""
     return (
         private.is_eager()
         and type(layer).forward is _LINEAR_FORWARD
@@ -92,7 +92,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
         and _onednn_is_faster()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and x.dtype == weight.dtype == torch.float32
         and x.ndim > 1
         and x.shape[-1] == weight.shape[1]
@@ -106,7 +106,7 @@ def _onednn_is_faster() -> bool:
     """PyTorch multiplies float32 with MKL, which does not use AVX-512 on AMD's CPUs. Its oneDNN does."""
     return (
         private.onednn_linear is not None
-        and torch.backends.mkl.is_available()
+        and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and private.cpu_capabilities().get("cpu_name", "").startswith("AMD")
     )
