@@ -163,6 +163,18 @@ def test_clip_takes_none_for_a_bound():
     assert_allclose(mine.f(x), np.array([0, -3, 0.5, 2]) / (1 + np.exp(-x)) + [3, 3, 0, 3])
 
 
+def test_the_op_clip_takes_none_for_a_bound():
+    x = np.float32([-inf, -3, 0.5, 7, inf])
+    assert_array_equal(ok.clip(x, None, 2), np.clip(x, None, 2), strict=True)
+    assert_array_equal(ok.clip(x, low=0), np.clip(x, 0, None), strict=True)
+    dx, dlow, dhigh = ok.clip_backward(x, None, np.float32([2]), np.ones_like(x))
+    assert (dx.tolist(), dlow, dhigh.tolist()) == ([1, 1, 1, 0, 0], None, [2])
+
+    torch, ot = pytest.importorskip("torch"), pytest.importorskip("opkiln.torch")
+    tensor = torch.tensor(x)
+    assert torch.equal(ot.clip(tensor, None, 0), torch.clip(tensor, None, 0))
+
+
 def test_a_schemas_own_names_come_first():
     ops = {"tan": "2 * x", "atan2": "3 * x", "f": {"params": {"mod": 5}, "formula": "tan(x) + atan(x) % mod"}}
     assert_allclose(package(ops).f(np.array([-1.0])), 3 - pi / 4)

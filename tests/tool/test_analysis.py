@@ -129,7 +129,7 @@ CHOICE = {"how": {"default": "fast", "choices": ["fast", "exact"]}}
     ("op", "message"),
     [
         ("max(x, 0)", 'did you mean "maximum"?'),
-        ("clip(x, 0)", 'clip needs its argument "high"'),
+        ("atan2(x)", 'atan2 needs its argument "x"'),
         ("exp(x, 2)", "exp takes (x), got 2 arguments"),
         ("pick(x)", "pick takes 2 arguments"),
         ("pick(x, 1)", "must be an input of kind: index"),

@@ -55,6 +55,7 @@ def awkward():
         "counted": {"inputs": ["count", "str"], "loss": {"ignore": "str < 0"}, "formula": "count * str"},
         "picked": {"inputs": ["x", {"name": "int", "kind": "index"}], "formula": "pick(x, int)"},
         "hidden": {"inputs": ["list", "int"], "formula": "list"},
+        "chosen": {"inputs": ["Literal"], "loss": True, "formula": "Literal"},
         "constant": {"formula": "1"},
         "through": {"inputs": ["l", "I"], "formula": "l * I", "backward": {"l": "grad * l"}},
         "calls": {"axis": "any", "dtype_argument": True, "formula": "max(through(x, x)) ** 2"},

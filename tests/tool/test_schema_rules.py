@@ -146,6 +146,7 @@ INDEX = {"name": "t", "kind": "index"}
         (with_op(inputs=[{"name": "x", "default": 0}]), "needs a plain input"),
         (with_op(inputs=[INDEX]), "needs a plain input"),
         (with_op(inputs=["x", {**INDEX, "default": 0}]), "cannot have a default"),
+        (with_op(inputs=["x", {"name": "w", "default": "nan"}]), 'must be "inf" or "-inf"'),
         (with_op(inputs=["x", {"name": "w", "default": 0}, "y"]), 'before the optional "w"'),
         (with_op(inputs=["x", {**INDEX, "broadcast": False}]), "is for a plain input"),
         (with_op(inputs=["x", INDEX], backward={"t": "0"}), "has no gradient"),

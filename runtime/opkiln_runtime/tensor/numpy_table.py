@@ -122,7 +122,6 @@ def _clip(a: Operand, a_min: Any = ..., a_max: Any = ..., *, min: Any = None, ma
     if (a_min is ...) != (a_max is ...) or (a_min is not ... and not (min is None and max is None)):
         raise TypeError("np.clip takes either both of a_min and a_max, or min and max")
     low, high = (min, max) if a_min is ... else (a_min, a_max)
-    low, high = -np.inf if low is None else low, np.inf if high is None else high
     return next(value for value in (a, low, high) if hasattr(value, "_ops"))._ops.clip(a, low, high)
 
 

@@ -72,6 +72,7 @@ def _calls(analysis: Analysis, signature: Signature) -> dict[str, str]:
         "options": options,
         "wanted": ", wanted=wanted" if len(signature.floats) > 1 else "",
         "check_limits": lines(f"_check_{param.name}({param.name})" for param in op.params if param.limit),
+        "fill_bounds": lines(fill_bounds(op.inputs)),
         "check_grads": f"{op.grad_name} = _OP.check_grads({op.grad_name})" if op.outputs else "",
         "choose_seed": "seed = _rt.fresh_seed() if seed is None else seed" if seed else "",
         "prepare": lines(prepare),
@@ -252,6 +253,12 @@ def formula_lines(title: str, formula: Formula) -> list[str]:
 def _limits(owner: str, params: Sequence[Param]) -> Iterator[str]:
     for name, limit in ((param.name, str(param.limit)) for param in params if param.limit):
         yield f'_check_{name} = _rt.limit("{owner}", "{name}", {literal(limit)}, lambda {name}: {limit})'
+
+
+def fill_bounds(inputs: Sequence[Input]) -> list[str]:
+    return [
+        f"{x.name} = {literal(x.default)} if {x.name} is None else {x.name}" for x in inputs if x.is_bound
+    ]
 
 
 def choice_subscript(params: Sequence[Param]) -> str:

@@ -13,7 +13,7 @@ from .text import literal
 class Words:
     """The names that generated code needs for itself, spelled so that no name in the schema hides them."""
 
-    _BUILTINS = ("AttributeError", "bool", "float", "int", "str", "tuple")
+    _BUILTINS = ("AttributeError", "bool", "float", "int", "tuple")
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(taken)

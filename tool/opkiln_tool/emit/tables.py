@@ -42,7 +42,7 @@ def describe_input(item: Input) -> str:
         "_rt.Read",
         literal(item.name),
         *kind,
-        default=None if item.default is None else literal(item.default),
+        default=None if item.default is None or item.is_bound else literal(item.default),
         broadcast=None if item.broadcast else False,
         per_row=item.kind.is_per_row or None,
     )

@@ -5,7 +5,7 @@ from ..graph.opcodes import Opcode
 from ..graph.updates import UpdateAnalysis
 from ..schema.model import Axis, Input, InputKind, Schema
 from . import torch_released
-from .bindings import choice_subscript, formula_lines
+from .bindings import choice_subscript, fill_bounds, formula_lines
 from .signature import Argument, Signature, Words, optimizer_options, param_argument, reduction_argument
 from .text import literal, pack, render
 
@@ -57,6 +57,7 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
         result=f"{words['tuple']}[{', '.join([_TENSOR] * len(op.outputs))}]"
         if len(op.outputs) > 1
         else _TENSOR,
+        bounds=fill_bounds(op.inputs),
         selects=selects,
         operator="_OPERATOR" + choice_subscript(op.params),
         call=[
@@ -105,6 +106,8 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
 
 
 def _input(item: Input, native: Signature) -> Argument:
+    if item.is_bound:
+        return Argument(item.name, f"{_TENSOR} | {native.words['float']} | None", "None")
     if item.default is not None:
         return Argument(item.name, f"{_TENSOR} | None", "None")
     several = sum(other.kind is InputKind.PLAIN for other in native.op.inputs) > 1

@@ -108,7 +108,8 @@ def _read_input(node: DataNode, report: Report) -> Input:
     kind = InputKind(str(node.scalar_of("kind") or InputKind.PLAIN))
     # Without a name, `validate` has reported the input, and a placeholder lets the checks go on.
     text = name.value if isinstance(name.value, str) else f"input_at_{node.start}"
-    default = cast(float | None, node.scalar_of("default"))
+    given = node.scalar_of("default")  # JSON has no infinity, so that comes as text
+    default = None if given is None else float(given)
     domain = None
     if node.has("domain"):
         domain = read_limit(text, node.fields["domain"], report, "a domain compares its input")

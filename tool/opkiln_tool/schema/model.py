@@ -1,6 +1,7 @@
 """A schema after parsing. Nothing later in the generator sees a raw dict."""
 
 import ast
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -83,6 +84,14 @@ class Input:
     location: Location
     broadcast: bool = True
     domain: Line | None = None  # where `verify` draws its values; it reads as a param's limit does
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether None stands for an infinity, as in `clip`. Generated functions pass that on as a number.
+
+        The runtime takes such an input as required, since PyTorch's ops take numbers only for those.
+        """
+        return self.kind is InputKind.PLAIN and self.default in (math.inf, -math.inf)
 
 
 @dataclass(frozen=True)
