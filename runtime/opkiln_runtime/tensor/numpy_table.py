@@ -82,21 +82,29 @@ def _scan(function: Function, default: int | None = 0) -> Function:
     return lambda a, axis=default, dtype=None: run(cast(a, dtype), axis)
 
 
+def _parts(arrays: Sequence[Operand]) -> list[Operand]:
+    """A list among them may hold Tensors."""
+    return to_tensors(*arrays) if any(isinstance(part, list | tuple) for part in arrays) else [*arrays]
+
+
 def _concatenate(arrays: Sequence[Operand], axis: int | None = 0) -> Tensor:
     if axis is None:
         return joining.concatenate([part.ravel() for part in to_tensors(*arrays)])
-    has_lists = any(isinstance(part, list | tuple) for part in arrays)
-    return joining.concatenate(to_tensors(*arrays) if has_lists else [*arrays], axis)
+    return joining.concatenate(_parts(arrays), axis)
 
 
 def _block(arrays: Any) -> Tensor:
-    if not isinstance(arrays, list):
-        return +arrays
-    if not isinstance(arrays[0], list):
-        return np.hstack(arrays)
-    if isinstance(arrays[0][0], list):
-        raise TypeError("np.block takes a Tensor only in a list, or in a list of lists")
-    return np.vstack([np.hstack([*map(np.atleast_2d, row)]) for row in arrays])
+    """The innermost lists join along the last axis, and each outer one along the axis before."""
+    depth = np.block(trees.map_leaves(lambda _: np.empty(0), arrays)).ndim  # NumPy checks the nesting
+    blocks = to_tensors(*trees.present(arrays))
+    rank = max(depth, *(x.ndim for x in blocks))
+
+    def join(part: Any, axis: int) -> Tensor:
+        if not isinstance(part, list):
+            return part.reshape((1,) * (rank - part.ndim) + part.shape)
+        return joining.concatenate([join(inner, axis + 1) for inner in part], axis)
+
+    return join(trees.refill(arrays, blocks), -depth) if isinstance(arrays, list) else +arrays
 
 
 def _meshgrid(*xi: Operand, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
@@ -185,7 +193,7 @@ FUNCTIONS: dict[str, Function] = {
     "full_like": _full_like,
     # Joining and splitting
     "concatenate": _concatenate,
-    "stack": lambda arrays, axis=0: joining.stack([*arrays], axis),
+    "stack": lambda arrays, axis=0: joining.stack(_parts(arrays), axis),
     "append": lambda arr, values, axis=None: _concatenate(to_tensors(arr, values), axis),
     "vstack": _joins(np.atleast_2d, 0),
     "hstack": _joins(np.atleast_1d, 1),
@@ -204,8 +212,8 @@ FUNCTIONS: dict[str, Function] = {
     "tensordot": tensordot,
     "einsum": einsum,
     "inner": lambda a, b: tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
-    "outer": lambda a, b: np.multiply.outer(np.ravel(a), np.ravel(b)),
-    "vdot": lambda a, b: dot(np.ravel(a), np.ravel(b)),
+    "outer": lambda a, b: np.multiply.outer(*map(np.ravel, to_tensors(a, b))),
+    "vdot": lambda a, b: dot(*map(np.ravel, to_tensors(a, b))),
     "kron": kron,
     "cross": cross,
     "convolve": convolve,
