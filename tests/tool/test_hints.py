@@ -20,6 +20,7 @@ SAME |= {"arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh
     [
         *[("sine", "sin"), ("sqtr", "sqrt"), ("sigmod", "sigmoid"), ("logp1", "log1p"), ("ReLU", "relu")],
         *[("LayerNorm", "layer_norm"), ("logsigmoid", "log_sigmoid"), ("clamp", "clip"), ("ln", "log")],
+        *[("tannh", "tanh"), ("softma", "softmax"), ("maximun", "maximum"), ("lse", "logsumexp")],
     ],
 )
 def test_a_slip_or_another_name_gets_the_function(typed, meant):
@@ -27,14 +28,14 @@ def test_a_slip_or_another_name_gets_the_function(typed, meant):
 
 
 @pytest.mark.parametrize(
-    "name", ["cumsum", "trunc", "sort", "prod", "erfinv", "polygamma", "cot", "glu", "i0e"]
+    "name", ["cumsum", "trunc", "sort", "prod", "erfinv", "polygamma", "cot", "glu", "i0e", "log1m"]
 )
 def test_a_known_function_is_called_unsupported(name):
     with pytest.raises(SchemaError, match=f'op "f": unsupported function "{name}"'):
         analyse_schema({"schema_version": 1, "package": "mine", "ops": {"f": {"formula": f"{name}(x)"}}})
 
 
-@pytest.mark.parametrize("name", ["relu2", "qgelu", "log3", "softsum", "quick_gelu"])
+@pytest.mark.parametrize("name", ["relu2", "qgelu", "log3", "softsum", "quick_gelu", "sai", "tma"])
 def test_a_variation_on_a_name_is_no_slip(name):
     assert missing_function(name, KNOWN) == f'unknown function "{name}"'
 

@@ -1,5 +1,6 @@
 """What to say about a function that formulas lack. A hint is never a function with another meaning."""
 
+import itertools
 import re
 from collections.abc import Collection
 
@@ -11,6 +12,7 @@ _OTHER_NAMES = {
     "absolute": "abs",
     "fabs": "abs",
     "ln": "log",
+    "lse": "logsumexp",
     "clamp": "clip",
     "expit": "sigmoid",
     "rint": "round",
@@ -34,6 +36,7 @@ _SPELLED_OUT = {
     "exp10": "10 ** x",
     "hardtanh": "clip(x, -1, 1)",
     "isnan": "x != x",
+    "log1m": "log1p(-x)",
     "logit": "log(x) - log1p(-x)",
     "multiply": "a * b",
     "negative": "-x",
@@ -84,10 +87,12 @@ def _letters(name: str) -> str:
 
 
 def _is_typo(typed: str, meant: str) -> bool:
-    """Whether one letter is wrong or misplaced. Another initial or digit, as in `relu2`, is no typo."""
+    """Whether one letter is wrong, extra, missing, or swapped with the next.
 
-    def shortened(word: str) -> set[str]:
-        return {word[:index] + word[index + 1 :] for index in range(1, len(word) + 1)}
-
-    has_same_digits = re.findall(r"\d", typed) == re.findall(r"\d", meant)
-    return has_same_digits and not shortened(typed).isdisjoint(shortened(meant))
+    Another initial or digit, as in `relu2`, is no typo.
+    """
+    if typed[:1] != meant[:1] or re.findall(r"\d", typed) != re.findall(r"\d", meant):
+        return False
+    at = next((k for k, (a, b) in enumerate(itertools.zip_longest(typed, meant)) if a != b), 0)
+    a, b = typed[at:], meant[at:]
+    return a[1:] in (b, b[1:]) or a == b[1:] or a[1::-1] + a[2:] == b
