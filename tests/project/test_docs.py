@@ -68,6 +68,16 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_architecture_names_only_files_that_exist():
+    folders = ("tool", "runtime", "schema", "generated", "tests")
+    paths = [f"/{path}/" for folder in folders for path in (ROOT / folder).rglob("*")]
+    paths += [f"/{folder}/" for folder in folders]
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = re.findall(r"`([\w/]+(?:/|\.(?:py|h|cpp|json)))`", page)
+    assert len(named) > 50
+    assert [name for name in named if not any(p.endswith(f"/{name.rstrip('/')}/") for p in paths)] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
