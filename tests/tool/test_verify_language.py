@@ -8,7 +8,9 @@ import pytest
 
 import opkiln as ok
 from devices import FLOAT_NAMES, float_type
+from opkiln_tool import op
 from opkiln_tool.cli import main
+from opkiln_tool.commands import CommandError
 from opkiln_tool.generate import analyse_schema
 from opkiln_tool.loading import load
 from opkiln_tool.verify import samples
@@ -88,6 +90,12 @@ def test_the_stable_form_from_a_paper_passes(name, dtype, capsys):
 def test_a_written_backward_that_moves_the_wrong_part_fails():
     entry = {"formula": "x[1:]", "backward": {"x": "concat(grad, 0)"}}
     assert failures(entry) == {"d/dx"}
+
+
+def test_a_written_backward_of_the_wrong_length_is_reported_without_a_traceback():
+    half = op(["a, b = split(x, 2)", "a * b"], backward={"x": "grad * b"})
+    with pytest.raises(CommandError, match=r"cannot run .* got lengths 4 and 8"):
+        half.verify(dtype="float32", device="cpu")
 
 
 def test_one_integer_that_is_off_by_one_fails():

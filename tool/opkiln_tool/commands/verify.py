@@ -92,7 +92,8 @@ def run(arguments: argparse.Namespace) -> int:
                     notes.append(
                         f"{subject.label} is not checked in {dtype.name}, which has no value in a domain"
                     )
-            except (NoCallError, RuntimeError) as error:  # or no compiler, or no working driver
+            # RuntimeError: no compiler or no driver. ValueError: a written backward has the wrong length.
+            except (NoCallError, RuntimeError, ValueError) as error:
                 raise CommandError(f"verify: cannot run {subject.entry.subject}: {error}") from None
             finally:
                 _show("")
