@@ -115,7 +115,10 @@ def test_a_type_checker_sees_every_op_and_method(tmp_path):
         "reveal_type((t @ t + 1).gelu())",
         "reveal_type(ok.relu(np.ones(3)))",
         "reveal_type((np.ones(3) * t).var())",
-        "ok.mul(np.ones(3), t).gelu(), ok.relu([1.0]).shape, np.sum(t)",
+        "reveal_type(ok.mul(np.ones(3), t))",
+        "reveal_type(ok.layer_norm(np.ones(3), t, [0.0]))",
+        "reveal_type(ok.layer_norm(np.ones(3), np.ones(3)))",
+        "ok.relu_backward(np.ones(3), t).gelu(), ok.relu([1.0]).shape, np.sum(t)",
         "ok.elu(t, alpha='1')",
         "t.glu",
         "t.gelu('tanh'), ok.mse_loss(t, 1.0, reduction='sum')",
@@ -128,6 +131,9 @@ def test_a_type_checker_sees_every_op_and_method(tmp_path):
         "Tensor",
         "ndarray",
         "Tensor",
+        "Tensor",
+        "Tensor",
+        "ndarray",
     ]
     assert re.findall(r"error: .*\[([\w-]+)\]", output) == [
         "arg-type",

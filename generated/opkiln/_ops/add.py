@@ -7,7 +7,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def add(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def add(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The sum.
 
     Formula: ``x + y``
@@ -18,9 +18,9 @@ def add(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> A
 
 
 def add_backward(
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -9,9 +9,9 @@ from opkiln_runtime import ArrayT
 
 
 def add_rms_norm(
-    x: ArrayT | float,
-    residual: ArrayT | float,
-    weight: _rt.Operand | None = None,
+    x: _rt.Mixed[ArrayT],
+    residual: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None = None,
     *,
     eps: float = 1e-06,
     out: _rt.Operands | None = None,
@@ -29,9 +29,9 @@ def add_rms_norm(
 
 
 def add_rms_norm_backward(
-    x: ArrayT | float,
-    residual: ArrayT | float,
-    weight: _rt.Operand | None,
+    x: _rt.Mixed[ArrayT],
+    residual: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None,
     grad: _rt.Operands,
     *,
     eps: float = 1e-06,

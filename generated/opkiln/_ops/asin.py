@@ -18,7 +18,7 @@ def asin(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def asin_backward(x: ArrayT, grad: _rt.Operand, *, out: ArrayT | None = None) -> ArrayT:
+def asin_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``asin`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

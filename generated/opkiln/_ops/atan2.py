@@ -8,7 +8,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def atan2(y: ArrayT | float, x: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def atan2(y: _rt.Mixed[ArrayT], x: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The angle of the point (x, y), from -pi to pi. Its gradient at the origin is 0.
 
     Formula: ``atan2(y, x)``
@@ -19,9 +19,9 @@ def atan2(y: ArrayT | float, x: ArrayT | float, *, out: ArrayT | None = None) ->
 
 
 def atan2_backward(
-    y: ArrayT | float,
-    x: ArrayT | float,
-    grad: _rt.Operand,
+    y: _rt.Mixed[ArrayT],
+    x: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -11,8 +11,8 @@ from opkiln_runtime import ArrayT
 
 
 def binary_cross_entropy_with_logits(
-    logits: ArrayT | float,
-    target: ArrayT | float,
+    logits: _rt.Mixed[ArrayT],
+    target: _rt.Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
@@ -31,9 +31,9 @@ def binary_cross_entropy_with_logits(
 
 
 def binary_cross_entropy_with_logits_backward(
-    logits: ArrayT | float,
-    target: ArrayT | float,
-    grad: _rt.Operand,
+    logits: _rt.Mixed[ArrayT],
+    target: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,

@@ -17,7 +17,7 @@ def ceil(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def ceil_backward(x: ArrayT, grad: _rt.Operand, *, out: ArrayT | None = None) -> ArrayT:
+def ceil_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``ceil`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

@@ -19,7 +19,13 @@ def celu(x: ArrayT, alpha: float = 1.0, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (alpha,), out)
 
 
-def celu_backward(x: ArrayT, grad: _rt.Operand, *, alpha: float = 1.0, out: ArrayT | None = None) -> ArrayT:
+def celu_backward(
+    x: ArrayT,
+    grad: _rt.Mixed[ArrayT],
+    *,
+    alpha: float = 1.0,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """The gradient of ``celu`` in x, given the gradient of its result."""
     _check_alpha(alpha)
     _operands = (x, grad)

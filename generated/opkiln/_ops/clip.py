@@ -9,9 +9,9 @@ from opkiln_runtime import ArrayT
 
 
 def clip(
-    x: ArrayT | float,
-    low: _rt.Operand | None = None,
-    high: _rt.Operand | None = None,
+    x: _rt.Mixed[ArrayT],
+    low: _rt.Mixed[ArrayT] | None = None,
+    high: _rt.Mixed[ArrayT] | None = None,
     *,
     out: ArrayT | None = None,
 ) -> ArrayT:
@@ -27,10 +27,10 @@ def clip(
 
 
 def clip_backward(
-    x: ArrayT | float,
-    low: _rt.Operand | None,
-    high: _rt.Operand | None,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    low: _rt.Mixed[ArrayT] | None,
+    high: _rt.Mixed[ArrayT] | None,
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

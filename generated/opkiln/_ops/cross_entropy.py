@@ -50,7 +50,7 @@ def cross_entropy(
 def cross_entropy_backward(
     logits: ArrayT,
     target: _rt.Operand,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     ignore_index: float = -100,
     label_smoothing: float = 0.0,

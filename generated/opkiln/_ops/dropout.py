@@ -26,7 +26,7 @@ def dropout(x: ArrayT, p: float = 0.5, *, seed: int | None = None, out: ArrayT |
 
 def dropout_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     p: float = 0.5,
     seed: int,

@@ -18,7 +18,13 @@ def elu(x: ArrayT, alpha: float = 1.0, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (alpha,), out)
 
 
-def elu_backward(x: ArrayT, grad: _rt.Operand, *, alpha: float = 1.0, out: ArrayT | None = None) -> ArrayT:
+def elu_backward(
+    x: ArrayT,
+    grad: _rt.Mixed[ArrayT],
+    *,
+    alpha: float = 1.0,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """The gradient of ``elu`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

@@ -17,7 +17,7 @@ def floor(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def floor_backward(x: ArrayT, grad: _rt.Operand, *, out: ArrayT | None = None) -> ArrayT:
+def floor_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``floor`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

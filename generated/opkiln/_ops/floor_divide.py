@@ -7,7 +7,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def floor_divide(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def floor_divide(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """x // y, the floor of the unrounded quotient, as in NumPy. Its gradient is 0.
 
     Formula: ``x // y``
@@ -18,9 +18,9 @@ def floor_divide(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = N
 
 
 def floor_divide_backward(
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

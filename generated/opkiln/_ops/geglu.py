@@ -11,8 +11,8 @@ from opkiln_runtime import ArrayT
 
 
 def geglu(
-    gate: ArrayT | float,
-    up: ArrayT | float,
+    gate: _rt.Mixed[ArrayT],
+    up: _rt.Mixed[ArrayT],
     *,
     approximate: Literal["none", "tanh"] = "none",
     out: ArrayT | None = None,
@@ -27,9 +27,9 @@ def geglu(
 
 
 def geglu_backward(
-    gate: ArrayT | float,
-    up: ArrayT | float,
-    grad: _rt.Operand,
+    gate: _rt.Mixed[ArrayT],
+    up: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     approximate: Literal["none", "tanh"] = "none",
     wanted: _rt.Wanted | None = None,

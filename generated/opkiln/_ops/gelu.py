@@ -25,7 +25,7 @@ def gelu(x: ArrayT, approximate: Literal["none", "tanh"] = "none", *, out: Array
 
 def gelu_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     approximate: Literal["none", "tanh"] = "none",
     out: ArrayT | None = None,

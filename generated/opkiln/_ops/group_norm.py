@@ -9,9 +9,9 @@ from opkiln_runtime import ArrayT
 
 
 def group_norm(
-    x: ArrayT,
-    weight: _rt.Operand | None = None,
-    bias: _rt.Operand | None = None,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None = None,
+    bias: _rt.Mixed[ArrayT] | None = None,
     *,
     groups: int,
     eps: float = 1e-05,
@@ -29,10 +29,10 @@ def group_norm(
 
 
 def group_norm_backward(
-    x: ArrayT,
-    weight: _rt.Operand | None,
-    bias: _rt.Operand | None,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None,
+    bias: _rt.Mixed[ArrayT] | None,
+    grad: _rt.Mixed[ArrayT],
     *,
     groups: int,
     eps: float = 1e-05,

@@ -11,8 +11,8 @@ from opkiln_runtime import ArrayT
 
 
 def huber_loss(
-    x: ArrayT | float,
-    target: ArrayT | float,
+    x: _rt.Mixed[ArrayT],
+    target: _rt.Mixed[ArrayT],
     *,
     delta: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
@@ -32,9 +32,9 @@ def huber_loss(
 
 
 def huber_loss_backward(
-    x: ArrayT | float,
-    target: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    target: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     delta: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",

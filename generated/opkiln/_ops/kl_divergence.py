@@ -11,8 +11,8 @@ from opkiln_runtime import ArrayT
 
 
 def kl_divergence(
-    logits: ArrayT | float,
-    target_logits: ArrayT | float,
+    logits: _rt.Mixed[ArrayT],
+    target_logits: _rt.Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
@@ -30,9 +30,9 @@ def kl_divergence(
 
 
 def kl_divergence_backward(
-    logits: ArrayT | float,
-    target_logits: ArrayT | float,
-    grad: _rt.Operand,
+    logits: _rt.Mixed[ArrayT],
+    target_logits: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,

@@ -9,9 +9,9 @@ from opkiln_runtime import ArrayT
 
 
 def layer_norm(
-    x: ArrayT,
-    weight: _rt.Operand | None = None,
-    bias: _rt.Operand | None = None,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None = None,
+    bias: _rt.Mixed[ArrayT] | None = None,
     *,
     eps: float = 1e-05,
     out: ArrayT | None = None,
@@ -32,10 +32,10 @@ def layer_norm(
 
 
 def layer_norm_backward(
-    x: ArrayT,
-    weight: _rt.Operand | None,
-    bias: _rt.Operand | None,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None,
+    bias: _rt.Mixed[ArrayT] | None,
+    grad: _rt.Mixed[ArrayT],
     *,
     eps: float = 1e-05,
     wanted: _rt.Wanted | None = None,

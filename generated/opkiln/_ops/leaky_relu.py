@@ -20,7 +20,7 @@ def leaky_relu(x: ArrayT, negative_slope: float = 0.01, *, out: ArrayT | None = 
 
 def leaky_relu_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     negative_slope: float = 0.01,
     out: ArrayT | None = None,

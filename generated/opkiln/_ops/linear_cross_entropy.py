@@ -11,10 +11,10 @@ from opkiln_runtime import ArrayT
 
 
 def linear_cross_entropy(
-    hidden: ArrayT,
-    weight: ArrayT,
+    hidden: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT],
     target: _rt.Operand,
-    bias: _rt.Operand | None = None,
+    bias: _rt.Mixed[ArrayT] | None = None,
     *,
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
@@ -54,11 +54,11 @@ def linear_cross_entropy(
 
 
 def linear_cross_entropy_backward(
-    hidden: ArrayT,
-    weight: ArrayT,
+    hidden: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT],
     target: _rt.Operand,
-    bias: _rt.Operand | None,
-    grad: _rt.Operand,
+    bias: _rt.Mixed[ArrayT] | None,
+    grad: _rt.Mixed[ArrayT],
     *,
     ignore_index: float = -100,
     label_smoothing: float = 0.0,

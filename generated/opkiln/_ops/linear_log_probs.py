@@ -9,8 +9,8 @@ from opkiln_runtime import ArrayT
 
 
 def linear_log_probs(
-    hidden: ArrayT,
-    weight: ArrayT,
+    hidden: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT],
     target: _rt.Operand,
     *,
     temperature: float = 1.0,
@@ -32,8 +32,8 @@ def linear_log_probs(
 
 
 def linear_log_probs_backward(
-    hidden: ArrayT,
-    weight: ArrayT,
+    hidden: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT],
     target: _rt.Operand,
     grad: _rt.Operands,
     *,

@@ -32,7 +32,7 @@ def log_softmax(
 
 def log_softmax_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     dtype: _rt.DTypeLike = None,

@@ -9,8 +9,8 @@ from opkiln_runtime import ArrayT
 
 
 def log_softmax_backward_from_output(
-    y: ArrayT,
-    grad: ArrayT,
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     out: ArrayT | None = None,
@@ -25,9 +25,9 @@ def log_softmax_backward_from_output(
 
 
 def log_softmax_backward_from_output_backward(
-    y: ArrayT,
-    grad: ArrayT,
-    upstream: _rt.Operand,
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
+    upstream: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     wanted: _rt.Wanted | None = None,

@@ -8,7 +8,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def logaddexp(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def logaddexp(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """log(exp(x) + exp(y)), without overflow. Equal infinities share the gradient.
 
     Formula::
@@ -23,9 +23,9 @@ def logaddexp(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None
 
 
 def logaddexp_backward(
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -27,7 +27,7 @@ def logsumexp(x: ArrayT, axis: _rt.RowAxes = -1, *, out: ArrayT | None = None) -
 
 def logsumexp_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     out: ArrayT | None = None,

@@ -20,7 +20,7 @@ def max(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT
 
 def max_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

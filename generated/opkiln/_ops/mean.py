@@ -19,7 +19,7 @@ def mean(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: Array
 
 def mean_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

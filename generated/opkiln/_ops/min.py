@@ -20,7 +20,7 @@ def min(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT
 
 def min_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

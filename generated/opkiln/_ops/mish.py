@@ -23,7 +23,7 @@ def mish(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def mish_backward(x: ArrayT, grad: _rt.Operand, *, out: ArrayT | None = None) -> ArrayT:
+def mish_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``mish`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

@@ -8,7 +8,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def mod(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def mod(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The remainder x % y, with the sign of y, as in NumPy.
 
     Formula: ``x % y``
@@ -19,9 +19,9 @@ def mod(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> A
 
 
 def mod_backward(
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -11,8 +11,8 @@ from opkiln_runtime import ArrayT
 
 
 def mse_loss(
-    x: ArrayT | float,
-    target: ArrayT | float,
+    x: _rt.Mixed[ArrayT],
+    target: _rt.Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
@@ -27,9 +27,9 @@ def mse_loss(
 
 
 def mse_loss_backward(
-    x: ArrayT | float,
-    target: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    target: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,

@@ -7,7 +7,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def mul(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def mul(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The product.
 
     Formula: ``x * y``
@@ -18,9 +18,9 @@ def mul(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> A
 
 
 def mul_backward(
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -32,7 +32,7 @@ def packed_glu(
 
 def packed_glu_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
     axis: int = -1,

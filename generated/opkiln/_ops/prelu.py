@@ -8,7 +8,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def prelu(x: ArrayT, weight: _rt.Operand, *, out: ArrayT | None = None) -> ArrayT:
+def prelu(x: _rt.Mixed[ArrayT], weight: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """ReLU with a learned slope below 0: one for all of x, or one for each channel on axis 1.
 
     Formula: ``where(x >= 0, x, weight * x)``
@@ -19,9 +19,9 @@ def prelu(x: ArrayT, weight: _rt.Operand, *, out: ArrayT | None = None) -> Array
 
 
 def prelu_backward(
-    x: ArrayT,
-    weight: _rt.Operand,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -9,8 +9,8 @@ from opkiln_runtime import ArrayT
 
 
 def rms_norm(
-    x: ArrayT,
-    weight: _rt.Operand | None = None,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None = None,
     *,
     eps: float = 1e-06,
     out: ArrayT | None = None,
@@ -28,9 +28,9 @@ def rms_norm(
 
 
 def rms_norm_backward(
-    x: ArrayT,
-    weight: _rt.Operand | None,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    weight: _rt.Mixed[ArrayT] | None,
+    grad: _rt.Mixed[ArrayT],
     *,
     eps: float = 1e-06,
     wanted: _rt.Wanted | None = None,

@@ -9,9 +9,9 @@ from opkiln_runtime import ArrayT
 
 
 def rope(
-    x: ArrayT,
-    cos: _rt.Operand,
-    sin: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    cos: _rt.Mixed[ArrayT],
+    sin: _rt.Mixed[ArrayT],
     *,
     interleaved: bool = False,
     out: ArrayT | None = None,
@@ -33,10 +33,10 @@ def rope(
 
 
 def rope_backward(
-    x: ArrayT,
-    cos: _rt.Operand,
-    sin: _rt.Operand,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    cos: _rt.Mixed[ArrayT],
+    sin: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     interleaved: bool = False,
     wanted: _rt.Wanted | None = None,

@@ -18,7 +18,7 @@ def silu(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def silu_backward(x: ArrayT, grad: _rt.Operand, *, out: ArrayT | None = None) -> ArrayT:
+def silu_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``silu`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

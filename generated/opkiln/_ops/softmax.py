@@ -29,7 +29,7 @@ def softmax(
 
 def softmax_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     dtype: _rt.DTypeLike = None,

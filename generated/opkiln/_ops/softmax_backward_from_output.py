@@ -8,8 +8,8 @@ from opkiln_runtime import ArrayT
 
 
 def softmax_backward_from_output(
-    y: ArrayT,
-    grad: ArrayT,
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     out: ArrayT | None = None,
@@ -24,9 +24,9 @@ def softmax_backward_from_output(
 
 
 def softmax_backward_from_output_backward(
-    y: ArrayT,
-    grad: ArrayT,
-    upstream: _rt.Operand,
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
+    upstream: _rt.Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     wanted: _rt.Wanted | None = None,

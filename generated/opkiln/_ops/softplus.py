@@ -21,7 +21,7 @@ def softplus(x: ArrayT, beta: float = 1.0, *, out: ArrayT | None = None) -> Arra
 
 def softplus_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     beta: float = 1.0,
     out: ArrayT | None = None,

@@ -19,7 +19,7 @@ def sum(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT
 
 def sum_backward(
     x: ArrayT,
-    grad: _rt.Operand,
+    grad: _rt.Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

@@ -8,7 +8,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def swiglu(gate: ArrayT | float, up: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def swiglu(gate: _rt.Mixed[ArrayT], up: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """SiLU-gated linear unit.
 
     Formula: ``silu(gate) * up``
@@ -19,9 +19,9 @@ def swiglu(gate: ArrayT | float, up: ArrayT | float, *, out: ArrayT | None = Non
 
 
 def swiglu_backward(
-    gate: ArrayT | float,
-    up: ArrayT | float,
-    grad: _rt.Operand,
+    gate: _rt.Mixed[ArrayT],
+    up: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -9,9 +9,9 @@ from opkiln_runtime import ArrayT
 
 
 def where(
-    condition: ArrayT | float,
-    x: ArrayT | float,
-    y: ArrayT | float,
+    condition: _rt.Mixed[ArrayT],
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
     *,
     out: ArrayT | None = None,
 ) -> ArrayT:
@@ -25,10 +25,10 @@ def where(
 
 
 def where_backward(
-    condition: ArrayT | float,
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    condition: _rt.Mixed[ArrayT],
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

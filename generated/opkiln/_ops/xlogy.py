@@ -8,7 +8,7 @@ from opkiln._tensor import Tensor
 from opkiln_runtime import ArrayT
 
 
-def xlogy(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) -> ArrayT:
+def xlogy(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """x * log(y), and 0 where x is 0 unless y is NaN.
 
     Formula: ``xlogy(x, y)``
@@ -19,9 +19,9 @@ def xlogy(x: ArrayT | float, y: ArrayT | float, *, out: ArrayT | None = None) ->
 
 
 def xlogy_backward(
-    x: ArrayT | float,
-    y: ArrayT | float,
-    grad: _rt.Operand,
+    x: _rt.Mixed[ArrayT],
+    y: _rt.Mixed[ArrayT],
+    grad: _rt.Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

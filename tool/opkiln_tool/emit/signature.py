@@ -96,10 +96,11 @@ class Signature:
             [op.name, *(i.name for i in op.inputs), *(p.name for p in op.params)]
         )
         self.array = words["ArrayT"]
+        self._mixed = f"_rt.Mixed[{self.array}]"
         products = analysis.linear.products if analysis.linear else ()
         self.factors = [op.inputs[slot] for pair in products for slot in pair]
-        self.inputs = [self._input(item) for item in op.inputs]
         self.floats = [item.name for item in op.inputs if item.kind is not InputKind.INDEX]
+        self.inputs = [self._input(item) for item in op.inputs]
         # A param that a loss compares with its targets is a class index, and reads best as one.
         ignore = op.loss.ignore if op.loss else None
         indices = {node.id for node in ast.walk(ignore.tree) if isinstance(node, ast.Name)} if ignore else ()
@@ -113,14 +114,11 @@ class Signature:
         self.gradient = self._tuple(self.array if len(self.floats) == 1 else "_rt.Dynamic", len(self.floats))
 
     def _input(self, item: Input) -> Argument:
-        if item.default is not None:
-            return Argument(item.name, "_rt.Operand | None", "None")
-        if item in self.factors:
-            return Argument(item.name, self.array)
-        if item.kind is not InputKind.PLAIN:
+        if item.kind is InputKind.INDEX:
             return Argument(item.name, "_rt.Operand")
-        may_be_number = item.broadcast and sum(other.kind is InputKind.PLAIN for other in self.op.inputs) > 1
-        return Argument(item.name, f"{self.array} | {self.words['float']}" if may_be_number else self.array)
+        if item.default is not None:
+            return Argument(item.name, f"{self._mixed} | None", "None")
+        return Argument(item.name, self._mixed if len(self.floats) > 1 else self.array)
 
     def _options(self, axis: Axis | None, has_parts: bool) -> list[Argument]:
         words, options = self.words, []
@@ -153,7 +151,7 @@ class Signature:
 
     @property
     def backward(self) -> list[str]:
-        grad = Argument(self.op.grad_name, "_rt.Operands" if self.op.outputs else "_rt.Operand")
+        grad = Argument(self.op.grad_name, "_rt.Operands" if self.op.outputs else self._mixed)
         positional = [*(replace(item, default=None) for item in self.inputs), grad]
         seed = [Argument("seed", self.words["int"]) for _ in self.seed]
         wanted = [Argument("wanted", "_rt.Wanted | None", "None")] if len(self.floats) > 1 else []
