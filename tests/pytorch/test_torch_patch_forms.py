@@ -148,6 +148,17 @@ def test_a_setting_that_changes_after_patch_is_followed():
     assert "1 (the model) (SomeNorm): its eps has changed since patch" in ot.patch_report(module)
 
 
+def test_a_method_that_the_forward_calls_may_be_replaced():
+    first, x = norm(lambda self, x: self.gain * self.normed(x)), torch.randn(5, 6)
+    cls, second = type(first), copy.deepcopy(first)
+    cls.normed, second.normed = lambda self, x: rms(x, self.eps), torch.tanh
+    assert ot.patch(nn.Sequential(first, second)) == {"0": "rms_norm"}
+    close(first(x), first.gain * rms(x, first.eps))
+    assert ot.patch_report(first).endswith("fell back: none")
+    cls.normed = lambda self, x: -x
+    close(first(x), first.gain * -x)
+
+
 def test_modules_of_one_class_keep_their_own_settings():
     model, x = nn.Sequential(nn.RMSNorm(6, 0.5), nn.RMSNorm(6, 2.0)), torch.randn(5, 6)
     assert len(ot.patch(model)) == 2

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
@@ -16,7 +17,7 @@ from ..private import has_hooks
 
 Op = Callable[..., Any]
 Ops = Mapping[str, Op]
-# The attributes that a `forward` read while it was probed, with their values.
+# The attributes that a `forward` read while it was probed, with their values. A method's is its function.
 Settings = tuple[tuple[str, object], ...]
 
 UNUSUAL = "not a plain float tensor on the CPU or CUDA"
@@ -84,7 +85,8 @@ def note_fallback(module: Module, reason: str) -> None:
 
 def changed(module: Module, settings: Settings) -> str | None:
     for name, value in settings:
-        if getattr(module, name, None) != value:
+        found = getattr(module, name, None)
+        if (found.__func__ if isinstance(found, MethodType) else found) != value:
             return f"its {name} has changed since patch"
     return None
 

@@ -63,6 +63,8 @@ class StandIn:
                 return self._parts[name]
             member = inspect.getattr_static(module, name, None)
             if isinstance(member, (FunctionType, property)) and name not in vars(module):
+                if isinstance(member, FunctionType):
+                    self._read[name] = member
                 return member.__get__(instance, base)
             if not _is_constant(value := getattr(module, name, None)):
                 raise Unrecognised(f"its forward reads self.{name}")
