@@ -16,14 +16,14 @@ from .library import Index, Library
 
 # BLAS reaches its full speed at about this many rows: on the host, and on a GPU.
 _GOOD_ROWS = {True: 512, False: 4096}
-_LEAST_BYTES, _FREE_BYTES, _MOST_BYTES = 8 << 20, 64 << 20, 1 << 30
+_LEAST_BYTES, _ALWAYS_ALLOWED, _MOST_BYTES = 8 << 20, 64 << 20, 1 << 30
 
 Gradients = list[Array | None]  # for each float input
 
 
 def chunk_rows(rows: int, row_bytes: int, weight_bytes: int, on_host: bool) -> int:
-    """The rows in each of equal chunks. Past `_FREE_BYTES`, a chunk is no larger than the weights."""
-    limit = min(max(weight_bytes, _FREE_BYTES), _MOST_BYTES)
+    """Rows per chunk, for chunks of equal size. Above `_ALWAYS_ALLOWED`, none outgrows the weights."""
+    limit = min(max(weight_bytes, _ALWAYS_ALLOWED), _MOST_BYTES)
     budget = min(max(_GOOD_ROWS[on_host] * row_bytes, _LEAST_BYTES), limit)
     chunks = math.ceil(rows / max(budget // max(row_bytes, 1), 1))
     return math.ceil(rows / chunks) if rows else 1
@@ -61,11 +61,14 @@ class LinearCall:
         self._leading: Shape = (1, *space.shape[:-1])  # so that even a lone row has an axis
         self._rows = math.prod(self._leading)
         self._kept = self._find_kept()
-        # Then the gradients for a `grad` of 1 give those for any other. Float16 would underflow first.
-        self.scales_last = space.reduction is not Reduction.NONE and np.float16 not in self._blas_dtypes
+        # A mean or a sum computes its gradients in the forward, for a `grad` of 1, and the backward only
+        # scales them. In float16 they would underflow before that scaling.
+        self.differentiates_early = (
+            space.reduction is not Reduction.NONE and np.float16 not in self._blas_dtypes
+        )
 
     def forward(self, wanted: Sequence[bool] = ()) -> tuple[list[Array], Gradients]:
-        """The results, and the `wanted` gradients for a `grad` of 1, which need `scales_last`."""
+        """The results, and the `wanted` gradients for a `grad` of 1, which need `differentiates_early`."""
         library, kernels, space = self._library, self._op.rows, self._space
         outputs = [output for output in space.outputs() if output]
         results = [library.full((self._rows,), 0, output.dtype) for output in outputs]
@@ -89,7 +92,7 @@ class LinearCall:
         library = self._library
         self._op.space(self._outlines, self._options, [*map(library.outline, grads)])
         grads = [library.full((), grad, self._space.real) if type(grad) is float else grad for grad in grads]
-        if self.scales_last:
+        if self.differentiates_early:
             return scaled(self._op, library, self._inputs, self.forward(wanted)[1], grads[0], in_place=True)
         totals, weights = self._new_totals(wanted), self._weights()
         by_row = [None if grad is None else self._per_row(grad) for grad in grads]
@@ -126,7 +129,7 @@ class LinearCall:
         return [self._library.cast(self._inputs[right], dtype) for (_, right), dtype in pairs]
 
     def _new_totals(self, wanted: Sequence[bool]) -> dict[int, Array]:
-        """Zeros for each gradient that is to be found, by its input's slot. They are at least float32."""
+        """Zeros for each wanted gradient, by its input's slot. They are at least float32."""
         totals = {}
         for slot, flag in zip(self._op.backward.differentiated, wanted, strict=False):
             dtype = getattr(self._outlines[slot], "dtype", None)
@@ -155,7 +158,7 @@ class LinearCall:
                 self._op.products, weights, self._blas_dtypes, buffers, strict=True
             ):
                 h = library.cast(self._take(left, index), dtype)
-                if kept is not None and not library.on_host:  # or its NaN would reach the weight's gradient
+                if kept is not None and not library.on_host:  # zero ignored rows, which may hold NaN
                     h = library.module.where(kept[rows][:, None] != 0, h, library.full((), 0, dtype))
                 factors.append(h)
                 operands.append(library.matmul(h, w.T, buffer[: len(rows)]))
@@ -163,7 +166,7 @@ class LinearCall:
                 value = self._inputs[slot]
                 if value is not None and type(value) is not float:
                     value = self._take(slot, index)
-                # A kernel gives a gradient in its input's dtype, and no chunk's share may be rounded.
+                # A gradient has its input's dtype, so widen the input to sum the chunks unrounded.
                 operands.append(library.cast(value, self._space.real) if slot in totals else value)
             yield _Chunk(rows, index, factors, operands)
 

@@ -1,7 +1,7 @@
 """An op with `linear` in its formula, and the checks of its shapes.
 
-The generator cuts the formula at each product. What is left is a row op, whose first inputs are the products,
-called logits, and whose others are those that are no factor of a product.
+The generator cuts the formula at each product. What is left is a row op. Its first inputs are the products,
+called logits. The op's other inputs follow, without the products' factors.
 """
 
 import copy
@@ -39,7 +39,7 @@ class LinearOp:
         )
 
     def space(self, inputs: Sequence[Any], options: Options, grads: Sequence[Any] = ()) -> Space:
-        """That of the row op over all rows at once. Of an operand it reads only `shape` and `dtype`."""
+        """The row op's space for all rows at once. Reads only each operand's `shape` and `dtype`."""
         logits = [self._logits(inputs, *pair) for pair in self.products]
         operands = [*logits, *(inputs[slot] for slot in self.others), *grads, *[None] * self.op.loss]
         kernel = self.rows.backward if grads else self.rows.forward

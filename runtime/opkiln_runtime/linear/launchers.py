@@ -91,11 +91,11 @@ class LinearLaunchers:
     def forward_saving(
         self, operands: Sequence[Any], params: Sequence[Any], wanted: Sequence[Any], **options: Any
     ) -> tuple[Any, Any]:
-        """A loss, and an operand for `backward_saved`. That holds any gradients found on the way."""
+        """A loss, and an operand for `backward_saved`. That holds any gradients from the forward."""
         with self._checked(operands, params, options) as (library, inputs, numbers, plain):
             call = LinearCall(self.spec, library, inputs, numbers, plain)
-            (loss,), found = call.forward([*map(bool, wanted)] if call.scales_last else ())
-        return loss, ([found] if call.scales_last else [],)
+            (loss,), found = call.forward([*map(bool, wanted)] if call.differentiates_early else ())
+        return loss, ([found] if call.differentiates_early else [],)
 
     def record_backward(
         self, cls: Any, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any
@@ -123,7 +123,7 @@ class LinearLaunchers:
             wanted = plain.pop("wanted", None) or (True,) * floats
             if len(wanted) != floats:
                 raise ValueError(f"{self._name}: wanted must have {floats} entries, got {len(wanted)}")
-            # The gradients are handed over, so a second backward finds them again.
+            # The saved gradients are scaled in place, so a second backward recomputes them.
             if saved := operands[count:] and operands[count]:
                 found = [total if flag else None for total, flag in zip(saved.pop(), wanted, strict=True)]
                 return scaled(self.spec, library, inputs, found, grads[0], in_place=True)

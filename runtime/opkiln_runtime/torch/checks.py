@@ -1,4 +1,4 @@
-"""Checks a call's arguments, and picks the cheapest route that is right.
+"""Checks a call's arguments, and picks the eager, registered or sharded path.
 
 Dynamo traces this file, up to the call of a registered op.
 """
@@ -44,7 +44,7 @@ def _has_derivative(tensor: Tensor) -> bool:
 
 
 def _seed_operands(op: str, inputs: Sequence[Any], seed: Any) -> tuple[Any, ...]:
-    """The seed's halves and the numbering. As tensors, they are drawn anew by a compiled or captured call."""
+    """The seed's halves, and None for the element indices. As tensors, a compiled call redraws them."""
     device = next(value for value in inputs if isinstance(value, Tensor)).device
     if seed is None:
         return (*torch.randint(2**32, (2,), device=device).unbind(), None)
@@ -54,7 +54,7 @@ def _seed_operands(op: str, inputs: Sequence[Any], seed: Any) -> tuple[Any, ...]
 
 
 class Operator(ABC):
-    _eager: Eager | None = None  # the route for plain tensors that nothing traces, if there is one
+    _eager: Eager | None = None  # the path for plain tensors that nothing traces, if there is one
     _autocast: Mapping[str, namesakes.Autocast]
 
     def __init__(
@@ -79,7 +79,7 @@ class Operator(ABC):
         needs_dim = op.name in namesakes.ALONG_DIMS if op.axis is Axis.ONE else has_dim and has_classes
         plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
         self._need_dim = plain if needs_dim else []
-        self._is_pinned = op.axis is Axis.LAST and not has_classes
+        self._is_last_dim_only = op.axis is Axis.LAST and not has_classes
         # PyTorch's norms run over all the dims of their weights.
         weights = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.WEIGHT]
         self._row_weights = weights if has_dim else []
@@ -206,7 +206,7 @@ class Operator(ABC):
         name = self._name
         if self._axis and type(dim) is not int:
             dim = self._checked_dim(inputs, dim)
-        if self._is_pinned and dim != -1:
+        if self._is_last_dim_only and dim != -1:
             dim = self._last_dim(inputs, dim)
         if self._same_shaped:
             self._require_one_shape(inputs)

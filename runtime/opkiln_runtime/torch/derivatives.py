@@ -14,7 +14,7 @@ from ..spec.orders import Order
 from . import higher
 from .call import Call
 from .layout import outline
-from .registered import Outline, Registered
+from .registered import Registered, TensorMeta
 
 Reads = Sequence[Sequence[int]]  # for each float input, the slots of the inputs that its gradient reads
 
@@ -139,8 +139,8 @@ class RegisteredForward(Registered):
             getattr(tensors[slot], "requires_grad", False) for slot in kernels.backward.differentiated
         ]
         read = slots_read(kernels, self._backward.reads, ctx.wanted)
-        ctx.outlines = {
-            slot: Outline(tensor.shape, tensor.dtype, tensor.device)
+        ctx.unread = {
+            slot: TensorMeta(tensor.shape, tensor.dtype, tensor.device)
             for slot, tensor in enumerate(tensors[: len(self._op.inputs)])
             if slot not in read and tensor is not None
         }
@@ -149,12 +149,12 @@ class RegisteredForward(Registered):
         ctx.mark_non_differentiable(
             *statistics, *(result for result, write in pairs if not write.has_gradient)
         )
-        ctx.save_for_backward(*(None if s in ctx.outlines else t for s, t in enumerate(tensors)), *statistics)
+        ctx.save_for_backward(*(None if s in ctx.unread else t for s, t in enumerate(tensors)), *statistics)
 
     def gradients(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
         saved = list(ctx.saved_tensors)
-        for slot, described in ctx.outlines.items():
-            saved[slot] = described.stand_in()
+        for slot, meta in ctx.unread.items():
+            saved[slot] = meta.zeros()
         count, grads = len(self._op.inputs), grads[: len(self._op.results)]
         if all(grad is None for grad in grads):
             return ()

@@ -15,9 +15,9 @@ from .derivatives import RegisteredBackward, RegisteredForward, slots_read
 from .launch import TensorLauncher
 from .layout import NOT_TENSORS, PLAIN_TENSORS, Settings, to_numpy
 from .private import is_eager
-from .registered import Outline, Registered, function_class
+from .registered import Registered, TensorMeta, function_class
 
-# Below this many elements, a backward finds its per-row statistics again faster than PyTorch allocates them.
+# Below this many elements, recomputing the per-row statistics is faster than allocating and saving them.
 FEWEST_FOR_STATISTICS = 8192
 
 Operands = tuple[Any, ...]
@@ -85,7 +85,7 @@ class Eager:
         others: dict[int, Any] = {}  # what PyTorch need not keep, or cannot
         for slot in unread:
             if type(value := saved[slot]) not in NOT_TENSORS:
-                others[slot] = _new_tuple(Outline, (value.shape, value.dtype, value.device))
+                others[slot] = _new_tuple(TensorMeta, (value.shape, value.dtype, value.device))
                 saved[slot] = None
         for slot in self._may_be_numbers:
             if type(value := saved[slot]) is float:
@@ -117,8 +117,8 @@ class Eager:
         for value in operands:
             is_direct = is_direct and (value is None or type(value) in PLAIN_TENSORS)
         for slot, value in others.items():
-            if type(value) is Outline:
-                value = Like(tuple(value.shape), to_numpy(value.dtype)) if is_direct else value.stand_in()
+            if type(value) is TensorMeta:
+                value = Like(tuple(value.shape), to_numpy(value.dtype)) if is_direct else value.zeros()
             operands[slot] = value
         if not is_direct:
             tensors, call = describe(operands[:count], [*map(float, params)], settings, wanted)

@@ -75,7 +75,7 @@ class _Tensors:
         return getattr(torch, "sum" if is_sum else f"a{name}")(x, axes, keepdim=True) if axes else x
 
     def with_backward(self, backward: Function, value: Any, inputs: Sequence[Any]) -> Any:
-        return _Written.apply(backward, value, *inputs)  # type: ignore[no-untyped-call]
+        return _WrittenBackward.apply(backward, value, *inputs)  # type: ignore[no-untyped-call]
 
     def pull_back(self, function: Function, sources: Sequence[Any], weights: Sequence[Any]) -> Gradients:
         if private.functorch_is_active():
@@ -93,7 +93,7 @@ class _Tensors:
         return torch.autograd.grad(results, aliases, weights, create_graph=is_recorded, allow_unused=True)
 
 
-class _Written(torch.autograd.Function):
+class _WrittenBackward(torch.autograd.Function):
     @staticmethod
     def forward(parts: Any, value: Any, *inputs: Any) -> Any:
         return value.clone()

@@ -82,7 +82,7 @@ class _Tensors(Library):
 
 
 class _RegisteredLinear(Registered):
-    """A `Call`'s dtype is that of the products, and its `wanted` says which gradients to find."""
+    """A `Call`'s dtype is that of the products, and its `wanted` says which gradients to compute."""
 
     def __init__(self, op: LinearOp, kernel: Kernel, version: str) -> None:
         self._linear = op
@@ -172,7 +172,7 @@ class LinearForward(_RegisteredLinear):
         pairs = zip(results, op.op.results, strict=False)
         ctx.mark_non_differentiable(*found, *(result for result, write in pairs if not write.has_gradient))
         ctx.save_for_backward(*tensors)
-        # Not saved with those, because the first backward takes them. A second one finds them again.
+        # Not in `save_for_backward`: the first backward scales them in place. A second recomputes them.
         has_all = ctx.call.wanted == ctx.wanted
         ctx.found = [f if w else None for f, w in zip(found, ctx.wanted, strict=True)] if has_all else []
 

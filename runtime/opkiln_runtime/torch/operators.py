@@ -120,7 +120,11 @@ class LinearOperator(Operator):
         self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
     ) -> Any:
         wanted = []
-        if settings[3] != "none" and torch.is_grad_enabled() and self._scales_last(inputs, settings[2]):
+        if (
+            settings[3] != "none"
+            and torch.is_grad_enabled()
+            and self._differentiates_early(inputs, settings[2])
+        ):
             wanted = [
                 getattr(inputs[slot], "requires_grad", False) for slot in self.backward.kernel.differentiated
             ]
@@ -138,8 +142,8 @@ class LinearOperator(Operator):
     ) -> torch.Tensor | None:
         return self.forward.count(*describe(inputs, params, settings))
 
-    def _scales_last(self, inputs: Sequence[Any], dtype: torch.dtype | None) -> bool:
-        """As `LinearCall.scales_last`. Under `torch.func`, what needs a gradient is known only later."""
+    def _differentiates_early(self, inputs: Sequence[Any], dtype: torch.dtype | None) -> bool:
+        """As in `LinearCall`, for Dynamo to trace. Under `torch.func`, `requires_grad` is not known yet."""
         factors = [inputs[slot] for slot in self._factors if isinstance(inputs[slot], torch.Tensor)]
         is_float16 = any(factor.is_cuda and (dtype or factor.dtype) == torch.float16 for factor in factors)
         return not (is_float16 or private.functorch_is_active())

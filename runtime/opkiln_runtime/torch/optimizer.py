@@ -14,7 +14,7 @@ from . import private, sharding
 from .layout import FLOATS, PLAIN_TENSORS
 from .memory import in_memory
 from .namesakes import OPTIMIZER_SWITCHES
-from .updates import Work, state_dtype, take_step
+from .updates import ParamStep, state_dtype, take_step
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
@@ -65,7 +65,7 @@ class Optimizer(torch.optim.Optimizer):
             take_step(self._gather_work(), self.state)
         return loss
 
-    def _gather_work(self) -> list[Work]:
+    def _gather_work(self) -> list[ParamStep]:
         work, first = [], 0
         for group in self.param_groups:
             prepared, numbered = self._prepare(group), enumerate(group["params"], first)
@@ -123,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
                 own = value if name == "step" else value.to(param.device, state_dtype(param), copy=True)
                 self.state[param][name] = own
 
-    def _require_replayable(self, work: Sequence[Work]) -> None:
+    def _require_replayable(self, work: Sequence[ParamStep]) -> None:
         name = self._rule.name
         if any(item.prepared.reads_step(item.local) for item in work):
             raise RuntimeError(
@@ -165,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
             {key: v.item() if isinstance(v, torch.Tensor) else v for key, v in settings.items()}
         )
 
-    def _checked(self, param: Any, number: int, prepared: Prepared) -> Work:
+    def _checked(self, param: Any, number: int, prepared: Prepared) -> ParamStep:
         name, local, grad = self._rule.name, param, param.grad
         if type(param) not in PLAIN_TENSORS:
             local, grad = sharding.local(param), sharding.local(grad, like=param)
@@ -196,7 +196,7 @@ class Optimizer(torch.optim.Optimizer):
                     f"{name}: the state {key} must have memory for each element, got an expanded tensor"
                 )
             in_memory(name, f"the state {key}", value)
-        return Work(param, number, prepared, local, grad)
+        return ParamStep(param, number, prepared, local, grad)
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

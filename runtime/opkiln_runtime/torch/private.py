@@ -1,6 +1,6 @@
 """Every private name of PyTorch's that the bridge uses.
 
-Those that only save time have a public stand-in. The others have none, and are as old as `torch.compile`.
+Those that only save time have a public fallback. The others have none, and are as old as `torch.compile`.
 """
 
 from collections.abc import Callable, Mapping
@@ -49,7 +49,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-# Faster than their stand-ins
+# Faster than their fallbacks
 
 # DLPack's C interface, through which the C++ launcher reads tensors. Without it Python does.
 dlpack_exchange_api = _find("Tensor.__dlpack_c_exchange_api__")

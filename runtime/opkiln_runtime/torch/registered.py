@@ -17,14 +17,14 @@ from .launch import TensorLauncher
 from .layout import common_device, kernel_options, result_layouts
 
 
-class Outline(NamedTuple):
+class TensorMeta(NamedTuple):
     """What is kept of a tensor whose values are not needed."""
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
-    def stand_in(self) -> torch.Tensor:
+    def zeros(self) -> torch.Tensor:
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 
@@ -39,7 +39,7 @@ class Registered:
         while library.is_defined(name, overload):
             overload += "_again"
         self._function = self._make_function()
-        # `register_autograd` does not work under torch.func, and drops forward-mode tangents unsaid.
+        # `register_autograd` does not work under torch.func, and silently drops forward-mode tangents.
         by_key = {
             "CompositeExplicitAutograd": self._run,
             "Autograd": self._with_autograd,
@@ -65,7 +65,7 @@ class Registered:
     def tangents(
         self, tensors: Sequence[Any], call: Call, grads: Sequence[Any], tangents: Sequence[Any]
     ) -> Sequence[Any]:
-        """A tangent or None for each of the first results. `grads` could be their gradients."""
+        """A tangent or None for each of the first results. `grads` has zeros of their shapes."""
         return ()
 
     def has_gradient(self, call: Call) -> Sequence[bool]:
@@ -124,20 +124,20 @@ class Registered:
             self.save(ctx, tensors, results)
             ctx.save_for_forward(*tensors)  # only until `apply` returns
             pairs = zip(results, self.has_gradient(ctx.call), strict=False)
-            ctx.results = [Outline(y.shape, y.dtype, y.device) if flag else None for y, flag in pairs]
+            ctx.results = [TensorMeta(y.shape, y.dtype, y.device) if flag else None for y, flag in pairs]
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             found = self.gradients(ctx, grads) if any(grad is not None for grad in grads) else ()
             return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
 
         def jvp(ctx: Any, *tangents: Any) -> Any:
-            # PyTorch turns forward mode off here, which would drop the tangents of an outer `jvp` unsaid.
+            # PyTorch turns forward mode off here, which would silently drop an outer `jvp`'s tangents.
             with private.forward_mode_enabled(True):
                 tensors = [
                     None if t is None else forward_ad.unpack_dual(t, level=0).primal  # type: ignore[no-untyped-call]
                     for t in ctx.saved_tensors
                 ]
-                grads = [result and result.stand_in() for result in ctx.results]
+                grads = [result and result.zeros() for result in ctx.results]
                 found = self.tangents(tensors, ctx.call, grads, tangents[: len(tensors)])
             filled = [
                 torch.zeros_like(grad) if tangent is None and grad is not None else tangent

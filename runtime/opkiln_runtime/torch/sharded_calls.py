@@ -50,24 +50,24 @@ def call_sharded(
     space, places = operator.locate(inputs, (dim, keepdim, dtype, reduction, size_params(op, params)))
     axes = [_sharded_axis(space, inputs, places, mesh_dim) for mesh_dim in range(mesh.ndim)]
     if seeds:  # a draw depends on its element's index in the whole tensor
-        axes, seeds = [None] * mesh.ndim, _first_ranks(seeds, mesh)
+        axes, seeds = [None] * mesh.ndim, _seeds_of_first_rank(seeds, mesh)
     shards = [_shard(value, placed, mesh, axes) for value, placed in zip(inputs, places, strict=True)]
     if space.reduction is Reduction.NONE or all(axis is None for axis in axes):
         results = operator.call_registered(shards, seeds, params, settings)
         if type(results) is not tuple:
-            return _joined(results, space.result(0), mesh, axes)
-        return tuple(_joined(part, space.result(index), mesh, axes) for index, part in enumerate(results))
+            return _as_dtensor(results, space.result(0), mesh, axes)
+        return tuple(_as_dtensor(part, space.result(index), mesh, axes) for index, part in enumerate(results))
 
     # The shards' losses are summed in a dtype that does not overflow, and divided only then.
     wide = torch.float32 if space.dtype.itemsize < 4 else dtype
     part = operator.call_registered(shards, seeds, params, (dim, keepdim, wide, Reduction.SUM.value, ()))
-    loss = _joined(part, _SCALAR, mesh, axes)
+    loss = _as_dtensor(part, _SCALAR, mesh, axes)
     if space.reduction is Reduction.MEAN:
         count = operator.count(shards, params, settings)
         if count is None:
             loss = loss / math.prod(space.unreduced().shape)
         else:  # if every result is ignored, the loss is NaN and its gradients are 0
-            total = _joined(count, _SCALAR, mesh, axes)
+            total = _as_dtensor(count, _SCALAR, mesh, axes)
             loss = loss / total.clamp(min=1) + 0 / total
     return loss.to(to_torch(next(output.dtype for output in space.outputs() if output)))
 
@@ -86,7 +86,7 @@ def _common_mesh(op: OpSpec, inputs: Sequence[Any]) -> Any:
     return mesh
 
 
-def _first_ranks(seeds: Sequence[Any], mesh: Any) -> list[Any]:
+def _seeds_of_first_rank(seeds: Sequence[Any], mesh: Any) -> list[Any]:
     """The first rank's seed, since the ranks' generators may differ."""
     from torch.distributed.tensor import distribute_tensor
 
@@ -125,7 +125,7 @@ def _shard(value: Any, placed: Placed, mesh: Any, axes: Axes) -> Any:
     return moved.to_local(grad_placements=_placements(placed, axes, is_summed=True))
 
 
-def _joined(part: Tensor, placed: Placed, mesh: Any, axes: Axes) -> Any:
+def _as_dtensor(part: Tensor, placed: Placed, mesh: Any, axes: Axes) -> Any:
     from torch.distributed.tensor import DTensor
 
     # A shard may be too small to show its memory order, and all ranks must state the same.

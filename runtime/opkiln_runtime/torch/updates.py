@@ -15,10 +15,10 @@ from . import memory, sharding
 from .launch import TensorLauncher
 from .layout import to_numpy
 
-_PARAM_BITS = 20  # of the 32 that tell streams of roundings apart; the others number a param's shards
+_PARAM_BITS = 20  # of a 32-bit rounding stream id, for the param's index; the rest are for its shard
 
 
-class Work(NamedTuple):
+class ParamStep(NamedTuple):
     """A param that has a gradient."""
 
     param: torch.Tensor
@@ -41,7 +41,7 @@ def state_dtype(param: torch.Tensor) -> torch.dtype:
     return torch.float64 if param.dtype is torch.float64 else torch.float32
 
 
-def take_step(work: Sequence[Work], states: Mapping[torch.Tensor, dict[str, Any]]) -> None:
+def take_step(work: Sequence[ParamStep], states: Mapping[torch.Tensor, dict[str, Any]]) -> None:
     calls = [
         (_launcher(item.prepared.update.kernel), _call(item, states[item.param], scale))
         for item, scale in zip(work, _clipping_scales(work), strict=True)
@@ -58,7 +58,7 @@ def take_step(work: Sequence[Work], states: Mapping[torch.Tensor, dict[str, Any]
     torch.autograd.graph.increment_version({tensor for item in work for tensor in (item.param, item.local)})
 
 
-def _call(item: Work, state: dict[str, Any], scale: torch.Tensor | None) -> InPlaceCall:
+def _call(item: ParamStep, state: dict[str, Any], scale: torch.Tensor | None) -> InPlaceCall:
     param, stream, prepared, local, grad = item
     step, arrays = int(state.setdefault("step", 0)) + 1, {}
     for name in prepared.state(local):
@@ -88,9 +88,9 @@ def _share_memory(tensors: Sequence[torch.Tensor]) -> bool:
     return any(start + size > later for (start, size), (later, _) in pairwise(sorted(map(extent, tensors))))
 
 
-def _clipping_scales(work: Sequence[Work]) -> list[torch.Tensor | None]:
+def _clipping_scales(work: Sequence[ParamStep]) -> list[torch.Tensor | None]:
     """For each param, the factor that brings the joint norm down to its group's limit, if it has one."""
-    groups: dict[object, list[Work]] = {}
+    groups: dict[object, list[ParamStep]] = {}
     for item in work:
         if item.prepared.max_grad_norm:
             key = item.grad.device, state_dtype(item.grad), sharding.layout(item.param)
@@ -98,8 +98,8 @@ def _clipping_scales(work: Sequence[Work]) -> list[torch.Tensor | None]:
     if not groups:
         return [None] * len(work)
     squares = [_squared_norm(group) for group in groups.values()]
-    home = next((square for square in squares if square.is_cuda), squares[0]).device
-    norm = torch.stack([square.to(home) for square in squares]).sum().sqrt()
+    main_device = next((square for square in squares if square.is_cuda), squares[0]).device
+    norm = torch.stack([square.to(main_device) for square in squares]).sum().sqrt()
 
     @cache
     def scale(limit: float | None, device: torch.device, dtype: torch.dtype) -> torch.Tensor | None:
@@ -108,8 +108,8 @@ def _clipping_scales(work: Sequence[Work]) -> list[torch.Tensor | None]:
     return [scale(item.prepared.max_grad_norm, item.local.device, state_dtype(item.local)) for item in work]
 
 
-def _squared_norm(group: Sequence[Work]) -> torch.Tensor:
-    """Of whole gradients that have one device and are spread over the ranks in one way."""
+def _squared_norm(group: Sequence[ParamStep]) -> torch.Tensor:
+    """Summed over all shards. The gradients have one device, state dtype and sharding."""
     first = group[0]
     sums = first.grad.new_empty(len(group), dtype=state_dtype(first.grad))
     calls: list[InPlaceCall] = [

@@ -1,8 +1,8 @@
 """Makes a PyTorch model call the built-in ops. No other part of the runtime knows an op by name.
 
-A *form* is a computation that an op can stand for, such as an RMS norm. Each file that is named after one
-recognises it in a module, mostly by running the module's `forward` on small tensors (probing.py).
-swapping.py then gives the module a subclass that calls the op.
+A *form* is a computation that an op can replace, such as an RMS norm. activations.py, norms.py, gated.py,
+rotary.py and loss.py each recognise one, mostly by running a module's `forward` on small tensors
+(probing.py). swapping.py then gives the module a subclass that calls the op.
 """
 
 from .report import patch_report

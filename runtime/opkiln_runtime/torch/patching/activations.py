@@ -9,15 +9,24 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .forms import Op, Ops, UnaryForm, Unrecognised, is_autocast, is_ordinary, require_own_forward
+from .forms import (
+    OTHER_DTYPES,
+    Op,
+    Ops,
+    UnaryForm,
+    Unrecognised,
+    is_autocast,
+    is_plain_float,
+    require_own_forward,
+)
 
 
 class _Entry(NamedTuple):
     op: str
     arguments: Callable[[Any], dict[str, object]] = lambda module: {}  # beside x
-    # Whether the op can stand for the module at all, and whether it can for one input.
-    suits: Callable[[Any], bool] = lambda module: not getattr(module, "inplace", False)
-    takes: Callable[[Any, Tensor], bool] = lambda module, x: True
+    # Whether the op matches the module's settings, and whether it accepts one input.
+    matches: Callable[[Any], bool] = lambda module: not getattr(module, "inplace", False)
+    accepts: Callable[[Any, Tensor], bool] = lambda module, x: True
 
 
 def _attributes(*names: str) -> Callable[[Module], dict[str, object]]:
@@ -27,19 +36,21 @@ def _attributes(*names: str) -> Callable[[Module], dict[str, object]]:
 def _wraps(function: Any, **keywords: Any) -> Callable[[Any], bool]:
     """Whether a module's `act` is this function of PyTorch's, or the module's own spelling of it."""
 
-    def suits(module: Any) -> bool:
+    def matches(module: Any) -> bool:
         act = getattr(module, "act", None)
         is_function = getattr(act, "func", act) is function and getattr(act, "keywords", {}) == keywords
         return is_function or getattr(act, "__self__", None) is module
 
-    return suits
+    return matches
 
 
-def _prelu_takes(module: Any, x: Tensor) -> bool:
-    return x.ndim > 0 and is_ordinary(module.weight) and module.weight.dtype == x.dtype and not is_autocast(x)
+def _prelu_accepts(module: Any, x: Tensor) -> bool:
+    return (
+        x.ndim > 0 and is_plain_float(module.weight) and module.weight.dtype == x.dtype and not is_autocast(x)
+    )
 
 
-def _tanh_form(module: Module) -> dict[str, Any]:
+def _tanh_approximation(module: Module) -> dict[str, Any]:
     return {"approximate": "tanh"}
 
 
@@ -57,41 +68,41 @@ _CLASSES: Mapping[str, Mapping[str, _Entry]] = {
         "PReLU": _Entry(
             "prelu",
             _attributes("weight"),
-            takes=_prelu_takes,
+            accepts=_prelu_accepts,
         ),
         "ReLU": _Entry("relu"),
-        "ReLU6": _Entry("relu6", suits=lambda m: not m.inplace and (m.min_val, m.max_val) == (0, 6)),
+        "ReLU6": _Entry("relu6", matches=lambda m: not m.inplace and (m.min_val, m.max_val) == (0, 6)),
         "SELU": _Entry("selu"),
         "SiLU": _Entry("silu"),
         "Sigmoid": _Entry("sigmoid"),
-        # Past its threshold PyTorch's is a straight line. From 20 on only float64 can tell, up to 40.
+        # PyTorch's is linear past its threshold. That is within rounding from 20 on, or 40 in float64.
         "Softplus": _Entry(
             "softplus",
             _attributes("beta"),
-            suits=lambda m: m.threshold >= 20 and m.beta != 0,
-            takes=lambda m, x: (x.dtype != torch.float64 or m.threshold >= 40) and not is_autocast(x),
+            matches=lambda m: m.threshold >= 20 and m.beta != 0,
+            accepts=lambda m, x: (x.dtype != torch.float64 or m.threshold >= 40) and not is_autocast(x),
         ),
         "Softsign": _Entry("softsign"),
         "Tanh": _Entry("tanh"),
     },
     "transformers.activations": {
-        "GELUActivation": _Entry("gelu", suits=_wraps(torch.nn.functional.gelu)),
-        "GELUTanh": _Entry("gelu", _tanh_form, _wraps(torch.nn.functional.gelu, approximate="tanh")),
-        "NewGELUActivation": _Entry("gelu", _tanh_form),
+        "GELUActivation": _Entry("gelu", matches=_wraps(torch.nn.functional.gelu)),
+        "GELUTanh": _Entry("gelu", _tanh_approximation, _wraps(torch.nn.functional.gelu, approximate="tanh")),
+        "NewGELUActivation": _Entry("gelu", _tanh_approximation),
         "SiLUActivation": _Entry("silu"),
     },
 }
-_UNSUITED = "it works in place, or its settings make it another function"
+_OTHER_FUNCTION = "it works in place, or its settings make it another function"
 
 
 @dataclass(frozen=True, eq=False)
 class Activation(UnaryForm):
     entry: _Entry
 
-    def obstacle(self, module: Module, x: Tensor) -> str | None:
-        if not self.entry.suits(module):
-            return _UNSUITED
-        return None if self.entry.takes(module, x) else "it has a rule of its own for these dtypes"
+    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
+        if not self.entry.matches(module):
+            return _OTHER_FUNCTION
+        return None if self.entry.accepts(module, x) else OTHER_DTYPES
 
     def run(self, module: Module, x: Tensor) -> Tensor:
         return self.op(x, **self.entry.arguments(module))
@@ -105,8 +116,8 @@ def recognise(module: Module, ops: Ops) -> Activation | None:
     require_own_forward(module)
     if getattr(cls.forward, "__globals__", {}).get("__name__") != cls.__module__:
         raise Unrecognised("its class's forward was replaced")
-    if not entry.suits(module):
-        raise Unrecognised(_UNSUITED)
+    if not entry.matches(module):
+        raise Unrecognised(_OTHER_FUNCTION)
     return _form(ops[entry.op], entry)
 
 

@@ -18,20 +18,21 @@ from ..private import has_hooks
 Op = Callable[..., Any]
 Ops = Mapping[str, Op]
 # The attributes that a `forward` read while it was probed, with their values. A method's is its function.
-Settings = tuple[tuple[str, object], ...]
+Attributes = tuple[tuple[str, object], ...]
 
-UNUSUAL = "not a plain float tensor on the CPU or CUDA"
+NOT_PLAIN = "not a plain float tensor on the CPU or CUDA"
+OTHER_DTYPES = "the original treats these dtypes differently"
 
 fallbacks: WeakKeyDictionary[Module, Counter[str]] = WeakKeyDictionary()
 
 
 class Unrecognised(Exception):
-    """Why a module that resembles a form is left alone."""
+    """A module resembles a form but cannot be swapped. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """What was found out about a module. Modules that are alike share one."""
+    """How to run a recognised module with an op. Modules that compute the same thing share one."""
 
     op: Op
 
@@ -44,10 +45,10 @@ class Form:
 class UnaryForm(Form):
     """The form of a module that takes one tensor."""
 
-    settings: Settings
+    attributes: Attributes
 
-    def obstacle(self, module: Module, x: Tensor) -> str | None:
-        """Why the op cannot stand for the module in this call."""
+    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
+        """Why this call must go to the original `forward`, or None."""
         raise NotImplementedError
 
     def run(self, module: Module, x: Tensor) -> Tensor:
@@ -59,16 +60,16 @@ class UnaryForm(Form):
         @functools.wraps(original)
         def forward(module: Module, /, *args: Any, **keywords: Any) -> Any:
             if len(args) != 1 or keywords:
-                obstacle: str | None = "not called with one positional argument"
-            elif not is_ordinary(args[0]):
-                obstacle = f"the input is {UNUSUAL}"
+                reason: str | None = "not called with one positional argument"
+            elif not is_plain_float(args[0]):
+                reason = f"the input is {NOT_PLAIN}"
             elif base.forward is not original:
-                obstacle = "its class's forward was replaced"
+                reason = "its class's forward was replaced"
             else:
-                obstacle = changed(module, self.settings) or self.obstacle(module, args[0])
-            if obstacle is None:
+                reason = changed_attribute(module, self.attributes) or self.fallback_reason(module, args[0])
+            if reason is None:
                 return self.run(module, args[0])
-            note_fallback(module, obstacle)
+            note_fallback(module, reason)
             return base.forward(module, *args, **keywords)
 
         return {"forward": forward}
@@ -79,12 +80,12 @@ def form_of(module: object) -> Form | None:
 
 
 def note_fallback(module: Module, reason: str) -> None:
-    if not torch.compiler.is_compiling():  # a count in a graph's guards would recompile it at every call
+    if not torch.compiler.is_compiling():  # Dynamo would guard on the count, and recompile at every call
         fallbacks.setdefault(module, Counter())[reason] += 1
 
 
-def changed(module: Module, settings: Settings) -> str | None:
-    for name, value in settings:
+def changed_attribute(module: Module, attributes: Attributes) -> str | None:
+    for name, value in attributes:
         found = getattr(module, name, None)
         if (found.__func__ if isinstance(found, MethodType) else found) != value:
             return f"its {name} has changed since patch"
@@ -96,12 +97,12 @@ def require_own_forward(module: Module) -> None:
         raise Unrecognised("its forward was replaced")
 
 
-def is_observed(module: Module) -> bool:
-    """Whether anything but its class's `forward` sees a call of the module."""
+def is_hooked(module: Module) -> bool:
+    """Whether the module has hooks, or a `forward` set on the instance."""
     return has_hooks(module) or "forward" in module.__dict__
 
 
-def is_ordinary(x: object) -> TypeGuard[Tensor]:
+def is_plain_float(x: object) -> TypeGuard[Tensor]:
     return (
         type(x) in PLAIN_TENSORS
         and isinstance(x, Tensor)
@@ -114,7 +115,7 @@ def is_ordinary(x: object) -> TypeGuard[Tensor]:
 
 
 def call_in_layout(op: Op, is_contiguous: bool, x: Tensor, *others: Tensor, **params: object) -> Tensor:
-    """Calls an op along the last dim, for a result that is contiguous or else has its dims in x's order.
+    """Calls an op along the last dim. The result is contiguous if asked, and else has x's memory order.
 
     Later code may rely on the layout: a `view` needs it, and attention makes a copy without it.
     """

@@ -16,18 +16,18 @@ from torch.nn import Module
 from . import activations
 from .activations import Activation
 from .forms import (
-    UNUSUAL,
+    NOT_PLAIN,
+    Attributes,
     Ops,
-    Settings,
     UnaryForm,
     Unrecognised,
     form_of,
-    is_observed,
-    is_ordinary,
+    is_hooked,
+    is_plain_float,
     note_fallback,
     require_own_forward,
 )
-from .probing import Only, StandIn, agree, gradients_agree, probing, require_one_input, sample
+from .probing import AllowOnly, ModuleProxy, agree, gradients_agree, probing, require_one_input, sample
 from .projection import project, project_product
 
 _ALLOWED = frozenset({"mul", "chunk", "split", "silu", "gelu"})
@@ -48,14 +48,14 @@ class _Wiring(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Gated(UnaryForm):
     wiring: _Wiring
-    skipped: tuple[tuple[str, str], ...]  # the children that the op stands for, with their functions
+    skipped: tuple[tuple[str, str], ...]  # the activations that the op replaces: (child, function)
 
-    def obstacle(self, module: Module, x: Tensor) -> str | None:
+    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
         for name, function in self.skipped:
             child = getattr(module, name)
             if _function_of(child, form_of(child)) != function:
                 return f"its {name} has changed since patch"
-            if is_observed(child):
+            if is_hooked(child):
                 return f"its {name} has hooks"
         return None
 
@@ -64,8 +64,8 @@ class Gated(UnaryForm):
         if not self.wiring.is_gate_first:
             parts.reverse()
         after = [getattr(module, name) for name in self.wiring.after]
-        if not all(is_ordinary(part) for part in parts):
-            note_fallback(module, f"a projection is {UNUSUAL}")
+        if not all(is_plain_float(part) for part in parts):
+            note_fallback(module, f"a projection is {NOT_PLAIN}")
             y = _reference(self.wiring.activation, parts)
         elif after:
             y = project_product(after.pop(0), self._product, *parts)
@@ -89,7 +89,7 @@ def _reference(activation: str, parts: list[Tensor]) -> Tensor:
 
 def _function_of(module: Module, form: object) -> str | None:
     """Which of `_FUNCTIONS` an activation is."""
-    if not (isinstance(form, Activation) and form.entry.op in _FUNCTIONS and form.entry.suits(module)):
+    if not (isinstance(form, Activation) and form.entry.op in _FUNCTIONS and form.entry.matches(module)):
         return None
     return "gelu_tanh" if form.entry.arguments(module).get("approximate") == "tanh" else form.entry.op
 
@@ -110,13 +110,13 @@ def recognise(module: Module, ops: Ops) -> Gated | None:
         }
         with probing():
             require_one_input(module)
-            wiring, settings = _probe(module, skipped)
+            wiring, attributes = _probe(module, skipped)
     except Unrecognised:
         if re.search("mlp|feedforward|ffn", type(module).__name__.lower()):  # worth reporting
             raise
         return None
     name = "packed_glu" if len(wiring.before) == 1 else "swiglu" if wiring.activation == "silu" else "geglu"
-    fields = ops[name], settings, wiring, tuple(skipped.items())
+    fields = ops[name], attributes, wiring, tuple(skipped.items())
     return _known.setdefault(fields, Gated(*fields))
 
 
@@ -127,7 +127,7 @@ class _Call(NamedTuple):
 
 
 def _opaque(name: str, call: Callable[[Tensor], Tensor]) -> object:
-    """Stands for a child, which the `forward` may call but not inspect."""
+    """A proxy for a child, which the `forward` may call but not inspect."""
 
     def read(instance: object, attribute: str) -> NoReturn:
         raise Unrecognised(f"its forward reads self.{name}.{attribute}")
@@ -135,28 +135,28 @@ def _opaque(name: str, call: Callable[[Tensor], Tensor]) -> object:
     return type(name, (), {"__call__": staticmethod(call), "__getattribute__": read})()
 
 
-def _noting(calls: list[_Call], child: str, output: Tensor, x: Tensor) -> Tensor:
+def _record_call(calls: list[_Call], child: str, output: Tensor, x: Tensor) -> Tensor:
     calls.append(_Call(child, x, output))
     return output
 
 
-def _probe(module: Module, skipped: dict[str, str]) -> tuple[_Wiring, Settings]:
-    """Nothing is assumed of a child that is no activation, so it gives random values."""
-    stand_in, wirings = StandIn(module), set()
+def _probe(module: Module, skipped: dict[str, str]) -> tuple[_Wiring, Attributes]:
+    """Children other than activations may compute anything, so their proxies return random values."""
+    proxy, wirings = ModuleProxy(module), set()
     for training, rows in ((True, (2, 3)), (False, (4,))):
         calls: list[_Call] = []
         parts, width = {}, 64
         for name, child in module.named_children():
             width = getattr(child, "out_features", width)
-            call = partial(_noting, calls, name, 2 * sample(*rows, width).requires_grad_())
+            call = partial(_record_call, calls, name, 2 * sample(*rows, width).requires_grad_())
             parts[name] = _opaque(name, _FUNCTIONS[skipped[name]] if name in skipped else call)
         x = sample(*rows, 8)
-        with Only(_ALLOWED):
-            result = stand_in(x, training=training, **parts)
+        with AllowOnly(_ALLOWED):
+            result = proxy(x, training=training, **parts)
         wirings.add(_wiring(x, calls, result))
     if len(wirings) > 1:
         raise Unrecognised("its values depend on the input's shape, or on training")
-    return wirings.pop(), stand_in.settings
+    return wirings.pop(), proxy.attributes
 
 
 def _wiring(x: Tensor, calls: list[_Call], result: object) -> _Wiring:

@@ -1,8 +1,8 @@
 """Logits that are computed only if something other than the loss reads them.
 
-A fused head returns these. They note what the model then does to them, as far as the fused loss can do the
-same: a scale, a soft cap, a cast. Any other use computes them as the model would have, so nothing has to be
-known about the code between the head and the loss.
+A fused head returns these. They record the steps that the fused loss can apply itself: a scale, a soft cap,
+a cast. Any other use computes them as the model would have, so nothing has to be known about the code
+between the head and the loss.
 """
 
 import math
@@ -25,7 +25,7 @@ _MULTIPLY = [torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__]
 _DIVIDE = [torch.div, Tensor.div, Tensor.__truediv__]
 
 
-class Recipe(NamedTuple):
+class Expression(NamedTuple):
     """`inner * (hidden @ weight.T + bias)`, through `outer * tanh` if there is an `outer`."""
 
     head: Module
@@ -34,10 +34,10 @@ class Recipe(NamedTuple):
     bias: Tensor | None
     inner: float = 1.0
     outer: float | None = None
-    steps: tuple[tuple[Callable[..., Tensor], tuple[float, ...]], ...] = ()  # the same, as the model put it
+    steps: tuple[tuple[Callable[..., Tensor], tuple[float, ...]], ...] = ()  # the calls that the model made
 
-    def after(self, func: Callable[..., Tensor], numbers: tuple[Any, ...]) -> "Recipe | None":
-        """The recipe for `func(logits, *numbers)`, if there is one."""
+    def after(self, func: Callable[..., Tensor], numbers: tuple[Any, ...]) -> "Expression | None":
+        """The expression for `func(logits, *numbers)`, if there is one."""
         inner, outer = self.inner, self.outer
         if func in _MULTIPLY + _DIVIDE and len(numbers) == 1 and _is_factor(numbers[0]):
             factor = 1 / numbers[0] if func in _DIVIDE else numbers[0]
@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
         elif func is not Tensor.float or numbers:
             return None
         steps = (*self.steps, (func, numbers))
-        return Recipe(self.head, self.hidden, self.weight, self.bias, inner, outer, steps)
+        return Expression(self.head, self.hidden, self.weight, self.bias, inner, outer, steps)
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None, float]:
         """The hidden state, weight, bias and soft cap of `linear_cross_entropy`."""
@@ -69,7 +69,7 @@ def _is_factor(number: object) -> bool:
 
 
 class DeferredLogits(Tensor):
-    recipe: Recipe
+    expression: Expression
     computed: Tensor | None
 
     @classmethod
@@ -84,27 +84,29 @@ class DeferredLogits(Tensor):
             is_identity = func is Tensor.contiguous or (func is Tensor.float and first.dtype == torch.float32)
             if is_identity and len(args) == 1:  # not a copy, so a change in place must reach both names
                 return first
-            if torch.is_grad_enabled() and (recipe := first.recipe.after(func, tuple(args[1:]))):
-                return defer(recipe, torch.float32 if func is Tensor.float else first.dtype)
+            if torch.is_grad_enabled() and (expression := first.expression.after(func, tuple(args[1:]))):
+                return defer(expression, torch.float32 if func is Tensor.float else first.dtype)
         reader = "" if torch.compiler.is_compiling() else function_name(func)
         args, kwargs = map_tensors(DeferredLogits, lambda x: compute(x, reader), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def defer(recipe: Recipe, dtype: torch.dtype) -> DeferredLogits:
-    """Code that gets around `__torch_function__` finds NaN, and its backward raises."""
-    placeholder = torch.full((), math.nan, dtype=dtype, device=recipe.hidden.device)
+def defer(expression: Expression, dtype: torch.dtype) -> DeferredLogits:
+    """Code that bypasses `__torch_function__` reads NaN, and its backward raises."""
+    placeholder = torch.full((), math.nan, dtype=dtype, device=expression.hidden.device)
     if not torch.compiler.is_compiling():
         placeholder.requires_grad_().register_hook(_refuse)  # type: ignore[no-untyped-call]
-    logits = placeholder.expand(*recipe.hidden.shape[:-1], recipe.weight.shape[0]).as_subclass(DeferredLogits)
-    logits.recipe, logits.computed = recipe, None
+    logits = placeholder.expand(*expression.hidden.shape[:-1], expression.weight.shape[0]).as_subclass(
+        DeferredLogits
+    )
+    logits.expression, logits.computed = expression, None
     return logits
 
 
 def compute(logits: DeferredLogits, reader: str) -> Tensor:
     if logits.computed is None:
-        note_fallback(logits.recipe.head, f"the logits are read by {reader}")
-        logits.computed = logits.recipe.compute()
+        note_fallback(logits.expression.head, f"the logits are read by {reader}")
+        logits.computed = logits.expression.compute()
     return logits.computed
 
 

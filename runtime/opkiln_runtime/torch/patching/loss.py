@@ -17,19 +17,20 @@ from torch.nn import Linear, Module
 
 from ..private import forward_mode_is_active, functorch_is_active
 from .forms import (
-    UNUSUAL,
+    NOT_PLAIN,
+    OTHER_DTYPES,
     Form,
     Op,
     Ops,
     Unrecognised,
     form_of,
     is_autocast,
-    is_observed,
-    is_ordinary,
+    is_hooked,
+    is_plain_float,
     note_fallback,
     require_own_forward,
 )
-from .logits import DeferredLogits, Recipe, compute, defer
+from .logits import DeferredLogits, Expression, compute, defer
 from .probing import agree, probing, sample
 
 _ARGUMENTS = [
@@ -52,9 +53,9 @@ class Head(Form):
         def forward(module: Linear, /, *args: Any, **keywords: Any) -> Any:
             if module._opkiln_defers and len(args) == 1 and torch.is_grad_enabled():
                 operands = args[0], module.weight, module.bias
-                if (obstacle := _head_obstacle(*operands)) is None:
+                if (reason := _head_fallback_reason(*operands)) is None:
                     return _deferred(module, *operands)
-                note_fallback(module, obstacle)
+                note_fallback(module, reason)
             return base.forward(module, *args, **keywords)
 
         return {"forward": forward, "_opkiln_defers": False}
@@ -63,18 +64,18 @@ class Head(Form):
 def _deferred(head: Module, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> DeferredLogits:
     dtype = torch.get_autocast_dtype(hidden.device.type) if is_autocast(hidden) else hidden.dtype
     return defer(
-        Recipe(head, hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)), dtype
+        Expression(head, hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)), dtype
     )
 
 
-def _head_obstacle(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+def _head_fallback_reason(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     if functorch_is_active() or forward_mode_is_active():  # the fused loss has only a first backward
         return "it is called under torch.func or in forward mode"
     for operand in [hidden, weight] if bias is None else [hidden, weight, bias]:
-        if not is_ordinary(operand):
-            return f"the input or a param is {UNUSUAL}"
+        if not is_plain_float(operand):
+            return f"the input or a param is {NOT_PLAIN}"
         if operand.dtype == torch.float64 or not (operand.dtype == hidden.dtype or is_autocast(hidden)):
-            return "it has a rule of its own for these dtypes"
+            return OTHER_DTYPES
     return None
 
 
@@ -108,19 +109,19 @@ class Loss(Form):
         return {"forward": forward, "loss_function": property(loss_function, base.loss_function.fset)}
 
     def _fused_heads(self, model: Any) -> list[Module]:
-        """An adapter's wrapper may hold the head, or copies of it."""
+        """The heads that may defer their logits in this call. An adapter's wrapper may hold several."""
         output = model.get_output_embeddings()
         modules = list(output.modules()) if isinstance(output, Module) else []
         heads = [module for module in modules if isinstance(form_of(module), Head)]
         if not heads:
             return []
-        if any(is_observed(module) for module in modules):
-            obstacle = "it has hooks, which expect the logits"
+        if any(is_hooked(module) for module in modules):
+            reason = "it has hooks, which expect the logits"
         elif hasattr(model, "_loss_function") and model._loss_function is not self.stock:
-            obstacle = "the model has a loss_function of its own"
+            reason = "the model has a loss_function of its own"
         else:
             return heads
-        note_fallback(heads[0], obstacle)
+        note_fallback(heads[0], reason)
         return []
 
     def _loss(
@@ -138,17 +139,17 @@ class Loss(Form):
         if isinstance(logits, DeferredLogits) and logits.computed is not None:
             logits = logits.computed
         target = _next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
-        if obstacle := _loss_obstacle(logits, target, vocab_size):
-            note_fallback(model, obstacle)
+        if reason := _loss_fallback_reason(logits, target, vocab_size):
+            note_fallback(model, reason)
             return self.stock(
                 logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
             )
         target = target.reshape(-1).to(logits.device)
         options = {"ignore_index": ignore_index, "reduction": "mean" if num_items_in_batch is None else "sum"}
         if isinstance(logits, DeferredLogits):
-            head = form_of(logits.recipe.head)
+            head = form_of(logits.expression.head)
             assert head is not None
-            hidden, weight, bias, softcap = logits.recipe.operands()
+            hidden, weight, bias, softcap = logits.expression.operands()
             loss = head.op(
                 hidden.reshape(-1, hidden.shape[-1]), weight, target, bias, softcap=softcap, **options
             )
@@ -163,11 +164,11 @@ def _next_tokens(labels: Tensor, ignore_index: int) -> Tensor:
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
 
 
-def _loss_obstacle(logits: Tensor, target: Tensor, vocab_size: int) -> str | None:
-    if not (isinstance(logits, DeferredLogits) or is_ordinary(logits)):
-        return f"the logits are {UNUSUAL}"
+def _loss_fallback_reason(logits: Tensor, target: Tensor, vocab_size: int) -> str | None:
+    if not (isinstance(logits, DeferredLogits) or is_plain_float(logits)):
+        return f"the logits are {NOT_PLAIN}"
     if logits.dtype == torch.float64 or target.dtype != torch.int64:
-        return "it has a rule of its own for these dtypes"
+        return OTHER_DTYPES
     if logits.shape[-1] != vocab_size or math.prod(logits.shape[:-1]) != target.numel():
         return "the logits have no row for each label"
     return None
@@ -199,7 +200,7 @@ def recognise(model: Any, ops: Ops) -> Loss | None:
 
 @functools.cache
 def _probe(op: Op, stock: Callable[..., Tensor]) -> Loss:
-    # Anyone else's function may read any of the model's keyword arguments.
+    # A probe cannot check another library's function, which may read any of the model's keyword arguments.
     if getattr(stock, "__module__", None) != "transformers.loss.loss_utils":
         raise Unrecognised("it has a loss_function of its own")
     if list(inspect.signature(stock).parameters) == _ARGUMENTS:

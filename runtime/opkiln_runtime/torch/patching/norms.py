@@ -12,21 +12,22 @@ from torch.nn import Module
 
 from ..layout import FLOATS
 from .forms import (
-    UNUSUAL,
+    NOT_PLAIN,
+    OTHER_DTYPES,
     Ops,
     UnaryForm,
     Unrecognised,
     call_in_layout,
-    changed,
+    changed_attribute,
     is_autocast,
-    is_ordinary,
+    is_plain_float,
     require_own_forward,
 )
 from .probing import (
     ARITHMETIC,
     CASTS,
-    Only,
-    StandIn,
+    AllowOnly,
+    ModuleProxy,
     agree,
     attempt,
     autocast_as_on,
@@ -42,7 +43,7 @@ _ALLOWED |= {"norm", "layer_norm", "rms_norm"}
 _Case = tuple[torch.dtype, torch.dtype, str | None]
 
 
-class _Maths(NamedTuple):
+class _Variant(NamedTuple):
     is_centred: bool
     adds_one: bool
     eps: float | None  # None is a machine epsilon, as in `nn.RMSNorm`
@@ -63,27 +64,27 @@ class _Maths(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Norm(UnaryForm):
-    maths: _Maths
+    variant: _Variant
     params: tuple[str, ...]  # the weight's name, then the bias's
     width: int | None
-    dtypes: Mapping[_Case, torch.dtype]  # the result's, wherever the module agreed with the maths
+    dtypes: Mapping[_Case, torch.dtype]  # the result's, wherever the module agreed with the reference
     is_contiguous: bool  # whether the result is, whatever the input's layout
 
-    def obstacle(self, module: Module, x: Tensor) -> str | None:
+    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
         params = [getattr(module, name) for name in self.params]
         if x.ndim == 0 or (self.width is not None and x.shape[-1] != self.width):
             return "the input has another width"
         for param in params:
-            if not is_ordinary(param):
-                return f"a param is {UNUSUAL}"
+            if not is_plain_float(param):
+                return f"a param is {NOT_PLAIN}"
             if param.shape != (self.width,) or param.dtype != params[0].dtype:
                 return "a param has another shape or dtype"
-        return None if _case(x, params) in self.dtypes else "it has a rule of its own for these dtypes"
+        return None if _case(x, params) in self.dtypes else OTHER_DTYPES
 
     def run(self, module: Module, x: Tensor) -> Tensor:
         params = [getattr(module, name) for name in self.params]
-        dtype, eps = self.dtypes[_case(x, params)], self.maths.eps_for(x)
-        if self.maths.adds_one:
+        dtype, eps = self.dtypes[_case(x, params)], self.variant.eps_for(x)
+        if self.variant.adds_one:
             params[0] = 1 + params[0].to(torch.promote_types(params[0].dtype, torch.float32))
         if dtype != x.dtype and not (params and params[0].dtype == dtype):
             x = x.to(dtype)
@@ -109,7 +110,7 @@ def recognise(module: Module, ops: Ops) -> Norm | None:
         width = shape[-1] if isinstance(shape, tuple) and shape else None
         known = _known.setdefault((type(module), type(module).forward, width, *params), [])
         for form in known:
-            if not changed(module, form.settings):
+            if not changed_attribute(module, form.attributes):
                 return form
         with probing():
             require_one_input(module)
@@ -126,11 +127,11 @@ def _shape(param: Tensor) -> tuple[int, ...]:
 
 
 def _probe(module: Module, ops: Ops, names: tuple[str, ...], width: int | None) -> Norm:
-    stand_in = StandIn(module)
+    proxy = ModuleProxy(module)
 
     def call(x: Tensor, params: list[Tensor], autocast: str | None = None, training: bool = True) -> object:
-        with autocast_as_on(autocast), Only(_ALLOWED):
-            return stand_in(x, training=training, **dict(zip(names, params, strict=True)))
+        with autocast_as_on(autocast), AllowOnly(_ALLOWED):
+            return proxy(x, training=training, **dict(zip(names, params, strict=True)))
 
     def operands(*shape: int, dtypes: tuple[torch.dtype, ...]) -> tuple[Tensor, list[Tensor]]:
         return sample(*shape, dtype=dtypes[0]), [sample(shape[-1], dtype=dtypes[-1]) for _ in names]
@@ -139,8 +140,8 @@ def _probe(module: Module, ops: Ops, names: tuple[str, ...], width: int | None) 
     x, params = operands(2, 12, width or 8, dtypes=(torch.float32,))
     x = x * torch.logspace(-9, 2, 12, dtype=x.dtype)[:, None]
     found = call(x, params)
-    for maths in _candidates(module, stand_in):
-        if agree(found, maths.reference(x, *params)) and (maths.is_centred or len(names) < 2):
+    for variant in _candidates(module, proxy):
+        if agree(found, variant.reference(x, *params)) and (variant.is_centred or len(names) < 2):
             break
     else:
         raise Unrecognised("its values are not those of an RMS or layer norm over the last dim")
@@ -149,7 +150,7 @@ def _probe(module: Module, ops: Ops, names: tuple[str, ...], width: int | None) 
     x, params = operands(2, 3, 5, width or 11, dtypes=(torch.float32,))
     inputs = [tensor.requires_grad_() for tensor in (x, *params)]
     x = x.transpose(1, 2)
-    found, expected = call(x, params, training=False), maths.reference(x, *params).float()
+    found, expected = call(x, params, training=False), variant.reference(x, *params).float()
     if not (isinstance(found, Tensor) and agree(found, expected)):
         raise Unrecognised("its values depend on the input's shape, or on training")
     if not gradients_agree([found], [expected], inputs):
@@ -158,7 +159,7 @@ def _probe(module: Module, ops: Ops, names: tuple[str, ...], width: int | None) 
     dtypes: dict[_Case, torch.dtype] = {}
     for pair in itertools.product(FLOATS, repeat=2 if names else 1):
         x, params = operands(2, 3, width or 8, dtypes=pair)
-        expected = maths.reference(x, *params)
+        expected = variant.reference(x, *params)
         for autocast in (None, "cpu", "cuda"):
             result = attempt(call, x, params, autocast)
             if isinstance(result, Tensor) and agree(result, expected, *pair):
@@ -166,14 +167,14 @@ def _probe(module: Module, ops: Ops, names: tuple[str, ...], width: int | None) 
     if any(dtype != dtypes.get((*case[:2], None)) for case, dtype in dtypes.items() if case[2] == "cpu"):
         # It asks autocast for a dtype, which may be another one when the time comes.
         dtypes = {case: dtype for case, dtype in dtypes.items() if case[2] is None}
-    op = ops["layer_norm" if maths.is_centred else "rms_norm"]
-    return Norm(op, stand_in.settings, maths, names, width, dtypes, found.is_contiguous())
+    op = ops["layer_norm" if variant.is_centred else "rms_norm"]
+    return Norm(op, proxy.attributes, variant, names, width, dtypes, found.is_contiguous())
 
 
-def _candidates(module: Module, stand_in: StandIn) -> Iterator[_Maths]:
+def _candidates(module: Module, proxy: ModuleProxy) -> Iterator[_Variant]:
     """eps is among the attributes that the `forward` read, or among its literals."""
     literals = inspect.unwrap(type(module).forward).__code__.co_consts
-    numbers = [*(value for _, value in stand_in.settings), *literals]
+    numbers = [*(value for _, value in proxy.attributes), *literals]
     for eps in [*(float(number) for number in numbers if isinstance(number, (int, float))), None]:
         for is_centred, adds_one in itertools.product((False, True), repeat=2):
-            yield _Maths(is_centred, adds_one, eps)
+            yield _Variant(is_centred, adds_one, eps)

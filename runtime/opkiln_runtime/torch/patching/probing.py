@@ -18,16 +18,16 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from ..private import map_tensors
-from .forms import Settings, Unrecognised
+from .forms import Attributes, Unrecognised
 
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv", "neg"})
 CASTS = frozenset({"to", "float", "type", "type_as", "dtype", "device", "contiguous"})
-# Those of the allowed functions that CUDA's autocast runs in float32, from ATen/autocast_mode.h.
+# The allowed functions that CUDA's autocast runs in float32, from ATen/autocast_mode.h.
 _WIDENED = frozenset({"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "layer_norm", "rms_norm"})
 _CONSTANTS = (type(None), int, float, str, torch.dtype, BuiltinFunctionType, FunctionType)
 
 
-class Only(TorchFunctionMode):
+class AllowOnly(TorchFunctionMode):
     """Refuses all but some of PyTorch's functions, and imitates CUDA's autocast where that is on."""
 
     def __init__(self, allowed: Collection[str]) -> None:
@@ -48,7 +48,7 @@ def function_name(func: Any) -> str:
     return name[2:-2] if name.startswith("__") else name
 
 
-class StandIn:
+class ModuleProxy:
     """Calls a module's `forward` with some of its attributes replaced."""
 
     def __init__(self, module: Module) -> None:
@@ -81,7 +81,7 @@ class StandIn:
         return self._base.forward(self._instance, x)
 
     @property
-    def settings(self) -> Settings:
+    def attributes(self) -> Attributes:
         return tuple(self._read.items())
 
 
@@ -96,7 +96,7 @@ def require_one_input(module: Module) -> None:
 
 @contextmanager
 def autocast_as_on(device: str | None) -> Iterator[None]:
-    """For CUDA the CPU's is on as well, since a module may ask about either, or turn either off."""
+    """Imitates autocast on a type of device. CUDA turns on the CPU's too: a module may query either."""
     before = torch.is_autocast_enabled("cuda")
     torch.set_autocast_enabled("cuda", device == "cuda")
     try:
@@ -108,7 +108,7 @@ def autocast_as_on(device: str | None) -> Iterator[None]:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """Sets aside the caller's modes and random state. Any failure means that the form is another one."""
+    """Isolates a probe from the caller's modes and random state. Any error becomes `Unrecognised`."""
     with (
         warnings.catch_warnings(action="ignore"),
         torch.inference_mode(False),
@@ -139,7 +139,7 @@ def attempt(call: Callable[..., object], *args: object, **keywords: object) -> o
 
 
 def agree(found: object, expected: Tensor, *dtypes: torch.dtype) -> bool:
-    """To the rounding of the narrowest of the dtypes, or float32, relative to each row's largest value."""
+    """Equal within a few epsilons of the narrowest dtype, relative to each row's largest value."""
     if not isinstance(found, Tensor) or found.shape != expected.shape:
         return False
     eps = max(torch.finfo(dtype).eps for dtype in dtypes or [torch.float32])

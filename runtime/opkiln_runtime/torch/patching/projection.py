@@ -11,10 +11,10 @@ from torch.nn import Linear, Module
 from torch.nn.utils.parametrize import is_parametrized
 
 from .. import private
-from .forms import is_autocast, is_observed, is_ordinary
+from .forms import is_autocast, is_hooked, is_plain_float
 
 _LINEAR_FORWARD = Linear.forward
-_FEWEST_FOR_ONEDNN = 64  # rows and columns. Smaller products do not repay its set-up.
+_FEWEST_FOR_ONEDNN = 64  # rows and columns. Below this, its set-up costs more than it saves.
 
 
 def project(layer: Module, x: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def project(layer: Module, x: Tensor) -> Tensor:
 
 
 def project_product(layer: Module, multiply: Callable[..., Tensor], *parts: Tensor) -> Tensor:
-    """`layer(multiply(*parts))`. The product is a third of what an MLP saves, and one kernel remakes it."""
+    """`layer(multiply(*parts))`. The backward recomputes the product, a third of what an MLP saves."""
     x = multiply(*parts)
     if not (torch.is_grad_enabled() and _is_plain_linear(layer) and layer.weight.requires_grad):
         return project(layer, x)
@@ -42,13 +42,13 @@ def _is_plain_linear(layer: Module) -> TypeGuard[Linear]:
     return (
         private.is_eager()
         and type(layer).forward is _LINEAR_FORWARD
-        and not (is_observed(layer) or is_parametrized(layer))
-        and is_ordinary(layer.weight)
+        and not (is_hooked(layer) or is_parametrized(layer))
+        and is_plain_float(layer.weight)
     )
 
 
 class _Linear(torch.autograd.Function):
-    """`F.linear(x, weight, bias)`, which saves `parts` for `remake(*parts)` to give x."""
+    """`F.linear(x, weight, bias)`, which saves `parts` in place of x, and recomputes x from them."""
 
     @staticmethod
     def forward(
@@ -56,13 +56,13 @@ class _Linear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        remake: Callable[..., Tensor],
+        recompute: Callable[..., Tensor],
         *parts: Tensor,
     ) -> Tensor:
         wants_x, wants_weight = ctx.needs_input_grad[:2]
-        ctx.remake = remake
+        ctx.recompute = recompute
         ctx.save_for_backward(weight if wants_x else None, *(parts if wants_weight else ()))
-        return _linear(x, weight, bias).detach()  # or it may be a view, which cannot be changed in place
+        return _linear(x, weight, bias).detach()  # autograd forbids changing a returned view in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -72,7 +72,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             found[0] = _linear(grad, weight.T)
         if ctx.needs_input_grad[1]:
-            found[1] = _linear(rows.T, _rows(ctx.remake(*parts)).T)
+            found[1] = _linear(rows.T, _rows(ctx.recompute(*parts)).T)
         if ctx.needs_input_grad[2]:
             found[2] = rows.sum(0)
         return tuple(found)

@@ -1,7 +1,7 @@
 """Rotary embeddings, which attention modules apply through a function of their Python module.
 
-Replacing that function would change every model of the family. Instead the subclass has the same code for its
-`forward`, with one global under another name.
+Replacing that function would change every model of the family. Instead the subclass's `forward` is a copy of
+the original's bytecode, which looks that one global up under another name.
 """
 
 import dis
@@ -23,18 +23,18 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ..layout import FLOATS
 from ..private import is_eager, version_of
 from .forms import (
-    UNUSUAL,
+    NOT_PLAIN,
     Form,
     Op,
     Ops,
     Unrecognised,
     call_in_layout,
-    is_observed,
-    is_ordinary,
+    is_hooked,
+    is_plain_float,
     note_fallback,
     require_own_forward,
 )
-from .probing import ARITHMETIC, CASTS, Only, agree, attempt, gradients_agree, probing, sample
+from .probing import ARITHMETIC, CASTS, AllowOnly, agree, attempt, gradients_agree, probing, sample
 
 _ALLOWED = ARITHMETIC | CASTS | {"shape", "getitem", "chunk", "split", "cat", "stack", "flatten", "unsqueeze"}
 _ALLOWED |= {"repeat_interleave", "repeat"}
@@ -49,7 +49,7 @@ class _Tables(Enum):
     FIRST_HALF = auto()  # an angle for each pair, and as many values that are not read
 
 
-class _Maths(NamedTuple):
+class _Variant(NamedTuple):
     tables: _Tables
     is_interleaved: bool
 
@@ -82,17 +82,17 @@ class _Maths(NamedTuple):
 _repeats: Any = WeakTensorKeyDictionary()
 
 
-def _table_obstacle(maths: _Maths, table: Tensor) -> str | None:
-    """The comparison waits for a GPU, so all the layers that are given one table share it."""
-    if maths.tables is not _Tables.PER_ELEMENT:
+def _table_fallback_reason(variant: _Variant, table: Tensor) -> str | None:
+    """Checks that both elements of a pair have one angle. That waits for a GPU, so it is cached."""
+    if variant.tables is not _Tables.PER_ELEMENT:
         return None
     if table.requires_grad:
         return "the tables are trained"
     if table.is_inference() or not is_eager() or (table.is_cuda and torch.cuda.is_current_stream_capturing()):
         return "the tables cannot be checked in inference mode, a trace or a transform"
-    known, key = _repeats.setdefault(table, {}), (version_of(table), maths.is_interleaved)
+    known, key = _repeats.setdefault(table, {}), (version_of(table), variant.is_interleaved)
     if key not in known:
-        known[key] = torch.equal(*maths.angles(table))
+        known[key] = torch.equal(*variant.angles(table))
     return None if known[key] else "the two elements of a pair have different angles"
 
 
@@ -100,7 +100,7 @@ def _table_obstacle(maths: _Maths, table: Tensor) -> str | None:
 class Rotary(Form):
     name: str  # of the global
     stock: Callable[..., Any]
-    maths: _Maths
+    variant: _Variant
     count: int  # of the tensors that it rotates
     default_dim: int
     # By the dtypes of x and the tables, and whether rows are rotated in part: the result's dtype, and whether
@@ -109,19 +109,19 @@ class Rotary(Form):
 
     def members(self, base: type[Module]) -> dict[str, object]:
         original = base.forward
-        home, alias = inspect.unwrap(original).__globals__, f"_opkiln_{self.name}_{id(self)}"
+        namespace, alias = inspect.unwrap(original).__globals__, f"_opkiln_{self.name}_{id(self)}"
 
         def rotate(*args: Any, **keywords: Any) -> Any:
-            current = home[self.name]
-            is_stock = current is self.stock and not (isinstance(current, Module) and is_observed(current))
-            obstacle = self._obstacle(args, keywords) if is_stock else "it was replaced"
-            if obstacle is None:
+            current = namespace[self.name]
+            is_stock = current is self.stock and not (isinstance(current, Module) and is_hooked(current))
+            reason = self._fallback_reason(args, keywords) if is_stock else "it was replaced"
+            if reason is None:
                 return self._run(*args, **keywords)
             caller = sys._getframe(1)
-            note_fallback(caller.f_locals[caller.f_code.co_varnames[0]], f"{self.name}: {obstacle}")
+            note_fallback(caller.f_locals[caller.f_code.co_varnames[0]], f"{self.name}: {reason}")
             return current(*args, **keywords)
 
-        home[alias] = rotate
+        namespace[alias] = rotate
         renamed = _with_global_renamed(original, self.name, alias)
 
         @functools.wraps(original)
@@ -132,13 +132,13 @@ class Rotary(Form):
 
         return {"forward": forward}
 
-    def _obstacle(self, args: tuple[Any, ...], keywords: Mapping[str, object]) -> str | None:
+    def _fallback_reason(self, args: tuple[Any, ...], keywords: Mapping[str, object]) -> str | None:
         if len(args) != self.count + 2 or keywords.keys() - {"unsqueeze_dim"}:
             return "not called with positional tensors"
-        if not all(map(is_ordinary, args)):
-            return f"an input is {UNUSUAL}"
+        if not all(map(is_plain_float, args)):
+            return f"an input is {NOT_PLAIN}"
         *xs, cos, sin = args
-        span = self.maths.span(cos.shape[-1])
+        span = self.variant.span(cos.shape[-1])
         if (
             cos.shape != sin.shape
             or span % 2
@@ -148,18 +148,18 @@ class Rotary(Form):
         if cos.dtype != sin.dtype or any(
             (x.dtype, cos.dtype, x.shape[-1] > span) not in self.results for x in xs
         ):
-            return "it has a rule of its own for these dtypes and widths"
-        return _table_obstacle(self.maths, cos) or _table_obstacle(self.maths, sin)
+            return "the original treats these dtypes or widths differently"
+        return _table_fallback_reason(self.variant, cos) or _table_fallback_reason(self.variant, sin)
 
     def _run(self, *args: Tensor, unsqueeze_dim: int | None = None) -> Tensor | tuple[Tensor, ...]:
         *xs, cos, sin = args
         dim = self.default_dim if unsqueeze_dim is None else unsqueeze_dim
-        span = self.maths.span(cos.shape[-1])
-        tables = [self.maths.angles(table)[0].unsqueeze(dim) for table in (cos, sin)]
+        span = self.variant.span(cos.shape[-1])
+        tables = [self.variant.angles(table)[0].unsqueeze(dim) for table in (cos, sin)]
         ys = []
         for x in xs:
             dtype, is_contiguous = self.results[x.dtype, cos.dtype, x.shape[-1] > span]
-            y = call_in_layout(self.op, is_contiguous, x, *tables, interleaved=self.maths.is_interleaved)
+            y = call_in_layout(self.op, is_contiguous, x, *tables, interleaved=self.variant.is_interleaved)
             ys.append(y.to(dtype))
         return ys[0] if self.count == 1 else tuple(ys)
 
@@ -193,7 +193,7 @@ def recognise(module: Module, ops: Ops) -> Rotary | None:
 
 @functools.cache
 def _rotating_globals(code: CodeType) -> list[str]:
-    """Names that are not an attribute's too. The name only finds a candidate, which is then probed."""
+    """The globals to probe. A name also used for an attribute is left out: renaming would change both."""
     uses = [use for use in dis.get_instructions(code) if use.opcode in dis.hasname]
     names = {use.argval for use in uses} - {use.argval for use in uses if use.opname != "LOAD_GLOBAL"}
     return sorted(name for name in names if "rotary" in name or "rope" in name.split("_"))
@@ -208,17 +208,19 @@ def _probe(name: str, stock: Callable[..., Any], op: Op) -> Rotary:
             raise Unrecognised(f"{name} has other arguments than tensors, cos, sin and unsqueeze_dim")
         count, default_dim = len(parameters) - 3, parameters["unsqueeze_dim"].default
 
-        def check(maths: _Maths, dtypes: tuple[torch.dtype, ...], span: int, width: int, dim: int = 1) -> Any:
+        def check(
+            variant: _Variant, dtypes: tuple[torch.dtype, ...], span: int, width: int, dim: int = 1
+        ) -> Any:
             """The results' dtype and contiguity, if they are right."""
             xs = [sample(2, 3, 3, width, dtype=dtypes[0]).requires_grad_() for _ in range(count)]
-            length = span // maths.span(1)
+            length = span // variant.span(1)
             cos, sin = [sample(2, 3, length, dtype=dtypes[1]).requires_grad_() for _ in range(2)]
             views = [x.transpose(1, 2) for x in xs]
-            with Only(_ALLOWED):
+            with AllowOnly(_ALLOWED):
                 found: Any = attempt(stock, *views, cos, sin, unsqueeze_dim=dim)
             ys, expected = (
                 [found] if count == 1 else found,
-                [maths.reference(x, cos, sin, dim) for x in views],
+                [variant.reference(x, cos, sin, dim) for x in views],
             )
             if found is None or not all(agree(*pair, *dtypes) for pair in zip(ys, expected, strict=True)):
                 return None
@@ -229,13 +231,13 @@ def _probe(name: str, stock: Callable[..., Any], op: Op) -> Rotary:
             return kinds.pop() if len(kinds) == 1 else None
 
         floats = torch.float32, torch.float32
-        for maths in itertools.starmap(_Maths, itertools.product(_Tables, (False, True))):
-            if check(maths, floats, 8, 8) and check(maths, floats, 20, 20, dim=2):
+        for variant in itertools.starmap(_Variant, itertools.product(_Tables, (False, True))):
+            if check(variant, floats, 8, 8) and check(variant, floats, 20, 20, dim=2):
                 results = {
                     (dtypes[0], dtypes[1], width > 8): result
                     for dtypes in itertools.product(FLOATS, repeat=2)
                     for width in (8, 14)
-                    if (result := check(maths, dtypes, 8, width))
+                    if (result := check(variant, dtypes, 8, width))
                 }
-                return Rotary(op, name, stock, maths, count, default_dim, results)
-    raise Unrecognised(f"{name} is not a rotation that an op has")
+                return Rotary(op, name, stock, variant, count, default_dim, results)
+    raise Unrecognised(f"{name} is not a rotation that rope can replace")

@@ -34,7 +34,7 @@ _NO_HEAD = (
 
 @dataclass(frozen=True)
 class Extra(Form):
-    """A user's own `forward`, which is taken on trust."""
+    """A user's own `forward`, which is not probed."""
 
     def members(self, base: type[Module]) -> dict[str, object]:
         @functools.wraps(base.forward)
@@ -76,7 +76,7 @@ def unpatch(model: Module) -> dict[str, str]:
 
 
 def recognise(module: Module, ops: Ops) -> Form | None:
-    """None if the module resembles no form. Raises `Unrecognised` if it only resembles one."""
+    """The module's form, or None. Raises `Unrecognised` if it resembles a form but does not match."""
     if isinstance(module, ScriptModule):  # its forward is not Python
         return None
     reasons = []
