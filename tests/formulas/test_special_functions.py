@@ -92,6 +92,14 @@ def test_digamma_has_the_higher_polygamma_functions_as_derivatives():
     assert_allclose(derivative_on_the_graph("digamma", points, [0] * 7), expected, 1e-13)
 
 
+def test_the_curvature_of_log_ndtr_keeps_its_digits_in_the_left_tail():
+    points = [-7, -30, -1e3, -1e4]
+    with mp.workdps(60):
+        expected = [float(mp.diff(lambda x: mp.log(mp.ncdf(x)), x, 2)) for x in points]
+    curvature = ok.grad(lambda x: ok.log_ndtr_backward(x, np.ones_like(x)).sum())
+    assert_allclose(curvature(np.float32([*points, -inf, inf])), [*expected, -1, 0], 5e-7)
+
+
 # An argument, and the value and derivative there. None: it has no derivative.
 EDGES = {
     "atan": [(inf, pi / 2, 0), (-inf, -pi / 2, 0), (-0.0, -0.0, 1)],

@@ -38,37 +38,23 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F c2_x_ = at.load<2>();
-    const F t1 = at.look_up<1>(log_ndtr_derivative(x_));
-    const F t2 = at.look_up<0>(t1 * zero_where_zero(x_ + t1, t1));
-    at.store<3>(-(t2 * grad_ * c2_x_));
-    at.store<4>(t1 * c2_x_);
-  });
-}
-#endif
-
-#ifdef OK_ENTRY_backward3
-// Operands: 0 x, 1 grad, 2 c2_x, 3 c3_x, 4 c3_grad, 5 dx, 6 dgrad, 7 dc2_x.
-OK_KERNEL run(Row& row) {
-  const B t1 = row.given<3>();
-  const B t2 = row.given<4>();
-  const B t3 = t1 | t2;
-  row.map([&](At& at) {
-    const F x_ = at.load<0>();
-    const F grad_ = at.load<1>();
-    const F c2_x_ = at.load<2>();
-    const F c3_x_ = at.load<3>();
-    const F c3_grad_ = at.load<4>();
-    const F t4 = log_ndtr_derivative(x_);
-    const F t5 = x_ + t4;
-    const F t6 = t4 * zero_where_zero(t5, t4);
-    const F t7 = fma(-t6, zero_where_zero(t5, t6), zero_where_zero(num(1.0) - t6, t4) * t4);
-    const F t8 = (any(t1) ? -(t7 * grad_ * c2_x_ * c3_x_) : num(0.0));
-    const F t9 = t6 * c2_x_;
-    const F t10 = (any(t1) ? -(t6 * grad_ * c3_x_) : num(0.0));
-    const F t11 = (any(t2) ? t4 * c3_grad_ : num(0.0));
-    at.store<5>((any(t3) ? t8 + (any(t2) ? -(t9 * c3_grad_) : num(0.0)) : num(0.0)));
-    at.store<6>((any(t1) ? -(t9 * c3_x_) : num(0.0)));
-    at.store<7>((any(t3) ? t10 + t11 : num(0.0)));
+    const F t1 = div(num(21.0), div(num(22.0), num(0.0) - x_) - x_);
+    const F t2 = div(num(19.0), div(num(20.0), t1 - x_) - x_) - x_;
+    const F t3 = div(num(16.0), div(num(17.0), div(num(18.0), t2) - x_) - x_);
+    const F t4 = div(num(14.0), div(num(15.0), t3 - x_) - x_) - x_;
+    const F t5 = div(num(11.0), div(num(12.0), div(num(13.0), t4) - x_) - x_);
+    const F t6 = div(num(9.0), div(num(10.0), t5 - x_) - x_) - x_;
+    const F t7 = div(num(6.0), div(num(7.0), div(num(8.0), t6) - x_) - x_);
+    const F t8 = div(num(4.0), div(num(5.0), t7 - x_) - x_) - x_;
+    const F t9 = div(num(2.0), div(num(3.0), t8) - x_);
+    const F t10 = div(num(1.0), t9 - x_);
+    const F t11 = at.look_up<1>(log_ndtr_derivative(x_));
+    const B t12 = x_ < num(-6.0);
+    const F t13 = fma(t10, t9 - t10, num(-1.0));
+    const F t14 = -(t11 * zero_where_zero(x_ + t11, t11));
+    const F t15 = at.look_up<0>(where(t12, t13, t14));
+    at.store<3>(t15 * grad_ * c2_x_);
+    at.store<4>(t11 * c2_x_);
   });
 }
 #endif

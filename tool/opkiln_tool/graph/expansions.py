@@ -46,12 +46,23 @@ def npdf(x: Node) -> Node:
     )
 
 
+def _mills_terms(x: Node) -> tuple[Node, Node]:
+    """For x < -6, npdf(x) / ndtr(x) is first - x, where first is 1 / (second - x), a continued fraction."""
+    second = const(0)
+    for k in range(22, 1, -1):
+        second = k / (second - x)
+    return 1 / (second - x), second
+
+
 def log_ndtr_derivative(x: Node) -> Node:
     """npdf(x) / ndtr(x). Its derivatives cancel as x falls, and those of the continued fraction do not."""
-    fraction = -x
-    for k in range(22, 0, -1):
-        fraction = k / fraction - x
-    return where(x < -6, fraction, npdf(x) / make(Opcode.NDTR, x))
+    return where(x < -6, _mills_terms(x)[0] - x, npdf(x) / make(Opcode.NDTR, x))
+
+
+def log_ndtr_second_derivative(x: Node, slope: Node) -> Node:
+    """x + slope cancels as x falls."""
+    first, second = _mills_terms(x)
+    return where(x < -6, first * (second - first) - 1, -(slope * (x + slope)))
 
 
 def larger_size(a: Node, b: Node) -> Node:

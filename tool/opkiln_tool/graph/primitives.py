@@ -352,7 +352,7 @@ PRIMITIVES: dict[Opcode, Primitive] = {
         costly=True,
     ),
     Opcode.LOG_NDTR_DERIVATIVE: Primitive(
-        _rule(lambda x, y: -(y * (x + y))),
+        _rule(expansions.log_ndtr_second_derivative),
         spelling=expansions.log_ndtr_derivative,
         public=False,
         tail=True,
