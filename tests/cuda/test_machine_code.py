@@ -43,7 +43,7 @@ def precompiled(op, dtype):
 
     calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], float_type(dtype))
     if op == "plumbing":
-        calls = (call for call in calls if call.kernel.source().stem == op)
+        calls = (call for call in calls if call.kernel.source.stem == op)
     return [pair for pair in precompile.cuda_variants(calls) if pair[0].stem == op]
 
 

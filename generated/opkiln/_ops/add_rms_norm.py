@@ -144,7 +144,15 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=2, keeps=0, cost=25, terms=2, unread=()),
+        _rt.Entry(
+            "backward",
+            passes=2,
+            keeps=0,
+            cost=25,
+            terms=2,
+            unread=(),
+            needs=((0, 1, 2), (0, 1, 2), (0, 1)),
+        ),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
@@ -156,7 +164,15 @@ _KERNELS = _rt.Launchers(
     ),
     backward_saved=_rt.Kernel(
         _OP,
-        _rt.Entry("backward_saved", passes=2, keeps=0, cost=24, terms=1, unread=()),
+        _rt.Entry(
+            "backward_saved",
+            passes=2,
+            keeps=0,
+            cost=24,
+            terms=1,
+            unread=(),
+            needs=((0, 1, 2), (0, 1, 2), (0, 1)),
+        ),
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),

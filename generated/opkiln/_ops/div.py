@@ -82,7 +82,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=1, keeps=0, cost=8, terms=0, unread=()),
+        _rt.Entry("backward", passes=1, keeps=0, cost=8, terms=0, unread=(), needs=((1,), (0, 1))),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),

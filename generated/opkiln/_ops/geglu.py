@@ -145,7 +145,15 @@ _KERNELS = _rt.Choices(
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_none", passes=1, keeps=0, cost=41, terms=0, unread=()),
+                _rt.Entry(
+                    "backward_none",
+                    passes=1,
+                    keeps=0,
+                    cost=41,
+                    terms=0,
+                    unread=(),
+                    needs=((0, 1), (0,)),
+                ),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
             ),
@@ -166,7 +174,15 @@ _KERNELS = _rt.Choices(
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_tanh", passes=1, keeps=0, cost=41, terms=0, unread=()),
+                _rt.Entry(
+                    "backward_tanh",
+                    passes=1,
+                    keeps=0,
+                    cost=41,
+                    terms=0,
+                    unread=(),
+                    needs=((0, 1), (0,)),
+                ),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
             ),

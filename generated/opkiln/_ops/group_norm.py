@@ -188,7 +188,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=4, keeps=0, cost=28, terms=2, unread=(2,)),
+        _rt.Entry("backward", passes=4, keeps=0, cost=28, terms=2, unread=(2,), needs=((0, 1), (0,), ())),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
@@ -200,7 +200,15 @@ _KERNELS = _rt.Launchers(
     ),
     backward_saved=_rt.Kernel(
         _OP,
-        _rt.Entry("backward_saved", passes=2, keeps=0, cost=22, terms=2, unread=(2,)),
+        _rt.Entry(
+            "backward_saved",
+            passes=2,
+            keeps=0,
+            cost=22,
+            terms=2,
+            unread=(2,),
+            needs=((0, 1), (0,), ()),
+        ),
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 3],
         writes=_GRADIENTS,
     ),

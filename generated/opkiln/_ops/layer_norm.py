@@ -167,7 +167,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=4, keeps=0, cost=27, terms=2, unread=(2,)),
+        _rt.Entry("backward", passes=4, keeps=0, cost=27, terms=2, unread=(2,), needs=((0, 1), (0,), ())),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
@@ -179,7 +179,15 @@ _KERNELS = _rt.Launchers(
     ),
     backward_saved=_rt.Kernel(
         _OP,
-        _rt.Entry("backward_saved", passes=2, keeps=0, cost=21, terms=2, unread=(2,)),
+        _rt.Entry(
+            "backward_saved",
+            passes=2,
+            keeps=0,
+            cost=21,
+            terms=2,
+            unread=(2,),
+            needs=((0, 1), (0,), ()),
+        ),
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 3],
         writes=_GRADIENTS,
     ),

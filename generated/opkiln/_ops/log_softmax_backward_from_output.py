@@ -112,7 +112,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=2, keeps=1, cost=22, terms=2, unread=()),
+        _rt.Entry("backward", passes=2, keeps=1, cost=22, terms=2, unread=(), needs=((0, 1), (0,))),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),

@@ -404,7 +404,15 @@ _KERNELS = _rt.Choices(
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_False", passes=7, keeps=0, cost=111, terms=1, unread=()),
+                _rt.Entry(
+                    "backward_False",
+                    passes=7,
+                    keeps=0,
+                    cost=111,
+                    terms=1,
+                    unread=(),
+                    needs=((1, 2), (0,), (0,)),
+                ),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(
@@ -639,7 +647,15 @@ _KERNELS = _rt.Choices(
             ),
             backward=_rt.Kernel(
                 _OP,
-                _rt.Entry("backward_True", passes=9, keeps=0, cost=140, terms=1, unread=()),
+                _rt.Entry(
+                    "backward_True",
+                    passes=9,
+                    keeps=0,
+                    cost=140,
+                    terms=1,
+                    unread=(),
+                    needs=((1, 2), (0,), (0,)),
+                ),
                 reads=[*_OP.inputs, *_GRADS],
                 writes=_GRADIENTS,
                 parts=_rt.Parts(

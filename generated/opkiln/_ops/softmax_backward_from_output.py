@@ -105,7 +105,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=2, keeps=0, cost=15, terms=2, unread=()),
+        _rt.Entry("backward", passes=2, keeps=0, cost=15, terms=2, unread=(), needs=((0, 1), (0,))),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),
@@ -117,7 +117,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward_saved=_rt.Kernel(
         _OP,
-        _rt.Entry("backward_saved", passes=2, keeps=0, cost=13, terms=1, unread=()),
+        _rt.Entry("backward_saved", passes=2, keeps=0, cost=13, terms=1, unread=(), needs=((0, 1), (0,))),
         reads=[*_OP.inputs, *_GRADS, *_rt.SAVED * 1],
         writes=_GRADIENTS,
     ),

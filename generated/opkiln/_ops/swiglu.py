@@ -92,7 +92,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=1, keeps=0, cost=33, terms=0, unread=()),
+        _rt.Entry("backward", passes=1, keeps=0, cost=33, terms=0, unread=(), needs=((0, 1), (0,))),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),

@@ -105,7 +105,7 @@ _KERNELS = _rt.Launchers(
     ),
     backward=_rt.Kernel(
         _OP,
-        _rt.Entry("backward", passes=1, keeps=0, cost=5, terms=0, unread=(1, 2)),
+        _rt.Entry("backward", passes=1, keeps=0, cost=5, terms=0, unread=(1, 2), needs=((), (0,), (0,))),
         reads=[*_OP.inputs, *_GRADS],
         writes=_GRADIENTS,
     ),

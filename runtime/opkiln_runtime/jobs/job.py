@@ -130,6 +130,9 @@ class Job:
         ]
         counts = (view for read, view in zip(kernel.reads, views, strict=True) if read.kind is Kind.COUNT)
         self._divisor = next(counts, None) if kernel.writes[0].kind is Writes.RESULT else None
+        # A call then has one variant, whether or not its caller has kept the operands that it does not need.
+        for slot in kernel.unread([*map(bool, outputs)]):
+            views[slot] = None
         pairs = zip(outputs, outs, strict=True)
         views += [self._write(slot, *pair) for slot, pair in enumerate(pairs, len(operands))]
         shape, rows, sweeps = space.shape, space.row_axes, None

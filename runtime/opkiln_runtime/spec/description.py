@@ -100,6 +100,7 @@ class Entry(NamedTuple):
     terms: int  # the most reductions that one pass makes at once
     unread: tuple[int, ...]  # the slots of the operands that it ignores
     merged: int = 0  # how many fewer passes its CUDA source has
+    needs: tuple[tuple[int, ...], ...] = ()  # the inputs that each gradient reads, if they differ
 
 
 class OpSpec:

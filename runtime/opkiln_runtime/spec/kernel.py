@@ -41,6 +41,12 @@ class Kernel:
         self.is_batched = is_batched
         self.differentiated = [write.slot for write in writes if write.kind is Writes.GRADIENT]
 
+    def unread(self, is_written: Sequence[bool]) -> set[int]:
+        """The slots of the operands that those writes do not depend on."""
+        needs = self.entry.needs
+        needed = {slot for slots, flag in zip(needs, is_written, strict=False) if flag for slot in slots}
+        return {*self.entry.unread, *(slot for slots in needs for slot in slots if slot not in needed)}
+
     @property
     def source(self) -> Source:
         op, folder = self.op, str(Path(self.op.file).parent.parent)

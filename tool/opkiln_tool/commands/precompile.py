@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     from opkiln_runtime.cache import store as cache
 
     from .. import precompile
+    from ..ordinary_calls import PrecompileError
 
     if not re.fullmatch(r"cpu|sm_\d{1,4}", arguments.arch):
         raise CommandError(f"precompile: --arch must be cpu or such as sm_90, got {arguments.arch!r}")
@@ -41,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             if is_live or done * 10 // len(builds) > (done - 1) * 10 // len(builds):
                 end = "\r" if is_live and done < len(builds) else "\n"
                 print(f"{done}/{len(builds)} kernels", end=end, file=sys.stderr, flush=True)
-    except (precompile.PrecompileError, cache.CompileError) as error:
+    except (PrecompileError, cache.CompileError) as error:
         raise CommandError(f"precompile: {error}") from None
     print(f"{len(builds)} kernels of {arguments.package} for {arguments.arch} are in {cache_folder.folder()}")
     return OK

@@ -48,7 +48,9 @@ def describe_input(item: Input) -> str:
     )
 
 
-def describe_entry(program: Program) -> str:
+def describe_entry(program: Program, inputs: int = 0) -> str:
+    """For a kernel whose writes a call chooses, `inputs` is the op's number of them."""
+    needs = tuple(tuple(slot for slot in program.needs(write) if slot < inputs) for write in program.writes)
     schedule, on_cuda = program.schedule, program.for_cuda.schedule
     merged = len(schedule.passes) - len(on_cuda.passes)
     return call(
@@ -59,7 +61,8 @@ def describe_entry(program: Program) -> str:
         cost=schedule.cost,
         terms=max(schedule.terms, on_cuda.terms),
         unread=program.unread,
-        **({"merged": merged} if merged else {}),
+        merged=merged or None,
+        needs=needs if len(set(needs)) > 1 else None,
     )
 
 
@@ -105,9 +108,8 @@ def describe_kernels(analysis: Analysis, case: Case, sizes: Sizes | None) -> Ite
     for name, (role, reads, writes) in kernels.items():
         if program := case.programs.get(role):
             parts = sizes and sizes.table(program, f"_measure{case.suffix}")
-            yield f"{name}=" + call(
-                "_rt.Kernel", "_OP", describe_entry(program), reads=reads, writes=writes, parts=parts
-            )
+            entry = describe_entry(program, len(analysis.op.inputs) if writes == "_GRADIENTS" else 0)
+            yield f"{name}=" + call("_rt.Kernel", "_OP", entry, reads=reads, writes=writes, parts=parts)
 
 
 def describe_higher(kernel: Higher, case: Case, sizes: Sizes | None) -> str:

@@ -103,6 +103,11 @@ class Program:
         per_row = {node for node in self.nodes if not node.length}
         return [node for node in walk(self.roots(pass_), per_row) if is_access(node)]
 
+    def needs(self, write: Write) -> tuple[int, ...]:
+        """The slots of the operands on which that write or a check depends."""
+        reached = set(walk([write.node, *self.checks.values()], set(self.reads)))
+        return tuple(slot for slot, node in enumerate(self.reads) if node in reached)
+
     @property
     def unread(self) -> tuple[int, ...]:
         """The slots of the operands on which no write and no check depends."""

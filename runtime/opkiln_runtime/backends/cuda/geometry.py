@@ -106,15 +106,13 @@ class Planner:
         self.job, self.hardware, self.weights = job, hardware, weights
         entry = loop.source.entry
         self.terms = max(entry.terms, 1)  # a broadcast's gradient joins one, even where the kernel has none
-        views = tuple(None if slot in entry.unread else view for slot, view in enumerate(loop.views))
-        self.loop = loop = self._arranged(loop._replace(views=views))
+        self.loop = loop = self._arranged(loop)
         self.rows, self.width = loop.shape[-2:]
         self.is_batched = job.space.kernel.is_batched and job.loops[0].shape[:-1] == (1,)
         reads = loop.source.reads
         self.modes = [self._mode(view, slot >= reads) for slot, view in enumerate(loop.views)]
         self.adds = self.modes.count("ADD")
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
-        entry = loop.source.entry
         self.passes = entry.passes - entry.merged
         # An online pass is two over a row in registers.
         self.may_hold = self.adds or (entry.passes > 1 and self.passes > 0)

@@ -1,0 +1,69 @@
+"""`opkiln precompile` makes every kernel that ordinary training asks for."""
+
+import numpy as np
+import pytest
+
+import opkiln as ok
+from opkiln_runtime.dispatch.array_launcher import ArrayLauncher
+from opkiln_runtime.dispatch.launcher import Launcher
+from opkiln_tool import precompile
+from opkiln_tool.ordinary_calls import PlannedCall, ordinary_calls
+
+OPS = "add cross_entropy dropout gelu group_norm layer_norm linear_cross_entropy mean mse_loss mul packed_glu rope"
+
+
+def regression(rows, width):
+    x, y = np.ones((rows, 5), np.float32), np.ones((rows, width), np.float32)
+    return lambda w, b: ok.mse_loss(ok.gelu(x @ w + b) * 0.5, y), [(5, width), (width,)]
+
+
+def frozen_norm(rows, width):
+    weight, target = np.ones(width, np.float32), np.zeros(rows, np.int64)
+    return lambda x: ok.cross_entropy(ok.dropout(ok.layer_norm(x, weight, weight)), target), [(rows, width)]
+
+
+def language_model(rows, width):
+    cos, target = np.ones((rows, 32), np.float32), np.zeros((2, rows), np.int64)
+
+    def loss(x, head):
+        return ok.linear_cross_entropy(ok.packed_glu(ok.rope(x, cos, cos)), head, target)
+
+    return loss, [(2, rows, 64), (width, 32)]
+
+
+def first_layer_on_images(rows, width):
+    images = np.ones((2, 12, rows, 8), np.float32)
+    return lambda w, b: ok.mean(ok.group_norm(images, w, b, groups=3)), [(12,), (12,)]
+
+
+@pytest.fixture(scope="module")
+def precompiled():
+    calls = [*ordinary_calls("opkiln", OPS.split(), np.dtype(np.float32))]
+    return {find: set(find(calls)) for find in (precompile.cpu_variants, precompile.cuda_variants)}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The calls that a test makes. They give zeros, so nothing is compiled."""
+    seen = []
+
+    def launch(self, operands, params, outs, options):
+        seen.append(PlannedCall(self.kernel, self._outline(operands)[0], options))
+        return tuple(layout and np.zeros(layout.shape, layout.dtype) for layout in seen[-1].job().results)
+
+    monkeypatch.setattr(Launcher, "launch", launch)
+    monkeypatch.setattr(
+        ArrayLauncher, "run", property(lambda self: self.check_and_run, lambda *_: None), False
+    )
+    return seen
+
+
+@pytest.mark.parametrize("size", [(9, 5), (33, 768), (700, 1000), (2, 40001)], ids=str)
+@pytest.mark.parametrize("model", [regression, frozen_norm, language_model, first_layer_on_images])
+def test_a_training_step_needs_no_other_kernel(precompiled, calls, model, size):
+    loss, shapes = model(*size)
+    ok.grad(loss, argnums=range(len(shapes)))(*(np.ones(shape, np.float32) for shape in shapes))
+    of_ops = [call for call in calls if call.kernel.op.name != "plumbing"]
+    assert any(call.kernel.differentiated for call in of_ops)
+    for find, variants in precompiled.items():
+        assert [pair for pair in find(of_ops) if pair not in variants] == []

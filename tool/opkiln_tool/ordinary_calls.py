@@ -1,0 +1,213 @@
+"""Makes up the calls of ordinary training, from a package's tables of operands. They are planned, not run."""
+
+import difflib
+import importlib
+import inspect
+import itertools
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkiln_runtime.autograd.op_launchers import Launchers
+from opkiln_runtime.dispatch import plumbing
+from opkiln_runtime.jobs.job import Job
+from opkiln_runtime.jobs.space import Options, Space
+from opkiln_runtime.linear import LinearLaunchers
+from opkiln_runtime.optim.rule import Rule
+from opkiln_runtime.spec import dtypes
+from opkiln_runtime.spec.buffers import Layout, Outline, dense_strides
+from opkiln_runtime.spec.description import Axis, Choices, Kind, OpSpec, Read, Reduction
+from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.spec.hints import Shape
+from opkiln_runtime.spec.kernel import Kernel, OpKernels
+from opkiln_runtime.spec.parts import Rows
+
+from .row_lengths import accepted_lengths
+
+# One row and many, short and long, of whole vectors and not. Any other size uses the kernels of one of these.
+_SHAPES = [(2048, 1024), (67, 7), (64, 64), (67, 131), (3, 4100), (3, 50257), (1, 64), (1, 1)]
+_ROW_SHAPES = [*_SHAPES, (4, 8), (2048, 4100), (2048, 20000), (2048, 50257), (2048, 131072), (1, 1 << 20)]
+_SHAPES_WITH_PARTS = [(3, 67, 64), (2048, 1024), (3, 8192), (1, 64)]
+_IMAGES = [(4, 8, 16, 16), (4, 8, 7, 7), (4, 64, 64, 64)]
+_SOME_SIZE = 2  # for a param that shapes depend on, if it has no default
+
+
+class PrecompileError(Exception):
+    """A package or an op that is not there, or a cache that cannot be filled."""
+
+
+class PlannedCall(NamedTuple):
+    kernel: Kernel
+    operands: Sequence[Outline]
+    options: Options
+
+    def job(self) -> Job:
+        return Job(Space(self.kernel, self.operands, self.options), [None] * len(self.kernel.writes))
+
+
+def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> Iterator[PlannedCall]:
+    """Calls on contiguous operands of one dtype. With no `names`, the tape's own calls are among them."""
+    for name in _chosen(package, names):
+        module = importlib.import_module(f"{package}._ops.{name}")
+        for value in vars(module).values():
+            if isinstance(value, Rule):
+                for launcher in value.variants.table.values():
+                    yield from _update_calls(launcher.kernel, dtype)
+            for kernels in value.table.values() if isinstance(value, Choices) else [value]:
+                if isinstance(kernels, Launchers):
+                    yield from _op_calls(kernels.spec, dtype, _options(module, kernels.spec.op))
+                elif isinstance(kernels, LinearLaunchers):
+                    # A chunk's rows are not reduced, and its results are at least float32.
+                    each_row = {"reduction": Reduction.NONE, "dtype": dtypes.arithmetic(dtype)}
+                    options = _options(module, kernels.spec.op)[0] | each_row
+                    yield from _op_calls(kernels.spec.rows, dtype, [options])
+    if not names:
+        yield from _plumbing_calls(dtype)
+
+
+def _chosen(package: str, names: Sequence[str] | None) -> Sequence[str]:
+    if "" not in sys.path:  # as under `python -m`
+        sys.path.append("")
+    try:
+        ops = importlib.import_module(f"{package}._ops")
+    except (ImportError, TypeError) as error:  # the second is for a name that starts with a dot
+        raise PrecompileError(
+            f"--package must name a generated package that can be imported, got {package!r} ({error}); "
+            "is its folder on PYTHONPATH?"
+        ) from None
+    known = [module.name for module in pkgutil.iter_modules(ops.__path__)]
+    for name in names or ():
+        if name not in known:
+            hint = "".join(f'; did you mean "{near}"?' for near in difflib.get_close_matches(name, known, 1))
+            raise PrecompileError(f'{package} has no op "{name}"{hint}')
+    return names or known
+
+
+def _array(shape: Shape, dtype: Any) -> Layout:
+    return Layout(shape, dense_strides(shape, np.dtype(dtype).itemsize), np.dtype(dtype))
+
+
+def _update_calls(kernel: Kernel, dtype: DType) -> Iterator[PlannedCall]:
+    kinds = [dtype, dtype, *[dtypes.arithmetic(dtype)] * (len(kernel.op.inputs) - 2)]
+    switched_off = [None] * (len(kernel.reads) - len(kinds))
+    for size in (64, 1):
+        yield PlannedCall(kernel, [*(_array((size,), kind) for kind in kinds), *switched_off], {})
+
+
+def _plumbing_calls(dtype: DType) -> Iterator[PlannedCall]:
+    """The tape's conversions, its sums over broadcast axes, its sums of gradients, and their norm."""
+    copy, add, square = plumbing.KERNELS
+    real = dtypes.arithmetic(dtype)
+    yield PlannedCall(square, [_array((64,), dtype)], {"shape": (), "dtype": real})
+    for shape in _ROW_SHAPES:
+        x = _array(shape, dtype)
+        for to in ("float32", "bfloat16", "float16", "float64"):
+            yield PlannedCall(copy, [x], {"dtype": to})
+        yield from (PlannedCall(copy, [x], {"shape": to}) for to in ((), shape[1:]))
+        yield from (PlannedCall(add, [first, x], {"dtype": real}) for first in (x, _array(shape, real)))
+
+
+def _options(module: ModuleType, op: OpSpec) -> list[dict[str, Any]]:
+    parameters = inspect.signature(getattr(module, op.name)).parameters
+    defaults = (parameters[name].default for name in op.size_params)
+    sizes = tuple(_SOME_SIZE if size is inspect.Parameter.empty else int(size) for size in defaults)
+    axes: list[int | None] = [-1, None] if op.axis is Axis.ANY else [-1]
+    reductions = list(Reduction) if op.loss else [Reduction.NONE]
+    return [{"axis": axis, "reduction": each, "sizes": sizes} for axis in axes for each in reductions]
+
+
+def _op_calls(kernels: OpKernels, dtype: DType, all_options: Sequence[Options]) -> Iterator[PlannedCall]:
+    for options in all_options:
+        for inputs in _inputs(kernels.forward, dtype, options):
+            yield from _step_calls(kernels, inputs, options)
+
+
+def _step_calls(kernels: OpKernels, inputs: Sequence[Outline], options: Options) -> Iterator[PlannedCall]:
+    """The forwards and backwards on those inputs."""
+
+    def operands(kernel: Kernel, others: Mapping[Kind, Outline], grads: Sequence[Outline] = ()) -> list[Any]:
+        later = kernel.reads[len(inputs) :]
+        return [*inputs, *(grads[r.result] if r.kind is Kind.GRAD else others.get(r.kind) for r in later)]
+
+    others: dict[Kind, Outline] = {Kind.SEED: 0.0}
+    space = Space(kernels.forward, operands(kernels.forward, others), options)
+    others[Kind.STATISTIC] = _array(space.rows().shape, space.real)
+    if kernels.counter:
+        yield PlannedCall(kernels.counter, operands(kernels.counter, others), options)
+        if space.reduction is Reduction.MEAN:
+            others[Kind.COUNT] = _array((), space.real)
+    for kernel in (kernels.forward, kernels.saving):
+        yield PlannedCall(kernel, operands(kernel, others), options)
+
+    results = zip(kernels.op.results, space.outputs(), strict=True)
+    grads = [_array(o.placed.shape, o.dtype) if o and write.has_gradient else None for write, o in results]
+    if not any(grads):
+        return
+    # The gradient of a sum is one number, which PyTorch hands on with strides of 0.
+    spread = [grad and grad._replace(strides=(0,) * len(grad.shape)) for grad in grads]
+    first_alone = [grads[0], *[None] * (len(grads) - 1)]
+    everything, *subsets = _wanted(kernels.backward)
+    for upstream in dict.fromkeys(map(tuple, (grads, spread, first_alone))):
+        yield PlannedCall(kernels.backward, operands(kernels.backward, others, upstream), options)
+        for wanted in (everything, *subsets):
+            kernel = kernels.backward_saved
+            yield PlannedCall(kernel, operands(kernel, others, upstream), {**options, "wanted": wanted})
+
+
+def _wanted(backward: Kernel) -> list[tuple[bool, ...]]:
+    """All gradients, and those that are left when a target, the weights or the first input is constant."""
+    reads = [backward.reads[slot] for slot in backward.differentiated]
+    first = tuple(read is reads[0] for read in reads)
+    plain = tuple(read.kind is Kind.PLAIN for read in reads)
+    choices = [(True,) * len(reads), first, plain, tuple(not flag for flag in first)]
+    return [choice for choice in dict.fromkeys(choices) if any(choice)]
+
+
+def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[Outline]]:
+    op = forward.op
+    optional = [slot for slot, read in enumerate(op.inputs) if read.default is not None]
+    is_binary = [read.kind for read in op.inputs] == [Kind.PLAIN] * 2 and not (op.axis or op.loss)
+    for shapes in _input_shapes(forward, options):
+        full: list[Outline] = [
+            _array(shape, np.int64 if read.kind is Kind.INDEX else dtype)
+            for read, shape in zip(op.inputs, shapes, strict=True)
+        ]
+        yield full
+        for first in range(len(optional)):  # optional inputs are left out from the last
+            yield [None if slot in optional[first:] else value for slot, value in enumerate(full)]
+        if is_binary:
+            yield from ([full[0], 1.0], [1.0, full[0]], [full[0], _array(shapes[0][-1:], dtype)])
+
+
+def _input_shapes(forward: Kernel, options: Options) -> Iterator[list[Shape]]:
+    op, parts = forward.op, forward.parts
+
+    def shape_of(read: Read, shape: Shape, weight_axes: int = 1) -> Shape:
+        if read.per_row:
+            return (shape[0], *options["sizes"]) if op.axis is Axis.GROUPS else shape[:-1]
+        if read.kind is Kind.WEIGHT and read.broadcast:
+            return shape[-weight_axes:]
+        return shape[1:2] if read.kind is Kind.CHANNEL else shape
+
+    if parts is None:
+        shapes: list[Shape] = [*(_ROW_SHAPES if op.axis else _SHAPES)]
+        if op.axis is Axis.GROUPS:
+            shapes = [(n, channels * options["sizes"][0], *rest) for n, channels, *rest in _IMAGES]
+        elif any(read.kind is Kind.CHANNEL for read in op.inputs):
+            shapes += _IMAGES
+        yield from ([shape_of(read, shape) for read in op.inputs] for shape in shapes)
+        return
+
+    def measure(rows: Rows, lengths: Sequence[int]) -> list[int]:
+        return parts.measure(rows, *lengths, *options["sizes"])[0][: len(op.results)]
+
+    with_rows = [read for read in op.inputs if not read.per_row]
+    # A weight has one axis, or two as the tables of a rotation do.
+    for shape, is_partial, axes in itertools.product(_SHAPES_WITH_PARTS, (False, True), (1, 2)):
+        if axes < len(shape) and (found := accepted_lengths(measure, len(with_rows), shape[-1], is_partial)):
+            lengths = dict(zip(with_rows, found, strict=True))
+            yield [shape_of(read, (*shape[:-1], lengths.get(read, 1)), axes) for read in op.inputs]
