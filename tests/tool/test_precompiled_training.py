@@ -9,7 +9,8 @@ from opkiln_runtime.dispatch.launcher import Launcher
 from opkiln_tool import precompile
 from opkiln_tool.ordinary_calls import PlannedCall, ordinary_calls
 
-OPS = "add cross_entropy dropout gelu group_norm layer_norm linear_cross_entropy mean mse_loss mul packed_glu rope"
+OPS = ["add", "mul", "mean", "gelu", "dropout", "packed_glu", "rope", "group_norm", "layer_norm"]
+OPS += ["mse_loss", "cross_entropy", "linear_cross_entropy"]
 
 
 def regression(rows, width):
@@ -38,7 +39,7 @@ def first_layer_on_images(rows, width):
 
 @pytest.fixture(scope="module")
 def precompiled():
-    calls = [*ordinary_calls("opkiln", OPS.split(), np.dtype(np.float32))]
+    calls = [*ordinary_calls("opkiln", OPS, np.dtype(np.float32))]
     return {find: set(find(calls)) for find in (precompile.cpu_variants, precompile.cuda_variants)}
 
 

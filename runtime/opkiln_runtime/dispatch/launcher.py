@@ -1,8 +1,8 @@
 """The one way to launch a kernel, for NumPy, CuPy and PyTorch.
 
 A call's arrays are described as buffers. Their layouts and the call's options make a key, under which its
-plan is kept. Only a call with a new key is checked and planned. For buffers on the host, launcher/calls.h
-does the steps of `_run` in C++, with the same keys and plans.
+plan is kept. Only a call with a new key is checked and planned, and on a GPU only one in a new size class.
+For buffers on the host, launcher/calls.h does the steps of `_run` in C++, with the same keys and plans.
 """
 
 from abc import ABC, abstractmethod
@@ -23,6 +23,7 @@ from ..spec.hints import Array
 from ..spec.kernel import Kernel
 from . import anomaly
 from .plan import Allocator, Plan, find_hazards, overlaps
+from .size_classes import classify, has_free_rows, resizer
 
 _MOST_PLANS = 512  # for each launcher; a plan is a few hundred bytes
 _ABSENT, _NUMBER, _LIKE, _BUFFER = range(4)  # `Tag` in launcher/calls.h
@@ -122,6 +123,8 @@ class Launcher(ABC):
             try:
                 key, values = self._describe((*operands, *outs), options)
                 plan = self.plans.get(key)
+                if key and not plan and out is None:
+                    plan = self._from_size_class(key, operands, options)
                 numbers = [float(param) for param in params if type(param) in _NUMBERS] if params else params
             except (TypeError, OverflowError):  # an option that cannot be hashed, or a huge integer
                 plan = None
@@ -162,31 +165,58 @@ class Launcher(ABC):
             words += map(id, map(type, value if type(value) is tuple else (value,)))
         return (_words("q", words).tobytes(), tuple(options), *options.values()), values
 
-    def _plan(self, key: object, operands: Sequence[Any], outs: Sequence[Any], options: Options) -> Plan:
-        outlines: list[Any] = [*operands, *outs]
-        device, misaligned = HOST, set()
-        for slot, value in enumerate(outlines):
+    def _outline(self, arguments: Sequence[Any]) -> tuple[list[Any], int, tuple[tuple[int, int, int], ...]]:
+        """The arguments as planning sees them, their device, and each array's slot, device and alignment."""
+        outlines, device, arrays = list(arguments), HOST, []
+        for slot, value in enumerate(arguments):
             if value is not None and type(value) not in (float, int, Like):
                 buffer = self.describe(value)
                 assert buffer, "check_and_run converts every argument"
                 address, device, scalar_type, shape, strides = buffer
                 outlines[slot] = Layout(tuple(shape), strides, np.dtype(scalar_type))
-                if address % 16:
-                    misaligned.add(slot)
+                arrays.append((slot, device, address & 15))
             elif type(value) is int:
                 outlines[slot] = float(value)
+        return outlines, device, tuple(arrays)
+
+    def _plan(self, key: object, operands: Sequence[Any], outs: Sequence[Any], options: Options) -> Plan:
+        outlines, device, arrays = self._outline((*operands, *outs))
         reads, given = outlines[: len(operands)], outlines[len(operands) :]
         job = self.job(reads, given, options)
         if device == HOST:
             executable = cpu.prepare(job)
             parts = self.plans, self._run, self.native_reader, self.no_outs
             self.run, self._run_on_host = native.load().bind(parts), native.load().bind_many(parts)
-        else:
-            from ..backends import cuda
+            return self._keep(key, self._assemble(job, executable, device, given))
 
-            executable = cuda.prepare(job, device, misaligned)
-        hazards, size = find_hazards(reads, given, job.allows_in_place), executable.workspace_bytes
-        plan = Plan(
+        from ..backends import cuda
+
+        misaligned = {slot for slot, _, offset in arrays if offset}
+        size_class = None if any(given) else classify(self.kernel.reads, reads)
+        if not (size_class and has_free_rows(job, size_class)):
+            return self._keep(key, self._assemble(job, cuda.prepare(job, device, misaligned), device, given))
+        class_key = size_class.key, arrays, self._describe((), options)[0]
+        if not (plan := self.plans.get(class_key)):
+            job = self.job(size_class.largest(reads), given, options)
+            launches = cuda.prepare_resizable(job, device, misaligned)
+            plan = self._assemble(job, launches, device, given)
+            plan = plan._replace(resize=resizer(plan, job, size_class, launches.resized, self.allocator))
+            self._keep(class_key, plan)
+        assert plan.resize
+        return self._keep(key, plan.resize(size_class))
+
+    def _from_size_class(self, key: object, operands: Sequence[Any], options: Options) -> Plan | None:
+        """The plan of a call with no `out`, if another call in its size class has passed the checks."""
+        reads, device, arrays = self._outline(operands)
+        if device == HOST or not (size_class := classify(self.kernel.reads, reads)):
+            return None
+        plan = self.plans.get((size_class.key, arrays, self._describe((), options)[0]))
+        return self._keep(key, plan.resize(size_class)) if plan and plan.resize else None
+
+    def _assemble(self, job: Job, executable: Executable, device: int, outs: Sequence[Outline]) -> Plan:
+        operands, size = job.space.operands, executable.workspace_bytes
+        hazards = find_hazards(operands, outs, job.allows_in_place)
+        return Plan(
             executable.native,
             tuple(layout and self.allocator(layout, device, i) for i, layout in enumerate(job.results)),
             structs.pack(*hazards),
@@ -197,6 +227,8 @@ class Launcher(ABC):
             [(slot, job.defaults[slot]) for slot, value in enumerate(operands) if value is None],
             self.allocator(Layout((size,), (1,), _BYTE), device, 0) if size else None,
         )
+
+    def _keep(self, key: object, plan: Plan) -> Plan:
         if len(self.plans) >= _MOST_PLANS:
             self.plans.clear()
         self.plans[key] = plan

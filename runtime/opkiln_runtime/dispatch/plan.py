@@ -1,7 +1,7 @@
 """A call that has been checked and compiled. It serves later calls whose operands have the same layouts."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..backends.cpu.structs import Hazard
 from ..backends.executable import Executable
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     classes: Callable[[int], int]  # the length of the row in which the index in a slot picks
     defaults: list[tuple[int, float]]  # the slot and the value of each operand that is None
     workspace: Allocator | None
+    resize: "Callable[[Any], Plan] | None" = None  # in a size class's plan, gives that of a call in the class
 
 
 def find_hazards(operands: Sequence[Outline], outs: Sequence[Outline], in_place: bool) -> list[Hazard]:

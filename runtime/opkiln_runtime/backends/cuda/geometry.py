@@ -46,6 +46,7 @@ class Step(NamedTuple):
     threads: int
     shared_bytes: int
     launches: list[Plan]
+    interleaves: bool  # the tiles take the rows in turn
 
     def extended(self, strides: Sequence[Strides], numbers: Sequence[int], **variant: Any) -> "Step":
         """With what the kernel needs for runs or for sweeps."""
@@ -145,12 +146,17 @@ class Planner:
         if view.is_numbering:
             return "NUMBERING"
         if view.per_row:
-            return "SPLAT"
+            return "BLOCK_SUM" if view.summed and self._counts_in_one_block() else "SPLAT"
         if view.summed and not view.strides[-1]:
             return "TOTAL"
         if view.summed and not view.strides[-2]:
             return "ADD"
         return "VECTOR" if view.strides[-1] or written or self.width < 2 else "SPLAT"
+
+    def _counts_in_one_block(self) -> bool:
+        """Then the count of a loss's rows needs no second launch."""
+        is_count = self.job.space.kernel.writes[0].kind is Writes.COUNT and not self.loop.source.entry.passes
+        return is_count and 0 < math.prod(self.loop.shape[:-1]) == self.rows <= _MOST_THREADS
 
     def _is_cached(self, slot: int, view: View) -> bool:
         """A weight is the same for every row, and the hardware's caches hold it."""
@@ -210,7 +216,7 @@ class Planner:
         size = _power_of_two(ceil_div(packs, share))
         # Some operand's rows lie side by side in memory.
         crossed = [0 < abs(view.strides[-2]) < abs(view.strides[-1]) for view in self.vectors.values()]
-        across = self.loop.along_rows and crossed[:1] == [True]
+        across = self.loop.along_rows and self.pack == 1 and crossed[:1] == [True]
         if across:
             size = min(size, _MOST_THREADS // min(rows, WARP))
         elif any(crossed) and not self.reductions:  # a square tile uses every byte of both layouts' sectors
@@ -220,7 +226,7 @@ class Planner:
             size = min(max(size, least), _MOST_THREADS if self.reductions else 256)
         if self.passes and self.has_edges:
             size = max(size, 2 * self.pack)  # a member for each element of the head and the tail
-        threads = 256 if self.adds or any(crossed) else 128
+        threads = _MOST_THREADS if "BLOCK_SUM" in self.modes else 256 if self.adds or any(crossed) else 128
         teams = max(min(max(threads // size, WARP if across else 1), rows), WARP // size, 1)
         chunk = self.width
         if self.passes and not self.reductions:  # nothing ties a row together
@@ -283,6 +289,9 @@ class Planner:
         if self._is_worth_splitting(block):
             splits = ceil_div(4 * hardware.processors, max(self._blocks(block), 1))
             block.chunk = min(ceil_div(self.width, splits * stride) * stride, _MOST_CHUNK)
+        elif self.loop.source.entry.merged and self.passes == 1 and block.teams == 1:
+            # An online pass needs more registers than two of the largest blocks leave it.
+            block.team_size = min(block.team_size, _MOST_THREADS // 2)
         block.caches = self.passes > 1 and bool(self.cached) and block.chunk >= self.width
         while self._shared(block)[1] > hardware.shared_bytes:
             if block.teams > (8 if block.across else 1) and block.threads > WARP:
@@ -333,7 +342,7 @@ class Planner:
         if block.caches:
             packs = ceil_div(min(block.chunk, self.width) // self.pack, block.team_size) * block.threads
             sizes |= {slot: packs * self.pack * v.dtype.itemsize for slot, v in self.cached.items()}
-        joins = self.reductions or "TOTAL" in self.modes
+        joins = self.reductions or {"TOTAL", "BLOCK_SUM"}.intersection(self.modes)
         end = (
             2 * self.terms * real * (block.threads if block.across else block.threads // WARP) if joins else 0
         )
@@ -431,9 +440,13 @@ class Planner:
             batch=batch_room(plan, loop.source.params, sum(map(bool, views))) if self.is_batched else 0,
             dense_draws=self._has_dense_draws(),
         )
-        return Step(loop.source, variant, views, partials, block.threads, shared_bytes, launches)
+        return Step(
+            loop.source, variant, views, partials, block.threads, shared_bytes, launches, tiles.row_step > 1
+        )
 
     def _first_stage(self, view: View, mode: str, tiles: int, splits: int) -> View:
+        if mode == "BLOCK_SUM":
+            return view
         last = len(self.loop.shape) - 1
         counts = {"TOTAL": {last: splits}, "ADD": {last - 1: tiles}}.get(mode, {})
         return self.job.partial_sums(self.loop, view, counts, inner=mode == "TOTAL")

@@ -12,7 +12,8 @@ import numpy as np
 from ...jobs.job import Job
 from ...spec.kernel import Source
 from ..executable import Batch
-from . import compiler, devices, geometry
+from . import compiler, devices, geometry, resizing
+from .structs import Plan
 
 _ALIGNMENT = 256
 
@@ -27,7 +28,6 @@ class _Step(NamedTuple):
     pack: Callable[..., bytes]
     block: tuple[int]
     shared_bytes: int
-    launches: list[tuple[tuple[int], np.void]]  # the grid and the geometry of each
 
 
 def workspace_layout(job: Job) -> tuple[list[int], int]:
@@ -48,6 +48,15 @@ class Launches:
         zero = len(job.defaults) + len(job.results) + len(job.temporaries)
         with cupy.cuda.Device(device):
             self._steps = [_prepare(step, device, zero) for step in steps]
+        self._planned = job.loops[0], steps
+        self._launches = [_packed(step.launches) for step in steps]
+
+    def resized(self, rows: int, most: int) -> "Launches":
+        """For fewer rows than the `most` that it was planned for. Its operands must be contiguous."""
+        other = object.__new__(Launches)  # `copy.copy` takes as long as a call
+        other.__dict__.update(self.__dict__)
+        other._launches = [*map(_packed, resizing.resized(*self._planned, rows, most))]
+        return other
 
     def run(self, values: list[Any], params: Sequence[float], stream: int | None) -> None:
         current = self._runtime.getDevice()
@@ -64,7 +73,7 @@ class Launches:
         values.append(0)
         values += params
         raw = None if stream is None else RawStream(stream)
-        for function, pick, pack, block, shared_bytes, launches in self._steps:
+        for (function, pick, pack, block, shared_bytes), launches in zip(self._steps, self._launches):  # noqa: B905
             call = np.void(pack(*pick(values)))  # which CuPy passes by value, faster than any array
             for grid, shape in launches:
                 function(grid, block, (shape, call), shared_bytes, raw)
@@ -90,5 +99,9 @@ def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
         call.pack,
         (step.threads,),
         step.shared_bytes,
-        [((plan.blocks,), np.void(plan.pack())) for plan in step.launches],
     )
+
+
+def _packed(launches: list[Plan]) -> list[tuple[tuple[int], np.void]]:
+    """The grid and the first argument of each."""
+    return [((plan.blocks,), np.void(plan.pack())) for plan in launches]

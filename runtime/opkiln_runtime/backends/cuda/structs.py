@@ -70,8 +70,8 @@ class Plan(NamedTuple):
 
     def pack(self) -> bytes:
         *scalars, axes, strides, numbers = self
-        packed = [_SCALARS.pack(*scalars), *map(divisor, axes), *map(_pack_strides, strides)]
-        return b"".join(packed) + struct.pack(f"{len(numbers) + 1}Q", *(n % 2**64 for n in numbers), 0)
+        packed = [_SCALARS.pack(*scalars), *map(divisor, axes), _pack_tables(strides, numbers)]
+        return b"".join(packed)
 
 
 _SCALARS = struct.Struct("2q12iq")
@@ -98,6 +98,7 @@ def divisor(size: int) -> bytes:
     return struct.pack("4I", size, (((1 << shift) - size) << 32) // size + 1, shift, 0)
 
 
-def _pack_strides(strides: Strides) -> bytes:
-    along, down, grid, shared = strides
-    return struct.pack(f"{len(grid) + 3}q", along, down, *grid, shared)
+@lru_cache(maxsize=1024)
+def _pack_tables(strides: tuple[Strides, ...], numbers: tuple[int, ...]) -> bytes:
+    words = [word for along, down, grid, shared in strides for word in (along, down, *grid, shared)]
+    return struct.pack(f"{len(words)}q{len(numbers) + 1}Q", *words, *(n % 2**64 for n in numbers), 0)

@@ -24,19 +24,16 @@ class Cursor {
   bool live;
 
   OK_METHOD Cursor(const Plan& plan, const Call& call, u32 block, i64 width) : plan(plan), call(call), team(plan) {
-    tile = plan.axes[0].divide(block);
-    split = block - tile * plan.axes[0].size;
+    constexpr bool is_whole = HELD && !ADDS;  // such a row is never split
+    tile = is_whole ? block : plan.axes[0].divide(block);
+    split = is_whole ? 0 : block - tile * plan.axes[0].size;
     each_operand([&](auto slot) { data[slot.value] = call.operands[slot.value].data; });
     move(0, split);
-    rows = plan.full_tiles ? plan.tile_rows : plan.short_rows;
+    u32 rest = tile;
+    rows = move_along(1, rest) < plan.full_tiles ? plan.tile_rows : plan.short_rows;
 #pragma unroll 1
-    for (u32 axis = 1, rest = tile; rest; axis++) {
-      const u32 quotient = plan.axes[axis].divide(rest), index = rest - quotient * plan.axes[axis].size;
-      if (axis == 1 && index >= plan.full_tiles) rows = plan.short_rows;
-      move(axis, index);
-      rest = quotient;
-    }
-    columns = int(min(width - first_column(), i64(plan.chunk)));
+    for (u32 axis = 2; rest; axis++) move_along(axis, rest);
+    columns = is_whole ? int(width) : int(max(min(width - first_column(), i64(plan.chunk)), 0ll));
   }
 
   OK_METHOD i64 first_column() const { return i64(split) * plan.chunk; }
@@ -62,6 +59,9 @@ class Cursor {
     char* ahead[OPERANDS];
     each_operand([&](auto slot) { ahead[slot.value] = below<slot.value>(starts[slot.value], plan.teams); });
     load_share<false>(next, ahead);
+    each_operand([&](auto slot) {
+      if constexpr (IS_READ_AHEAD<slot.value>) starts[slot.value] = ahead[slot.value];
+    });
   }
 
   OK_METHOD void advance() {
@@ -69,7 +69,7 @@ class Cursor {
     if (row >= rows) set_live(false);
     each_operand([&](auto slot) {
       constexpr int at = slot.value;
-      if constexpr (!IS_HELD<at> || IS_CACHED<at>) starts[at] = below<at>(starts[at], plan.teams);
+      if constexpr (!IS_HELD<at> && !IS_READ_AHEAD<at>) starts[at] = below<at>(starts[at], plan.teams);
       if constexpr (IS_CACHED<at> || MODE<at> == SPLAT) current.single.template of<at>() = next.single.template of<at>();
 #pragma unroll
       for (int way = 0; way < HELD * IS_CACHED<at>; way++) current.packs[way].template of<at>() = next.packs[way].template of<at>();
@@ -178,6 +178,14 @@ class Cursor {
 
   OK_METHOD void move(u32 axis, u32 index) {
     each_operand([&](auto slot) { data[slot.value] += index * plan.strides[slot.value].grid[axis]; });
+  }
+
+  // Takes the block's index along an axis out of `rest`, and gives it.
+  OK_METHOD u32 move_along(u32 axis, u32& rest) {
+    const u32 quotient = plan.axes[axis].divide(rest), index = rest - quotient * plan.axes[axis].size;
+    move(axis, index);
+    rest = quotient;
+    return index;
   }
 
   OK_METHOD int column_of(int edge) const { return edge < head ? edge : edge + packs * PACK; }

@@ -160,6 +160,10 @@ class Row {
     if constexpr (detail::MODE<slot> == SPLAT) {
       if (leads() && cursor.split == 0 && !is_skipping()) *cursor.start<slot>() = narrow<detail::Element<slot>>(value);
     }
+    if constexpr (detail::MODE<slot> == BLOCK_SUM) {
+      const F total = detail::sum_over_block(cursor.live ? value : 0);
+      if (threadIdx.x == 0) *cursor.start<slot>() = total;
+    }
   }
 
   // A pass that reduces the terms which `body` gives for each element.

@@ -51,6 +51,7 @@ enum Mode {
   SPLAT,   // one value for each row
   ADD,     // a result that is summed over the block's rows
   TOTAL,   // a result that is summed along the block's part of each row
+  BLOCK_SUM,  // one value for each row, summed over all the rows, which one block has
   NUMBERING,  // has no memory: its addresses are the elements' indices, or the rows'
 };
 

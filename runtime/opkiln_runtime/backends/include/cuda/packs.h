@@ -111,6 +111,10 @@ constexpr bool ADDS = has_mode(ADD, AllSlots{});
 template <int slot>
 constexpr bool IS_HELD = HELD && IS_LOADED<slot> && (ADDS || IS_CACHED<slot>);
 
+// What such a block reads only as it loads its next row.
+template <int slot>
+constexpr bool IS_READ_AHEAD = HELD && (IS_CACHED<slot> || (slot < OK_READS && MODE<slot> == SPLAT));
+
 // Packs of each operand that a thread has in flight: as it copies a row to shared memory, and in a pass.
 constexpr int FILL_WAYS = (PACK == 1 ? 8 : 4) / (ADDS ? 2 : 1);
 constexpr int WAYS = HELD        ? HELD

@@ -65,6 +65,15 @@ OK_FN typename Totals::Values join_lanes(typename Totals::Values own, int mask) 
   return own;
 }
 
+// The sum over all the block's threads, in a kernel with no other use for shared memory.
+OK_FN F sum_over_block(F own) {
+  F* const cells = (F*)ok_shared;
+  own = join_lanes<TotalsOf<Sum>, 32>(terms(own), 31)[0];
+  if (threadIdx.x % 32 == 0) cells[threadIdx.x / 32] = own;
+  __syncthreads();
+  return join_lanes<TotalsOf<Sum>, 32>(terms(threadIdx.x % 32 < blockDim.x / 32 ? cells[threadIdx.x % 32] : 0), 31)[0];
+}
+
 // Waits for the cluster's other blocks. What they wrote before it can be read after it.
 OK_FN void sync_cluster() {
   asm volatile("barrier.cluster.arrive.release;\n\tbarrier.cluster.wait.acquire;" : : : "memory");
@@ -77,14 +86,14 @@ class Team {
   const int member, number;
 
   OK_METHOD explicit Team(const Plan& plan)
-      : member(threadIdx.x >> plan.member_shift & plan.team_size - 1),
+      : member(threadIdx.x >> member_shift(plan) & plan.team_size - 1),
         number(threadIdx.x >> plan.team_shift & plan.teams - 1),
         plan(plan) {}
 
   // Gives every member the same bits. All the block's threads must call it together.
   template <class Totals>
   OK_METHOD typename Totals::Values join(typename Totals::Values own) {
-    const int members = plan.team_size - 1 << plan.member_shift;  // the bits that tell them apart
+    const int members = plan.team_size - 1 << member_shift(plan);  // the bits that tell them apart
     own = (members & 31) == 31 ? join_lanes<Totals, 32>(own, 31) : join_lanes<Totals, 32>(own, members);
     if (members < 32) return own;
 
@@ -108,7 +117,8 @@ class Team {
   const Plan& plan;
   int turn = 0;
 
-  OK_METHOD bool is_across() const { return plan.member_shift; }
+  OK_FN int member_shift(const Plan& plan) { return PACK == 1 ? plan.member_shift : 0; }
+  OK_METHOD bool is_across() const { return member_shift(plan); }
 };
 
 }  // namespace ok::detail
