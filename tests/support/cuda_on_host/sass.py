@@ -78,6 +78,10 @@ def count(code: Sequence[Instruction], name: str, *modifiers: str) -> int:
     return sum(instruction.matches(name, *modifiers) for instruction in code)
 
 
+def is_float_arithmetic(instruction: Instruction) -> bool:
+    return any(map(instruction.matches, ("FADD", "FMUL", "FFMA", "FMNMX", "MUFU")))
+
+
 def _branch_target(instruction: Instruction) -> int | None:
     found = instruction.matches("BRA") and re.search(r"0x([0-9a-f]+)$", instruction.operands)
     return int(found[1], 16) if found else None

@@ -186,7 +186,11 @@ INLINE void locate_sized(Warp *w, const Step *step, u32 lanes, const u32 size, u
 
 // One copy per size, so that the loops over stamps become a few vector instructions.
 void gpu_global_locate(Warp *w, const Step *step, u32 lanes, u32 size, u32 access) {
-    *(access & STORE ? &gpu.bytes_written : &gpu.bytes_read) += size * __builtin_popcount(lanes);
+    u64 *moved = access & STORE ? &gpu.bytes_written : &gpu.bytes_read, last = 0;
+    EACH_LANE(l, lanes) {  // neighbours that load one address share the load
+        if (w->address[l] != last) *moved += size;
+        last = w->address[l];
+    }
     switch (size) {
     case 2: return locate_sized(w, step, lanes, 2, access);
     case 4: return locate_sized(w, step, lanes, 4, access);
