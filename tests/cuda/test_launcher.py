@@ -45,7 +45,7 @@ def test_a_training_step_never_waits_and_stays_on_the_current_stream(stand_in, c
             optimizer.step(gradients(*arrays))
     assert record.syncs == []
     assert {launch.stream for launch in record.launches} == {stream.ptr}
-    assert "opkiln_AdamW_update" in {launch.kernel for launch in record.launches}
+    assert any(launch.kernel.startswith("opkiln_AdamW_update") for launch in record.launches)
 
 
 def test_a_captured_graph_replays_on_new_values(cupy, arrays):

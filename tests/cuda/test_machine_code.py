@@ -74,7 +74,7 @@ def test_every_entry_of_a_generated_source_compiles_with_no_variant(source, tmp_
     ("op", "dtype"),
     sampled(
         [(op, dtype) for op in [*OPS, "plumbing"] for dtype in SINGLE_AND_HALF],
-        [("gelu", "bfloat16"), ("AdamW", "float16"), ("softmax", "float32"), ("sin", "float32")],
+        [("gelu", "bfloat16"), ("AdamW", "float16"), ("logsumexp", "float32"), ("sin", "float32")],
     ),
 )
 def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dtype):

@@ -78,12 +78,12 @@ def test_a_max_that_rises_a_thousand_times_leaves_no_drift(cupy, planning):
 
 def test_a_formulas_own_sums_are_taken_online(cupy, strategy):
     op = pytest.importorskip("opkiln_tool").op(
-        ["z = x - max(x)", "sum(where(y > 0, exp(z) * z, z / y)) / sum(1 - exp(z) * sin(y)) + min(y)"]
+        ["z = x - max(x)", "sum(where(y > 0, exp(z) * z, z / y)) / sum(1 - exp(z) * sin(y)) - min(y)"]
     )
     x, y = awkward_rows()[:7], normal(WIDTH, seed=1)
     y = np.where(y > 0, y, y - 1)
     z = x.astype(np.float64) - x.max(-1, keepdims=True)
-    expected = np.where(y > 0, np.exp(z) * z, z / y).sum(-1) / (1 - np.exp(z) * np.sin(y)).sum(-1) + y.min()
+    expected = np.where(y > 0, np.exp(z) * z, z / y).sum(-1) / (1 - np.exp(z) * np.sin(y)).sum(-1) - y.min()
     np.testing.assert_allclose(op(cupy.asarray(x), cupy.asarray(y)).get(), expected, rtol=1e-6)
 
 

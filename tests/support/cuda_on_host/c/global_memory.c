@@ -186,10 +186,12 @@ INLINE void locate_sized(Warp *w, const Step *step, u32 lanes, const u32 size, u
 
 // One copy per size, so that the loops over stamps become a few vector instructions.
 void gpu_global_locate(Warp *w, const Step *step, u32 lanes, u32 size, u32 access) {
-    u64 *moved = access & STORE ? &gpu.bytes_written : &gpu.bytes_read, last = 0;
-    EACH_LANE(l, lanes) {  // neighbours that load one address share the load
-        if (w->address[l] != last) *moved += size;
-        last = w->address[l];
+    u64 *moved = access & STORE ? &gpu.bytes_written : &gpu.bytes_read, highest = 0;
+    EACH_LANE(l, lanes) {  // lanes with one address share the access
+        u32 is_new = 1;
+        if (w->address[l] > highest) highest = w->address[l];
+        else for (u32 k = 0; k < l && is_new; k++) is_new = !(lanes >> k & 1) || w->address[k] != w->address[l];
+        *moved += size * is_new;
     }
     switch (size) {
     case 2: return locate_sized(w, step, lanes, 2, access);

@@ -65,7 +65,10 @@ OK_FN void load_unaligned(PairedPack<T, 8>& pack, const T* from) {
   const u32* words = (const u32*)(from + is_odd);
   const u32 all[] = {is_odd ? u32(from[0].bits) << 16 : 0, words[0], words[1], words[2], is_odd ? from[7].bits : words[3]};
 #pragma unroll
-  for (int pair = 0; pair < 4; pair++) pack.pairs[pair] = is_odd ? all[pair] >> 16 | all[pair + 1] << 16 : all[pair + 1];
+  for (int pair = 0; pair < 4; pair++) {
+    // Unlike `__funnelshift_rc` this is not volatile, so a pass that ignores the pack does not load it.
+    asm("shf.r.clamp.b32 %0, %1, %2, %3;" : "=r"(pack.pairs[pair]) : "r"(all[pair]), "r"(all[pair + 1]), "r"(is_odd ? 16 : 32));
+  }
 }
 
 template <int slot, int count>
