@@ -65,7 +65,7 @@ def derivative_on_the_graph(name, points, places):
     leaves = {node.value: node for node in subject.nodes if node.op == "input"}
 
     def differentiate(node, place):
-        (result,) = gradients([node], [Flow(TRUE, ONE)], [leaves[names[place]]])
+        (result,) = gradients([node], [Flow(TRUE, ONE)], [node.length], [leaves[names[place]]])
         return rewrite([result], spell_out)[result]
 
     root = reduce(differentiate, places, *subject.results.values())

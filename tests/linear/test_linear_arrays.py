@@ -2,7 +2,6 @@
 
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 from linear_cases import (
@@ -83,9 +82,10 @@ def test_loss_scaling_reaches_float16_gradients_before_they_are_rounded(device):
 def test_the_weights_gradient_is_summed_in_float32(monkeypatch):
     """In bfloat16, a sum of ones stops at 256."""
     use_small_chunks(monkeypatch)
-    h, w = np.ones((2048, 1), ml_dtypes.bfloat16), np.zeros((2, 1), ml_dtypes.bfloat16)
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    h, w = np.ones((2048, 1), bfloat16), np.zeros((2, 1), bfloat16)
     _, dw, _ = ok.linear_cross_entropy_backward(h, w, np.zeros(2048, int), None, 1.0, reduction="sum")
-    np.testing.assert_array_equal(dw, np.array([[-1024], [1024]], ml_dtypes.bfloat16), strict=True)
+    np.testing.assert_array_equal(dw, np.array([[-1024], [1024]], bfloat16), strict=True)
 
 
 @pytest.mark.parametrize(

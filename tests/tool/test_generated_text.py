@@ -44,7 +44,7 @@ def awkward():
     )
     ops = {
         name: {"formula": "x * 2"}
-        for name in ("float", "isinstance", "Tensor", "ArrayT", "tuple", "self", "l")
+        for name in ("float", "isinstance", "Tensor", "ArrayT", "Mixed", "tuple", "self", "l")
     }
     ops |= {
         "own": {"inputs": ["own", "n"], "formula": "own * n"},
@@ -79,7 +79,7 @@ def test_awkward_names_just_work():
     def second(f):
         return ok.grad(lambda x: ok.grad(lambda x: f(x).sum())(x).sum())(x).tolist()
 
-    for name in ("float", "isinstance", "Tensor", "ArrayT", "tuple", "self"):
+    for name in ("float", "isinstance", "Tensor", "ArrayT", "Mixed", "tuple", "self"):
         assert inspect.getmodule(getattr(ops, name)).__name__.endswith(f"._ops.{name}")
     assert ok.grad(lambda x: ops.isinstance(ops.Tensor(x)).sum())(x).tolist() == [4, 4]
     assert ops.own(own=x, n=3).tolist() == [3, 6]

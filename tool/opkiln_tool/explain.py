@@ -99,6 +99,8 @@ def _incoming(op: Op, case: Case) -> dict[Node, str]:
 def _saved(analysis: Analysis, case: Case) -> list[str]:
     if is_detached(analysis):
         return ["nothing, since no result has a gradient"]
+    if analysis.linear:
+        return ["the inputs, never the logits; a mean or a sum keeps its finished gradients too"]
     floats, lines = analysis.float_inputs, []
     for item in analysis.op.inputs:
         readers = floats if item not in floats else [floats[index] for index in saved_for(analysis, item)]

@@ -83,7 +83,7 @@ class _Runnable(NamedTuple):
 
 class LinearLaunchers:
     def __init__(self, rows: Launchers, inputs: Sequence[Read], products: Sequence[tuple[int, int]]) -> None:
-        self.spec = LinearOp(rows.spec, inputs, products)
+        self.rows, self.spec = rows, LinearOp(rows.spec, inputs, products)
         self._name, self._inputs = self.spec.op.name, len(inputs)
         self.forward = self._runnable(self._forward, len(self.spec.op.results))
         self.backward = self.backward_saved = self._runnable(self._backward, len(self.spec.backward.writes))

@@ -216,8 +216,7 @@ def _ignored_indices(subject: Subject, item: Input, settings: Mapping[str, float
     ]
     if not numbers or None in numbers:
         return []
-    marks = np.array(
-        [round(number) + step for number in numbers if abs(number) < 2**53 for step in (0, -1, 1)], float
-    )
+    whole = [round(number) for number in numbers if number is not None and abs(number) < 2**53]
+    marks = np.array([number + step for number in whole for step in (0, -1, 1)], np.float64)
     run = Evaluation(Machine(np.float64), {**settings, item.name: marks[:, None]}, (len(marks), 1))
     return [*marks[run.widened(run.value(subject.ignored), None)[:, 0]]]

@@ -1,5 +1,6 @@
 """Calls the compiled kernels as a user would, on one device."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -54,6 +55,8 @@ class Runner:
         """Every quantity as float64: from plain calls, under "", and from the tape. None if it is absent."""
         if isinstance(self.subject.entry, Optimizer):
             return {"": self._update(self.subject.entry, inputs, dict(settings))}
+        if self.subject.is_linear:
+            return self._between_products(inputs, grads, settings)
         import opkiln
 
         subject, name = self.subject, self.subject.entry.name
@@ -63,8 +66,7 @@ class Runner:
         direct = _listed(forward(*arrays.values(), **options))
         if not subject.differentiated:
             return {"": list(map(_host, direct))}
-        triples = zip(grads, subject.dtypes(self.dtype), subject.differentiable, strict=False)
-        incoming = tuple(self._put(values if flag else None, dtype) for values, dtype, flag in triples)
+        incoming = self._incoming(grads)
         grad = incoming if len(incoming) > 1 else incoming[0]
         direct += _listed(backward(*arrays.values(), grad, **options))
 
@@ -84,6 +86,32 @@ class Runner:
             unreached = None if arrays[key] is None else np.zeros(arrays[key].shape)
             taped.append(unreached if found.get(key) is None else found[key].data)
         return {"": list(map(_host, direct)), "on the tape": list(map(_host, taped))}
+
+    def _between_products(
+        self, inputs: Mapping[str, Array], grads: Sequence[Array], settings: Mapping[str, Any]
+    ) -> dict[str, list[Array]]:
+        """The kernels of an op over `linear`, on chosen logits, since a product would spread their NaN."""
+        subject = self.subject
+        kernels = importlib.import_module(f"{self.package.__name__}._ops.{subject.entry.name}")._KERNELS
+        choices = tuple(subject.choices.values())
+        rows = (kernels[choices if len(choices) > 1 else choices[0]] if choices else kernels).rows
+        op, arrays = rows.spec.op, [self._put(values, self.dtype) for values in inputs.values()]
+        params = [settings[name] for name in op.params]
+        options = {"sizes": tuple(int(settings[name]) for name in op.size_params)} if op.size_params else {}
+        options |= {"reduction": settings["reduction"]} if op.loss else {}
+        count = [rows.count(arrays, params, **options)] if op.loss else []
+        results, statistics = rows.forward_saving((*arrays, *count), params, **options)
+        routes = {"": (rows.backward, ()), "with saved values": (rows.backward_saved, statistics)}
+        found = {}
+        for route, (backward, saved) in routes.items():
+            operands = (*arrays, *self._incoming(grads), *count, *saved)
+            gradients = backward.run(operands, params, None, **options) if subject.differentiated else ()
+            found[route] = [*map(_host, [*_listed(results), *_listed(gradients)])]
+        return found
+
+    def _incoming(self, grads: Sequence[Array]) -> tuple[Array, ...]:
+        triples = zip(grads, self.subject.dtypes(self.dtype), self.subject.differentiable, strict=False)
+        return tuple(self._put(values if flag else None, dtype) for values, dtype, flag in triples)
 
     def _put(self, values: Array, dtype: DType) -> Array:
         if values is None:

@@ -54,6 +54,7 @@ class Subject:
     axis: Axis | None = None
     has_parts: bool = False
     is_random: bool = False
+    is_linear: bool = False  # then `entry` is the row op, whose first inputs are the products
     grads: tuple[Node, ...] = ()  # a leaf for each result's gradient, with its length; an optimiser has none
     ignored: Node = FALSE
     written: Mapping[str, Node] = field(default_factory=dict)  # the written backward, by input
@@ -198,6 +199,7 @@ def _op(analysis: Analysis, case: Case, builtin: bool, settings: tuple[Mapping[s
         axis=analysis.axis,
         has_parts=analysis.has_parts,
         is_random=analysis.is_random,
+        is_linear=analysis.linear is not None,
         grads=forward.grads,
         ignored=forward.ignored,
         written={name: where(forward.ignored, 0, node) for name, node in forward.written.items()},
