@@ -4,10 +4,21 @@
 # mypy: no-warn-return-any
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Union
 
 import opkiln as _ok
 import opkiln_runtime as _rt
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+ArrayT = TypeVar("ArrayT", Any, "NDArray[Any]", "Tensor")
+"""An op gives a Tensor for Tensors and an array for arrays. Any is for CuPy and for a lone list."""
+
+Mixed: TypeAlias = Union[ArrayT, "NDArray[Any]", "np.generic", float, Sequence[Any]]
+"""One of several operands. Only a Tensor needs ``ArrayT`` to match, so any Tensor makes the result one."""
 
 
 class Tensor(_rt.TensorBase):

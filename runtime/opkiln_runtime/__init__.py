@@ -33,7 +33,7 @@ from .spec.description import (
     Writes,
     limit,
 )
-from .spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Mixed, Operand, Operands, RowAxes, Tree, Wanted
+from .spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, RowAxes, Tree, Wanted
 from .spec.kernel import Higher, Kernel
 from .spec.parts import COVERS, POSITION, Measures, Parts, Pass, Rows, Size
 from .spec.seeds import fresh_seed, manual_seed, seed_operands
@@ -72,7 +72,6 @@ __all__ = [
     "Kind",
     "Launchers",
     "Measures",
-    "Mixed",
     "Op",
     "OpSpec",
     "Operand",

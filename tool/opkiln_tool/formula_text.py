@@ -118,7 +118,7 @@ def _number(length: Node) -> Node:
             case Opcode.MEET:
                 return min(args, key=lambda arg: len(walk([arg])))
             case Opcode.BOUND if args[0].op == Opcode.CONST and args[0].value < 0:
-                return args[1] - -args[0].value
+                return args[1] - -float(args[0].value)
             case Opcode.BOUND:
                 return args[1] + args[0] if args[0].op == Opcode.NEG else args[0]
             case Opcode.STEPS:
@@ -158,7 +158,8 @@ def _masked_inside(condition: Node, value: Node) -> Node | None:
 
 def _joined(total: Node) -> Node:
     """A sum that puts back every part of a `split`, as their `concat`."""
-    terms, pending = [], [total]
+    terms: list[Node] = []
+    pending = [total]
     while pending:
         node = pending.pop()
         if node.op == Opcode.ADD and len(terms) + len(pending) < limits.SPLIT_PARTS:

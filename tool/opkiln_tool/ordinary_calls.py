@@ -28,6 +28,8 @@ from opkiln_runtime.spec.parts import Rows
 
 from .row_lengths import accepted_lengths
 
+FLOATS = ("float32", "bfloat16", "float16", "float64")
+
 # One row and many, short and long, of whole vectors and not. Any other size uses the kernels of one of these.
 _SHAPES = [(2048, 1024), (67, 7), (64, 64), (67, 131), (3, 4100), (3, 50257), (1, 64), (1, 1)]
 _ROW_SHAPES = [*_SHAPES, (4, 8), (2048, 4100), (2048, 20000), (2048, 50257), (2048, 131072), (1, 1 << 20)]
@@ -105,8 +107,7 @@ def _plumbing_calls(dtype: DType) -> Iterator[PlannedCall]:
     yield PlannedCall(square, [_array((64,), dtype)], {"shape": (), "dtype": real})
     for shape in _ROW_SHAPES:
         x = _array(shape, dtype)
-        for to in ("float32", "bfloat16", "float16", "float64"):
-            yield PlannedCall(copy, [x], {"dtype": to})
+        yield from (PlannedCall(copy, [x], {"dtype": to}) for to in FLOATS)
         yield from (PlannedCall(copy, [x], {"shape": to}) for to in ((), shape[1:]))
         yield from (PlannedCall(add, [first, x], {"dtype": real}) for first in (x, _array(shape, real)))
 

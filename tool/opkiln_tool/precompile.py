@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opkiln_runtime.array_ops import gpu_scatter as scatter
@@ -17,24 +16,23 @@ from opkiln_runtime.backends.cpu.processor import instruction_set
 from opkiln_runtime.backends.cpu.tiling import tile
 from opkiln_runtime.backends.cuda import compiler, geometry, planning
 from opkiln_runtime.cache import folder as cache_folder
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.spec import dtypes
 from opkiln_runtime.spec.kernel import Source
 
-from .ordinary_calls import PlannedCall, PrecompileError, ordinary_calls
-
-FLOATS: list[DType] = [np.dtype(kind) for kind in (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)]
+from .ordinary_calls import FLOATS, PlannedCall, PrecompileError, ordinary_calls
 
 
 def builds(package: str, names: Sequence[str] | None, arch: str) -> list[Callable[[], Path]]:
     """A function for each cache entry, which makes it if need be. With no `names`, for the whole package."""
-    calls = [call for dtype in FLOATS for call in ordinary_calls(package, names, dtype)]
+    floats = [np.dtype(dtypes.parse(name)) for name in FLOATS]
+    calls = [call for dtype in floats for call in ordinary_calls(package, names, dtype)]
     if arch == "cpu":
         host_compiler.require()
         return [native.library, copier_library, *(partial(library, *pair) for pair in cpu_variants(calls))]
     number = int(arch.removeprefix("sm_"))
     compiler.check_arch(number)
     kernels = [partial(compiler.kernel, *pair, number) for pair in cuda_variants(calls, number)]
-    return [*kernels, *(partial(scatter.cubin, dtype, number) for dtype in FLOATS if not names)]
+    return [*kernels, *(partial(scatter.cubin, dtype, number) for dtype in floats if not names)]
 
 
 def in_parallel(work: Sequence[Callable[[], Path]]) -> Iterator[Path]:

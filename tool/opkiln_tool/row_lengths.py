@@ -82,7 +82,8 @@ def accepted_lengths(
         )
         return _Attempt(-probe.passed, distance, lengths, probe.broadcasts, repairs)
 
-    pending, seen, accepted = [tried(start)], {start}, []
+    pending, seen = [tried(start)], {start}
+    accepted: list[_Attempt] = []
     while pending and len(seen) < (_TRIES // 10 if accepted else _TRIES):
         attempt = heapq.heappop(pending)
         if attempt.repairs is None:

@@ -3,11 +3,10 @@
 # schema_sha256=f4081d4a0d9d5f6e5100aa46faae3c4e73b7653fc8c6d0dda5df22d2ad3d3c08
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def add(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def add(x: Mixed[ArrayT], y: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The sum.
 
     Formula: ``x + y``
@@ -18,9 +17,9 @@ def add(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None
 
 
 def add_backward(
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

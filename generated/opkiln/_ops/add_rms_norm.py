@@ -4,14 +4,13 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def add_rms_norm(
-    x: _rt.Mixed[ArrayT],
-    residual: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None = None,
+    x: Mixed[ArrayT],
+    residual: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None = None,
     *,
     eps: float = 1e-06,
     out: _rt.Operands | None = None,
@@ -29,9 +28,9 @@ def add_rms_norm(
 
 
 def add_rms_norm_backward(
-    x: _rt.Mixed[ArrayT],
-    residual: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None,
+    x: Mixed[ArrayT],
+    residual: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None,
     grad: _rt.Operands,
     *,
     eps: float = 1e-06,

@@ -4,11 +4,10 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def atan2(y: _rt.Mixed[ArrayT], x: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def atan2(y: Mixed[ArrayT], x: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The angle of the point (x, y), from -pi to pi. Its gradient at the origin is 0.
 
     Formula: ``atan2(y, x)``
@@ -19,9 +18,9 @@ def atan2(y: _rt.Mixed[ArrayT], x: _rt.Mixed[ArrayT], *, out: ArrayT | None = No
 
 
 def atan2_backward(
-    y: _rt.Mixed[ArrayT],
-    x: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

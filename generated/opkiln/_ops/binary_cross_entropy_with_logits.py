@@ -6,13 +6,12 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def binary_cross_entropy_with_logits(
-    logits: _rt.Mixed[ArrayT],
-    target: _rt.Mixed[ArrayT],
+    logits: Mixed[ArrayT],
+    target: Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
@@ -31,9 +30,9 @@ def binary_cross_entropy_with_logits(
 
 
 def binary_cross_entropy_with_logits_backward(
-    logits: _rt.Mixed[ArrayT],
-    target: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    logits: Mixed[ArrayT],
+    target: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,

@@ -4,14 +4,13 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def clip(
-    x: _rt.Mixed[ArrayT],
-    low: _rt.Mixed[ArrayT] | None = None,
-    high: _rt.Mixed[ArrayT] | None = None,
+    x: Mixed[ArrayT],
+    low: Mixed[ArrayT] | None = None,
+    high: Mixed[ArrayT] | None = None,
     *,
     out: ArrayT | None = None,
 ) -> ArrayT:
@@ -27,10 +26,10 @@ def clip(
 
 
 def clip_backward(
-    x: _rt.Mixed[ArrayT],
-    low: _rt.Mixed[ArrayT] | None,
-    high: _rt.Mixed[ArrayT] | None,
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    low: Mixed[ArrayT] | None,
+    high: Mixed[ArrayT] | None,
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

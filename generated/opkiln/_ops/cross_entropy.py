@@ -6,8 +6,7 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def cross_entropy(
@@ -50,7 +49,7 @@ def cross_entropy(
 def cross_entropy_backward(
     logits: ArrayT,
     target: _rt.Operand,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     ignore_index: float = -100,
     label_smoothing: float = 0.0,

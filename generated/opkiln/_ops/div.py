@@ -3,11 +3,10 @@
 # schema_sha256=8bc786c5b0a406ff096bd9afc4a4dc8d02058b50394a0191f0f9002eee385eab
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def div(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def div(x: Mixed[ArrayT], y: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The quotient.
 
     Formula: ``x / y``
@@ -18,9 +17,9 @@ def div(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None
 
 
 def div_backward(
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

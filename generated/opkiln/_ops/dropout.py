@@ -4,8 +4,7 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def dropout(x: ArrayT, p: float = 0.5, *, seed: int | None = None, out: ArrayT | None = None) -> ArrayT:
@@ -26,7 +25,7 @@ def dropout(x: ArrayT, p: float = 0.5, *, seed: int | None = None, out: ArrayT |
 
 def dropout_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     p: float = 0.5,
     seed: int,

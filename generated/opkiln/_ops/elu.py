@@ -4,8 +4,7 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def elu(x: ArrayT, alpha: float = 1.0, *, out: ArrayT | None = None) -> ArrayT:
@@ -18,13 +17,7 @@ def elu(x: ArrayT, alpha: float = 1.0, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (alpha,), out)
 
 
-def elu_backward(
-    x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
-    *,
-    alpha: float = 1.0,
-    out: ArrayT | None = None,
-) -> ArrayT:
+def elu_backward(x: ArrayT, grad: Mixed[ArrayT], *, alpha: float = 1.0, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``elu`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

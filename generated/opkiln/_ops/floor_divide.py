@@ -3,11 +3,10 @@
 # schema_sha256=2fcc7a371ad6c0e28550ad6ceab06ad7b926d114ee2ea30c214b021d785269ce
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def floor_divide(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def floor_divide(x: Mixed[ArrayT], y: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """x // y, the floor of the unrounded quotient, as in NumPy. Its gradient is 0.
 
     Formula: ``x // y``
@@ -18,9 +17,9 @@ def floor_divide(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | No
 
 
 def floor_divide_backward(
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

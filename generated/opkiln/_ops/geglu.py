@@ -6,13 +6,12 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def geglu(
-    gate: _rt.Mixed[ArrayT],
-    up: _rt.Mixed[ArrayT],
+    gate: Mixed[ArrayT],
+    up: Mixed[ArrayT],
     *,
     approximate: Literal["none", "tanh"] = "none",
     out: ArrayT | None = None,
@@ -27,9 +26,9 @@ def geglu(
 
 
 def geglu_backward(
-    gate: _rt.Mixed[ArrayT],
-    up: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    gate: Mixed[ArrayT],
+    up: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     approximate: Literal["none", "tanh"] = "none",
     wanted: _rt.Wanted | None = None,

@@ -6,8 +6,7 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def gelu(x: ArrayT, approximate: Literal["none", "tanh"] = "none", *, out: ArrayT | None = None) -> ArrayT:
@@ -25,7 +24,7 @@ def gelu(x: ArrayT, approximate: Literal["none", "tanh"] = "none", *, out: Array
 
 def gelu_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     approximate: Literal["none", "tanh"] = "none",
     out: ArrayT | None = None,

@@ -4,14 +4,13 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def group_norm(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None = None,
-    bias: _rt.Mixed[ArrayT] | None = None,
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None = None,
+    bias: Mixed[ArrayT] | None = None,
     *,
     groups: int,
     eps: float = 1e-05,
@@ -29,10 +28,10 @@ def group_norm(
 
 
 def group_norm_backward(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None,
-    bias: _rt.Mixed[ArrayT] | None,
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None,
+    bias: Mixed[ArrayT] | None,
+    grad: Mixed[ArrayT],
     *,
     groups: int,
     eps: float = 1e-05,

@@ -6,13 +6,12 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def huber_loss(
-    x: _rt.Mixed[ArrayT],
-    target: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    target: Mixed[ArrayT],
     *,
     delta: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",
@@ -32,9 +31,9 @@ def huber_loss(
 
 
 def huber_loss_backward(
-    x: _rt.Mixed[ArrayT],
-    target: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    target: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     delta: float = 1.0,
     reduction: Literal["mean", "sum", "none"] = "mean",

@@ -6,13 +6,12 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def kl_divergence(
-    logits: _rt.Mixed[ArrayT],
-    target_logits: _rt.Mixed[ArrayT],
+    logits: Mixed[ArrayT],
+    target_logits: Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
@@ -30,9 +29,9 @@ def kl_divergence(
 
 
 def kl_divergence_backward(
-    logits: _rt.Mixed[ArrayT],
-    target_logits: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    logits: Mixed[ArrayT],
+    target_logits: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,

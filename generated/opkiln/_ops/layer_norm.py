@@ -4,14 +4,13 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def layer_norm(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None = None,
-    bias: _rt.Mixed[ArrayT] | None = None,
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None = None,
+    bias: Mixed[ArrayT] | None = None,
     *,
     eps: float = 1e-05,
     out: ArrayT | None = None,
@@ -32,10 +31,10 @@ def layer_norm(
 
 
 def layer_norm_backward(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None,
-    bias: _rt.Mixed[ArrayT] | None,
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None,
+    bias: Mixed[ArrayT] | None,
+    grad: Mixed[ArrayT],
     *,
     eps: float = 1e-05,
     wanted: _rt.Wanted | None = None,

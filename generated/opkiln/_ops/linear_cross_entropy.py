@@ -6,15 +6,14 @@ from typing import Literal
 
 import opkiln_runtime as _rt
 import opkiln_runtime.linear as _linear
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def linear_cross_entropy(
-    hidden: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT],
+    hidden: Mixed[ArrayT],
+    weight: Mixed[ArrayT],
     target: _rt.Operand,
-    bias: _rt.Mixed[ArrayT] | None = None,
+    bias: Mixed[ArrayT] | None = None,
     *,
     ignore_index: float = -100,
     label_smoothing: float = 0.0,
@@ -54,11 +53,11 @@ def linear_cross_entropy(
 
 
 def linear_cross_entropy_backward(
-    hidden: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT],
+    hidden: Mixed[ArrayT],
+    weight: Mixed[ArrayT],
     target: _rt.Operand,
-    bias: _rt.Mixed[ArrayT] | None,
-    grad: _rt.Mixed[ArrayT],
+    bias: Mixed[ArrayT] | None,
+    grad: Mixed[ArrayT],
     *,
     ignore_index: float = -100,
     label_smoothing: float = 0.0,

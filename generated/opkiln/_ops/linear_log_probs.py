@@ -4,13 +4,12 @@
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
 import opkiln_runtime.linear as _linear
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def linear_log_probs(
-    hidden: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT],
+    hidden: Mixed[ArrayT],
+    weight: Mixed[ArrayT],
     target: _rt.Operand,
     *,
     temperature: float = 1.0,
@@ -32,8 +31,8 @@ def linear_log_probs(
 
 
 def linear_log_probs_backward(
-    hidden: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT],
+    hidden: Mixed[ArrayT],
+    weight: Mixed[ArrayT],
     target: _rt.Operand,
     grad: _rt.Operands,
     *,

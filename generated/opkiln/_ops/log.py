@@ -3,8 +3,7 @@
 # schema_sha256=2b5c749c3b7eedbd5a4c32dfbc3fa613bfc7a6be376c2b79e2807a0b967bb1b7
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def log(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
@@ -17,7 +16,7 @@ def log(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def log_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def log_backward(x: ArrayT, grad: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``log`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

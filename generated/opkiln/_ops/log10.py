@@ -3,8 +3,7 @@
 # schema_sha256=4563331745744090ef230ef269c5be4b77d5257e0c18b24e081683ed4b535820
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def log10(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
@@ -17,7 +16,7 @@ def log10(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def log10_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def log10_backward(x: ArrayT, grad: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``log10`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

@@ -3,8 +3,7 @@
 # schema_sha256=b59574c8b91afbf90863760ee5100710d99b21be7cde7a6216714b23c602db32
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def log2(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
@@ -17,7 +16,7 @@ def log2(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def log2_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def log2_backward(x: ArrayT, grad: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``log2`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

@@ -4,13 +4,12 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def log_softmax_backward_from_output(
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     out: ArrayT | None = None,
@@ -25,9 +24,9 @@ def log_softmax_backward_from_output(
 
 
 def log_softmax_backward_from_output_backward(
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
-    upstream: _rt.Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
+    upstream: Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     wanted: _rt.Wanted | None = None,

@@ -4,8 +4,7 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def logsumexp(x: ArrayT, axis: _rt.RowAxes = -1, *, out: ArrayT | None = None) -> ArrayT:
@@ -27,7 +26,7 @@ def logsumexp(x: ArrayT, axis: _rt.RowAxes = -1, *, out: ArrayT | None = None) -
 
 def logsumexp_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     out: ArrayT | None = None,

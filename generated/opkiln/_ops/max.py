@@ -4,8 +4,7 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def max(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT | None = None) -> ArrayT:
@@ -20,7 +19,7 @@ def max(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT
 
 def max_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

@@ -3,8 +3,7 @@
 # schema_sha256=c8e06db2af4a61e100cd16396a9f9bec5171674e983abd5c271005f53801ae40
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def mean(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT | None = None) -> ArrayT:
@@ -19,7 +18,7 @@ def mean(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: Array
 
 def mean_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

@@ -6,13 +6,12 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def mse_loss(
-    x: _rt.Mixed[ArrayT],
-    target: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    target: Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     out: ArrayT | None = None,
@@ -27,9 +26,9 @@ def mse_loss(
 
 
 def mse_loss_backward(
-    x: _rt.Mixed[ArrayT],
-    target: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    target: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     reduction: Literal["mean", "sum", "none"] = "mean",
     wanted: _rt.Wanted | None = None,

@@ -3,11 +3,10 @@
 # schema_sha256=b2e96861308ef00242b0d9b3da9838a7b5c333869e6ad4afcf3915e9daf20659
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def mul(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def mul(x: Mixed[ArrayT], y: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The product.
 
     Formula: ``x * y``
@@ -18,9 +17,9 @@ def mul(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None
 
 
 def mul_backward(
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -3,8 +3,7 @@
 # schema_sha256=f0369184e230df90cefe75e0a60e3150d595ea93b6371098636ba1249b06576b
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def neg(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
@@ -17,7 +16,7 @@ def neg(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def neg_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def neg_backward(x: ArrayT, grad: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``neg`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

@@ -6,8 +6,7 @@ from typing import Literal
 
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def packed_glu(
@@ -32,7 +31,7 @@ def packed_glu(
 
 def packed_glu_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
     axis: int = -1,

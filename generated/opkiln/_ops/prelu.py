@@ -4,11 +4,10 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def prelu(x: _rt.Mixed[ArrayT], weight: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def prelu(x: Mixed[ArrayT], weight: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """ReLU with a learned slope below 0: one for all of x, or one for each channel on axis 1.
 
     Formula: ``where(x >= 0, x, weight * x)``
@@ -19,9 +18,9 @@ def prelu(x: _rt.Mixed[ArrayT], weight: _rt.Mixed[ArrayT], *, out: ArrayT | None
 
 
 def prelu_backward(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -4,13 +4,12 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def rms_norm(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None = None,
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None = None,
     *,
     eps: float = 1e-06,
     out: ArrayT | None = None,
@@ -28,9 +27,9 @@ def rms_norm(
 
 
 def rms_norm_backward(
-    x: _rt.Mixed[ArrayT],
-    weight: _rt.Mixed[ArrayT] | None,
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    weight: Mixed[ArrayT] | None,
+    grad: Mixed[ArrayT],
     *,
     eps: float = 1e-06,
     wanted: _rt.Wanted | None = None,

@@ -4,14 +4,13 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def rope(
-    x: _rt.Mixed[ArrayT],
-    cos: _rt.Mixed[ArrayT],
-    sin: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    cos: Mixed[ArrayT],
+    sin: Mixed[ArrayT],
     *,
     interleaved: bool = False,
     out: ArrayT | None = None,
@@ -33,10 +32,10 @@ def rope(
 
 
 def rope_backward(
-    x: _rt.Mixed[ArrayT],
-    cos: _rt.Mixed[ArrayT],
-    sin: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    cos: Mixed[ArrayT],
+    sin: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     interleaved: bool = False,
     wanted: _rt.Wanted | None = None,

@@ -4,8 +4,7 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def softmax(
@@ -29,7 +28,7 @@ def softmax(
 
 def softmax_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     dtype: _rt.DTypeLike = None,

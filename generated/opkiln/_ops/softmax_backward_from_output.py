@@ -3,13 +3,12 @@
 # schema_sha256=7023bf8ca553a1c3221b6f727d080eb06eb64d4c6da0da6807958e9a609f19fc
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def softmax_backward_from_output(
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     out: ArrayT | None = None,
@@ -24,9 +23,9 @@ def softmax_backward_from_output(
 
 
 def softmax_backward_from_output_backward(
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
-    upstream: _rt.Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
+    upstream: Mixed[ArrayT],
     *,
     axis: _rt.RowAxes = -1,
     wanted: _rt.Wanted | None = None,

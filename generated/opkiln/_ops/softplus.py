@@ -4,8 +4,7 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def softplus(x: ArrayT, beta: float = 1.0, *, out: ArrayT | None = None) -> ArrayT:
@@ -21,7 +20,7 @@ def softplus(x: ArrayT, beta: float = 1.0, *, out: ArrayT | None = None) -> Arra
 
 def softplus_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     beta: float = 1.0,
     out: ArrayT | None = None,

@@ -3,8 +3,7 @@
 # schema_sha256=44596b849ae04ddc1293968040ce0e8839d5ec810bbbfc60a1ed3468513b34ac
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def stop_gradient(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
@@ -17,7 +16,7 @@ def stop_gradient(x: ArrayT, *, out: ArrayT | None = None) -> ArrayT:
     return _KERNELS.forward.run((x,), (), out)
 
 
-def stop_gradient_backward(x: ArrayT, grad: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def stop_gradient_backward(x: ArrayT, grad: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The gradient of ``stop_gradient`` in x, given the gradient of its result."""
     _operands = (x, grad)
     if isinstance(x, Tensor) or isinstance(grad, Tensor):

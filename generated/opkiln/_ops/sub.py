@@ -3,11 +3,10 @@
 # schema_sha256=7db2c8f009daa7613efb230e370cdf602400093743203b4a203756bb835a9647
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def sub(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def sub(x: Mixed[ArrayT], y: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """The difference.
 
     Formula: ``x - y``
@@ -18,9 +17,9 @@ def sub(x: _rt.Mixed[ArrayT], y: _rt.Mixed[ArrayT], *, out: ArrayT | None = None
 
 
 def sub_backward(
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -3,8 +3,7 @@
 # schema_sha256=a92f85cb65e7a35dc6a217e95de3f56be082db55d6685867f035fa3435a75d7d
 # mypy: no-warn-return-any
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def sum(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT | None = None) -> ArrayT:
@@ -19,7 +18,7 @@ def sum(x: ArrayT, axis: _rt.Axes = None, keepdims: bool = False, *, out: ArrayT
 
 def sum_backward(
     x: ArrayT,
-    grad: _rt.Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     axis: _rt.Axes = None,
     keepdims: bool = False,

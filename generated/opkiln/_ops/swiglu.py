@@ -4,11 +4,10 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
-def swiglu(gate: _rt.Mixed[ArrayT], up: _rt.Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
+def swiglu(gate: Mixed[ArrayT], up: Mixed[ArrayT], *, out: ArrayT | None = None) -> ArrayT:
     """SiLU-gated linear unit.
 
     Formula: ``silu(gate) * up``
@@ -19,9 +18,9 @@ def swiglu(gate: _rt.Mixed[ArrayT], up: _rt.Mixed[ArrayT], *, out: ArrayT | None
 
 
 def swiglu_backward(
-    gate: _rt.Mixed[ArrayT],
-    up: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    gate: Mixed[ArrayT],
+    up: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

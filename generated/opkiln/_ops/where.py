@@ -4,14 +4,13 @@
 # mypy: no-warn-return-any
 import opkiln as _opkiln
 import opkiln_runtime as _rt
-from opkiln._tensor import Tensor
-from opkiln_runtime import ArrayT
+from opkiln._tensor import ArrayT, Mixed, Tensor
 
 
 def where(
-    condition: _rt.Mixed[ArrayT],
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
+    condition: Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
     *,
     out: ArrayT | None = None,
 ) -> ArrayT:
@@ -25,10 +24,10 @@ def where(
 
 
 def where_backward(
-    condition: _rt.Mixed[ArrayT],
-    x: _rt.Mixed[ArrayT],
-    y: _rt.Mixed[ArrayT],
-    grad: _rt.Mixed[ArrayT],
+    condition: Mixed[ArrayT],
+    x: Mixed[ArrayT],
+    y: Mixed[ArrayT],
+    grad: Mixed[ArrayT],
     *,
     wanted: _rt.Wanted | None = None,
     out: _rt.Operands | None = None,

@@ -1,19 +1,9 @@
 """The types in generated signatures."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+from typing import Any, TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from opkiln import Tensor
-
-ArrayT = TypeVar("ArrayT", Any, "NDArray[Any]", "Tensor")
-"""An op gives a Tensor for Tensors and an array for arrays. Any is for CuPy and for a lone list."""
-
-Mixed: TypeAlias = Union[ArrayT, "NDArray[Any]", "np.generic", float, Sequence[Any]]
-"""One of several operands. Only a Tensor needs `ArrayT` to match, so any Tensor makes the result one."""
+ArrayT = TypeVar("ArrayT")  # in packages of generator version 1
 
 # CuPy has no type information, so whatever may be a CuPy array is Any.
 Array: TypeAlias = Any

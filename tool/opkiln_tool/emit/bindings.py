@@ -23,13 +23,12 @@ def emit_op(
     op, signature = analysis.op, Signature(analysis)
     functions, launchers = _launchers(analysis, higher)
     values = {**_calls(analysis, signature), **_recording(analysis, signature)}
-    words = signature.words
+    words, mixed = signature.words, ["Mixed"] if signature.has_mixed else []
     imports = [
         *(["import opkiln as _opkiln"] if any("_opkiln" in f.body[0] for f in functions) else []),
         "import opkiln_runtime as _rt",
         *(["import opkiln_runtime.linear as _linear"] if analysis.linear else []),
-        f"from {'opkiln._tensor' if builtin else 'opkiln'} import {words.imported('Tensor')}",
-        f"from opkiln_runtime import {words.imported('ArrayT')}",
+        f"from opkiln._tensor import {words.imported('ArrayT', *mixed, 'Tensor')}",
     ]
     text = render(
         "op.py",

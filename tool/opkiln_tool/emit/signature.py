@@ -96,7 +96,7 @@ class Signature:
             [op.name, *(i.name for i in op.inputs), *(p.name for p in op.params)]
         )
         self.array = words["ArrayT"]
-        self._mixed = f"_rt.Mixed[{self.array}]"
+        self._mixed = f"{words['Mixed']}[{self.array}]"
         products = analysis.linear.products if analysis.linear else ()
         self.factors = [op.inputs[slot] for pair in products for slot in pair]
         self.floats = [item.name for item in op.inputs if item.kind is not InputKind.INDEX]
@@ -112,6 +112,10 @@ class Signature:
         self.keywords = [*self.settings, *self.seed]
         self.result = self._tuple(self.array, len(op.outputs))
         self.gradient = self._tuple(self.array if len(self.floats) == 1 else "_rt.Dynamic", len(self.floats))
+
+    @property
+    def has_mixed(self) -> bool:
+        return not self.op.outputs or any(self._mixed in item.type for item in self.inputs)
 
     def _input(self, item: Input) -> Argument:
         if item.kind is InputKind.INDEX:

@@ -160,7 +160,8 @@ def _run_numbers(
 
 def _streams(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand]) -> bool:
     """Whether to store past the cache. Every run and every part of a row must then start a cache line."""
-    sizes, starts = [], []
+    sizes: list[int] = []
+    starts: list[int] = []
     for place, (operand, placed) in enumerate(zip(operands, packed, strict=True)):
         if operand and placed.streams:
             elements = math.prod(loop.shape[:-1]) * (placed.length or loop.shape[-1])
