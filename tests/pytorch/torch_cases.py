@@ -79,9 +79,11 @@ class Case(NamedTuple):
             tensors.append(tensor)
         return tensors
 
-    def total(self, *inputs):
-        """A scalar that every result matters to, and not linearly."""
-        return sum(result.sin().sum() for result in as_tuple(self.function(*inputs)))
+    @property
+    def total(self):
+        """A function to a scalar that every result matters to, and not linearly."""
+        function = self.function  # found here, or a compiler would trace the loading of the package
+        return lambda *inputs: sum(result.sin().sum() for result in as_tuple(function(*inputs)))
 
 
 def as_tuple(result):

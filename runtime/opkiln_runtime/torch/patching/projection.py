@@ -29,7 +29,8 @@ def project_product(layer: Module, multiply: Callable[..., Tensor], *parts: Tens
     x = multiply(*parts)
     if not (torch.is_grad_enabled() and _is_plain_linear(layer) and layer.weight.requires_grad):
         return project(layer, x)
-    weight, bias = layer.weight, layer.bias
+    weight: Tensor = layer.weight
+    bias: Tensor | None = layer.bias
     if is_autocast(x):
         if x.dtype != torch.get_autocast_dtype(x.device.type) or weight.dtype == torch.float64:
             return layer(x)
