@@ -260,7 +260,8 @@ class TensorBase(Traced):
         if is_recorded(self):
             warnings.warn(
                 "float(t) drops the gradient of a Tensor that a tape is recording; "
-                "to keep it, write np.exp for math.exp and np.stack for array[i] = t; to log a value, use item()",
+                "to keep it, write np.exp for math.exp, and np.stack for array[i] = t. "
+                "To log a value, use item()",
                 RuntimeWarning,
                 stacklevel=2,
             )
