@@ -146,7 +146,8 @@ class Planner:
         if view.is_numbering:
             return "NUMBERING"
         if view.per_row:
-            return "BLOCK_SUM" if view.summed and self._counts_in_one_block() else "SPLAT"
+            is_one_sum = view.summed and not any(view.strides)  # an unreduced count has a value for each row
+            return "BLOCK_SUM" if is_one_sum and self._counts_in_one_block() else "SPLAT"
         if view.summed and not view.strides[-1]:
             return "TOTAL"
         if view.summed and not view.strides[-2]:
