@@ -58,8 +58,8 @@ def prepare(fields: tuple[Any, ...]) -> None:
         _prepared[work] = dict(_directions(work))
         for direction, calls in _prepared[work].items():
             with torch.set_grad_enabled(direction == "both"):
-                for name in calls.keys() - {"eager", "bridge"}:
-                    calls[name]()
+                for call in calls.values():
+                    call()
 
 
 def measure(fields: tuple[Any, ...]) -> list[dict[str, Any]]:
