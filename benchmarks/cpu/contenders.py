@@ -201,7 +201,8 @@ class Contest:
         reached = [getattr(parent, "variable", parent) for parent, _ in node.next_functions if parent]
         if self.several or list(map(id, reached)) != list(map(id, leaves)):
             return partial(torch.autograd.grad, result, leaves, self.torch_grad, retain_graph=True)
-        return partial(getattr(node, "apply", node), self.torch_grad)
+        others = [] if hasattr(node, "apply") else [None] * (len(node._input_metadata) - 1)  # of statistics
+        return partial(getattr(node, "apply", node), self.torch_grad, *others)
 
 
 def _first_with_gradient(function: Function) -> Function:
