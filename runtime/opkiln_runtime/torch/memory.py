@@ -23,16 +23,16 @@ _HUGE_PAGE_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)
 
 def missing_bytes(tensor: torch.Tensor) -> tuple[int, int] | None:
     """The bytes that its storage holds and those that it needs, if the storage has been freed or shrunk."""
-    reach = tensor.numel()
-    if not reach:
+    needed = tensor.nbytes
+    if not needed:
         return None
     if not tensor.is_contiguous():
-        reach = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        needed = (1 + sum((size - 1) * stride for size, stride in axes)) * tensor.itemsize
+    if offset := tensor.storage_offset():
+        needed += int(offset) * tensor.itemsize
     storage = tensor.untyped_storage()
     held = storage.nbytes() if storage.data_ptr() else 0
-    needed = (int(tensor.storage_offset()) + reach) * tensor.itemsize
     return (held, needed) if held < needed else None
 
 
@@ -43,7 +43,7 @@ def in_memory(op: str, name: str, tensor: torch.Tensor) -> torch.Tensor:
     if missing := missing_bytes(tensor):
         got = "holds {} bytes of the {} that it needs".format(*missing) if missing[0] else "is freed"
         raise ValueError(f"{op}: {name} must have memory, got a tensor whose storage {got}")
-    return tensor.resolve_neg()
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 def allocator(layout: Layout, device: int) -> Allocator:

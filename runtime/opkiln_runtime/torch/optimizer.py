@@ -182,14 +182,15 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"{name}: a param must have memory for each element, got an expanded tensor")
         in_memory(name, "a param", local)
         grad = in_memory(name, "a gradient", grad)
+        shape, device, arrays = local.shape, local.device, self._rule.arrays
         for key, held in self.state.get(param, {}).items():
-            if key not in self._rule.arrays:
+            if key not in arrays:
                 continue
             value = held if local is param else sharding.local(held)
-            if value.shape != local.shape or value.device != local.device:
+            if value.shape != shape or value.device != device:
                 raise ValueError(
-                    f"{name}: the state {key} must have its param's shape {tuple(local.shape)} on "
-                    f"{local.device}, got shape {tuple(value.shape)} on {value.device}"
+                    f"{name}: the state {key} must have its param's shape {tuple(shape)} on "
+                    f"{device}, got shape {tuple(value.shape)} on {value.device}"
                 )
             if _is_expanded(value):
                 raise ValueError(

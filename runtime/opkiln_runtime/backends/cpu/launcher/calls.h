@@ -87,8 +87,14 @@ class Call {
   Object* given(i64 index) const { return out == None || writes == 1 ? out : PyTuple_GetItem(out, index); }
 
   Object* make_key(Object* const* options, Object* names) {
+    Object** values = ON_STACK(Object*, reads + writes);
+    buffers::Buffer* described = ON_STACK(buffers::Buffer, reads + writes);
     for (i64 slot = 0; slot < reads + writes; slot++) {
-      if (!add_operand(slot, slot < reads ? PyTuple_GetItem(operands, slot) : given(slot - reads))) return nullptr;
+      values[slot] = slot < reads ? PyTuple_GetItem(operands, slot) : given(slot - reads);
+      described[slot].scalar_type = nullptr;
+      i64 first = 0;  // an array that is updated in place comes twice, and is described once
+      while (values[first] != values[slot]) first++;
+      if (!add_operand(slot, values[slot], described[first])) return nullptr;
     }
     const i64 count = names ? PyTuple_Size(names) : 0;
     for (i64 index = 0; index < count; index++) {
@@ -107,7 +113,7 @@ class Call {
     return key;
   }
 
-  bool add_operand(i64 slot, Object* value) {
+  bool add_operand(i64 slot, Object* value, buffers::Buffer& buffer) {
     constexpr int MOST_AXES = 64;
     if (size + 5 + 2 * MOST_AXES > MOST_WORDS) return false;
     addresses[slot] = nullptr;
@@ -123,8 +129,7 @@ class Call {
       for (i64 axis = 0; axis < lesser<i64>(rank, MOST_AXES); axis++) words[size++] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
       return rank <= MOST_AXES;
     }
-    buffers::Buffer buffer;
-    if (!reader.describe(value, buffer) || buffer.rank > MOST_AXES) return false;
+    if (!(buffer.scalar_type || reader.describe(value, buffer)) || buffer.rank > MOST_AXES) return false;
     addresses[slot] = buffer.address;
     words[size++] = BUFFER, words[size++] = i64(buffer.scalar_type), words[size++] = buffer.rank;
     for (int axis = 0; axis < buffer.rank; axis++) words[size++] = buffer.shape[axis];
