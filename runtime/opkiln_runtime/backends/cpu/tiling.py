@@ -23,6 +23,7 @@ _TILE = 8192  # elements; a tile of each operand fits the first-level cache
 _SHORT_ROW = 32
 _SEGMENT = 16384  # as in include/cpu/operands.h
 _FEW_ROWS = 8  # up to this many, threads share each long row
+_LONG_SWEEPS = 512  # in rows this long, include/cpu/sweeps.h keeps more vectors in flight
 _MOST_ADDED = 64  # rows whose weight gradients are added up one by one
 _STAGE_BYTES = 1 << 21
 _STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
@@ -120,7 +121,8 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[Step]:
     )
     modes = tuple((o.view.c_name, o.mode) if o else ("float", "ABSENT") for o in operands)
     grids = [grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)]
-    parts = tuple(loop.sweeps.defines().items()) if loop.sweeps else ()
+    long_sweeps = ("LONG_SWEEPS", str(int(width >= _LONG_SWEEPS)))
+    parts = (*loop.sweeps.defines().items(), long_sweeps) if loop.sweeps else ()
     variant = Variant(c_name(loop.real), across, modes, loop.run_axes, parts)
     step = Step(loop.source, variant, head, packed, grids, numbers, nanoseconds > _NANOSECONDS_A_THREAD)
     return _pass_by_pass(job, loop, step, row_bytes) if shares_rows else [step]

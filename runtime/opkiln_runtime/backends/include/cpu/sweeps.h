@@ -1,5 +1,5 @@
-// Runs the sweeps of parts.h over one row, two vectors at a time. A sweep often has several pieces, and each
-// of them adds to the steps in flight.
+// Runs the sweeps of parts.h over one row, two vectors at a time, or four under OK_LONG_SWEEPS. A short sweep,
+// such as half an attention head, would leave too much of itself to the loop over single vectors.
 #pragma once
 
 #include "cpu/operands.h"
@@ -34,15 +34,23 @@ class Sweep {
   template <class... Bodies>
   OK_LOOP void map(const Bodies&... bodies) const {
     i64 index = 0;
-    for (; index + 2 * LANES <= length; index += 2 * LANES) {
-      const Results first = results_at(AllPieces{}, {index, LANES}, bodies...);
-      store_all(AllStreams{}, first, results_at(AllPieces{}, {index + LANES, LANES}, bodies...));
+    for (; index + 2 * PAIRS * LANES <= length; index += 2 * PAIRS * LANES) {
+      const auto at = [&](int way) __attribute__((always_inline)) { return results_at(AllPieces{}, {index + way * LANES, LANES}, bodies...); };
+      const Results a = at(0), b = at(1);
+      if constexpr (PAIRS == 2) {
+        const Results c = at(2), d = at(3);
+        store_all(AllStreams{}, a, b), store_all(AllStreams{}, c, d);
+        prefetch(AllStreams{}, {index, LANES});
+      } else {
+        store_all(AllStreams{}, a, b);
+      }
     }
 #pragma GCC unroll 1
     for (; index < length; index += LANES) store_all(AllStreams{}, results_at(AllPieces{}, rest(index), bodies...));
   }
 
  private:
+  static constexpr int PAIRS = OK_LONG_SWEEPS ? 2 : 1;
   using AllStreams = Counted<STREAMS>::Type;
   using AllPieces = Counted<PIECES>::Type;
   using AllAccesses = Counted<OK_ACCESSES>::Type;
@@ -76,6 +84,22 @@ class Sweep {
     constexpr Spacing spacing = STREAM[stream].spacing;
     const i64 step = spacing == STRIDED ? steps[stream] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
     return row.address<STREAM[stream].slot>(offsets[stream - (spacing == ODD)] + here.index * step);
+  }
+
+  // The processor does not foresee several streams within one page, so each fetches its part of the next row.
+  template <int... streams>
+  OK_METHOD void prefetch(Places<streams...>, Stretch here) const {
+    (prefetch_stream<streams>(here), ...);
+  }
+
+  template <int stream>
+  OK_METHOD void prefetch_stream(Stretch here) const {
+    constexpr int slot = STREAM[stream].slot;
+    if constexpr (STREAM[stream].sweep == sweep && slot >= 0 && slot < OK_READS && STREAM[stream].spacing == DENSE) {
+      for (unsigned byte = 0; MODE<slot> == VECTOR && byte < 4 * LANES * sizeof(Element<slot>); byte += 64) {
+        __builtin_prefetch((const char*)address<stream>(here) + row.step[slot] + byte, 0, 2);
+      }
+    }
   }
 
   template <int stream>
