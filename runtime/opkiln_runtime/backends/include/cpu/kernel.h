@@ -359,21 +359,21 @@ class Row {
   }
 
   // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next row.
+  // A single pass fetches just ahead of itself, unless it has one stream, which the processor foresees.
   template <int... places>
   OK_METHOD void prefetch(i64 index, Places<places...>) const {
-    if (!detail::ACROSS && OK_PASSES > 1) (prefetch_operand<places>(index), ...);
+    if (!detail::ACROSS && (OK_PASSES > 1 || OK_READS > 1)) (prefetch_operand<places>(index), ...);
   }
 
   template <int place>
   OK_METHOD void prefetch_operand(i64 index) const {
     using namespace detail;
-    if constexpr (place < OK_READS && MODE<place> == VECTOR && HAS_MEMORY<Element<place>> && OK_PASSES > 1) {
+    if constexpr (place < OK_READS && MODE<place> == VECTOR && HAS_MEMORY<Element<place>>) {
       constexpr u64 size = sizeof(Element<place>), parts = OK_PASSES + !OK_PASSES;
       const u64 done = (passes * cursor.length + index) * size / parts;
+      const char* ahead = cursor.data[place] + (parts > 1 ? cursor.step[place] : 1024) + done;
 #pragma GCC unroll 8
-      for (unsigned byte = 0; byte < WAYS * LANES * size / parts; byte += 64) {
-        __builtin_prefetch(cursor.data[place] + cursor.step[place] + done + byte, 0, 2);
-      }
+      for (unsigned byte = 0; byte < WAYS * LANES * size / parts; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
     }
   }
 
