@@ -4,7 +4,6 @@
 
 Each contender has a process of its own, and is given its best time. Memory is the peak resident set of a
 step, less that between steps, which holds the weights and the optimiser's state. It needs Linux with glibc.
-The LoRA rows take very long on a CPU without bfloat16 instructions.
 """
 
 import argparse
@@ -21,6 +20,8 @@ import transformers
 import opkiln as ok
 import opkiln.torch as ot
 import report
+from opkiln_runtime.torch import private
+from opkiln_runtime.torch.patching.projection import onednn_is_faster
 from peak_memory import peak_megabytes
 
 
@@ -48,11 +49,17 @@ CONTENDERS = {
 }
 
 
+def length(contender: Contender, options: argparse.Namespace) -> int:
+    """Without bfloat16 instructions, PyTorch's products take minutes for a step of the whole length."""
+    is_slow = contender.is_lora and not private.cpu_multiplies_bfloat16()
+    return int(options.length // 16 if is_slow else options.length)
+
+
 def make_step(contender: Contender, options: argparse.Namespace) -> Callable[[], float]:
     torch.manual_seed(0)
     dtype = torch.bfloat16 if contender.is_lora else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).train()
-    tokens = torch.randint(model.config.vocab_size, (2, options.length))
+    tokens = torch.randint(model.config.vocab_size, (2, length(contender, options)))
     if contender.is_lora:
         import peft
 
@@ -87,17 +94,19 @@ def measure(contender: Contender, options: argparse.Namespace) -> Result:
     step = make_step(contender, options)
     losses, times = [step()], []  # this one compiles, and makes the optimiser's state
 
-    extra = peak_megabytes(lambda: losses.append(step()))
-
-    while len(times) < 5 and sum(times) < options.seconds:
+    def timed_step() -> None:
         start = time.perf_counter()
-        step()
+        losses.append(step())
         times.append(time.perf_counter() - start)
-    return Result(min(times), extra, losses)
+
+    extra = peak_megabytes(timed_step)
+    while len(times) < 5 and sum(times) < options.seconds:
+        timed_step()
+    return Result(min(times), extra, losses[:2])
 
 
 def work(contender: Contender, options: argparse.Namespace) -> str:
-    return f"{'LoRA, bfloat16' if contender.is_lora else 'full, float32'}, 2 x {options.length} tokens"
+    return f"{'LoRA, bfloat16' if contender.is_lora else 'full, float32'}, 2 x {length(contender, options)} tokens"
 
 
 def table(results: dict[Contender, Result], options: argparse.Namespace) -> str:
@@ -115,11 +124,10 @@ def table(results: dict[Contender, Result], options: argparse.Namespace) -> str:
 def headline(results: dict[Contender, Result]) -> str:
     stock, ours = results[CONTENDERS["stock"]], results[CONTENDERS["opkiln"]]
     speed, share = stock.seconds / ours.seconds, ours.megabytes / stock.megabytes
-    fusion = stock.seconds / results[CONTENDERS["no-onednn"]].seconds
-    return (
-        f"**{speed:.2f} times as fast, in {share:.0%} of the memory.** Fusion alone gives {fusion:.2f};\n"
-        "on AMD CPUs with AVX-512, the MLPs also get [a faster BLAS](docs/fine-tuning.md#speed-and-memory)."
-    )
+    text = f"**{speed:.2f} times as fast, in {share:.0%} of the memory.**"
+    if fused := results.get(CONTENDERS["no-onednn"]):
+        text += f" Fusion alone gives {stock.seconds / fused.seconds:.2f}, and a faster BLAS the rest."
+    return text
 
 
 def plot(results: dict[Contender, Result], options: argparse.Namespace, path: Path) -> None:
@@ -152,14 +160,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--seconds", type=float, default=10, help="for each contender's timed steps")
+    parser.add_argument("--seconds", type=float, default=15, help="for each contender's timed steps")
     parser.add_argument("--write", action="store_true", help="update the docs, the README and its plot")
     options = parser.parse_args()
-    if options.write and not {"stock", "opkiln", "no-onednn"} <= set(options.only):
-        parser.error("--write needs the contenders stock, opkiln and no-onednn")
+    if options.write and not {"stock", "opkiln"} <= set(options.only):
+        parser.error("--write needs the contenders stock and opkiln")
 
     results = {}
-    for name in options.only:
+    for name in (name for name in options.only if CONTENDERS[name].has_onednn or onednn_is_faster()):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             results[CONTENDERS[name]] = process.submit(measure, CONTENDERS[name], options).result()
         print(name, results[CONTENDERS[name]], flush=True)

@@ -252,7 +252,7 @@ def test_a_gated_mlp_follows_changes_after_patch(change):
 def onednn(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("PyTorch has no oneDNN")
-    monkeypatch.setattr(projection, "_onednn_is_faster", lambda: request.param)
+    monkeypatch.setattr(projection, "onednn_is_faster", lambda: request.param)
     monkeypatch.setattr(projection, "_FEWEST_FOR_ONEDNN", 1)
     return request.param
 

@@ -92,7 +92,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         x.is_cpu
-        and _onednn_is_faster()
+        and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and x.dtype == weight.dtype == torch.float32
         and x.ndim > 1
@@ -103,7 +103,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 @cache
-def _onednn_is_faster() -> bool:
+def onednn_is_faster() -> bool:
     """PyTorch multiplies float32 with MKL, which does not use AVX-512 on AMD's CPUs. Its oneDNN does."""
     return (
         private.onednn_linear is not None
