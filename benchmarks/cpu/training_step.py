@@ -106,7 +106,8 @@ def measure(contender: Contender, options: argparse.Namespace) -> Result:
 
 
 def work(contender: Contender, options: argparse.Namespace) -> str:
-    return f"{'LoRA, bfloat16' if contender.is_lora else 'full, float32'}, 2 x {length(contender, options)} tokens"
+    kind = "LoRA, bfloat16" if contender.is_lora else "full, float32"
+    return f"{kind}, 2 x {length(contender, options)} tokens"
 
 
 def table(results: dict[Contender, Result], options: argparse.Namespace) -> str:

@@ -34,7 +34,7 @@ def bias_gradient(x):
 
 FAULTS = {
     "no barrier in a reduction": (
-        ("cuda/reduce.h", "__syncthreads();", ""),
+        ("cuda/reduce.h", "own);\n    __syncthreads();", "own);"),
         (ok.sum, (2, 2048)),
         "shared-memory race|uninitialised read of shared memory",
     ),

@@ -14,7 +14,9 @@ from opkiln_runtime.backends.cpu import native
 from opkiln_runtime.backends.cpu.launch import copier_library, library
 from opkiln_runtime.backends.cpu.processor import instruction_set
 from opkiln_runtime.backends.cpu.tiling import tile
-from opkiln_runtime.backends.cuda import compiler, geometry, planning
+from opkiln_runtime.backends.cuda import compiler, planning
+from opkiln_runtime.backends.cuda.steps import Hardware
+from opkiln_runtime.backends.cuda.structs import Variant
 from opkiln_runtime.cache import folder as cache_folder
 from opkiln_runtime.spec import dtypes
 from opkiln_runtime.spec.kernel import Source
@@ -57,8 +59,8 @@ def cpu_variants(calls: Iterable[PlannedCall]) -> list[tuple[Source, Any]]:
     return list(dict.fromkeys((step.source, step.variant) for step in steps))
 
 
-def cuda_variants(calls: Iterable[PlannedCall], arch: int = 90) -> list[tuple[Source, geometry.Variant]]:
+def cuda_variants(calls: Iterable[PlannedCall], arch: int = 90) -> list[tuple[Source, Variant]]:
     # The other two numbers move the sizes at which the variant changes, and make no new variants.
-    hardware = geometry.Hardware(arch, processors=132, shared_bytes=96 << 10)
+    hardware = Hardware(arch, processors=132, shared_bytes=96 << 10)
     steps = (step for call in calls for step in planning.steps(call.job(), hardware))
     return list(dict.fromkeys((step.source, step.variant) for step in steps))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.cuda import compiler, devices
-from ..backends.cuda.geometry import ceil_div
+from ..backends.cuda.steps import ceil_div
 from ..dispatch.arrays import aligned, is_array
 from ..spec import dtypes
 from ..spec.dtypes import DType

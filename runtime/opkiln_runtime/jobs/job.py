@@ -72,6 +72,12 @@ class Loop(NamedTuple):
         writes = [view for view in self.views[self.source.reads :] if view]
         return not writes or 0 in self.shape[:-1] or not (self.shape[-1] or any(v.per_row for v in writes))
 
+    def with_rows_along(self, axis: int) -> Loop:
+        """Moves that axis next to the last."""
+        order = [*(other for other in range(len(self.shape) - 1) if other != axis), axis, -1]
+        moved = (v and v._replace(strides=tuple(v.strides[each] for each in order)) for v in self.views)
+        return self._replace(shape=tuple(self.shape[each] for each in order), views=tuple(moved))
+
 
 def make_loop(
     source: Source,

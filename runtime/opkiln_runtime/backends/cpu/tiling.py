@@ -15,6 +15,7 @@ from ...jobs.sweeps import Spacing
 from ...spec.buffers import Layout, dense_strides
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
+from ..modes import Mode
 from . import structs
 
 _TILE = 8192  # elements; a tile of each operand fits the first-level cache
@@ -36,7 +37,7 @@ _NANOSECONDS_A_THREAD = 6_000
 class Variant(NamedTuple):
     real: str
     across: bool
-    operands: tuple[tuple[str, str], ...]  # the type and the mode of each, as in include/cpu/kernel.h
+    operands: tuple[tuple[str, Mode], ...]  # the type and the mode of each, as in include/cpu/kernel.h
     run_axes: int = 0
     parts: tuple[tuple[str, str], ...] = ()  # the macros of include/parts.h
 
@@ -52,7 +53,7 @@ class Variant(NamedTuple):
         return [f"-DOK_{name}={value}" for name, value in values.items()]
 
 
-class Step(NamedTuple):
+class TiledLoop(NamedTuple):
     source: Source
     variant: Variant
     head: structs.Step
@@ -64,7 +65,7 @@ class Step(NamedTuple):
 
 class _Operand(NamedTuple):
     view: View
-    mode: str
+    mode: Mode
     line: int
     item: int
     grid: list[int]  # its bytes from tile to tile along each axis
@@ -74,7 +75,7 @@ def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
-def tile(job: Job, loop: Loop, vector_bytes: int) -> list[Step]:
+def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
     """The steps that run a loop, which are none if it is empty. Sums add their second stage to the job."""
     loop = _with_best_rows(loop)
     lanes = vector_bytes // loop.real.itemsize
@@ -83,8 +84,8 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[Step]:
     size = _tile_size(loop, across, lanes)
     grid = [*loop.shape[:-2], -(-rows // size[0]), -(-width // size[1])]
     operands = [
-        view and _operand(job, loop, view, place >= loop.source.reads, across, lanes, size, grid)
-        for place, view in enumerate(loop.views)
+        view and _operand(job, loop, view, slot >= loop.source.reads, across, lanes, size, grid)
+        for slot, view in enumerate(loop.views)
     ]
     if loop.is_empty:
         return []
@@ -119,12 +120,12 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[Step]:
         across=across,
         stream=streams,
     )
-    modes = tuple((o.view.c_name, o.mode) if o else ("float", "ABSENT") for o in operands)
+    modes = tuple((o.view.c_name, o.mode) if o else ("float", Mode.ABSENT) for o in operands)
     grids = [grid, *(operand.grid if operand else [0] * len(grid) for operand in operands)]
     long_sweeps = ("LONG_SWEEPS", str(int(width >= _LONG_SWEEPS)))
     parts = (*loop.sweeps.defines().items(), long_sweeps) if loop.sweeps else ()
     variant = Variant(c_name(loop.real), across, modes, loop.run_axes, parts)
-    step = Step(loop.source, variant, head, packed, grids, numbers, nanoseconds > _NANOSECONDS_A_THREAD)
+    step = TiledLoop(loop.source, variant, head, packed, grids, numbers, nanoseconds > _NANOSECONDS_A_THREAD)
     return _pass_by_pass(job, loop, step, row_bytes) if shares_rows else [step]
 
 
@@ -133,17 +134,17 @@ def _packed(
 ) -> tuple[list[structs.Operand], int]:
     """The operands for the launcher, and how much scratch memory there is once their copies are added."""
     (length, lines), packed = size, []
-    for place, operand in enumerate(operands):
+    for slot, operand in enumerate(operands):
         if operand is None:
             packed.append(structs.Operand())
             continue
         view, mode, line, item, _ = operand
         item_size, stage, pitch = 0 if view.is_numbering else view.dtype.itemsize, -1, 0
-        if mode == "VECTOR" and item_size and item not in (0, item_size):
+        if mode == Mode.VECTOR and item_size and item not in (0, item_size):
             # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
             stage, pitch = round_up(scratch, 64), round_up((view.length or length) * item_size, 64) | 64
             scratch = stage + pitch * loop.runs * (lines if line else 1)
-        stores = mode == "VECTOR" and place >= loop.source.reads
+        stores = mode == Mode.VECTOR and slot >= loop.source.reads
         packed.append(
             structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, stores)
         )
@@ -164,14 +165,14 @@ def _streams(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[s
     """Whether to store past the cache. Every run and every part of a row must then start a cache line."""
     sizes: list[int] = []
     starts: list[int] = []
-    for place, (operand, placed) in enumerate(zip(operands, packed, strict=True)):
+    for slot, (operand, placed) in enumerate(zip(operands, packed, strict=True)):
         if operand and placed.streams:
             elements = math.prod(loop.shape[:-1]) * (placed.length or loop.shape[-1])
             sizes.append(placed.item_size * elements if placed.stage < 0 else 0)
             starts += operand.view.strides[: loop.run_axes]
             for sweep in loop.sweeps.sweeps if loop.sweeps else ():
                 firsts = (stream for stream, spacing in sweep.streams.items() if spacing is not Spacing.ODD)
-                starts += [stream.offset * placed.item_size for stream in firsts if stream.slot == place]
+                starts += [stream.offset * placed.item_size for stream in firsts if stream.slot == slot]
     return min(sizes, default=0) >= _STREAM_BYTES and not any(start % 64 for start in starts)
 
 
@@ -181,7 +182,7 @@ def _shares_rows(loop: Loop) -> bool:
     return has_segments and loop.shape[-1] > 2 * _SEGMENT and math.prod(loop.shape[:-1]) <= _FEW_ROWS
 
 
-def _pass_by_pass(job: Job, loop: Loop, step: Step, row_bytes: int) -> list[Step]:
+def _pass_by_pass(job: Job, loop: Loop, step: TiledLoop, row_bytes: int) -> list[TiledLoop]:
     """A step for each pass that reduces, and one for what follows. They meet in a temporary."""
     shape = (*loop.shape[:-1], row_bytes)
     *outer, down, _ = strides = dense_strides(shape, 1)
@@ -227,9 +228,7 @@ def _with_best_rows(loop: Loop) -> Loop:
         return transposes and size >= 4, adds and size >= 4, min(size, 16), axis
 
     best = max(range(loop.run_axes, len(loop.shape) - 1), key=merit)
-    order = [*(axis for axis in range(len(loop.shape) - 1) if axis != best), best, -1]
-    moved = (v and v._replace(strides=tuple(v.strides[axis] for axis in order)) for v in loop.views)
-    return loop._replace(shape=tuple(loop.shape[axis] for axis in order), views=tuple(moved))
+    return loop.with_rows_along(best)
 
 
 def _goes_across(loop: Loop) -> bool:
@@ -279,28 +278,31 @@ def _operand(
     grid: list[int],
 ) -> _Operand:
     rank = len(loop.shape)
-    mode, per_tile = "", list(size)  # how far one tile moves along the view's last two axes
+    mode: Mode | None = None
+    per_tile = list(size)  # how far one tile moves along the view's last two axes
     if view.summed:
         by_rows, by_columns = (not view.per_row and not view.strides[axis] for axis in (-2, -1))
         counts: dict[int, int] = {}
         if by_columns and not (across or loop.sweeps):
-            mode, counts, per_tile[1] = "TOTAL", {rank - 1: grid[-1]}, 1
+            mode, counts, per_tile[1] = Mode.TOTAL, {rank - 1: grid[-1]}, 1
         elif by_rows:
             per_tile[0] = lanes if across else 1
-            mode, counts = "ADD", {rank - 2: grid[-2] * per_tile[0]}
-        if mode == "ADD" and not across and _is_whole_sum(loop, view, grid):
+            mode, counts = Mode.ADD, {rank - 2: grid[-2] * per_tile[0]}
+        if mode == Mode.ADD and not across and _is_whole_sum(loop, view, grid):
             job.allows_in_place = False  # later rows still read the weight
         else:
-            view = job.partial_sums(loop, view, counts, inner=across and mode == "ADD")
+            view = job.partial_sums(loop, view, counts, inner=across and mode == Mode.ADD)
     *outer, down, along = view.strides
     line, item = (along, down) if across else (down, along)
-    if mode == "ADD" and not across:
+    if mode == Mode.ADD and not across:
         line = 0
     if view.is_numbering:  # four neighbours share a block of random bits
-        mode = "VECTOR" if item == 1 and not (across or any(s % 4 for s in view.strides[:-1])) else "SPLAT"
+        mode = (
+            Mode.VECTOR if item == 1 and not (across or any(s % 4 for s in view.strides[:-1])) else Mode.SPLAT
+        )
     if not mode:
         # An axis of length 1 has no stride, and then either mode would do.
         single = loop.shape[-2 if across else -1] == 1 and not view.number
         varies = item != 0 or written or single
-        mode = "VECTOR" if varies and (across or not view.per_row) else "SPLAT"
+        mode = Mode.VECTOR if varies and (across or not view.per_row) else Mode.SPLAT
     return _Operand(view, mode, line, item, [*outer, down * per_tile[0], along * per_tile[1]])

@@ -10,27 +10,29 @@ import numpy as np
 
 from ...jobs.job import Job
 from ...spec.kernel import Source
-from . import devices, geometry
+from ..modes import Mode
+from . import devices
 from .plans import RawStream, load_function, workspace_layout
-from .structs import without_sizes
+from .steps import Step
+from .structs import Variant, without_sizes
 
 
 class _Kernel(NamedTuple):
     """What the members of a batch have in common at one step."""
 
     source: Source
-    variant: geometry.Variant
-    plan: bytes
+    variant: Variant
+    launch: bytes
     threads: int
     shared_bytes: int
 
 
-def _common_part(step: geometry.Step) -> _Kernel:
-    [plan] = step.launches
-    return _Kernel(step.source, step.variant, without_sizes(plan).pack(), step.threads, step.shared_bytes)
+def _common_part(step: Step) -> _Kernel:
+    [launch] = step.launches
+    return _Kernel(step.source, step.variant, without_sizes(launch).pack(), step.threads, step.shared_bytes)
 
 
-def _picker(step: geometry.Step) -> Callable[[list[Any]], tuple[Any, ...]]:
+def _picker(step: Step) -> Callable[[list[Any]], tuple[Any, ...]]:
     """A numbering starts from address 0, which is the last of a call's values."""
     return operator.itemgetter(*(-1 if view.is_numbering else view.slot for view in step.views if view))
 
@@ -40,11 +42,13 @@ class Member:
 
     native: bytes | None = None
 
-    def __init__(self, job: Job, steps: Sequence[geometry.Step], device: int) -> None:
+    def __init__(self, job: Job, steps: Sequence[Step], device: int) -> None:
         self.offsets, self.workspace_bytes = workspace_layout(job)
         self.batch = _batch(tuple(map(_common_part, steps)), device)
         # For each step: its blocks, its width, and what picks its operands from a call's values.
-        self.rows = [(plan.blocks, plan.width, _picker(step)) for step in steps for plan in step.launches]
+        self.rows = [
+            (launch.blocks, launch.width, _picker(step)) for step in steps for launch in step.launches
+        ]
 
     def run(self, values: list[Any], params: Sequence[float], stream: int | None) -> None:
         self.batch.run([(self, values)], params, stream)
@@ -65,10 +69,14 @@ class _Batch:
         raw = None if stream is None else RawStream(stream)
         with self._cuda.Device(self.device):
             for index, (kernel, function) in enumerate(zip(self._kernels, self._functions, strict=True)):
-                plan, call, room = np.void(kernel.plan), _shared_call(kernel, params), kernel.variant.batch
+                launch, call, room = (
+                    np.void(kernel.launch),
+                    _shared_call(kernel, params),
+                    kernel.variant.batch,
+                )
                 for first in range(0, len(members), room):
                     blocks, table = _table(kernel.variant, index, members[first : first + room])
-                    function((blocks,), (kernel.threads,), (plan, call, table), kernel.shared_bytes, raw)
+                    function((blocks,), (kernel.threads,), (launch, call, table), kernel.shared_bytes, raw)
 
 
 _batch = cache(_Batch)
@@ -80,11 +88,13 @@ def _shared_call(kernel: _Kernel, params: Sequence[float]) -> np.void:
     return np.void(struct.pack(f"{skipped}x{count}d8x", *params[:count]))
 
 
-def _table(
-    variant: geometry.Variant, step: int, members: Sequence[tuple[Member, list[Any]]]
-) -> tuple[int, np.void]:
+def _table(variant: Variant, step: int, members: Sequence[tuple[Member, list[Any]]]) -> tuple[int, np.void]:
     """The blocks of one launch, and its `Batch`."""
-    codes = {"ABSENT": "", "NUMBER": "d", "NUMBERING": "d"}  # a numbering comes as 0.0, whose bits are all 0
+    codes = {
+        Mode.ABSENT: "",
+        Mode.NUMBER: "d",
+        Mode.NUMBERING: "d",
+    }  # a numbering comes as 0.0, whose bits are all 0
     kinds = "".join(codes.get(mode, "Q") for _, mode in variant.operands)
     row, rows, total = struct.Struct(f"2q{kinds}"), [], 0
     for member, values in members:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from . import compiler
-from .geometry import Hardware
+from .steps import Hardware
 
 _RESERVED_SHARED_BYTES = 1024  # which some GPUs count against a kernel
 _STUB_DRIVER = 34  # cudaErrorStubLibrary

@@ -5,17 +5,16 @@ in one block or in a cluster. Sizes arrive with the launch (include/cuda/launch.
 """
 
 import math
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Container
+from dataclasses import replace
 
 from ...jobs.job import FOLD, Job, Loop, View
 from ...spec.buffers import Layout
 from ...spec.description import Writes
 from ...spec.dtypes import c_name
-from ...spec.kernel import Source
-from .structs import Plan, Strides, batch_room
-from .structs import Variant as Variant
+from ..modes import Mode
+from .steps import Block, Hardware, Step, Tiles, ceil_div, operand_strides
+from .structs import Launch, Variant, batch_room
 
 WARP = 32
 _MOST_THREADS = 512  # the kernels' launch bounds
@@ -28,69 +27,6 @@ _LEAST_ADDED, _MOST_ADDED = 16, 64  # rows that a block, and that a team, adds u
 _CLUSTER, _CLUSTER_ARCH = 8, 90  # the most blocks that every GPU with clusters allows, and the first such GPU
 # Bytes of registers for a thread's share of a row, and for that with the next row and the weights' sums.
 _ROW_REGISTERS, _SUMMING_REGISTERS = 128, 352
-
-
-class Hardware(NamedTuple):
-    arch: int  # 90 for sm_90
-    processors: int
-    shared_bytes: int  # the most that a block may have
-
-
-class Step(NamedTuple):
-    """One kernel, which is launched once for each pass if its rows are split."""
-
-    source: Source
-    variant: Variant
-    views: tuple[View | None, ...]
-    partials: int | None  # the slot of the split rows' terms
-    threads: int
-    shared_bytes: int
-    launches: list[Plan]
-    interleaves: bool  # the tiles take the rows in turn
-
-    def extended(self, strides: Sequence[Strides], numbers: Sequence[int], **variant: Any) -> "Step":
-        """With what the kernel needs for runs or for sweeps."""
-        launches = [plan._replace(strides=tuple(strides), numbers=tuple(numbers)) for plan in self.launches]
-        return self._replace(
-            launches=launches, variant=self.variant._replace(numbers=len(numbers), **variant)
-        )
-
-
-@dataclass
-class _Block:
-    """What one block does."""
-
-    team_size: int
-    teams: int
-    across: bool  # neighbouring threads take neighbouring rows
-    chunk: int
-    turns: int = 1  # rows for each team
-    held: int = 0  # packs of each operand that a thread keeps in registers
-    caches: bool = False  # the row is kept in shared memory
-    cluster: int = 1
-
-    @property
-    def threads(self) -> int:
-        return self.team_size * self.teams
-
-    @property
-    def rows(self) -> int:
-        return self.teams * self.turns
-
-
-class _Tiles(NamedTuple):
-    """How the rows are shared out among blocks."""
-
-    number: int
-    rows: int  # in each of the full tiles, which come first
-    full: int
-    short_rows: int  # in each of the others
-    row_step: int  # rows from one of a tile's rows to its next
-    tile_step: int  # rows from a tile's start to the next tile's
-
-
-def ceil_div(number: int, unit: int) -> int:
-    return -(-number // unit)
 
 
 def _power_of_two(number: int) -> int:
@@ -112,7 +48,7 @@ class Planner:
         self.is_batched = job.space.kernel.is_batched and job.loops[0].shape[:-1] == (1,)
         reads = loop.source.reads
         self.modes = [self._mode(view, slot >= reads) for slot, view in enumerate(loop.views)]
-        self.adds = self.modes.count("ADD")
+        self.adds = self.modes.count(Mode.ADD)
         self.maps = any(view and not view.per_row for view in loop.views[reads:])
         self.passes = entry.passes - entry.merged
         # An online pass is two over a row in registers.
@@ -120,7 +56,7 @@ class Planner:
         self.reductions = self.passes - self.maps
 
         self.vectors = {
-            slot: view for slot, view in enumerate(loop.views) if view and self.modes[slot] == "VECTOR"
+            slot: view for slot, view in enumerate(loop.views) if view and self.modes[slot] == Mode.VECTOR
         }
         self.loaded = {slot: view for slot, view in self.vectors.items() if slot < reads}
         self.pack, self.unaligned, self.is_ragged = self._packing(misaligned)
@@ -138,21 +74,21 @@ class Planner:
     def _arranged(self, loop: Loop) -> Loop:
         return _with_best_rows(loop)
 
-    def _mode(self, view: View | None, written: bool) -> str:
+    def _mode(self, view: View | None, written: bool) -> Mode:
         if view is None:
-            return "ABSENT"
+            return Mode.ABSENT
         if view.number:
-            return "NUMBER"
+            return Mode.NUMBER
         if view.is_numbering:
-            return "NUMBERING"
+            return Mode.NUMBERING
         if view.per_row:
             is_one_sum = view.summed and not any(view.strides)  # an unreduced count has a value for each row
-            return "BLOCK_SUM" if is_one_sum and self._counts_in_one_block() else "SPLAT"
+            return Mode.BLOCK_SUM if is_one_sum and self._counts_in_one_block() else Mode.SPLAT
         if view.summed and not view.strides[-1]:
-            return "TOTAL"
+            return Mode.TOTAL
         if view.summed and not view.strides[-2]:
-            return "ADD"
-        return "VECTOR" if view.strides[-1] or written or self.width < 2 else "SPLAT"
+            return Mode.ADD
+        return Mode.VECTOR if view.strides[-1] or written or self.width < 2 else Mode.SPLAT
 
     def _counts_in_one_block(self) -> bool:
         """Then the count of a loss's rows needs no second launch."""
@@ -208,11 +144,11 @@ class Planner:
         """The packs of each operand that a thread should take."""
         return _PACKS_A_THREAD * (2 if self.pack == 1 else 1)
 
-    def _blocks(self, block: _Block) -> int:
+    def _blocks(self, block: Block) -> int:
         """For each chunk."""
         return math.prod(self.loop.shape[:-2]) * ceil_div(self.rows, block.rows)
 
-    def _teams(self, share: int) -> _Block:
+    def _teams(self, share: int) -> Block:
         rows, packs = _power_of_two(self.rows), self.width // self.pack if self.passes else 0
         size = _power_of_two(ceil_div(packs, share))
         # Some operand's rows lie side by side in memory.
@@ -227,25 +163,23 @@ class Planner:
             size = min(max(size, least), _MOST_THREADS if self.reductions else 256)
         if self.passes and self.has_edges:
             size = max(size, 2 * self.pack)  # a member for each element of the head and the tail
-        threads = _MOST_THREADS if "BLOCK_SUM" in self.modes else 256 if self.adds or any(crossed) else 128
+        threads = _MOST_THREADS if Mode.BLOCK_SUM in self.modes else 256 if self.adds or any(crossed) else 128
         teams = max(min(max(threads // size, WARP if across else 1), rows), WARP // size, 1)
         chunk = self.width
         if self.passes and not self.reductions:  # nothing ties a row together
-            chunk = size * share * self.pack * (4 if "TOTAL" in self.modes and not self.adds else 1)
-        return _Block(
+            chunk = size * share * self.pack * (4 if Mode.TOTAL in self.modes and not self.adds else 1)
+        return Block(
             size, min(teams, _MOST_THREADS // size), across and teams > 1, min(max(chunk, 1), _MOST_CHUNK)
         )
 
-    def _in_batch(self) -> _Block | None:
+    def _in_batch(self) -> Block | None:
         """Rows that share a launch share their blocks' shape, whatever their widths."""
-        share = _PACKS_A_THREAD * self.pack * (4 if "TOTAL" in self.modes else 1)
+        share = _PACKS_A_THREAD * self.pack * (4 if Mode.TOTAL in self.modes else 1)
         return (
-            _Block(256, 1, False, _MOST_CHUNK if self.reductions else 256 * share)
-            if self.is_batched
-            else None
+            Block(256, 1, False, _MOST_CHUNK if self.reductions else 256 * share) if self.is_batched else None
         )
 
-    def _in_registers(self) -> _Block | None:
+    def _in_registers(self) -> Block | None:
         if held := self._held():
             block = replace(self._teams(held), held=held)
             fits = block.chunk // self.pack <= held * block.team_size
@@ -253,7 +187,7 @@ class Planner:
                 return block
         return None
 
-    def _in_cluster(self) -> _Block | None:
+    def _in_cluster(self) -> Block | None:
         """For a row that would take several launches, or leave room for only one block on a processor."""
         block, hardware = self._teams(self._share()), self.hardware
         if hardware.arch < _CLUSTER_ARCH or self.adds or block.teams > 1 or not self.reductions:
@@ -261,7 +195,7 @@ class Planner:
         chunk = ceil_div(self.width, _CLUSTER * WARP * self.pack) * WARP * self.pack
         if chunk * (_CLUSTER - 1) >= self.width:
             return None
-        part = _Block(
+        part = Block(
             _MOST_THREADS // 2,
             1,
             False,
@@ -277,13 +211,13 @@ class Planner:
         is_large = 2 * self._shared(replace(block, caches=True))[1] > hardware.shared_bytes
         return self._widened(part) if is_large and part.caches else None
 
-    def _is_worth_splitting(self, block: _Block) -> bool:
+    def _is_worth_splitting(self, block: Block) -> bool:
         is_long = self.width > _LONG_SHARE * block.team_size
         return (
             bool(self.reductions) and is_long and max(self._blocks(block), 1) < 2 * self.hardware.processors
         )
 
-    def _in_one_block(self) -> _Block:
+    def _in_one_block(self) -> Block:
         """Or in several, which take a launch for each pass."""
         block, hardware = self._teams(self._share()), self.hardware
         stride = block.team_size * self.pack * _PACKS_A_THREAD
@@ -303,7 +237,7 @@ class Planner:
                 block.chunk = min(stride, _power_of_two(block.chunk) // 2)
         return self._widened(block)
 
-    def _turns(self, block: _Block) -> int:
+    def _turns(self, block: Block) -> int:
         """Gives whole waves of blocks, and as few as it can: more would only make more partial sums."""
         by_registers = self.resident * _MOST_THREADS // block.threads
         resident = min(self.hardware.shared_bytes // self._shared(block)[1], by_registers)
@@ -311,7 +245,7 @@ class Planner:
         turns = max(ceil_div(total, resident * self.hardware.processors), 1)
         return max(ceil_div(turns, ceil_div(turns, _MOST_ADDED)), ceil_div(self.least_added, block.teams))
 
-    def _widened(self, block: _Block) -> _Block:
+    def _widened(self, block: Block) -> Block:
         """Where shared memory leaves a processor few blocks, it takes larger teams to keep memory busy."""
         packs = min(block.chunk, self.width) // self.pack
         while self._resident_threads(block) < _MOST_THREADS and 2 * block.team_size <= packs:
@@ -321,29 +255,29 @@ class Planner:
             block = wider
         return block
 
-    def _resident_threads(self, block: _Block) -> int:
+    def _resident_threads(self, block: Block) -> int:
         """How many a processor has the shared memory for."""
         return self.hardware.shared_bytes // max(self._shared(block)[1], 1) * block.threads
 
     def _sets_of_sums(self, slot: int) -> int:
         return 1
 
-    def _sums_pitch(self, block: _Block) -> int:
+    def _sums_pitch(self, block: Block) -> int:
         columns = max(min(block.chunk, self.width), 1)
         return columns | 1 if self.pack == 1 else (ceil_div(columns, self.pack) + self.is_ragged) * self.pack
 
-    def _shared(self, block: _Block) -> tuple[dict[int, int], int]:
+    def _shared(self, block: Block) -> tuple[dict[int, int], int]:
         """Where each operand's cached row or sums are in shared memory, and the bytes of it all."""
         real = self.loop.real.itemsize
         sizes = {
             slot: self._sets_of_sums(slot) * block.teams * self._sums_pitch(block) * real
             for slot, mode in enumerate(self.modes)
-            if mode == "ADD"
+            if mode == Mode.ADD
         }
         if block.caches:
             packs = ceil_div(min(block.chunk, self.width) // self.pack, block.team_size) * block.threads
             sizes |= {slot: packs * self.pack * v.dtype.itemsize for slot, v in self.cached.items()}
-        joins = self.reductions or {"TOTAL", "BLOCK_SUM"}.intersection(self.modes)
+        joins = self.reductions or {Mode.TOTAL, Mode.BLOCK_SUM}.intersection(self.modes)
         end = (
             2 * self.terms * real * (block.threads if block.across else block.threads // WARP) if joins else 0
         )
@@ -354,16 +288,16 @@ class Planner:
             end = offsets[slot] + size
         return offsets, end
 
-    def _tiles(self, block: _Block) -> _Tiles:
+    def _tiles(self, block: Block) -> Tiles:
         count = ceil_div(self.rows, block.rows)
         if not (self.adds and self.is_ragged and count):
-            return _Tiles(count, block.rows, self.rows // block.rows, self.rows % block.rows, 1, block.rows)
+            return Tiles(count, block.rows, self.rows // block.rows, self.rows % block.rows, 1, block.rows)
         # Rows that are a multiple of a pack apart have the same head, so a thread keeps to the same columns.
         count = min(max(count // self.pack, 1) * self.pack, self.rows)
         rows = ceil_div(self.rows, count)
-        return _Tiles(count, rows, self.rows - (rows - 1) * count, rows - 1, count, 1)
+        return Tiles(count, rows, self.rows - (rows - 1) * count, rows - 1, count, 1)
 
-    def _block(self) -> _Block:
+    def _block(self) -> Block:
         block = self._in_batch() or self._in_registers() or self._in_cluster() or self._in_one_block()
         if self.adds:
             block.turns = self._turns(block)
@@ -393,7 +327,7 @@ class Planner:
         axes = max(0 if self.is_batched else _AXES, len(loop.shape))
         offsets, shared_bytes = self._shared(block)
         grid = (tiles.number, *reversed(loop.shape[:-2]), *[1] * (axes - len(loop.shape)))
-        plan = Plan(
+        launch = Launch(
             rows=self.rows,
             width=self.width,
             tile_rows=tiles.rows,
@@ -411,16 +345,16 @@ class Planner:
             caches=block.caches,
             axes=(splits, *grid),
             strides=tuple(
-                _strides(view, mode, block.chunk, tiles, axes, offsets.get(slot, 0))
+                operand_strides(view, mode, block.chunk, tiles, axes, offsets.get(slot, 0))
                 for slot, (view, mode) in enumerate(zip(views, self.modes, strict=True))
             ),
         )
-        launches, partials = [plan], None
+        launches, partials = [launch], None
         if splits > 1 and self.reductions:
             count = math.prod(grid) * tiles.rows * self.passes * self.terms * splits
             partials = self.job.temporary(Layout((count,), (loop.real.itemsize,), loop.real))
             if block.cluster == 1:
-                launches = [plan._replace(stage=stage) for stage in range(self.reductions + 1)]
+                launches = [launch._replace(stage=stage) for stage in range(self.reductions + 1)]
                 if not self.maps:  # the last launch only joins the chunks' terms
                     launches[-1] = launches[-1]._replace(axes=(1, *grid))
         variant = Variant(
@@ -438,19 +372,19 @@ class Planner:
             operands=tuple(
                 (view.c_name if view else "float", mode) for view, mode in zip(views, self.modes, strict=True)
             ),
-            batch=batch_room(plan, loop.source.params, sum(map(bool, views))) if self.is_batched else 0,
+            batch=batch_room(launch, loop.source.params, sum(map(bool, views))) if self.is_batched else 0,
             dense_draws=self._has_dense_draws(),
         )
         return Step(
             loop.source, variant, views, partials, block.threads, shared_bytes, launches, tiles.row_step > 1
         )
 
-    def _first_stage(self, view: View, mode: str, tiles: int, splits: int) -> View:
-        if mode == "BLOCK_SUM":
+    def _first_stage(self, view: View, mode: Mode, tiles: int, splits: int) -> View:
+        if mode == Mode.BLOCK_SUM:
             return view
         last = len(self.loop.shape) - 1
-        counts = {"TOTAL": {last: splits}, "ADD": {last - 1: tiles}}.get(mode, {})
-        return self.job.partial_sums(self.loop, view, counts, inner=mode == "TOTAL")
+        counts = {Mode.TOTAL: {last: splits}, Mode.ADD: {last - 1: tiles}}.get(mode, {})
+        return self.job.partial_sums(self.loop, view, counts, inner=mode == Mode.TOTAL)
 
 
 def _with_best_rows(loop: Loop) -> Loop:
@@ -464,19 +398,7 @@ def _with_best_rows(loop: Loop) -> Loop:
         return crosses and size >= 4, adds and size >= 4, min(size, 128), axis
 
     best = max(range(len(loop.shape) - 1), key=merit)
-    order = [*(axis for axis in range(len(loop.shape) - 1) if axis != best), best, -1]
-    moved = (v and v._replace(strides=tuple(v.strides[axis] for axis in order)) for v in loop.views)
-    return loop._replace(shape=tuple(loop.shape[axis] for axis in order), views=tuple(moved))
-
-
-def _strides(view: View | None, mode: str, chunk: int, tiles: _Tiles, axes: int, shared: int) -> Strides:
-    if view is None:
-        return Strides(0, 0, (0,) * axes, 0)
-    *outer, down, along = view.strides
-    grid = along * (1 if mode == "TOTAL" else chunk), down * (1 if mode == "ADD" else tiles.tile_step)
-    return Strides(
-        along, down * tiles.row_step, (*grid, *reversed(outer), *[0] * (axes - 2 - len(outer))), shared
-    )
+    return loop.with_rows_along(best)
 
 
 def _is_coarse(job: Job, loop: Loop) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Container
 
 from ...jobs.job import Job, Loop
 from ...spec.description import Kind
-from .geometry import Hardware, Planner, Step
+from .geometry import Planner
 from .runs import RunPlanner
+from .steps import Hardware, Step
 from .sweeps import SweepPlanner
 
 

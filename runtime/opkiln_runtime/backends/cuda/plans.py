@@ -12,8 +12,9 @@ import numpy as np
 from ...jobs.job import Job
 from ...spec.kernel import Source
 from ..executable import Batch
-from . import compiler, devices, geometry, resizing
-from .structs import Plan
+from . import compiler, devices, resizing
+from .steps import Step, ceil_div
+from .structs import Launch, Variant
 
 _ALIGNMENT = 256
 
@@ -22,7 +23,7 @@ class RawStream(NamedTuple):
     ptr: int  # all that CuPy reads of the stream that it launches on
 
 
-class _Step(NamedTuple):
+class _LoadedStep(NamedTuple):
     function: Callable[..., None]
     pick: Callable[[list[Any]], tuple[Any, ...]]  # its arguments, from a call's values
     pack: Callable[..., bytes]
@@ -32,7 +33,7 @@ class _Step(NamedTuple):
 
 def workspace_layout(job: Job) -> tuple[list[int], int]:
     """The offset of each temporary, and the bytes of them all."""
-    sizes = (geometry.ceil_div(layout.bytes, _ALIGNMENT) * _ALIGNMENT for layout in job.temporaries)
+    sizes = (ceil_div(layout.bytes, _ALIGNMENT) * _ALIGNMENT for layout in job.temporaries)
     *offsets, total = accumulate(sizes, initial=0)
     return offsets, total
 
@@ -41,7 +42,7 @@ class Launches:
     native: bytes | None = None
     batch: Batch | None = None
 
-    def __init__(self, job: Job, steps: Sequence[geometry.Step], device: int) -> None:
+    def __init__(self, job: Job, steps: Sequence[Step], device: int) -> None:
         cupy = devices.load_cupy()
         self._device, self._runtime = device, cupy.cuda.runtime
         self._offsets, self.workspace_bytes = workspace_layout(job)
@@ -81,19 +82,19 @@ class Launches:
 
 
 @cache
-def load_function(source: Source, variant: geometry.Variant, device: int) -> Any:
+def load_function(source: Source, variant: Variant, device: int) -> Any:
     cubin = compiler.kernel(source, variant, devices.hardware(device).arch)
     return devices.function(cubin, compiler.kernel_name(source), device)
 
 
-def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
+def _prepare(step: Step, device: int, zero: int) -> _LoadedStep:
     """`zero` is the index of a 0 among a call's values. The params follow it."""
     slots = [view.slot if view and not view.is_numbering else zero for view in step.views]
     slots += [zero if step.partials is None else step.partials]
     slots += range(zero + 1, zero + 1 + step.source.params)
     kinds = "".join("d" if view and view.number else "Q" for view in step.views)
     call = struct.Struct(f"{kinds}Q{step.source.params}d8x")  # `Call` in include/cuda/launch.h
-    return _Step(
+    return _LoadedStep(
         load_function(step.source, step.variant, device),
         operator.itemgetter(*slots),
         call.pack,
@@ -102,6 +103,6 @@ def _prepare(step: geometry.Step, device: int, zero: int) -> _Step:
     )
 
 
-def _packed(launches: list[Plan]) -> list[tuple[tuple[int], np.void]]:
+def _packed(launches: list[Launch]) -> list[tuple[tuple[int], np.void]]:
     """The grid and the first argument of each."""
-    return [((plan.blocks,), np.void(plan.pack())) for plan in launches]
+    return [((launch.blocks,), np.void(launch.pack())) for launch in launches]

@@ -10,7 +10,9 @@ from collections.abc import Container
 from ...jobs.job import Loop, View
 from ...spec.buffers import dense_strides
 from ...spec.hints import Shape
-from .geometry import Planner, Step
+from ..modes import Mode
+from .geometry import Planner
+from .steps import Step
 
 _LEAST_FOLDED = 16  # columns that a sum must have for a warp to add them up
 
@@ -71,19 +73,19 @@ class RunPlanner(Planner):
     def _is_cached(self, slot: int, view: View) -> bool:
         return super()._is_cached(slot, view) and bool(self.adds or slot not in self.repeated)
 
-    def _first_stage(self, view: View, mode: str, tiles: int, splits: int) -> View:
+    def _first_stage(self, view: View, mode: Mode, tiles: int, splits: int) -> View:
         *runs, along = self.row_strides[view.slot]
         shape = (*self.row_shape[:-1], *self.loop.shape[:-1], self.row_shape[-1])
         loop = self.loop._replace(shape=shape, run_axes=len(runs))
         row_axes = [*range(len(runs)), len(shape) - 1]
-        folded = self._folded_axes(view) if mode == "ADD" else []
+        folded = self._folded_axes(view) if mode == Mode.ADD else []
         if math.prod(self.row_shape[axis] for axis in folded) < splits:  # each chunk has all of the sums
             folded = []
-        summed = row_axes if mode == "TOTAL" else [row_axes[axis] for axis in folded]
-        counts = {len(shape) - 2: tiles} if mode == "ADD" else {}
+        summed = row_axes if mode == Mode.TOTAL else [row_axes[axis] for axis in folded]
+        counts = {len(shape) - 2: tiles} if mode == Mode.ADD else {}
         counts |= {axis: splits if axis == summed[-1] else 1 for axis in summed}
         whole = view._replace(strides=(*runs, *view.strides[:-1], along))
-        partial = self.job.partial_sums(loop, whole, counts, inner=mode == "TOTAL")
+        partial = self.job.partial_sums(loop, whole, counts, inner=mode == Mode.TOTAL)
         self.row_strides[view.slot] = _ordered(partial.strides, row_axes)
         if folded:
             kept = [axis for axis in range(len(row_axes)) if axis not in folded]
@@ -103,8 +105,8 @@ class RunPlanner(Planner):
         for slot, mode, one in zip(slots, self.modes, step.launches[0].strides, strict=True):
             *fold, between_chunks = self.folds.get(slot, (0, 0, 0))
             numbers += fold
-            strides.append(one if mode == "TOTAL" else one._replace(grid=(between_chunks, *one.grid[1:])))
-        numberings = (self.row_strides[slot] for slot in slots if self.modes[slot] == "NUMBERING")
+            strides.append(one if mode == Mode.TOTAL else one._replace(grid=(between_chunks, *one.grid[1:])))
+        numberings = (self.row_strides[slot] for slot in slots if self.modes[slot] == Mode.NUMBERING)
         is_dense = not any(stride % 4 for steps in numberings for stride in steps[:-1])
         return step.extended(
             strides,

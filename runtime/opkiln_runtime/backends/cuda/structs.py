@@ -5,6 +5,8 @@ import struct
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..modes import Mode
+
 
 class Variant(NamedTuple):
     real: str
@@ -17,7 +19,7 @@ class Variant(NamedTuple):
     cluster: int
     resident: int
     axes: int
-    operands: tuple[tuple[str, str], ...]  # the type and the mode of each
+    operands: tuple[tuple[str, Mode], ...]  # the type and the mode of each
     batch: int = 0
     dense_draws: bool = False
     numbers: int = 0
@@ -44,7 +46,7 @@ class Strides(NamedTuple):
     shared: int
 
 
-class Plan(NamedTuple):
+class Launch(NamedTuple):
     rows: int
     width: int
     tile_rows: int
@@ -78,18 +80,18 @@ _SCALARS = struct.Struct("2q12iq")
 _ARGUMENT_BYTES = 4096  # the most that every driver passes to a kernel
 
 
-def without_sizes(plan: Plan) -> Plan:
-    """The plan of one row, as rows of any width share it in a batch. Every block is in the first tile."""
+def without_sizes(launch: Launch) -> Launch:
+    """The launch of one row, as rows of any width share it in a batch. Every block is in the first tile."""
     strides = tuple(
-        one._replace(down=0, grid=(one.grid[0], *[0] * len(one.grid[1:]))) for one in plan.strides
+        one._replace(down=0, grid=(one.grid[0], *[0] * len(one.grid[1:]))) for one in launch.strides
     )
-    return plan._replace(width=0, splits=1, sums_pitch=0, axes=(1 << 30, *plan.axes[1:]), strides=strides)
+    return launch._replace(width=0, splits=1, sums_pitch=0, axes=(1 << 30, *launch.axes[1:]), strides=strides)
 
 
-def batch_room(plan: Plan, params: int, present: int) -> int:
+def batch_room(launch: Launch, params: int, present: int) -> int:
     """How many calls with that many operands fit in the `Batch` of include/cuda/batch.h."""
-    call_bytes = 8 * (len(plan.strides) + params + 2)
-    return max(_ARGUMENT_BYTES - len(plan.pack()) - call_bytes - 8, 0) // (16 + 8 * present)
+    call_bytes = 8 * (len(launch.strides) + params + 2)
+    return max(_ARGUMENT_BYTES - len(launch.pack()) - call_bytes - 8, 0) // (16 + 8 * present)
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from ...jobs.job import Loop, View
 from ...jobs.sweeps import Spacing, Stream
-from .geometry import WARP, Planner, Step, _Block
+from ..modes import Mode
+from .geometry import WARP, Planner
+from .steps import Block, Step
 
 _MANY_SUMS = 16  # with more streams of sums, a block must be able to do with one team's
 
@@ -24,9 +26,9 @@ class SweepPlanner(Planner):
         loop = loop._replace(source=source._replace(entry=entry), shape=(*loop.shape[:-1], width))
         return super()._arranged(loop)
 
-    def _mode(self, view: View | None, written: bool) -> str:
+    def _mode(self, view: View | None, written: bool) -> Mode:
         if view and view.summed and not view.per_row:
-            return "VECTOR" if view.strides[-2] else "ADD"
+            return Mode.VECTOR if view.strides[-2] else Mode.ADD
         return super()._mode(view, written)
 
     def _packing(self, misaligned: Container[int]) -> tuple[int, list[int], bool]:
@@ -66,9 +68,9 @@ class SweepPlanner(Planner):
     def _sets_of_sums(self, slot: int) -> int:
         return sum(stream.slot == slot for sweep in self.sweeps.sweeps for stream in sweep.streams)
 
-    def _teams(self, share: int) -> _Block:
+    def _teams(self, share: int) -> Block:
         block = super()._teams(share)
-        sets = sum(self._sets_of_sums(slot) for slot, mode in enumerate(self.modes) if mode == "ADD")
+        sets = sum(self._sets_of_sums(slot) for slot, mode in enumerate(self.modes) if mode == Mode.ADD)
         if sets > _MANY_SUMS:
             return replace(block, team_size=max(block.team_size, WARP), teams=1, across=False)
         return block

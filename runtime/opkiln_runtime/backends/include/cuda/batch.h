@@ -1,4 +1,4 @@
-// A launch that serves up to OK_BATCH calls, each of which is one row. They share a plan and their params.
+// A launch that serves up to OK_BATCH calls, each of which is one row. They share its geometry and their params.
 // The table travels as an argument, so it needs no copy of its own and a CUDA graph can hold it.
 #pragma once
 
@@ -41,6 +41,6 @@ struct Batch {
   }
 };
 
-static_assert(sizeof(Plan) + sizeof(Call) + sizeof(Batch) <= 4096, "what every driver allows a kernel's arguments");
+static_assert(sizeof(Launch) + sizeof(Call) + sizeof(Batch) <= 4096, "what every driver allows a kernel's arguments");
 
 }  // namespace ok::detail

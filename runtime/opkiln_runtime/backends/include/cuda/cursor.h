@@ -13,7 +13,7 @@ namespace ok::detail {
 
 class Cursor {
  public:
-  const Plan& plan;
+  const Launch& launch;
   const Call& call;
   Team team;
   u32 split, tile;  // which chunk of its rows the block has, and which of all the tiles
@@ -23,23 +23,23 @@ class Cursor {
   int row, head, packs, edges;
   bool live;
 
-  OK_METHOD Cursor(const Plan& plan, const Call& call, u32 block, i64 width) : plan(plan), call(call), team(plan) {
+  OK_METHOD Cursor(const Launch& launch, const Call& call, u32 block, i64 width) : launch(launch), call(call), team(launch) {
     constexpr bool is_whole = HELD && !ADDS;  // such a row is never split
-    tile = is_whole ? block : plan.axes[0].divide(block);
-    split = is_whole ? 0 : block - tile * plan.axes[0].size;
+    tile = is_whole ? block : launch.axes[0].divide(block);
+    split = is_whole ? 0 : block - tile * launch.axes[0].size;
     each_operand([&](auto slot) { data[slot.value] = call.operands[slot.value].data; });
     move(0, split);
     u32 rest = tile;
-    rows = move_along(1, rest) < plan.full_tiles ? plan.tile_rows : plan.short_rows;
+    rows = move_along(1, rest) < launch.full_tiles ? launch.tile_rows : launch.short_rows;
 #pragma unroll 1
     for (u32 axis = 2; rest; axis++) move_along(axis, rest);
-    columns = is_whole ? int(width) : int(max(min(width - first_column(), i64(plan.chunk)), 0ll));
+    columns = is_whole ? int(width) : int(max(min(width - first_column(), i64(launch.chunk)), 0ll));
   }
 
-  OK_METHOD i64 first_column() const { return i64(split) * plan.chunk; }
+  OK_METHOD i64 first_column() const { return i64(split) * launch.chunk; }
 
   // Whether each pass has a launch of its own.
-  OK_METHOD bool is_staged() const { return !HELD && CLUSTER == 1 && plan.splits > 1; }
+  OK_METHOD bool is_staged() const { return !HELD && CLUSTER == 1 && launch.splits > 1; }
 
   // Goes to the team's first row.
   OK_METHOD void begin() {
@@ -55,9 +55,9 @@ class Cursor {
 
   // Starts the loads of the team's next row, which arrives during the passes over this one.
   OK_METHOD void load_ahead() {
-    if (!ADDS || row + plan.teams >= rows) return;
+    if (!ADDS || row + launch.teams >= rows) return;
     char* ahead[OPERANDS];
-    each_operand([&](auto slot) { ahead[slot.value] = below<slot.value>(starts[slot.value], plan.teams); });
+    each_operand([&](auto slot) { ahead[slot.value] = below<slot.value>(starts[slot.value], launch.teams); });
     load_share<false>(next, ahead);
     each_operand([&](auto slot) {
       if constexpr (IS_READ_AHEAD<slot.value>) starts[slot.value] = ahead[slot.value];
@@ -65,11 +65,11 @@ class Cursor {
   }
 
   OK_METHOD void advance() {
-    row += plan.teams;
+    row += launch.teams;
     if (row >= rows) set_live(false);
     each_operand([&](auto slot) {
       constexpr int at = slot.value;
-      if constexpr (!IS_HELD<at> && !IS_READ_AHEAD<at>) starts[at] = below<at>(starts[at], plan.teams);
+      if constexpr (!IS_HELD<at> && !IS_READ_AHEAD<at>) starts[at] = below<at>(starts[at], launch.teams);
       if constexpr (IS_CACHED<at> || MODE<at> == SPLAT) current.single.template of<at>() = next.single.template of<at>();
 #pragma unroll
       for (int way = 0; way < HELD * IS_CACHED<at>; way++) current.packs[way].template of<at>() = next.packs[way].template of<at>();
@@ -96,8 +96,8 @@ class Cursor {
   // At a position in the whole row, which may lie outside the block's chunk.
   template <int slot>
   OK_METHOD Element<slot> element(i64 position) const {
-    if constexpr (RUN_AXES > 0) return *(Element<slot>*)(starts[slot] + offset_in_runs<slot>(plan, column_in_runs(plan, position)));
-    return *(Element<slot>*)(starts[slot] + (position - first_column()) * plan.strides[slot].along);
+    if constexpr (RUN_AXES > 0) return *(Element<slot>*)(starts[slot] + offset_in_runs<slot>(launch, column_in_runs(launch, position)));
+    return *(Element<slot>*)(starts[slot] + (position - first_column()) * launch.strides[slot].along);
   }
 
   // The value of an operand that has one for each row.
@@ -122,7 +122,7 @@ class Cursor {
         each_way<WAYS>(first, [&](int way, int column) {
           each_loaded([&](auto slot) {
             auto& pack = loaded[way].template of<slot.value>();
-            if (IS_CACHED<slot.value> && int(plan.caches)) {
+            if (IS_CACHED<slot.value> && int(launch.caches)) {
               pack = cached<slot.value>(cell + way * blockDim.x);
             } else {
               load<slot.value>(pack, column, starts);
@@ -130,10 +130,10 @@ class Cursor {
           });
         });
         visit([&](auto action) { each_way<WAYS>(opaque(first), [&](int way, int column) { action(loaded[way], column, way); }); });
-        first += WAYS * plan.team_size, cell += WAYS * blockDim.x;
+        first += WAYS * launch.team_size, cell += WAYS * blockDim.x;
       }
 #pragma unroll 1
-      for (int edge = team.member; OK_EDGES && edge < edges; edge += plan.team_size) {
+      for (int edge = team.member; OK_EDGES && edge < edges; edge += launch.team_size) {
         Packs<1> single = elements_at(column_of(edge));
         visit([&](auto action) { action(single, column_of(edge), WAYS); });
       }
@@ -158,13 +158,13 @@ class Cursor {
   // The bytes from the start of the block's chunk to a column of it. With runs, they count from the row's start.
   template <int slot>
   OK_METHOD i64 offset(int column) const {
-    if constexpr (RUN_AXES > 0) return offset_in_runs<slot>(plan, first_column() + column);
-    return column * (PACK == 1 || MODE<slot> != VECTOR ? plan.strides[slot].along : sizeof(Element<slot>));
+    if constexpr (RUN_AXES > 0) return offset_in_runs<slot>(launch, first_column() + column);
+    return column * (PACK == 1 || MODE<slot> != VECTOR ? launch.strides[slot].along : sizeof(Element<slot>));
   }
 
   // ptxas cannot tell that this is `number`. So the first pack's arithmetic gets a branch of its own, and all the
   // loads stay ahead of it.
-  OK_METHOD int opaque(int number) const { return number + plan.axes[0].zero; }
+  OK_METHOD int opaque(int number) const { return number + launch.axes[0].zero; }
 
  private:
   // What a thread has of a row in registers. `single` is its element of the head or the tail, and the per-row values.
@@ -177,12 +177,12 @@ class Cursor {
   Share current = {}, next = {};
 
   OK_METHOD void move(u32 axis, u32 index) {
-    each_operand([&](auto slot) { data[slot.value] += index * plan.strides[slot.value].grid[axis]; });
+    each_operand([&](auto slot) { data[slot.value] += index * launch.strides[slot.value].grid[axis]; });
   }
 
   // Takes the block's index along an axis out of `rest`, and gives it.
   OK_METHOD u32 move_along(u32 axis, u32& rest) {
-    const u32 quotient = plan.axes[axis].divide(rest), index = rest - quotient * plan.axes[axis].size;
+    const u32 quotient = launch.axes[axis].divide(rest), index = rest - quotient * launch.axes[axis].size;
     move(axis, index);
     rest = quotient;
     return index;
@@ -194,7 +194,7 @@ class Cursor {
   OK_METHOD void each_way(int first, Action action) const {
 #pragma unroll
     for (int way = 0; way < ways; way++) {
-      const int pack = first + way * plan.team_size;
+      const int pack = first + way * launch.team_size;
       if (pack < packs) action(way, head + pack * PACK);
     }
   }
@@ -215,7 +215,7 @@ class Cursor {
 
   template <int slot>
   OK_METHOD char* below(char* start, u32 count) const {
-    if constexpr (MODE<slot> != ADD) start += count * plan.strides[slot].down;
+    if constexpr (MODE<slot> != ADD) start += count * launch.strides[slot].down;
     // Otherwise the compiler works the address out again for every access.
     if constexpr (MODE<slot> == VECTOR) asm("" : "+l"(start));
     return start;
@@ -265,7 +265,7 @@ class Cursor {
 
   // Copies the row to shared memory, from where every pass then reads it.
   OK_METHOD void fill_cache() const {
-    if (HELD || !OK_CACHED || !plan.caches) return;
+    if (HELD || !OK_CACHED || !launch.caches) return;
 #pragma unroll 1
     for (int first = team.member, cell = threadIdx.x; first < packs;) {
       Packs<PACK> loaded[FILL_WAYS];
@@ -278,20 +278,20 @@ class Cursor {
           prefetch_next_row<slot.value>(column);
         });
       });
-      first += FILL_WAYS * plan.team_size, cell += FILL_WAYS * blockDim.x;
+      first += FILL_WAYS * launch.team_size, cell += FILL_WAYS * blockDim.x;
     }
   }
 
   // A row that is too long for registers can still be on its way to the L2 cache.
   template <int slot>
   OK_METHOD void prefetch_next_row(int column) const {
-    const char* ahead = (char*)&at<slot, 1>(column) + plan.teams * plan.strides[slot].down;
-    if (ADDS && row + plan.teams < rows) asm volatile("prefetch.global.L2 [%0];" : : "l"(ahead));
+    const char* ahead = (char*)&at<slot, 1>(column) + launch.teams * launch.strides[slot].down;
+    if (ADDS && row + launch.teams < rows) asm volatile("prefetch.global.L2 [%0];" : : "l"(ahead));
   }
 
   template <int slot>
   OK_METHOD Pack<Element<slot>, PACK>& cached(int cell) const {
-    return ((Pack<Element<slot>, PACK>*)(ok_shared + int(plan.strides[slot].shared)))[cell];
+    return ((Pack<Element<slot>, PACK>*)(ok_shared + int(launch.strides[slot].shared)))[cell];
   }
 };
 

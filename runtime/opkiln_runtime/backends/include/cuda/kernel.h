@@ -99,12 +99,12 @@ class Row {
     return {};
   }
 
-  OK_METHOD F width() const { return F(cursor.plan.width); }
-  OK_METHOD Exact exact_width() const { return exact_num(cursor.plan.width); }
+  OK_METHOD F width() const { return F(cursor.launch.width); }
+  OK_METHOD Exact exact_width() const { return exact_num(cursor.launch.width); }
 
   template <int index>
   OK_METHOD Exact exact_size() const {
-    if constexpr (detail::SIZE_AT<index> < OK_NUMBERS) return exact_num(cursor.plan.numbers[detail::SIZE_AT<index>]);
+    if constexpr (detail::SIZE_AT<index> < OK_NUMBERS) return exact_num(cursor.launch.numbers[detail::SIZE_AT<index>]);
     return {};
   }
 
@@ -198,21 +198,21 @@ class Row {
   template <class Totals, class Walk>
   OK_METHOD typename Totals::Values join_pass(Walk walk) {
     using namespace detail;
-    const Plan& plan = cursor.plan;
+    const Launch& launch = cursor.launch;
     if (is_skipping()) return Totals::identity();
     const int pass = passes++;
     Totals totals;
     auto some = Totals::identity();
-    if (cursor.is_staged() && pass < plan.stage) {
+    if (cursor.is_staged() && pass < launch.stage) {
 #pragma unroll 1
-      for (int split = cursor.team.member; cursor.live && split < plan.splits; split += plan.team_size) {
-        totals.absorb(Totals::read(partials(pass) + split, plan.splits));
+      for (int split = cursor.team.member; cursor.live && split < launch.splits; split += launch.team_size) {
+        totals.absorb(Totals::read(partials(pass) + split, launch.splits));
       }
     } else {
       walk(totals, some);
     }
     const auto joined = cursor.team.join<Totals>(HELD ? some : totals.total());
-    if ((CLUSTER > 1 || is_skipping()) && leads()) Totals::write(partials(pass) + cursor.split, plan.splits, joined);
+    if ((CLUSTER > 1 || is_skipping()) && leads()) Totals::write(partials(pass) + cursor.split, launch.splits, joined);
     if constexpr (CLUSTER == 1) return joined;
     sync_cluster();
     return join_lanes<Totals, CLUSTER>(Totals::read(partials(pass) + threadIdx.x % CLUSTER, CLUSTER), CLUSTER - 1);
@@ -260,7 +260,7 @@ class Row {
   }
 
   // Whether this launch has made its pass over a split row.
-  OK_METHOD bool is_skipping() const { return passes && cursor.is_staged() && passes > cursor.plan.stage; }
+  OK_METHOD bool is_skipping() const { return passes && cursor.is_staged() && passes > cursor.launch.stage; }
 
  private:
   detail::Cursor& cursor;
@@ -281,14 +281,14 @@ class Row {
   template <int slot, class T>
   OK_METHOD void read_index(T index) {
     const u64 column = u64(index) - cursor.first_column();
-    inside[slot] = u64(index) < u64(cursor.plan.width);
+    inside[slot] = u64(index) < u64(cursor.launch.width);
     constants.picks[slot] = column < u64(cursor.columns) ? int(column) : -1, constants.indices[slot] = index;
   }
 
   OK_METHOD F* partials(int pass) const {
-    const detail::Plan& plan = cursor.plan;
-    const i64 row = i64(cursor.tile) * plan.tile_rows + cursor.row;
-    return cursor.call.partials + (row * OK_PASSES + pass) * plan.terms * plan.splits;
+    const detail::Launch& launch = cursor.launch;
+    const i64 row = i64(cursor.tile) * launch.tile_rows + cursor.row;
+    return cursor.call.partials + (row * OK_PASSES + pass) * launch.terms * launch.splits;
   }
 
   template <class Body, int... places>
@@ -299,13 +299,13 @@ class Row {
   template <class Online, class First, class Second, class Update>
   OK_METHOD auto online_pass(First& first, Second& second, Update& update) {
     using namespace detail;
-    const Plan& plan = cursor.plan;
+    const Launch& launch = cursor.launch;
     const int pass = passes++;
     Online online(update);
-    if (cursor.is_staged() && pass < plan.stage) {
+    if (cursor.is_staged() && pass < launch.stage) {
 #pragma unroll 1
-      for (int split = cursor.team.member; cursor.live && split < plan.splits; split += plan.team_size) {
-        online.merge(Online(update, partials(pass) + split, plan.splits));
+      for (int split = cursor.team.member; cursor.live && split < launch.splits; split += launch.team_size) {
+        online.merge(Online(update, partials(pass) + split, launch.splits));
       }
     } else {
       cursor.each_group([&](auto group) {
@@ -315,8 +315,8 @@ class Row {
     }
     const bool is_part = CLUSTER > 1 || is_skipping();
     const auto in_team = [&](auto totals, auto own) { return cursor.team.join<decltype(totals)>(own); };
-    const auto joined = online.finish(in_team, !is_part && plan.width);
-    if (is_part && leads()) Online::write(partials(pass) + cursor.split, plan.splits, joined);
+    const auto joined = online.finish(in_team, !is_part && launch.width);
+    if (is_part && leads()) Online::write(partials(pass) + cursor.split, launch.splits, joined);
     if constexpr (CLUSTER == 1) return joined;
     sync_cluster();
     const auto in_cluster = [&](auto totals, auto own) { return join_lanes<decltype(totals), CLUSTER>(own, CLUSTER - 1); };
@@ -335,12 +335,12 @@ class Row {
     using namespace detail;
     At at = constants;
     at.column = RUN_AXES ? 0 : column + lane;
-    if constexpr (RUN_AXES > 0) at.first_column = cursor.offset<POSITIONS>(column) + lane * cursor.plan.numbers[ROW_STRIDES_AT<POSITIONS>];
+    if constexpr (RUN_AXES > 0) at.first_column = cursor.offset<POSITIONS>(column) + lane * cursor.launch.numbers[ROW_STRIDES_AT<POSITIONS>];
     each_operand([&](auto slot) {
       if constexpr (IS_LOADED<slot.value>) at.values[slot.value] = loaded.template of<slot.value>().get(lane);
       if constexpr (MODE<slot.value> == NUMBERING) {
         const u64 first = u64(cursor.start<slot.value>()) + cursor.offset<slot.value>(column);
-        at.drawn = OK_DENSE_DRAWS && count > 1 ? dense_counter(first, lane) : counter_of(first + lane * cursor.plan.strides[slot.value].along);
+        at.drawn = OK_DENSE_DRAWS && count > 1 ? dense_counter(first, lane) : counter_of(first + lane * cursor.launch.strides[slot.value].along);
       }
     });
     return at;
@@ -404,26 +404,26 @@ extern "C" __global__ void __launch_bounds__(512, OK_RESIDENT)
     __cluster_dims__(OK_CLUSTER, 1, 1)
 #endif
 #if OK_BATCH
-    OK_NAME(const __grid_constant__ ok::detail::Plan plan, const __grid_constant__ ok::detail::Call shared,
+    OK_NAME(const __grid_constant__ ok::detail::Launch launch, const __grid_constant__ ok::detail::Call shared,
             const __grid_constant__ ok::detail::Batch batch) {
   using namespace ok::detail;
   const Member& member = batch.owner_of(blockIdx.x);
   const Call call = member.call(shared);
-  Cursor cursor(plan, call, blockIdx.x - ok::u32(member.first_block), member.width);
+  Cursor cursor(launch, call, blockIdx.x - ok::u32(member.first_block), member.width);
 #else
-    OK_NAME(const __grid_constant__ ok::detail::Plan plan, const __grid_constant__ ok::detail::Call call) {
+    OK_NAME(const __grid_constant__ ok::detail::Launch launch, const __grid_constant__ ok::detail::Call call) {
   using namespace ok::detail;
-  Cursor cursor(plan, call, blockIdx.x, plan.width);
+  Cursor cursor(launch, call, blockIdx.x, launch.width);
 #endif
   AllSums<> sums;
-  const bool adds = ADDS && (!cursor.is_staged() || plan.stage == OK_PASSES - 1);
+  const bool adds = ADDS && (!cursor.is_staged() || launch.stage == OK_PASSES - 1);
   cursor.begin();
   if (adds && !HELD) {
     each_sums(sums, [&](auto& one) { one.clear(cursor); });
     __syncthreads();
   }
 #pragma unroll 1
-  for (int done = plan.teams;; done += plan.teams) {
+  for (int done = launch.teams;; done += launch.teams) {
     cursor.load_ahead();
     ok::Row row(cursor, sums);
     ok::run(row);

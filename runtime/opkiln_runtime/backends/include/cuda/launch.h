@@ -116,7 +116,7 @@ struct Strides {
 // A block takes `tile_rows` rows and `chunk` elements of each. The grid's first axis runs through a row's
 // chunks, its second through the tiles, and the rest through whatever other axes the operands have.
 // Within a block indices have 32 bits; its offset in an array has 64.
-struct Plan {
+struct Launch {
   i64 rows, width;
   i32 tile_rows, chunk;
   i32 team_size, teams;          // a team of threads takes a row at a time; both are powers of two
@@ -142,7 +142,7 @@ struct Call {
   double params[OK_PARAMS + 1];
 };
 
-static_assert(sizeof(Plan) == 80 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES) + 8 * OK_NUMBERS, "as structs.py packs it");
+static_assert(sizeof(Launch) == 80 + 16 * OK_AXES + 8 * OPERANDS * (3 + OK_AXES) + 8 * OK_NUMBERS, "as structs.py packs it");
 static_assert(sizeof(Call) == 8 * (OPERANDS + OK_PARAMS + 2), "as plans.py packs it");
 
 }  // namespace detail

@@ -85,21 +85,21 @@ class Team {
  public:
   const int member, number;
 
-  OK_METHOD explicit Team(const Plan& plan)
-      : member(threadIdx.x >> member_shift(plan) & plan.team_size - 1),
-        number(threadIdx.x >> plan.team_shift & plan.teams - 1),
-        plan(plan) {}
+  OK_METHOD explicit Team(const Launch& launch)
+      : member(threadIdx.x >> member_shift(launch) & launch.team_size - 1),
+        number(threadIdx.x >> launch.team_shift & launch.teams - 1),
+        launch(launch) {}
 
   // Gives every member the same bits. All the block's threads must call it together.
   template <class Totals>
   OK_METHOD typename Totals::Values join(typename Totals::Values own) {
-    const int members = plan.team_size - 1 << member_shift(plan);  // the bits that tell them apart
+    const int members = launch.team_size - 1 << member_shift(launch);  // the bits that tell them apart
     own = (members & 31) == 31 ? join_lanes<Totals, 32>(own, 31) : join_lanes<Totals, 32>(own, members);
     if (members < 32) return own;
 
     // Two sets of cells take turns, which spares a second barrier.
     const int shift = is_across() ? 0 : 5, pitch = blockDim.x >> shift;
-    F* cells = (F*)ok_shared + (turn ^= 1) * plan.terms * pitch;
+    F* cells = (F*)ok_shared + (turn ^= 1) * launch.terms * pitch;
     if (!(threadIdx.x & (1 << shift) - 1)) Totals::write(cells + (threadIdx.x >> shift), pitch, own);
     __syncthreads();
     const int warps = (members & ~31) >> shift, step = warps & -warps;
@@ -114,11 +114,11 @@ class Team {
   }
 
  private:
-  const Plan& plan;
+  const Launch& launch;
   int turn = 0;
 
-  OK_FN int member_shift(const Plan& plan) { return PACK == 1 ? plan.member_shift : 0; }
-  OK_METHOD bool is_across() const { return member_shift(plan); }
+  OK_FN int member_shift(const Launch& launch) { return PACK == 1 ? launch.member_shift : 0; }
+  OK_METHOD bool is_across() const { return member_shift(launch); }
 };
 
 }  // namespace ok::detail

@@ -17,13 +17,13 @@ constexpr int FOLD_AT = ROW_STRIDES_AT<POSITIONS + 1> + 2 * slot;
 
 // The bytes from a row's start to one of its columns.
 template <int slot>
-OK_FN i64 offset_in_runs(const Plan& plan, u64 column) {
-  const i64* strides = plan.numbers + ROW_STRIDES_AT<slot>;
+OK_FN i64 offset_in_runs(const Launch& launch, u64 column) {
+  const i64* strides = launch.numbers + ROW_STRIDES_AT<slot>;
   i64 offset = 0;
 #pragma unroll
   for (int axis = 0; axis < RUN_AXES; axis++) {
-    const u64 size = plan.numbers[3 * axis], magic = plan.numbers[3 * axis + 1];
-    const u64 quotient = (__umul64hi(column, magic) + column) >> int(plan.numbers[3 * axis + 2]);
+    const u64 size = launch.numbers[3 * axis], magic = launch.numbers[3 * axis + 1];
+    const u64 quotient = (__umul64hi(column, magic) + column) >> int(launch.numbers[3 * axis + 2]);
     offset += (column - quotient * size) * strides[axis];
     column = quotient;
   }
@@ -31,12 +31,12 @@ OK_FN i64 offset_in_runs(const Plan& plan, u64 column) {
 }
 
 // The column that has this position in C order.
-OK_FN u64 column_in_runs(const Plan& plan, u64 position) {
+OK_FN u64 column_in_runs(const Launch& launch, u64 position) {
   u64 column = 0, faster = 1;  // the columns that the axes so far span
 #pragma unroll 1
   for (int axis = 0; axis < ROW_AXES; axis++) {
-    const u64 size = axis < RUN_AXES ? plan.numbers[3 * axis] : plan.width / faster;
-    column += position / plan.numbers[ROW_STRIDES_AT<POSITIONS> + axis] % size * faster;
+    const u64 size = axis < RUN_AXES ? launch.numbers[3 * axis] : launch.width / faster;
+    column += position / launch.numbers[ROW_STRIDES_AT<POSITIONS> + axis] % size * faster;
     faster *= size;
   }
   return column;
@@ -49,8 +49,8 @@ struct Fold {
 };
 
 template <int slot>
-OK_FN Fold fold_of(const Plan& plan) {
-  if constexpr (RUN_AXES > 0) return {plan.numbers[FOLD_AT<slot>], plan.numbers[FOLD_AT<slot> + 1]};
+OK_FN Fold fold_of(const Launch& launch) {
+  if constexpr (RUN_AXES > 0) return {launch.numbers[FOLD_AT<slot>], launch.numbers[FOLD_AT<slot> + 1]};
   return {};
 }
 

@@ -14,7 +14,7 @@ class ColumnSums {
   OK_METHOD void clear(const Cursor& cursor) {
     if (HELD) return;
 #pragma unroll 1
-    for (int cell = threadIdx.x; cell < cursor.plan.teams * cursor.plan.sums_pitch; cell += blockDim.x) cells(cursor)[cell] = 0;
+    for (int cell = threadIdx.x; cell < cursor.launch.teams * cursor.launch.sums_pitch; cell += blockDim.x) cells(cursor)[cell] = 0;
   }
 
   template <int count>
@@ -36,7 +36,7 @@ class ColumnSums {
   }
 
   OK_METHOD void write(const Cursor& cursor) const {
-    if (fold_of<slot>(cursor.plan).sums) return write_folded(cursor);
+    if (fold_of<slot>(cursor.launch).sums) return write_folded(cursor);
     write(cursor, cursor.columns, [&](int column) { return cursor.offset<slot>(column); });
   }
 
@@ -57,25 +57,25 @@ class ColumnSums {
   F held[HELD + 1][PACK] = {};
 
   OK_FN F* cells(const Cursor& cursor) {
-    const Plan& plan = cursor.plan;
-    return (F*)(ok_shared + int(plan.strides[slot].shared)) + set * plan.teams * plan.sums_pitch;
+    const Launch& launch = cursor.launch;
+    return (F*)(ok_shared + int(launch.strides[slot].shared)) + set * launch.teams * launch.sums_pitch;
   }
 
   // A head counts as the end of a whole pack.
   OK_FN int cell_of(const Cursor& cursor, int column, int lane = -1) {
     const u32 shifted = column + u32(-cursor.head) % PACK, within = lane < 0 ? shifted % PACK : lane;
-    return within / RUN * (u32(cursor.plan.sums_pitch) / (PACK / RUN)) + shifted / PACK * RUN + within % RUN;
+    return within / RUN * (u32(cursor.launch.sums_pitch) / (PACK / RUN)) + shifted / PACK * RUN + within % RUN;
   }
 
   OK_FN void add_teams(const Cursor& cursor, int column, Accumulator<Sum>& sum) {
-    const Plan& plan = cursor.plan;
+    const Launch& launch = cursor.launch;
 #pragma unroll 1
-    for (int team = 0; team < plan.teams; team++) sum.absorb(cells(cursor)[team * plan.sums_pitch + cell_of(cursor, column)]);
+    for (int team = 0; team < launch.teams; team++) sum.absorb(cells(cursor)[team * launch.sums_pitch + cell_of(cursor, column)]);
   }
 
   // A warp takes each sum. Its lanes share the neighbouring columns that go to it or, if those are few, the periods.
   OK_FN void write_folded(const Cursor& cursor) {
-    const auto [sums, repeats] = fold_of<slot>(cursor.plan);
+    const auto [sums, repeats] = fold_of<slot>(cursor.launch);
     const i64 period = sums * repeats, before = cursor.split ? cursor.first_column() % period : 0;
     const int lane = threadIdx.x % 32, inner = repeats >= 8 ? 32 : 1;
 #pragma unroll 1
@@ -88,14 +88,14 @@ class ColumnSums {
         for (int column = int(max(first, i64(0))) + lane % inner; column < end; column += inner) add_teams(cursor, column, sum);
       }
       const F total = join_lanes<TotalsOf<Sum>, 32>(terms(sum.total()), 31)[0];
-      if (lane == 0) *(F*)((char*)cursor.template start<slot>() + offset_in_runs<slot>(cursor.plan, index * repeats)) = total;
+      if (lane == 0) *(F*)((char*)cursor.template start<slot>() + offset_in_runs<slot>(cursor.launch, index * repeats)) = total;
     }
   }
 
   template <int count>
   OK_FN void to_shared(const Cursor& cursor, int column, const F* values) {
     constexpr int length = count < RUN ? count : RUN;
-    F* const own = cells(cursor) + cursor.team.number * cursor.plan.sums_pitch;
+    F* const own = cells(cursor) + cursor.team.number * cursor.launch.sums_pitch;
 #pragma unroll
     for (int first = 0; first < count; first += length) {
       auto& stored = *(Pack<F, length>*)(own + cell_of(cursor, column, count == 1 ? -1 : first));

@@ -36,14 +36,14 @@ __device__ constexpr int count_reads(Places<streams...>) {
 // How many of a sweep's elements are in the block's chunk.
 template <int sweep>
 OK_FN int columns_of(const Cursor& cursor) {
-  return int(min(max(cursor.plan.numbers[sweep] - cursor.first_column(), i64(0)), i64(cursor.plan.chunk)));
+  return int(min(max(cursor.launch.numbers[sweep] - cursor.first_column(), i64(0)), i64(cursor.launch.chunk)));
 }
 
 template <int stream>
-OK_FN i64 position_of(const Plan& plan, i64 index) {
+OK_FN i64 position_of(const Launch& launch, i64 index) {
   constexpr Spacing spacing = STREAM[stream].spacing;
-  const i64 step = spacing == STRIDED ? plan.numbers[STEP_AT<stream>] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
-  return plan.numbers[OFFSET_AT<stream>] + index * step;
+  const i64 step = spacing == STRIDED ? launch.numbers[STEP_AT<stream>] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
+  return launch.numbers[OFFSET_AT<stream>] + index * step;
 }
 
 template <int stream, int... earlier>
@@ -57,7 +57,7 @@ struct StreamSums : ColumnSums<SLOT_OF<stream>, set_of<stream>(typename Counted<
   OK_METHOD void write(const Cursor& cursor) const {
     constexpr int sweep = STREAM[stream].sweep;
     StreamSums::ColumnSums::write(cursor, columns_of<sweep>(cursor), [&](int column) {
-      return position_of<stream>(cursor.plan, cursor.first_column() + column) * cursor.plan.strides[SLOT_OF<stream>].along;
+      return position_of<stream>(cursor.launch, cursor.first_column() + column) * cursor.launch.strides[SLOT_OF<stream>].along;
     });
   }
 };
@@ -95,7 +95,7 @@ template <int sweep>
 class Sweep {
  public:
   // `constants` has the operands that do not vary along the row.
-  OK_METHOD Sweep(const Cursor& cursor, const F* constants) : cursor(cursor), plan(cursor.plan), constants(constants) {}
+  OK_METHOD Sweep(const Cursor& cursor, const F* constants) : cursor(cursor), launch(cursor.launch), constants(constants) {}
 
   // Adds its pieces' terms to `totals`.
   template <class Totals, class Body>
@@ -147,7 +147,7 @@ class Sweep {
   static constexpr int IS_SECOND = WIDE[stream] && STREAM[stream].spacing == ODD;
 
   const Cursor& cursor;
-  const Plan& plan;
+  const Launch& launch;
   const F* constants;
 
   template <class Action>
@@ -169,16 +169,16 @@ class Sweep {
     const i64 start = cursor.first_column();
     const int packs = cursor.live ? columns_of<sweep>(cursor) / COUNT : 0;
 #pragma unroll 1
-    for (int first = cursor.team.member; first < packs; first += IN_FLIGHT * plan.team_size) {
+    for (int first = cursor.team.member; first < packs; first += IN_FLIGHT * launch.team_size) {
       Loaded loaded[IN_FLIGHT];
 #pragma unroll
       for (int way = 0; way < IN_FLIGHT; way++) {
-        const int pack = first + way * plan.team_size;
+        const int pack = first + way * launch.team_size;
         if (pack < packs) each_stream([&](auto stream) { load<stream.value>(loaded[way], start + pack * COUNT); });
       }
 #pragma unroll
       for (int way = 0; way < IN_FLIGHT; way++) {
-        const int pack = cursor.opaque(first) + way * plan.team_size;
+        const int pack = cursor.opaque(first) + way * launch.team_size;
         if (pack < packs) visit(loaded[way], start + pack * COUNT);
       }
     }
@@ -205,7 +205,7 @@ class Sweep {
     if constexpr (stream >= 0) {
       constexpr int slot = SLOT_OF<stream>;
       if constexpr (slot == POSITION) {
-        at.wholes[access] = exact_num(position_of<stream>(plan, index + lane));
+        at.wholes[access] = exact_num(position_of<stream>(launch, index + lane));
       } else if constexpr (slot >= 0 && slot < OK_READS) {
         at.values[access] = IS_LOADED<slot> ? value<stream>(loaded, lane) : constants[slot];
       }
@@ -220,9 +220,9 @@ class Sweep {
     char* start = (char*)cursor.start<slot>();
     __builtin_assume(__isGlobal(start));
     if constexpr (is_wide) {
-      return (Pack<Element<slot>, COUNT>*)((Element<slot>*)start + position_of<stream - second>(plan, index)) + second;
+      return (Pack<Element<slot>, COUNT>*)((Element<slot>*)start + position_of<stream - second>(launch, index)) + second;
     } else {
-      return (Element<slot>*)(start + position_of<stream>(plan, index) * plan.strides[slot].along);
+      return (Element<slot>*)(start + position_of<stream>(launch, index) * launch.strides[slot].along);
     }
   }
 
