@@ -41,9 +41,9 @@ class Planner:
         self, job: Job, loop: Loop, hardware: Hardware, misaligned: Container[int], weights: Container[int]
     ) -> None:
         self.job, self.hardware, self.weights = job, hardware, weights
+        self.loop = loop = self._arranged(loop)
         entry = loop.source.entry
         self.terms = max(entry.terms, 1)  # a broadcast's gradient joins one, even where the kernel has none
-        self.loop = loop = self._arranged(loop)
         self.rows, self.width = loop.shape[-2:]
         self.is_batched = job.space.kernel.is_batched and job.loops[0].shape[:-1] == (1,)
         reads = loop.source.reads
