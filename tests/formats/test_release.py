@@ -1,4 +1,4 @@
-"""Programs written against release 0.1 keep working, and what they stored still opens."""
+"""Programs written against a release keep working, and what they stored still opens."""
 
 import inspect
 import pickle
@@ -11,14 +11,14 @@ from numpy.testing import assert_allclose
 
 import opkiln as ok
 
-RELEASE = Path(__file__).with_name("release_0_1")
+RELEASE, SECOND = (Path(__file__).with_name(f"release_0_{number}") for number in (1, 2))
 FLAGS = {
     "cache": [],
     "doctor": [],
     "explain": ["--schema"],
     "generate": ["--check", "--out"],
     "precompile": ["--arch", "--op", "--package"],
-    "verify": ["--device", "--dtype", "--op", "--plot"],
+    "verify": ["--device", "--dtype", "--op", "--plot", "--rtol"],
 }
 
 
@@ -64,9 +64,8 @@ def test_a_signature_may_only_gain_optional_arguments(new, accepted):
 )
 def test_public_signatures_take_every_released_call(prefix, needs):
     pytest.importorskip(needs)
-    lines = [
-        line for line in (RELEASE / "signatures.txt").read_text().splitlines() if line.startswith(prefix)
-    ]
+    text = "".join((folder / "signatures.txt").read_text() for folder in (RELEASE, SECOND))
+    lines = [line for line in text.splitlines() if line.startswith(prefix)]
     lines = [line for line in lines if not line.startswith(f"{prefix}torch.")]
     assert lines
     for line in lines:
@@ -123,18 +122,30 @@ def test_a_stored_pytorch_optimiser_trains_on(torch, source):
     assert_allclose(param.detach(), after_second_step([1, 2], [4, -8]))
 
 
-def test_a_pickled_patched_model_stays_patched(torch):
-    model = torch.load(RELEASE / "pytorch.pt", weights_only=False)["model"]
-    peer = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.GELU())
+def test_stored_master_weights_train_on(torch):
+    stored = torch.load(SECOND / "pytorch.pt", weights_only=False)
+    param, optimizer = stored["param"], stored["optimizer"]
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    assert_allclose(optimizer.state[param]["master_weights"], after_second_step([1, 2], [4, -8]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("folder", "norm", "gate"), [(RELEASE, "LayerNorm", "GELU"), (SECOND, "RMSNorm", "SiLU")]
+)
+def test_a_pickled_patched_model_stays_patched(torch, folder, norm, gate):
+    model, nn = torch.load(folder / "pytorch.pt", weights_only=False)["model"], torch.nn
+    peer = nn.Sequential(nn.Linear(3, 4), getattr(nn, norm)(4), getattr(nn, gate)())
     peer.load_state_dict(model.state_dict())
     x = torch.tensor(np.linspace(-1, 2, 6, dtype=np.float32).reshape(2, 3))
     assert "Opkiln" in model(x).grad_fn.name()
     torch.testing.assert_close(model(x), peer(x))
 
 
-def test_every_released_overload_is_registered(torch):
+@pytest.mark.parametrize("folder", [RELEASE, SECOND], ids=["0.1", "0.2"])
+def test_every_released_overload_is_registered(torch, folder):
     assert ok.torch
-    for line in (RELEASE / "overloads.txt").read_text().splitlines():
+    for line in (folder / "overloads.txt").read_text().splitlines():
         op, overload = line.removeprefix("opkiln::").partition("(")[0].split(".")
         assert str(getattr(getattr(torch.ops.opkiln, op), overload)._schema) == line
 

@@ -18,7 +18,7 @@ SCRIPT = """
 import torch, opkiln, test_release
 
 assert opkiln.torch.gelu.__doc__.startswith("Changed.")
-test_release.test_every_released_overload_is_registered(torch)
+test_release.test_every_released_overload_is_registered(torch, test_release.RELEASE)
 test_release.test_an_exported_program_loads_and_has_gradients(torch)
 
 # A graph that holds a backward hands the forward's statistics to it.

@@ -7,32 +7,51 @@ import opkiln_runtime.torch as _bridge
 
 from ._ops import (
     abs,
+    acos,
+    acosh,
     add,
     add_rms_norm,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
     binary_cross_entropy_with_logits,
+    ceil,
     celu,
     clip,
     cos,
+    cosh,
     cross_entropy,
+    digamma,
     div,
     elu,
     erf,
     erfc,
     exp,
+    exp2,
     expm1,
     floor,
+    floor_divide,
     geglu,
     gelu,
+    group_norm,
     hardsigmoid,
     hardswish,
     huber_loss,
+    kl_divergence,
     layer_norm,
     leaky_relu,
+    lgamma,
     log,
+    log10,
     log1p,
+    log2,
+    log_ndtr,
     log_sigmoid,
     log_softmax,
     log_softmax_backward_from_output,
+    logaddexp,
     logsumexp,
     max,
     maximum,
@@ -40,15 +59,18 @@ from ._ops import (
     min,
     minimum,
     mish,
+    mod,
     mse_loss,
     mul,
     ndtr,
     neg,
+    packed_glu,
     pow,
     prelu,
     relu,
     relu6,
     rms_norm,
+    rope,
     round,
     rsqrt,
     selu,
@@ -56,6 +78,7 @@ from ._ops import (
     sign,
     silu,
     sin,
+    sinh,
     softmax,
     softmax_backward_from_output,
     softplus,
@@ -65,8 +88,10 @@ from ._ops import (
     sub,
     sum,
     swiglu,
+    tan,
     tanh,
     where,
+    xlogy,
 )
 
 _bridge.serve_released(relu._OPERATOR, inputs=1, backward="backward_f5849370", forward="forward_46233681")
@@ -289,3 +314,101 @@ _bridge.serve_released(
     backward_saved="backward_saved_60f23f8d",
     forward="forward_b8c22801",
 )
+_bridge.serve_released(
+    packed_glu._OPERATOR["silu"],
+    inputs=1,
+    backward="backward_0_7d0e85ac",
+    forward="forward_0_16abb724",
+)
+_bridge.serve_released(
+    packed_glu._OPERATOR["gelu"],
+    inputs=1,
+    backward="backward_1_7d0e85ac",
+    forward="forward_1_16abb724",
+)
+_bridge.serve_released(
+    packed_glu._OPERATOR["gelu_tanh"],
+    inputs=1,
+    backward="backward_2_7d0e85ac",
+    forward="forward_2_16abb724",
+)
+_bridge.serve_released(
+    rope._OPERATOR[False],
+    inputs=3,
+    backward="backward_False_cafcaa1b",
+    forward="forward_False_e87b3830",
+)
+_bridge.serve_released(
+    rope._OPERATOR[True],
+    inputs=3,
+    backward="backward_True_cafcaa1b",
+    forward="forward_True_e87b3830",
+)
+_bridge.serve_released(
+    layer_norm._OPERATOR,
+    inputs=3,
+    params=["eps"],
+    statistics=3,
+    backward="backward_cb58d07e",
+    backward_saved="backward_saved_af1ca73e",
+    forward="forward_8da9f25b",
+)
+_bridge.serve_released(
+    group_norm._OPERATOR,
+    inputs=3,
+    params=["groups", "eps"],
+    statistics=3,
+    backward="backward_8016c4d2",
+    backward_saved="backward_saved_ba84d4c9",
+    forward="forward_b18363df",
+)
+_bridge.serve_released(
+    cross_entropy._OPERATOR,
+    inputs=2,
+    params=["ignore_index", "label_smoothing"],
+    statistics=2,
+    backward="backward_202a3525",
+    backward_saved="backward_saved_c0de822c",
+    count="count_5f2e785e",
+    forward="forward_eec2013a",
+)
+_bridge.serve_released(
+    kl_divergence._OPERATOR,
+    inputs=2,
+    statistics=7,
+    backward="backward_6bdfc668",
+    backward_saved="backward_saved_a4c043a8",
+    forward="forward_5c115605",
+)
+_bridge.serve_released(clip._OPERATOR, inputs=3, backward="backward_fc3c87ed", forward="forward_b3ddbae4")
+_bridge.serve_released(log_ndtr._OPERATOR, inputs=1, backward="backward_30d9c33c", forward="forward_f00fe46d")
+_bridge.serve_released(mod._OPERATOR, inputs=2, backward="backward_a6ea5664", forward="forward_f68dca4d")
+_bridge.serve_released(
+    floor_divide._OPERATOR,
+    inputs=2,
+    backward="backward_2879d031",
+    forward="forward_10c13b12",
+)
+_bridge.serve_released(ceil._OPERATOR, inputs=1, backward="backward_1d0eaea6", forward="forward_ba8527ea")
+_bridge.serve_released(exp2._OPERATOR, inputs=1, backward="backward_403bfaa7", forward="forward_bbbcb5bd")
+_bridge.serve_released(log2._OPERATOR, inputs=1, backward="backward_91399da1", forward="forward_4922912a")
+_bridge.serve_released(log10._OPERATOR, inputs=1, backward="backward_6ac22f4f", forward="forward_a2595678")
+_bridge.serve_released(
+    logaddexp._OPERATOR,
+    inputs=2,
+    backward="backward_2c2f519e",
+    forward="forward_17eb7c63",
+)
+_bridge.serve_released(xlogy._OPERATOR, inputs=2, backward="backward_327e221b", forward="forward_b27aaa42")
+_bridge.serve_released(tan._OPERATOR, inputs=1, backward="backward_14b59a75", forward="forward_f69dd290")
+_bridge.serve_released(asin._OPERATOR, inputs=1, backward="backward_7b3fef32", forward="forward_17ae8751")
+_bridge.serve_released(acos._OPERATOR, inputs=1, backward="backward_02b9773c", forward="forward_807ab79f")
+_bridge.serve_released(atan._OPERATOR, inputs=1, backward="backward_d4ad810b", forward="forward_5389cb8e")
+_bridge.serve_released(atan2._OPERATOR, inputs=2, backward="backward_80cec2cd", forward="forward_64e8c0a7")
+_bridge.serve_released(sinh._OPERATOR, inputs=1, backward="backward_e32c23c9", forward="forward_9e2dce4e")
+_bridge.serve_released(cosh._OPERATOR, inputs=1, backward="backward_f48617de", forward="forward_482f1c22")
+_bridge.serve_released(asinh._OPERATOR, inputs=1, backward="backward_c4018a51", forward="forward_25db2810")
+_bridge.serve_released(acosh._OPERATOR, inputs=1, backward="backward_e6d44e82", forward="forward_6c16d63b")
+_bridge.serve_released(atanh._OPERATOR, inputs=1, backward="backward_5bfba814", forward="forward_8887e511")
+_bridge.serve_released(lgamma._OPERATOR, inputs=1, backward="backward_bfd2c3f2", forward="forward_6d5250e1")
+_bridge.serve_released(digamma._OPERATOR, inputs=1, backward="backward_573eefe3", forward="forward_619fee08")
