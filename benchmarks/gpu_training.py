@@ -27,11 +27,12 @@ import opkiln.torch as ot
 
 WRONG, INCOMPLETE = 1, 3
 SPEED_UP, SHARE_OF_MEMORY = 1.2, 0.65  # the targets
+HALF = torch.bfloat16 if util.find_spec("ml_dtypes") else torch.float16
 SMALL = Config(vocabulary=96, width=32, mlp_width=48, layers=2, heads=4, key_heads=2)
 
 
 class Task(NamedTuple):
-    """A model without layers is its head alone. bfloat16 is autocast's."""
+    """A model without layers is its head alone. A half dtype is autocast's."""
 
     config: Config
     batch: int
@@ -49,9 +50,9 @@ class Task(NamedTuple):
 
 TASKS = [
     Task(Config(vocabulary=32000, width=512, layers=0), 1, 4096, torch.float32),
-    Task(Config(vocabulary=128256, width=2048, layers=0), 1, 8192, torch.bfloat16),
+    Task(Config(vocabulary=128256, width=2048, layers=0), 1, 8192, HALF),
     Task(Config(), 2, 512, torch.float32),
-    Task(Config(), 8, 2048, torch.bfloat16),
+    Task(Config(), 8, 2048, HALF),
 ]
 
 
@@ -106,7 +107,7 @@ def prepare(who: str, task: Task, device: str) -> Work:
             layer.compile(dynamic=False)
 
     def loss() -> Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=task.dtype == torch.bfloat16):
+        with torch.autocast(device, HALF, enabled=task.dtype == HALF):
             return head(hidden().flatten(0, 1), weight, target.flatten())
 
     return Work(loss, params, optimizer)

@@ -196,5 +196,5 @@ def test_the_tests_need_only_cupy_pytorch_and_pytest(tmp_path):
 def test_every_stage_runs_through_on_the_stand_in(tmp_path):
     verdict = on_a_bare_machine(tmp_path, "--benchmark-seconds", "600", "--training-seconds", "600")
     assert "| tests | passed |" in verdict and "| sanitizer | incomplete | not run" in verdict
-    assert "| benchmark | incomplete | 35 of 35 rows right" in verdict
+    assert "| benchmark | incomplete | 43 of 43 rows right" in verdict
     assert "| training | incomplete | 4 of 4 rows right" in verdict

@@ -27,7 +27,7 @@ class CudaTensor:
     def __init__(self, array):
         self.array, self.shape, self.dtype = array, torch.Size(array.shape), to_torch(array.dtype)
         self.device = torch.device("cuda", array.device.id)
-        self.itemsize = array.itemsize
+        self.itemsize, self.nbytes = array.itemsize, array.nbytes
 
     def get_device(self):
         return self.device.index
@@ -37,9 +37,6 @@ class CudaTensor:
 
     def is_contiguous(self):
         return self.array.flags.c_contiguous
-
-    def resolve_neg(self):
-        return self
 
     def stride(self):
         return tuple(stride // self.array.itemsize for stride in self.array.strides)
