@@ -120,10 +120,11 @@ def test_an_index_is_checked_against_the_length_in_which_it_picks():
         f(normal(2, 5), [0, 3])
 
 
+@pytest.mark.parametrize("rows", [3, 200])  # one tile, and several
 @pytest.mark.parametrize("reduction", ["mean", pytest.param("none", marks=slow)])
-def test_a_loss_over_parts_counts_its_own_results(device, reduction):
+def test_a_loss_over_parts_counts_its_own_results(device, reduction, rows):
     loss = {"inputs": ["x", "t"], "loss": {"ignore": "t < 0"}, "formula": "(x[1:] - x[:-1]) * t"}
-    ops, x, t = package({"f": loss}), normal(3, 20), normal(3, 19)
+    ops, x, t = package({"f": loss}), normal(rows, 20), normal(rows, 19)
     losses, share = np.diff(x) * t * (t >= 0), 1 / (t >= 0).sum() if reduction == "mean" else 1
     got = ops.f(device.put(x), device.put(t), reduction=reduction)
     same(got, losses.sum() * share if reduction == "mean" else losses)

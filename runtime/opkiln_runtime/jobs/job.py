@@ -171,8 +171,8 @@ class Job:
         if view.per_row:
             extents[: loop.run_axes] = [1] * loop.run_axes
         kept = [axis for axis in range(rank) if view.strides[axis]]
-        summed = [axis for axis in range(rank) if axis not in (*kept, *counts)]
-        summed += [axis for axis in counts if axis not in kept]
+        fastest = [axis for axis in counts if inner and axis not in kept]
+        summed = [axis for axis in range(rank) if axis not in (*kept, *fastest)] + fastest
         sizes = [counts.get(axis, size) if axis in summed else size for axis, size in enumerate(extents)]
         room = list(sizes)
         if inner and len(summed) == 1:  # so that a tile's partial sums do not all fall into one cache set
