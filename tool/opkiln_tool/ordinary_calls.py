@@ -34,8 +34,9 @@ FLOATS = ("float32", "bfloat16", "float16", "float64")
 _SHAPES = [(2048, 1024), (67, 7), (64, 64), (67, 131), (3, 4100), (3, 50257), (1, 64), (1, 1)]
 _ROW_SHAPES = [*_SHAPES, (4, 8), (2048, 4100), (2048, 20000), (2048, 50257), (2048, 131072), (1, 1 << 20)]
 _SHAPES_WITH_PARTS = [(3, 67, 64), (2048, 1024), (3, 8192), (1, 64)]
-_IMAGES = [(4, 8, 16, 16), (4, 8, 7, 7), (4, 64, 64, 64)]
-_SOME_SIZE = 2  # for a param that shapes depend on, if it has no default
+_IMAGES = [(4, 8, 16, 16), (4, 8, 7, 7), (4, 64, 64, 64), (4, 1, 16, 16)]
+# For a param with no default. The bounds cut those rows unevenly, in half, or not at all.
+_GROUPS, _BOUNDS = [2], [2, 16, 32, 64, 512, 1024]
 
 
 class PrecompileError(Exception):
@@ -65,8 +66,8 @@ def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> I
                 elif isinstance(kernels, LinearLaunchers):
                     # A chunk's rows are not reduced, and its results are at least float32.
                     each_row = {"reduction": Reduction.NONE, "dtype": dtypes.arithmetic(dtype)}
-                    options = _options(module, kernels.spec.op)[0] | each_row
-                    yield from _op_calls(kernels.spec.rows, dtype, [options])
+                    options = [each | each_row for each in _options(module, kernels.spec.op)]
+                    yield from _op_calls(kernels.spec.rows, dtype, options)
     if not names:
         yield from _plumbing_calls(dtype)
 
@@ -114,11 +115,15 @@ def _plumbing_calls(dtype: DType) -> Iterator[PlannedCall]:
 
 def _options(module: ModuleType, op: OpSpec) -> list[dict[str, Any]]:
     parameters = inspect.signature(getattr(module, op.name)).parameters
-    defaults = (parameters[name].default for name in op.size_params)
-    sizes = tuple(_SOME_SIZE if size is inspect.Parameter.empty else int(size) for size in defaults)
+    defaults = [parameters[name].default for name in op.size_params]
+    all_sizes = dict.fromkeys(
+        tuple(size if default is inspect.Parameter.empty else int(default) for default in defaults)
+        for size in (_GROUPS if op.axis is Axis.GROUPS else _BOUNDS)
+    )
     axes: list[int | None] = [-1, None] if op.axis is Axis.ANY else [-1]
     reductions = list(Reduction) if op.loss else [Reduction.NONE]
-    return [{"axis": axis, "reduction": each, "sizes": sizes} for axis in axes for each in reductions]
+    choices = itertools.product(axes, reductions, all_sizes)
+    return [{"axis": axis, "reduction": reduction, "sizes": sizes} for axis, reduction, sizes in choices]
 
 
 def _op_calls(kernels: OpKernels, dtype: DType, all_options: Sequence[Options]) -> Iterator[PlannedCall]:
@@ -164,7 +169,8 @@ def _wanted(backward: Kernel) -> list[tuple[bool, ...]]:
     reads = [backward.reads[slot] for slot in backward.differentiated]
     first = tuple(read is reads[0] for read in reads)
     plain = tuple(read.kind is Kind.PLAIN for read in reads)
-    choices = [(True,) * len(reads), first, plain, tuple(not flag for flag in first)]
+    trained = tuple(read is reads[0] or read.kind in (Kind.WEIGHT, Kind.CHANNEL) for read in reads)
+    choices = [(True,) * len(reads), first, plain, trained, tuple(not flag for flag in first)]
     return [choice for choice in dict.fromkeys(choices) if any(choice)]
 
 
@@ -180,8 +186,10 @@ def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[Ou
         yield full
         for first in range(len(optional)):  # optional inputs are left out from the last
             yield [None if slot in optional[first:] else value for slot, value in enumerate(full)]
-        if is_binary:
-            yield from ([full[0], 1.0], [1.0, full[0]], [full[0], _array(shapes[0][-1:], dtype)])
+        if is_binary and op.inputs[0].broadcast:
+            yield [1.0, full[1]]
+        if is_binary and op.inputs[1].broadcast:
+            yield from ([full[0], 1.0], [full[0], _array(shapes[0][-1:], dtype)])
 
 
 def _input_shapes(forward: Kernel, options: Options) -> Iterator[list[Shape]]:
