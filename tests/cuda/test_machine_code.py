@@ -1,5 +1,6 @@
 """What NVRTC makes of the kernels. Nothing here runs one."""
 
+import itertools
 import re
 import shutil
 from importlib import metadata
@@ -37,6 +38,13 @@ def sampled(everything, sample):
     return [pytest.param(*case, marks=marks[case in sample]) for case in everything]
 
 
+def trains_a_table(call):
+    """The gradient of a weight with several rows, such as a rotation's, is stored an element at a time."""
+    kernel, wanted = call.kernel, call.options.get("wanted", itertools.repeat(True))
+    slots = itertools.compress(kernel.differentiated if kernel.parts else (), wanted)
+    return any(kernel.reads[slot].kind == "weight" and len(call.operands[slot].shape) > 1 for slot in slots)
+
+
 def precompiled(op, dtype):
     """The variants that `opkiln precompile` makes of an op, or of the runtime's own kernels."""
     from opkiln_tool import precompile
@@ -44,6 +52,7 @@ def precompiled(op, dtype):
     calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], float_type(dtype))
     if op == "plumbing":
         calls = (call for call in calls if call.kernel.source.stem == op)
+    calls = (call for call in calls if not trains_a_table(call))
     return [pair for pair in precompile.cuda_variants(calls) if pair[0].stem == op]
 
 
@@ -102,7 +111,12 @@ def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dt
             elif loads and sass.count(code, "LDG") > splats and not variant.unaligned:
                 loop = sass.vector_loop(cubin, name)
                 for access in ("LDG", "STG"):
-                    assert sass.count(loop, access) == sass.count(loop, access, "128"), (name, variant)
+                    # A channel's weight is one element for a whole pack.
+                    narrow = sass.count(loop, access) - (wide := sass.count(loop, access, "128"))
+                    assert narrow <= (wide * variant.repeated.bit_count() if access == "LDG" else 0), (
+                        name,
+                        variant,
+                    )
 
 
 @pytest.mark.parametrize(

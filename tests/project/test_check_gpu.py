@@ -174,10 +174,10 @@ SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "fo
 SAMPLE += ["test_repr_names_a_gpu", "test_the_command_prints_its_tables"]
 
 
-def on_a_bare_machine(folder, *arguments):
+def on_a_bare_machine(folder, *arguments, absent=bare_python.ABSENT):
     pytest.importorskip("torch")
     selection = " or ".join(f"({part})" for part in SAMPLE)
-    command = [bare_python.make(folder / "python"), ROOT / "tool/check_gpu", folder / "logs"]
+    command = [bare_python.make(folder / "python", absent), ROOT / "tool/check_gpu", folder / "logs"]
     command += ["--stand-in", "--jobs", "1", "-k", selection, *arguments]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
     assert done.returncode == 3, done.stdout + done.stderr + (folder / "logs/tests.log").read_text()
@@ -194,7 +194,9 @@ def test_the_tests_need_only_cupy_pytorch_and_pytest(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("cupy"), reason="CuPy is not installed")
 def test_every_stage_runs_through_on_the_stand_in(tmp_path):
-    verdict = on_a_bare_machine(tmp_path, "--benchmark-seconds", "600", "--training-seconds", "600")
+    absent = bare_python.ABSENT - {"jinja2", "mpmath"}  # PyTorch brings these, and needs them
+    limits = ["--benchmark-seconds", "600", "--training-seconds", "600"]
+    verdict = on_a_bare_machine(tmp_path, *limits, absent=absent)
     assert "| tests | passed |" in verdict and "| sanitizer | incomplete | not run" in verdict
     assert "| benchmark | incomplete | 43 of 43 rows right" in verdict
     assert "| training | incomplete | 4 of 4 rows right" in verdict

@@ -13,13 +13,13 @@ WANTED = ("cupy", "cuda-bindings", "nvidia-", "numpy", "torch")
 ABSENT = {"hypothesis", "jinja2", "jsonschema", "ml-dtypes", "mpmath", "pyyaml", "scipy"}
 
 
-def make(folder):
+def make(folder, absent=ABSENT):
     """Gives the interpreter. It lacks the absent packages even where a wanted one asks for them."""
     installed = {canonicalize_name(found.name): found for found in metadata.distributions()}
     pending, chosen = ["pytest", *(name for name in installed if name.startswith(WANTED))], set()
     while pending:
         name = pending.pop()
-        if name in installed and name not in chosen | ABSENT:
+        if name in installed and name not in chosen | absent:
             chosen.add(name)
             needs = map(Requirement, installed[name].requires or ())
             pending += [canonicalize_name(n.name) for n in needs if not n.marker or n.marker.evaluate()]

@@ -137,7 +137,7 @@ class Planner:
         if not self.adds:
             return min(self._share(), _ROW_REGISTERS * self.loop.real.itemsize // 4 // max(size, 1))
         size += sum(max(self.pack * view.dtype.itemsize, 4) for view in self.loaded.values())
-        size += self.adds * self.pack * self.loop.real.itemsize
+        size += self.adds * self.pack * self.loop.real.itemsize + 16 * len(self.unaligned)
         return _power_of_two(min(self._share(), _SUMMING_REGISTERS // size) + 1) // 2
 
     def _share(self) -> int:
