@@ -131,6 +131,7 @@ def test_activations_issue_fewer_instructions_than_an_h100_has_time_for(cuobjdum
         (source, variant)
         for source, variant in precompiled(op, dtype)
         if variant.pack > 1 and not any(mode in ("NUMBER", "ADD") for _, mode in variant.operands)
+        if varying(source, variant)[1]  # the gradient of a weight alone stores no packs to count by
     ]
     directions = {re.search("forward|backward", source.entry.name)[0] for source, _ in counted}
     assert directions == {"forward", "backward"}
