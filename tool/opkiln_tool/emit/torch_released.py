@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..schema.model import Choice, Op, Schema
 from ..schema.validate import data_file
-from .text import literal, render
+from .text import _import_order, literal, render
 
 
 class _Record(NamedTuple):
@@ -25,7 +25,7 @@ def emit(schema: Schema, header: list[str]) -> dict[str, str]:
     records = [record for record in records if _still_fits(record, schema.ops.get(record.op))]
     if not records:
         return {}
-    modules = sorted({record.op for record in records})
+    modules = _import_order({record.op for record in records})
     calls = [_arguments(record, schema.ops[record.op]) for record in records]
     return {"torch/_released.py": render("torch_released.py", header=header, modules=modules, calls=calls)}
 
