@@ -7,6 +7,7 @@ import torch
 
 import contenders
 from cases import CASES
+from peak_memory import release_free_memory
 from timing import PAUSE_SECONDS, race
 
 # For each size, the shape of each layout.
@@ -64,6 +65,7 @@ def prepare(fields: tuple[Any, ...]) -> None:
 
 def measure(fields: tuple[Any, ...]) -> list[dict[str, Any]]:
     """A result for each direction."""
+    release_free_memory(beyond_megabytes=5000)  # a heap that never shrinks would fragment without end
     work, results = Work._make(fields), []
     for direction, calls in _prepared.pop(work).items() if work in _prepared else _directions(work):
         with torch.set_grad_enabled(direction == "both"):
