@@ -27,6 +27,7 @@ _LEAST_ADDED, _MOST_ADDED = 16, 64  # rows that a block, and that a team, adds u
 _CLUSTER, _CLUSTER_ARCH = 8, 90  # the most blocks that every GPU with clusters allows, and the first such GPU
 # Bytes of registers for a thread's share of a row, and for that with the next row and the weights' sums.
 _ROW_REGISTERS, _SUMMING_REGISTERS = 128, 352
+_COSTLY = 50  # additions for each element
 
 
 def _power_of_two(number: int) -> int:
@@ -138,7 +139,10 @@ class Planner:
             return min(self._share(), _ROW_REGISTERS * self.loop.real.itemsize // 4 // max(size, 1))
         size += sum(max(self.pack * view.dtype.itemsize, 4) for view in self.loaded.values())
         size += self.adds * self.pack * self.loop.real.itemsize + 16 * len(self.unaligned)
-        return _power_of_two(min(self._share(), _SUMMING_REGISTERS // size) + 1) // 2
+        # The head and the tail have a second copy of the arithmetic, which in a costly kernel would spill.
+        is_crowded = self.has_edges and self.loop.source.entry.cost > _COSTLY
+        room = _SUMMING_REGISTERS * 3 // 4 if is_crowded else _SUMMING_REGISTERS
+        return _power_of_two(min(self._share(), room // size) + 1) // 2
 
     def _share(self) -> int:
         """The packs of each operand that a thread should take."""
