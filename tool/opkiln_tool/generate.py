@@ -72,7 +72,7 @@ def emit(analysed: Analysed) -> Package:
         programs = [program for case in op.cases for program in case.programs.values()]
         higher = [[*higher_kernels(op, case)] for case in op.cases]
         programs += [kernel.program for of_case in higher for kernel in of_case]
-        files |= bindings.emit_op(op, higher, lines, builtin)
+        files |= bindings.emit_op(op, higher, lines)
         files |= kernels.emit(name, lines, op.op.formula, programs)
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))

@@ -16,9 +16,7 @@ from .sizes import Sizes
 from .text import call, docstring, lines, literal, pack, render
 
 
-def emit_op(
-    analysis: Analysis, higher: Sequence[Sequence[Higher]], header: list[str], builtin: bool
-) -> dict[str, str]:
+def emit_op(analysis: Analysis, higher: Sequence[Sequence[Higher]], header: list[str]) -> dict[str, str]:
     """`higher` has the kernels of each case's higher derivatives."""
     op, signature = analysis.op, Signature(analysis)
     functions, launchers = _launchers(analysis, higher)

@@ -115,6 +115,7 @@ class Signature:
 
     @property
     def has_mixed(self) -> bool:
+        """Whether an argument has the type `Mixed`, as the `grad` of a single result does."""
         return not self.op.outputs or any(self._mixed in item.type for item in self.inputs)
 
     def _input(self, item: Input) -> Argument:
