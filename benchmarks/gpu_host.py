@@ -20,7 +20,7 @@ import torch
 
 import opkiln as ok
 import opkiln.torch as ot
-from opkiln_runtime.backends.cuda import devices
+from opkiln_runtime.core.backends.cuda import devices
 from opkiln_runtime.torch import private
 from opkiln_runtime.torch.launch import TensorLauncher
 

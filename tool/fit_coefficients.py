@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mpmath import mp, mpf
 
-HEADER = Path(__file__).parents[1] / "runtime/opkiln_runtime/backends/include/coefficients.h"
+HEADER = Path(__file__).parents[1] / "runtime/opkiln_runtime/core/backends/include/coefficients.h"
 WORKING_DIGITS = 90  # the normal equations square a condition number that reaches 1e25
 NODES = 120
 DIP = 2.8125  # lgamma has its first two negative zeros between -DIP and -2.375

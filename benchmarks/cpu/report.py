@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import opkiln as ok
-from opkiln_runtime.backends.cpu import compiler
+from opkiln_runtime.core.backends.cpu import compiler
 
 Result = dict[str, Any]
 Sizes = Mapping[str, Sequence[Result]]

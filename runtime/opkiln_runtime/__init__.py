@@ -7,18 +7,10 @@ Programs should import `opkiln`, or their own generated package.
 from math import inf as INF
 from math import nan as NAN
 
-from .array_ops.joining import concatenate, stack
-from .array_ops.products import matmul
-from .autograd.op_launchers import Launchers
-from .autograd.tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
-from .autograd.traced import any_tensor, wrap
-from .backends.cpu import cpu_info, get_num_threads, release_memory, set_num_threads
-from .dispatch.anomaly import detect_anomaly
-from .dispatch.arrays import like
-from .optim import scalars
-from .optim.optimizer import Optimizer
-from .optim.rule import Rule
-from .spec.description import (
+from .core.backends.cpu import cpu_info, get_num_threads, release_memory, set_num_threads
+from .core.dispatch.anomaly import detect_anomaly
+from .core.dispatch.arrays import like
+from .core.spec.description import (
     SAVE,
     SAVED,
     SEED_FOR_ELEMENTS,
@@ -26,23 +18,31 @@ from .spec.description import (
     Axis,
     Choices,
     Entry,
-    Kind,
+    InputKind,
+    InputSpec,
     OpSpec,
-    Read,
-    Write,
-    Writes,
+    OutputKind,
+    OutputSpec,
     limit,
 )
-from .spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, RowAxes, Tree, Wanted
-from .spec.kernel import Higher, Kernel
-from .spec.parts import COVERS, POSITION, Measures, Parts, Pass, Rows, Size
-from .spec.seeds import fresh_seed, manual_seed, seed_operands
-from .spec.sources import require_generator
-from .tensor.base import TensorBase
-from .transforms.custom import custom_gradient
-from .transforms.gradients import grad, jacobian, jvp, value_and_grad, vjp
-from .transforms.higher import record_backward
-from .transforms.recomputation import Recomputation
+from .core.spec.hints import ArrayT, Axes, DTypeLike, Dynamic, Operand, Operands, RowAxes, Tree, Wanted
+from .core.spec.kernel import Higher, Kernel
+from .core.spec.parts import COVERS, POSITION, Measures, Parts, Pass, Rows, Size
+from .core.spec.seeds import fresh_seed, manual_seed, seed_operands
+from .core.spec.sources import require_generator
+from .optim import scalars
+from .optim.optimizer import Optimizer
+from .optim.rule import Rule
+from .tape.array_ops.joining import concatenate, stack
+from .tape.array_ops.products import matmul
+from .tape.autograd.op_launchers import Launchers
+from .tape.autograd.tape import GradientTape, forwarding, frozen, record, snapshot, unwrap
+from .tape.autograd.traced import any_tensor, wrap
+from .tape.tensor.base import TensorBase
+from .tape.transforms.custom import custom_gradient
+from .tape.transforms.gradients import grad, jacobian, jvp, value_and_grad, vjp
+from .tape.transforms.higher import record_backward
+from .tape.transforms.recomputation import Recomputation
 from .version1 import Result
 from .version1 import input_ as Input
 from .version1 import kernels as Kernels
@@ -67,9 +67,10 @@ __all__ = [
     "GradientTape",
     "Higher",
     "Input",
+    "InputKind",
+    "InputSpec",
     "Kernel",
     "Kernels",
-    "Kind",
     "Launchers",
     "Measures",
     "Op",
@@ -77,9 +78,10 @@ __all__ = [
     "Operand",
     "Operands",
     "Optimizer",
+    "OutputKind",
+    "OutputSpec",
     "Parts",
     "Pass",
-    "Read",
     "Recomputation",
     "Result",
     "RowAxes",
@@ -89,8 +91,6 @@ __all__ = [
     "TensorBase",
     "Tree",
     "Wanted",
-    "Write",
-    "Writes",
     "any_tensor",
     "concatenate",
     "cpu_info",
@@ -121,3 +121,5 @@ __all__ = [
     "vjp",
     "wrap",
 ]
+
+Read, Write, Writes, Kind = InputSpec, OutputSpec, OutputKind, InputKind

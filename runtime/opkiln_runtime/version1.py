@@ -5,10 +5,20 @@ from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .autograd.op_launchers import Launchers
-from .spec.description import SAVE, SAVED, Axis, Entry, Kind, OpSpec, Read, Write, Writes
-from .spec.kernel import Kernel
-from .transforms.recomputation import Recomputation
+from .core.spec.description import (
+    SAVE,
+    SAVED,
+    Axis,
+    Entry,
+    InputKind,
+    InputSpec,
+    OpSpec,
+    OutputKind,
+    OutputSpec,
+)
+from .core.spec.kernel import Kernel
+from .tape.autograd.op_launchers import Launchers
+from .tape.transforms.recomputation import Recomputation
 
 Gradient = Callable[[Recomputation], Any]
 
@@ -18,20 +28,20 @@ class Result(NamedTuple):
     per_row: bool = False
 
 
-def input_(name: str, kind: str = "plain", default: float | None = None, broadcast: bool = True) -> Read:
-    return Read(name, Kind(kind), default, broadcast, per_row=kind == Kind.INDEX)
+def input_(name: str, kind: str = "plain", default: float | None = None, broadcast: bool = True) -> InputSpec:
+    return InputSpec(name, InputKind(kind), default, broadcast, per_row=kind == InputKind.INDEX)
 
 
 def op(
     name: str,
     file: str,
-    inputs: Sequence[Read],
+    inputs: Sequence[InputSpec],
     results: Sequence[Result],
     params: Sequence[str] = (),
     axis: str | None = None,
     loss: bool = False,
 ) -> OpSpec:
-    writes = [Write(Writes.RESULT, index, result.per_row) for index, result in enumerate(results)]
+    writes = [OutputSpec(OutputKind.RESULT, index, result.per_row) for index, result in enumerate(results)]
     return OpSpec(name, file, inputs, writes, params, axis=Axis(axis) if axis else None, loss=loss)
 
 
@@ -47,13 +57,17 @@ def kernels(
     per_row, several = op.results[0].per_row, len(op.results) > 1
     name = "upstream" if "grad" in (*(item.name for item in op.inputs), *op.params) else "grad"
     grads = [
-        Read(f"{name}[{k}]" if several else name, Kind.GRAD, per_row=r.per_row, optional=several, result=k)
+        InputSpec(
+            f"{name}[{k}]" if several else name, InputKind.GRAD, per_row=r.per_row, optional=several, result=k
+        )
         for k, r in enumerate(op.results)
     ]
-    counts = [Read("count", Kind.COUNT, per_row=per_row, optional=True)] if op.loss else []
+    counts = [InputSpec("count", InputKind.COUNT, per_row=per_row, optional=True)] if op.loss else []
     reads, backward_reads = [*op.inputs, *counts], [*op.inputs, *grads, *counts]
     writes = [
-        Write(Writes.GRADIENT, slot) for slot, item in enumerate(op.inputs) if item.kind is not Kind.INDEX
+        OutputSpec(OutputKind.GRADIENT, slot)
+        for slot, item in enumerate(op.inputs)
+        if item.kind is not InputKind.INDEX
     ]
     return Launchers(
         Kernel(op, forward, reads, op.results),
@@ -61,7 +75,7 @@ def kernels(
         [*map(_for_any_arrays, gradients)],
         backward_saved and Kernel(op, forward, reads, [*op.results, *SAVE * statistics]),
         backward_saved and Kernel(op, backward_saved, [*backward_reads, *SAVED * statistics], writes),
-        count and Kernel(op, count, op.inputs, [Write(Writes.COUNT, per_row=per_row)]),
+        count and Kernel(op, count, op.inputs, [OutputSpec(OutputKind.COUNT, per_row=per_row)]),
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opkiln as ok
-from opkiln_runtime.dispatch import anomaly
+from opkiln_runtime.core.dispatch import anomaly
 
 
 def in_a_tape(w):

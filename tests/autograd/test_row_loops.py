@@ -6,7 +6,7 @@ import pytest
 import opkiln as ok
 from autograd_peer import assert_close, normal
 from devices import host
-from opkiln_runtime.array_ops import gpu_scatter, indexing
+from opkiln_runtime.tape.array_ops import gpu_scatter, indexing
 
 LOOPS = {
     "for": lambda x: list(x),

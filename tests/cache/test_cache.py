@@ -12,9 +12,9 @@ import threading
 import pytest
 
 import scripts
-from opkiln_runtime.backends.cpu import compiler, processor
-from opkiln_runtime.cache import folder as cache_folder
-from opkiln_runtime.cache import store as cache
+from opkiln_runtime.core.backends.cpu import compiler, processor
+from opkiln_runtime.core.cache import folder as cache_folder
+from opkiln_runtime.core.cache import store as cache
 from opkiln_tool.cli import main
 
 
@@ -125,7 +125,7 @@ def test_a_changed_source_flag_or_header_is_compiled_anew(folder, tmp_path, monk
     paths.add(compiler.library("op", source, ["-O1"]))
     source.write_text("int two;")
     paths.add(compiler.library("op", source, []))
-    monkeypatch.setattr("opkiln_runtime.backends.headers.digest", lambda target: "of another version")
+    monkeypatch.setattr("opkiln_runtime.core.backends.headers.digest", lambda target: "of another version")
     paths.add(compiler.library("op", source, []))
     assert len(paths) == 4
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import scripts
-from opkiln_runtime.backends.cpu import processor
+from opkiln_runtime.core.backends.cpu import processor
 
 HERE = Path(__file__).parent
 

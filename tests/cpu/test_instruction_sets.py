@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opkiln_runtime.backends.cpu import compiler, launch, native, processor
+from opkiln_runtime.core.backends.cpu import compiler, launch, native, processor
 from opkiln_tool import load, precompile
 
 pytestmark = pytest.mark.skipif(

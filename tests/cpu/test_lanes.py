@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16, finfo
 ROOT = Path(__file__).parents[2]
 FLAGS = ["-O2", "-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-fno-rtti"]
 FLAGS += [
-    f"-I{ROOT / 'runtime/opkiln_runtime/backends/include'}",
+    f"-I{ROOT / 'runtime/opkiln_runtime/core/backends/include'}",
     str(Path(__file__).with_name("lanes_driver.cpp")),
 ]
 AVX2 = ["avx2", "fma", "f16c"]

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import opkiln_tool
 from devices import host
-from opkiln_runtime.cache import store as cache
+from opkiln_runtime.core.cache import store as cache
 from opkiln_tool.generate import generate
 
 LINES = 60

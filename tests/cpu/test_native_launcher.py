@@ -10,9 +10,9 @@ import pytest
 
 import opkiln as ok
 import scripts
-from opkiln_runtime.backends.cpu import compiler, native, structs
-from opkiln_runtime.cache.store import CompileError
-from opkiln_runtime.dispatch.launcher import Launcher
+from opkiln_runtime.core.backends.cpu import compiler, native, structs
+from opkiln_runtime.core.cache.store import CompileError
+from opkiln_runtime.core.dispatch.launcher import Launcher
 
 LAUNCHER = Path(native.__file__).with_name("launcher")
 FIELDS = {

@@ -4,7 +4,7 @@ from functools import lru_cache
 import pytest
 from cuda_checks import SMALL_GPU, all_kernels
 
-from opkiln_runtime.backends.cuda import planning as launches
+from opkiln_runtime.core.backends.cuda import planning as launches
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 
-from opkiln_runtime.dispatch.launcher import Launcher
+from opkiln_runtime.core.dispatch.launcher import Launcher
 
 # Thresholds that scale with the GPU are reached sooner on a small one.
 SMALL_GPU = {"processors": 2, "shared_bytes": 40 << 10}

@@ -9,7 +9,7 @@ from cuda_checks import normal
 import opkiln as ok
 from cuda_on_host import sass
 from devices import float_type
-from opkiln_runtime.backends.cuda import compiler
+from opkiln_runtime.core.backends.cuda import compiler
 
 H100 = {"processors": 132, "shared_bytes": 227 << 10}
 # 132 processors with 128 lanes at 1.755 GHz, against 3 TB/s.

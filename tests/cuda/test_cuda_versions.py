@@ -2,8 +2,8 @@
 
 import pytest
 
-from opkiln_runtime.backends.cuda import compiler
-from opkiln_runtime.cache.store import CompileError
+from opkiln_runtime.core.backends.cuda import compiler
+from opkiln_runtime.core.cache.store import CompileError
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from opkiln_runtime.backends.cuda import compiler, devices
+from opkiln_runtime.core.backends.cuda import compiler, devices
 
 
 @pytest.fixture

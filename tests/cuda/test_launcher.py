@@ -5,8 +5,8 @@ import pytest
 from cuda_checks import assert_close, normal, softmax
 
 import opkiln as ok
-from opkiln_runtime.dispatch.array_launcher import ArrayLauncher
-from opkiln_runtime.dispatch.arrays import to_device
+from opkiln_runtime.core.dispatch.array_launcher import ArrayLauncher
+from opkiln_runtime.core.dispatch.arrays import to_device
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import pytest
 import opkiln as ok
 from cuda_on_host import sass
 from devices import float_type
-from opkiln_runtime.array_ops import gpu_scatter as scatter
-from opkiln_runtime.backends.cuda import compiler
+from opkiln_runtime.core.backends.cuda import compiler
+from opkiln_runtime.tape.array_ops import gpu_scatter as scatter
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="NVRTC is not installed")
 

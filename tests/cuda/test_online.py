@@ -5,7 +5,7 @@ import pytest
 from cuda_checks import assert_close, normal, softmax
 
 import opkiln as ok
-from opkiln_runtime.backends.cuda import geometry
+from opkiln_runtime.core.backends.cuda import geometry
 
 pytestmark = pytest.mark.launch_strategy
 

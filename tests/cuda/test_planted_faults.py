@@ -5,9 +5,9 @@ from cuda_checks import normal
 
 import opkiln as ok
 from cuda_on_host import Fault
-from opkiln_runtime.backends import headers
-from opkiln_runtime.backends.cuda import plans
-from opkiln_runtime.cache import store as cache
+from opkiln_runtime.core.backends import headers
+from opkiln_runtime.core.backends.cuda import plans
+from opkiln_runtime.core.cache import store as cache
 
 
 @pytest.fixture

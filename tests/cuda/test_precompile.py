@@ -10,9 +10,9 @@ from cuda_checks import assert_close, normal, softmax
 import cuda_on_host
 import opkiln as ok
 import scripts
-from opkiln_runtime.backends import cuda as launcher
-from opkiln_runtime.backends.cuda import compiler, plans
-from opkiln_runtime.cache import store as cache
+from opkiln_runtime.core.backends import cuda as launcher
+from opkiln_runtime.core.backends.cuda import compiler, plans
+from opkiln_runtime.core.cache import store as cache
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +174,6 @@ def test_a_missing_driver_is_one_sentence(cupy):
 
 def test_importing_the_launcher_imports_neither_cupy_nor_nvrtc():
     scripts.run("""
-        import sys, opkiln_runtime.backends.cuda
+        import sys, opkiln_runtime.core.backends.cuda
         assert not {"cupy", "cuda.bindings"} & set(sys.modules)
     """)

@@ -5,7 +5,7 @@ import pytest
 from cuda_checks import SMALL_GPU, assert_close, generate, normal, softmax, strategy
 
 import opkiln as ok
-from opkiln_runtime.backends.cuda import runs
+from opkiln_runtime.core.backends.cuda import runs
 
 pytestmark = pytest.mark.launch_strategy
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cuda_checks import assert_close, normal
 
-from opkiln_runtime.array_ops.gpu_scatter import scatter_add
+from opkiln_runtime.tape.array_ops.gpu_scatter import scatter_add
 
 pytestmark = pytest.mark.launch_strategy
 

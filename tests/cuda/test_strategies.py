@@ -5,7 +5,7 @@ import pytest
 from cuda_checks import SMALL_GPU, assert_close, layer_norm_backward, normal, softmax, where_rows_are
 
 import opkiln as ok
-from opkiln_runtime.backends.cuda import geometry, structs
+from opkiln_runtime.core.backends.cuda import geometry, structs
 
 pytestmark = pytest.mark.launch_strategy
 

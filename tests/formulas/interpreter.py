@@ -8,10 +8,10 @@ import sys
 import numpy as np
 from row_reference import draws
 
-from opkiln_runtime.jobs.job import Job
-from opkiln_runtime.jobs.space import Space
-from opkiln_runtime.spec.buffers import Layout
-from opkiln_runtime.spec.parts import COVERS, POSITION
+from opkiln_runtime.core.jobs.job import Job
+from opkiln_runtime.core.jobs.space import Space
+from opkiln_runtime.core.spec.buffers import Layout
+from opkiln_runtime.core.spec.parts import COVERS, POSITION
 from opkiln_tool.generate import analyse_schema, emit
 from opkiln_tool.graph.nodes import walk
 from opkiln_tool.loading import import_package

@@ -43,4 +43,4 @@ def test_a_schemas_own_linear_and_logits_keep_their_meaning():
     }
     files = generate({"schema_version": 1, "package": "p", "ops": ops}).files
     assert "LinearLaunchers" not in files["_ops/f.py"]
-    assert '_rt.Read("logits1")' in files["_ops/g.py"]
+    assert '_rt.InputSpec("logits1")' in files["_ops/g.py"]

@@ -9,8 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Each folder may import only those before it.
-LAYERS = ["spec", "cache", "jobs", "backends", "dispatch", "autograd", "array_ops", "tensor", "transforms"]
-LAYERS += ["linear", "optim", "torch"]
+LAYERS = [f"core.{name}" for name in ("spec", "cache", "jobs", "backends", "dispatch")]
+LAYERS += [f"tape.{name}" for name in ("autograd", "array_ops", "tensor", "transforms")]
+LAYERS += ["linear", "optim", "torch", "patching"]
 
 
 def import_graph(folder):
@@ -37,12 +38,13 @@ def test_no_module_is_in_an_import_circle(package):
 
 def test_a_folder_of_the_runtime_imports_only_those_below_it():
     def layer(module):
-        return next(
-            (rank for rank, name in enumerate(LAYERS) if module.split(".")[1:2] == [name]), len(LAYERS)
+        inside = (
+            rank for rank, name in enumerate(LAYERS) if f"{module}.".startswith(f"opkiln_runtime.{name}.")
         )
+        return next(inside, len(LAYERS))
 
     graph = import_graph(ROOT / "runtime/opkiln_runtime")
-    assert {name.split(".")[1] for name in graph if name.count(".") > 1} == set(LAYERS)
+    assert {layer(name) for name in graph if name.count(".") > 1} == set(range(len(LAYERS)))
     assert [(name, other) for name in graph for other in graph[name] if layer(other) > layer(name)] == []
     for one, other in (("cpu", "cuda"), ("cuda", "cpu")):
         assert not any(f".{other}" in module for name in graph if f".{one}" in name for module in graph[name])

@@ -9,7 +9,7 @@ import pytest
 from torch_cases import close, torch
 
 import opkiln as ok
-from opkiln_runtime.torch.patching import projection
+from opkiln_runtime.patching import projection
 
 nn, F, ot = torch.nn, torch.nn.functional, ok.torch
 

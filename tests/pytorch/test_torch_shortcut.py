@@ -6,7 +6,7 @@ import pytest
 from torch_cases import close, torch
 
 import opkiln as ok
-from opkiln_runtime.dispatch.launcher import Launcher
+from opkiln_runtime.core.dispatch.launcher import Launcher
 
 F, ot = torch.nn.functional, ok.torch
 

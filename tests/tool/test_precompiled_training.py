@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opkiln as ok
-from opkiln_runtime.dispatch.array_launcher import ArrayLauncher
-from opkiln_runtime.dispatch.launcher import Launcher
+from opkiln_runtime.core.dispatch.array_launcher import ArrayLauncher
+from opkiln_runtime.core.dispatch.launcher import Launcher
 from opkiln_tool import load, precompile
 from opkiln_tool.ordinary_calls import PlannedCall, ordinary_calls
 

@@ -8,7 +8,7 @@ import pytest
 import opkiln as ok
 import opkiln_tool
 from autograd_peer import assert_close, normal
-from opkiln_runtime.dispatch.launcher import Launcher
+from opkiln_runtime.core.dispatch.launcher import Launcher
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

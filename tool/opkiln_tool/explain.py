@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from opkiln_runtime.spec import dtypes
+from opkiln_runtime.core.spec import dtypes
 
 from .emit.bindings import forwarded, is_detached, saved_for
 from .formula_text import formula_text
@@ -10,7 +10,7 @@ from .graph.analysis import Analysis, Case
 from .graph.build import ARITIES
 from .graph.nodes import PER_ROW, Node, walk
 from .graph.opcodes import Opcode
-from .graph.programs import Program, Role, Write
+from .graph.programs import OutputSpec, Program, Role
 from .graph.updates import UpdateAnalysis
 from .schema.model import Choice, InputKind, Op, ResultDType
 
@@ -128,7 +128,7 @@ def _kernel(role: Role, program: Program, analysis: Analysis) -> str:
     free = {Opcode.COUNT, Opcode.NUMBERING, *([Opcode.GRAD] if op.loss else [])}
     reads = [node for slot, node in enumerate(program.reads) if slot not in program.unread]
     reads = [node for node in reads if node.op not in free and node.value not in small]
-    writes: list[tuple[Write, int]]
+    writes: list[tuple[OutputSpec, int]]
     if role in (Role.BACKWARD, Role.BACKWARD_SAVED):
         pairs = zip(program.writes, analysis.float_inputs, strict=True)
         writes = [(write, _FLOAT32) for write, item in pairs if item.name not in small]

@@ -39,7 +39,7 @@ _INFIX = ARITHMETIC | {
     Opcode.OR: ("or", Binding.LOGIC),
 }
 # Formulas do not write these: inf * 0, whole numbers and broadcasting are handled for them.
-_IMPLICIT = {Opcode.ZERO_WHERE_ZERO, Opcode.WRITTEN, Opcode.EXACT, Opcode.REAL, Opcode.WHOLE, Opcode.FOLD}
+_IMPLICIT = {Opcode.ZERO_WHERE_ZERO, Opcode.CUSTOM_VJP, Opcode.EXACT, Opcode.REAL, Opcode.WHOLE, Opcode.FOLD}
 _PUT_NOTE = "# put(v, n, start, step) is a row of n zeros, with v at [start::step]."
 
 

@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln_runtime.autograd.op_launchers import Launchers
-from opkiln_runtime.dispatch import plumbing
-from opkiln_runtime.jobs.job import Job
-from opkiln_runtime.jobs.space import Options, Space
+from opkiln_runtime.core.dispatch import plumbing
+from opkiln_runtime.core.jobs.job import Job
+from opkiln_runtime.core.jobs.space import Options, Space
+from opkiln_runtime.core.spec import dtypes
+from opkiln_runtime.core.spec.buffers import AbstractOperand, Layout, dense_strides
+from opkiln_runtime.core.spec.description import Axis, Choices, InputKind, InputSpec, OpSpec, Reduction
+from opkiln_runtime.core.spec.dtypes import DType
+from opkiln_runtime.core.spec.hints import Shape
+from opkiln_runtime.core.spec.kernel import Kernel, OpKernels
+from opkiln_runtime.core.spec.parts import Rows
 from opkiln_runtime.linear import LinearLaunchers
 from opkiln_runtime.optim.rule import Rule
-from opkiln_runtime.spec import dtypes
-from opkiln_runtime.spec.buffers import Layout, Outline, dense_strides
-from opkiln_runtime.spec.description import Axis, Choices, Kind, OpSpec, Read, Reduction
-from opkiln_runtime.spec.dtypes import DType
-from opkiln_runtime.spec.hints import Shape
-from opkiln_runtime.spec.kernel import Kernel, OpKernels
-from opkiln_runtime.spec.parts import Rows
+from opkiln_runtime.tape.autograd.op_launchers import Launchers
 
 from .row_lengths import accepted_lengths
 
@@ -45,7 +45,7 @@ class PrecompileError(Exception):
 
 class PlannedCall(NamedTuple):
     kernel: Kernel
-    operands: Sequence[Outline]
+    operands: Sequence[AbstractOperand]
     options: Options
 
     def job(self) -> Job:
@@ -132,20 +132,27 @@ def _op_calls(kernels: OpKernels, dtype: DType, all_options: Sequence[Options]) 
             yield from _step_calls(kernels, inputs, options)
 
 
-def _step_calls(kernels: OpKernels, inputs: Sequence[Outline], options: Options) -> Iterator[PlannedCall]:
+def _step_calls(
+    kernels: OpKernels, inputs: Sequence[AbstractOperand], options: Options
+) -> Iterator[PlannedCall]:
     """The forwards and backwards on those inputs."""
 
-    def operands(kernel: Kernel, others: Mapping[Kind, Outline], grads: Sequence[Outline] = ()) -> list[Any]:
+    def operands(
+        kernel: Kernel, others: Mapping[InputKind, AbstractOperand], grads: Sequence[AbstractOperand] = ()
+    ) -> list[Any]:
         later = kernel.reads[len(inputs) :]
-        return [*inputs, *(grads[r.result] if r.kind is Kind.GRAD else others.get(r.kind) for r in later)]
+        return [
+            *inputs,
+            *(grads[r.result] if r.kind is InputKind.GRAD else others.get(r.kind) for r in later),
+        ]
 
-    others: dict[Kind, Outline] = {Kind.SEED: 0.0}
+    others: dict[InputKind, AbstractOperand] = {InputKind.SEED: 0.0}
     space = Space(kernels.forward, operands(kernels.forward, others), options)
-    others[Kind.STATISTIC] = _array(space.rows().shape, space.real)
+    others[InputKind.STATISTIC] = _array(space.rows().shape, space.real)
     if kernels.counter:
         yield PlannedCall(kernels.counter, operands(kernels.counter, others), options)
         if space.reduction is Reduction.MEAN:
-            others[Kind.COUNT] = _array((), space.real)
+            others[InputKind.COUNT] = _array((), space.real)
     for kernel in (kernels.forward, kernels.saving):
         yield PlannedCall(kernel, operands(kernel, others), options)
 
@@ -168,19 +175,19 @@ def _wanted(backward: Kernel) -> list[tuple[bool, ...]]:
     """All gradients, and those that are left when a target, the weights or the first input is constant."""
     reads = [backward.reads[slot] for slot in backward.differentiated]
     first = tuple(read is reads[0] for read in reads)
-    plain = tuple(read.kind is Kind.PLAIN for read in reads)
-    trained = tuple(read is reads[0] or read.kind in (Kind.WEIGHT, Kind.CHANNEL) for read in reads)
+    plain = tuple(read.kind is InputKind.PLAIN for read in reads)
+    trained = tuple(read is reads[0] or read.kind in (InputKind.WEIGHT, InputKind.CHANNEL) for read in reads)
     choices = [(True,) * len(reads), first, plain, trained, tuple(not flag for flag in first)]
     return [choice for choice in dict.fromkeys(choices) if any(choice)]
 
 
-def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[Outline]]:
+def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[AbstractOperand]]:
     op = forward.op
     optional = [slot for slot, read in enumerate(op.inputs) if read.default is not None]
-    is_binary = [read.kind for read in op.inputs] == [Kind.PLAIN] * 2 and not (op.axis or op.loss)
+    is_binary = [read.kind for read in op.inputs] == [InputKind.PLAIN] * 2 and not (op.axis or op.loss)
     for shapes in _input_shapes(forward, options):
-        full: list[Outline] = [
-            _array(shape, np.int64 if read.kind is Kind.INDEX else dtype)
+        full: list[AbstractOperand] = [
+            _array(shape, np.int64 if read.kind is InputKind.INDEX else dtype)
             for read, shape in zip(op.inputs, shapes, strict=True)
         ]
         yield full
@@ -195,18 +202,18 @@ def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[Ou
 def _input_shapes(forward: Kernel, options: Options) -> Iterator[list[Shape]]:
     op, parts = forward.op, forward.parts
 
-    def shape_of(read: Read, shape: Shape, weight_axes: int = 1) -> Shape:
+    def shape_of(read: InputSpec, shape: Shape, weight_axes: int = 1) -> Shape:
         if read.per_row:
             return (shape[0], *options["sizes"]) if op.axis is Axis.GROUPS else shape[:-1]
-        if read.kind is Kind.WEIGHT and read.broadcast:
+        if read.kind is InputKind.WEIGHT and read.broadcast:
             return shape[-weight_axes:]
-        return shape[1:2] if read.kind is Kind.CHANNEL else shape
+        return shape[1:2] if read.kind is InputKind.CHANNEL else shape
 
     if parts is None:
         shapes: list[Shape] = [*(_ROW_SHAPES if op.axis else _SHAPES)]
         if op.axis is Axis.GROUPS:
             shapes = [(n, channels * options["sizes"][0], *rest) for n, channels, *rest in _IMAGES]
-        elif any(read.kind is Kind.CHANNEL for read in op.inputs):
+        elif any(read.kind is InputKind.CHANNEL for read in op.inputs):
             shapes += _IMAGES
         yield from ([shape_of(read, shape) for read in op.inputs] for shape in shapes)
         return

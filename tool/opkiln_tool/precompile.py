@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime.array_ops import gpu_scatter as scatter
-from opkiln_runtime.backends.cpu import compiler as host_compiler
-from opkiln_runtime.backends.cpu import native
-from opkiln_runtime.backends.cpu.launch import copier_library, library
-from opkiln_runtime.backends.cpu.processor import instruction_set
-from opkiln_runtime.backends.cpu.tiling import tile
-from opkiln_runtime.backends.cuda import compiler, planning
-from opkiln_runtime.backends.cuda.steps import Hardware
-from opkiln_runtime.backends.cuda.structs import Variant
-from opkiln_runtime.cache import folder as cache_folder
-from opkiln_runtime.spec import dtypes
-from opkiln_runtime.spec.kernel import Source
+from opkiln_runtime.core.backends.cpu import compiler as host_compiler
+from opkiln_runtime.core.backends.cpu import native
+from opkiln_runtime.core.backends.cpu.launch import copier_library, library
+from opkiln_runtime.core.backends.cpu.processor import instruction_set
+from opkiln_runtime.core.backends.cpu.tiling import tile
+from opkiln_runtime.core.backends.cuda import compiler, planning
+from opkiln_runtime.core.backends.cuda.steps import Hardware
+from opkiln_runtime.core.backends.cuda.structs import Variant
+from opkiln_runtime.core.cache import folder as cache_folder
+from opkiln_runtime.core.spec import dtypes
+from opkiln_runtime.core.spec.kernel import Source
+from opkiln_runtime.tape.array_ops import gpu_scatter as scatter
 
 from .ordinary_calls import FLOATS, PlannedCall, PrecompileError, ordinary_calls
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from opkiln_runtime.spec.parts import Rows
+from opkiln_runtime.core.spec.parts import Rows
 
 # Computes a call's lengths from those of its inputs, and gives the ones that must not be 0.
 Measure = Callable[[Rows, Sequence[int]], Iterable[int]]

@@ -120,19 +120,23 @@ def _gradient_of_weight(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "add_rms_norm",
     __file__,
-    inputs=[_rt.Read("x"), _rt.Read("residual"), _rt.Read("weight", _rt.Kind.WEIGHT, default=1.0)],
-    results=[_rt.Write(_rt.Writes.RESULT, 0), _rt.Write(_rt.Writes.RESULT, 1)],
+    inputs=[
+        _rt.InputSpec("x"),
+        _rt.InputSpec("residual"),
+        _rt.InputSpec("weight", _rt.InputKind.WEIGHT, default=1.0),
+    ],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0), _rt.OutputSpec(_rt.OutputKind.RESULT, 1)],
     params=["eps"],
     axis=_rt.Axis.LAST,
 )
 _GRADS = [
-    _rt.Read("grad[0]", _rt.Kind.GRAD, optional=True),
-    _rt.Read("grad[1]", _rt.Kind.GRAD, optional=True, result=1),
+    _rt.InputSpec("grad[0]", _rt.InputKind.GRAD, optional=True),
+    _rt.InputSpec("grad[1]", _rt.InputKind.GRAD, optional=True, result=1),
 ]
 _GRADIENTS = [
-    _rt.Write(_rt.Writes.GRADIENT, 0),
-    _rt.Write(_rt.Writes.GRADIENT, 1),
-    _rt.Write(_rt.Writes.GRADIENT, 2),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 0),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 2),
 ]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(

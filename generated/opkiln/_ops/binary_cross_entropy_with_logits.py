@@ -120,13 +120,13 @@ def _gradient_of_target(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "binary_cross_entropy_with_logits",
     __file__,
-    inputs=[_rt.Read("logits"), _rt.Read("target")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("logits"), _rt.InputSpec("target")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     loss=True,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 1)]
-_COUNT = [_rt.Read("count", _rt.Kind.COUNT, optional=True)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0), _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1)]
+_COUNT = [_rt.InputSpec("count", _rt.InputKind.COUNT, optional=True)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

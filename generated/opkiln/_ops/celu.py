@@ -58,12 +58,12 @@ _check_alpha = _rt.limit("celu", "alpha", "alpha != 0", lambda alpha: alpha != 0
 _OP = _rt.OpSpec(
     "celu",
     __file__,
-    inputs=[_rt.Read("x")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("x")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     params=["alpha"],
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

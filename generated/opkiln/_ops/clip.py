@@ -99,14 +99,14 @@ def _gradient_of_high(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "clip",
     __file__,
-    inputs=[_rt.Read("x"), _rt.Read("low"), _rt.Read("high")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("x"), _rt.InputSpec("low"), _rt.InputSpec("high")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
 _GRADIENTS = [
-    _rt.Write(_rt.Writes.GRADIENT, 0),
-    _rt.Write(_rt.Writes.GRADIENT, 1),
-    _rt.Write(_rt.Writes.GRADIENT, 2),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 0),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 2),
 ]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(

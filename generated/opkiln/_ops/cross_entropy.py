@@ -197,15 +197,15 @@ _check_label_smoothing = _rt.limit(
 _OP = _rt.OpSpec(
     "cross_entropy",
     __file__,
-    inputs=[_rt.Read("logits"), _rt.Read("target", _rt.Kind.INDEX, per_row=True)],
-    results=[_rt.Write(_rt.Writes.RESULT, 0, per_row=True)],
+    inputs=[_rt.InputSpec("logits"), _rt.InputSpec("target", _rt.InputKind.INDEX, per_row=True)],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0, per_row=True)],
     params=["ignore_index", "label_smoothing"],
     axis=_rt.Axis.LAST,
     loss=True,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD, per_row=True)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
-_COUNT = [_rt.Read("count", _rt.Kind.COUNT, per_row=True, optional=True)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD, per_row=True)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0)]
+_COUNT = [_rt.InputSpec("count", _rt.InputKind.COUNT, per_row=True, optional=True)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,
@@ -235,7 +235,7 @@ _KERNELS = _rt.Launchers(
         _OP,
         _rt.Entry("count", passes=0, keeps=0, cost=0, terms=0, unread=(0,)),
         reads=[*_OP.inputs],
-        writes=[_rt.Write(_rt.Writes.COUNT, per_row=True)],
+        writes=[_rt.OutputSpec(_rt.OutputKind.COUNT, per_row=True)],
     ),
     higher=[
         _rt.Higher(

@@ -163,20 +163,20 @@ _OP = _rt.OpSpec(
     "group_norm",
     __file__,
     inputs=[
-        _rt.Read("x"),
-        _rt.Read("weight", _rt.Kind.CHANNEL, default=1.0),
-        _rt.Read("bias", _rt.Kind.CHANNEL, default=0.0),
+        _rt.InputSpec("x"),
+        _rt.InputSpec("weight", _rt.InputKind.CHANNEL, default=1.0),
+        _rt.InputSpec("bias", _rt.InputKind.CHANNEL, default=0.0),
     ],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     params=["groups", "eps"],
     size_params=["groups"],
     axis=_rt.Axis.GROUPS,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
 _GRADIENTS = [
-    _rt.Write(_rt.Writes.GRADIENT, 0),
-    _rt.Write(_rt.Writes.GRADIENT, 1),
-    _rt.Write(_rt.Writes.GRADIENT, 2),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 0),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 2),
 ]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(

@@ -121,14 +121,14 @@ _check_delta = _rt.limit("huber_loss", "delta", "delta > 0", lambda delta: delta
 _OP = _rt.OpSpec(
     "huber_loss",
     __file__,
-    inputs=[_rt.Read("x"), _rt.Read("target")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("x"), _rt.InputSpec("target")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     params=["delta"],
     loss=True,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 1)]
-_COUNT = [_rt.Read("count", _rt.Kind.COUNT, optional=True)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0), _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1)]
+_COUNT = [_rt.InputSpec("count", _rt.InputKind.COUNT, optional=True)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

@@ -206,14 +206,14 @@ def _gradient_of_target_logits(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "kl_divergence",
     __file__,
-    inputs=[_rt.Read("logits"), _rt.Read("target_logits")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0, per_row=True)],
+    inputs=[_rt.InputSpec("logits"), _rt.InputSpec("target_logits")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0, per_row=True)],
     axis=_rt.Axis.LAST,
     loss=True,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD, per_row=True)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 1)]
-_COUNT = [_rt.Read("count", _rt.Kind.COUNT, per_row=True, optional=True)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD, per_row=True)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0), _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1)]
+_COUNT = [_rt.InputSpec("count", _rt.InputKind.COUNT, per_row=True, optional=True)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

@@ -173,18 +173,18 @@ _OP = _rt.OpSpec(
     "linear_cross_entropy",
     __file__,
     inputs=[
-        _rt.Read("logits"),
-        _rt.Read("target", _rt.Kind.INDEX, per_row=True),
-        _rt.Read("bias", _rt.Kind.WEIGHT, default=0.0),
+        _rt.InputSpec("logits"),
+        _rt.InputSpec("target", _rt.InputKind.INDEX, per_row=True),
+        _rt.InputSpec("bias", _rt.InputKind.WEIGHT, default=0.0),
     ],
-    results=[_rt.Write(_rt.Writes.RESULT, 0, per_row=True)],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0, per_row=True)],
     params=["ignore_index", "label_smoothing", "softcap"],
     axis=_rt.Axis.LAST,
     loss=True,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD, per_row=True)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 2)]
-_COUNT = [_rt.Read("count", _rt.Kind.COUNT, per_row=True, optional=True)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD, per_row=True)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0), _rt.OutputSpec(_rt.OutputKind.GRADIENT, 2)]
+_COUNT = [_rt.InputSpec("count", _rt.InputKind.COUNT, per_row=True, optional=True)]
 _KERNELS = _linear.LinearLaunchers(
     _rt.Launchers(
         forward=_rt.Kernel(
@@ -215,15 +215,15 @@ _KERNELS = _linear.LinearLaunchers(
             _OP,
             _rt.Entry("count", passes=0, keeps=0, cost=0, terms=0, unread=(0, 2)),
             reads=[*_OP.inputs],
-            writes=[_rt.Write(_rt.Writes.COUNT, per_row=True)],
+            writes=[_rt.OutputSpec(_rt.OutputKind.COUNT, per_row=True)],
         ),
         gradients=(),
     ),
     inputs=[
-        _rt.Read("hidden"),
-        _rt.Read("weight"),
-        _rt.Read("target", _rt.Kind.INDEX, per_row=True),
-        _rt.Read("bias", _rt.Kind.WEIGHT, default=0.0),
+        _rt.InputSpec("hidden"),
+        _rt.InputSpec("weight"),
+        _rt.InputSpec("target", _rt.InputKind.INDEX, per_row=True),
+        _rt.InputSpec("bias", _rt.InputKind.WEIGHT, default=0.0),
     ],
     products=[(0, 1)],
 )

@@ -92,16 +92,19 @@ _check_temperature = _rt.limit(
 _OP = _rt.OpSpec(
     "linear_log_probs",
     __file__,
-    inputs=[_rt.Read("logits"), _rt.Read("target", _rt.Kind.INDEX, per_row=True)],
-    results=[_rt.Write(_rt.Writes.RESULT, 0, per_row=True), _rt.Write(_rt.Writes.RESULT, 1, per_row=True)],
+    inputs=[_rt.InputSpec("logits"), _rt.InputSpec("target", _rt.InputKind.INDEX, per_row=True)],
+    results=[
+        _rt.OutputSpec(_rt.OutputKind.RESULT, 0, per_row=True),
+        _rt.OutputSpec(_rt.OutputKind.RESULT, 1, per_row=True),
+    ],
     params=["temperature"],
     axis=_rt.Axis.LAST,
 )
 _GRADS = [
-    _rt.Read("grad[0]", _rt.Kind.GRAD, per_row=True, optional=True),
-    _rt.Read("grad[1]", _rt.Kind.GRAD, per_row=True, optional=True, result=1),
+    _rt.InputSpec("grad[0]", _rt.InputKind.GRAD, per_row=True, optional=True),
+    _rt.InputSpec("grad[1]", _rt.InputKind.GRAD, per_row=True, optional=True, result=1),
 ]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0)]
 _KERNELS = _linear.LinearLaunchers(
     _rt.Launchers(
         forward=_rt.Kernel(
@@ -130,6 +133,10 @@ _KERNELS = _linear.LinearLaunchers(
         ),
         gradients=(),
     ),
-    inputs=[_rt.Read("hidden"), _rt.Read("weight"), _rt.Read("target", _rt.Kind.INDEX, per_row=True)],
+    inputs=[
+        _rt.InputSpec("hidden"),
+        _rt.InputSpec("weight"),
+        _rt.InputSpec("target", _rt.InputKind.INDEX, per_row=True),
+    ],
     products=[(0, 1)],
 )

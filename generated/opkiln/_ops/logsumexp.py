@@ -74,12 +74,12 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "logsumexp",
     __file__,
-    inputs=[_rt.Read("x")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0, per_row=True)],
+    inputs=[_rt.InputSpec("x")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0, per_row=True)],
     axis=_rt.Axis.ONE,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD, per_row=True)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD, per_row=True)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

@@ -69,11 +69,11 @@ def _gradient_of_y(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "mod",
     __file__,
-    inputs=[_rt.Read("x"), _rt.Read("y")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("x"), _rt.InputSpec("y")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 1)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0), _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

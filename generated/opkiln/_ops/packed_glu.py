@@ -146,12 +146,12 @@ def _measure_2(_rows: _rt.Rows, x: _rt.Size) -> _rt.Measures:
 _OP = _rt.OpSpec(
     "packed_glu",
     __file__,
-    inputs=[_rt.Read("x")],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("x")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     axis=_rt.Axis.ONE,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0)]
 _KERNELS = _rt.Choices(
     "packed_glu",
     ("activation",),

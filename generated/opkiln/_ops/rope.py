@@ -355,15 +355,19 @@ def _measure_True(_rows: _rt.Rows, x: _rt.Size, cos: _rt.Size, sin: _rt.Size) ->
 _OP = _rt.OpSpec(
     "rope",
     __file__,
-    inputs=[_rt.Read("x"), _rt.Read("cos", _rt.Kind.WEIGHT), _rt.Read("sin", _rt.Kind.WEIGHT)],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[
+        _rt.InputSpec("x"),
+        _rt.InputSpec("cos", _rt.InputKind.WEIGHT),
+        _rt.InputSpec("sin", _rt.InputKind.WEIGHT),
+    ],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     axis=_rt.Axis.LAST,
 )
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
 _GRADIENTS = [
-    _rt.Write(_rt.Writes.GRADIENT, 0),
-    _rt.Write(_rt.Writes.GRADIENT, 1),
-    _rt.Write(_rt.Writes.GRADIENT, 2),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 0),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1),
+    _rt.OutputSpec(_rt.OutputKind.GRADIENT, 2),
 ]
 _KERNELS = _rt.Choices(
     "rope",

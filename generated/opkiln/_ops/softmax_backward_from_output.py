@@ -89,12 +89,12 @@ def _gradient_of_grad(_call: _rt.Recomputation) -> _rt.Dynamic:
 _OP = _rt.OpSpec(
     "softmax_backward_from_output",
     __file__,
-    inputs=[_rt.Read("y", broadcast=False), _rt.Read("grad", broadcast=False)],
-    results=[_rt.Write(_rt.Writes.RESULT, 0)],
+    inputs=[_rt.InputSpec("y", broadcast=False), _rt.InputSpec("grad", broadcast=False)],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
     axis=_rt.Axis.ONE,
 )
-_GRADS = [_rt.Read("upstream", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0), _rt.Write(_rt.Writes.GRADIENT, 1)]
+_GRADS = [_rt.InputSpec("upstream", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0), _rt.OutputSpec(_rt.OutputKind.GRADIENT, 1)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

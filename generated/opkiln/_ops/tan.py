@@ -50,9 +50,14 @@ def _gradient_of_x(_call: _rt.Recomputation) -> _rt.Dynamic:
     return (_1 / _1 + _2 * (_2 / _1) / _1) * grad
 
 
-_OP = _rt.OpSpec("tan", __file__, inputs=[_rt.Read("x")], results=[_rt.Write(_rt.Writes.RESULT, 0)])
-_GRADS = [_rt.Read("grad", _rt.Kind.GRAD)]
-_GRADIENTS = [_rt.Write(_rt.Writes.GRADIENT, 0)]
+_OP = _rt.OpSpec(
+    "tan",
+    __file__,
+    inputs=[_rt.InputSpec("x")],
+    results=[_rt.OutputSpec(_rt.OutputKind.RESULT, 0)],
+)
+_GRADS = [_rt.InputSpec("grad", _rt.InputKind.GRAD)]
+_GRADIENTS = [_rt.OutputSpec(_rt.OutputKind.GRADIENT, 0)]
 _KERNELS = _rt.Launchers(
     forward=_rt.Kernel(
         _OP,

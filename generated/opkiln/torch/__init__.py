@@ -5,6 +5,7 @@
 
 import collections.abc as _abc
 
+import opkiln_runtime.patching as _patching
 import opkiln_runtime.torch as _bridge
 
 from . import _released, optim  # noqa: F401
@@ -210,14 +211,14 @@ def patch(
     Returns the op that each swapped module now calls, by the module's name. A module that no op matches is
     left alone, and ``patch_report`` says why.
     """
-    return _bridge.patch(model, globals(), fuse_head=fuse_head, extra=extra)
+    return _patching.patch(model, globals(), fuse_head=fuse_head, extra=extra)
 
 
 def patch_report(model: _bridge.Module) -> str:
     """What ``patch`` swapped, what it left and why, and which calls have gone to the original code."""
-    return _bridge.patch_report(model, globals())
+    return _patching.patch_report(model, globals())
 
 
 def unpatch(model: _bridge.Module) -> dict[str, str]:
     """Undoes ``patch``, in place. Returns the op that each restored module called, by the module's name."""
-    return _bridge.unpatch(model)
+    return _patching.unpatch(model)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..jobs.space import Options
-from ..spec import dtypes
-from ..spec.description import Reduction
-from ..spec.dtypes import DType
-from ..spec.hints import Array, Shape
+from ..core.jobs.space import Options
+from ..core.spec import dtypes
+from ..core.spec.description import Reduction
+from ..core.spec.dtypes import DType
+from ..core.spec.hints import Array, Shape
 from .description import LinearOp
 from .library import Index, Library
 

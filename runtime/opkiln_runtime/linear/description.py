@@ -8,15 +8,17 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from ..jobs.space import Options, Placed, Space
-from ..spec import dtypes
-from ..spec.buffers import Like
-from ..spec.description import Kind, Read, Write, Writes
-from ..spec.kernel import Kernel, OpKernels
+from ..core.jobs.space import AxisMap, Options, Space
+from ..core.spec import dtypes
+from ..core.spec.buffers import ShapeDtype
+from ..core.spec.description import InputKind, InputSpec, OutputKind, OutputSpec
+from ..core.spec.kernel import Kernel, OpKernels
 
 
 class LinearOp:
-    def __init__(self, rows: OpKernels, inputs: Sequence[Read], products: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self, rows: OpKernels, inputs: Sequence[InputSpec], products: Sequence[tuple[int, int]]
+    ) -> None:
         """`inputs` are those that a caller gives, and `products` has the slots of each product's factors."""
         self.rows, self.products = rows, products
         self.others = [slot for slot in range(len(inputs)) if not any(slot in pair for pair in products)]
@@ -24,10 +26,10 @@ class LinearOp:
         op.inputs = inputs
 
         # The whole op's operands. A loss's forward may find the gradients too, for its backward to scale.
-        floats = [slot for slot, read in enumerate(inputs) if read.kind is not Kind.INDEX]
-        gradients = [Write(Writes.GRADIENT, slot) for slot in floats]
-        found = [Read("gradient", Kind.STATISTIC, optional=True) for _ in floats if op.loss]
-        self.grads = [read for read in rows.backward.reads if read.kind is Kind.GRAD]
+        floats = [slot for slot, read in enumerate(inputs) if read.kind is not InputKind.INDEX]
+        gradients = [OutputSpec(OutputKind.GRADIENT, slot) for slot in floats]
+        found = [InputSpec("gradient", InputKind.STATISTIC, optional=True) for _ in floats if op.loss]
+        self.grads = [read for read in rows.backward.reads if read.kind is InputKind.GRAD]
         self.forward = Kernel(op, rows.forward.entry, inputs, [*op.results, *gradients[: len(found)]])
         self.backward = Kernel(op, rows.backward.entry, [*inputs, *self.grads, *found], gradients)
 
@@ -46,16 +48,16 @@ class LinearOp:
         dtype = dtypes.arithmetic(Space(kernel, operands, options).input_dtype)
         return Space(kernel, operands, {**options, "dtype": dtype})
 
-    def places(self, inputs: Sequence[Any], space: Space) -> list[Placed]:
+    def places(self, inputs: Sequence[Any], space: Space) -> list[AxisMap]:
         """Where each input lies in that space. A factor's other axes lie along the row."""
         places = dict(zip(self.others, space.places[len(self.products) :], strict=False))
         for (left, _), logits in zip(self.products, space.places, strict=False):
-            places[left] = Placed(inputs[left].shape, logits.axes)
+            places[left] = AxisMap(inputs[left].shape, logits.axes)
         for _, right in self.products:
-            places[right] = Placed(inputs[right].shape, space.row_axes * 2)
+            places[right] = AxisMap(inputs[right].shape, space.row_axes * 2)
         return [places[slot] for slot in range(len(inputs))]
 
-    def _logits(self, inputs: Sequence[Any], left: int, right: int) -> Like:
+    def _logits(self, inputs: Sequence[Any], left: int, right: int) -> ShapeDtype:
         name, reads = self.op.name, self.op.inputs
         for slot in (left, right):
             dtype = getattr(inputs[slot], "dtype", None)
@@ -68,4 +70,4 @@ class LinearOp:
                 f"{name}: {reads[left].name} must have shape (..., H) and {reads[right].name} shape (V, H), "
                 f"got shapes {h.shape} and {w.shape}"
             )
-        return Like((*h.shape[:-1], w.shape[0]), dtypes.promote([h.dtype, w.dtype]))
+        return ShapeDtype((*h.shape[:-1], w.shape[0]), dtypes.promote([h.dtype, w.dtype]))

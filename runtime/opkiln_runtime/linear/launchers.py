@@ -7,14 +7,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..array_ops.indexing import sum_at
-from ..autograd.op_launchers import Launchers, run_on_tensors
-from ..autograd.tape import record, unwrap
-from ..autograd.traced import data_of, wrap
-from ..dispatch import plumbing
-from ..dispatch.arguments import plain_operand, plain_options, plain_outs
-from ..dispatch.array_launcher import ArrayLauncher, check_outs
-from ..dispatch.arrays import (
+from ..core.dispatch import plumbing
+from ..core.dispatch.arguments import plain_operand, plain_options, plain_outs
+from ..core.dispatch.array_launcher import ArrayLauncher, check_outs
+from ..core.dispatch.arrays import (
     aligned,
     assign,
     common_device,
@@ -24,12 +20,16 @@ from ..dispatch.arrays import (
     is_cupy,
     namespace,
 )
-from ..jobs.space import Options
-from ..spec import dtypes
-from ..spec.description import Read, as_number
-from ..spec.dtypes import DType
-from ..spec.hints import Array, Shape
-from ..spec.kernel import Kernel
+from ..core.jobs.space import Options
+from ..core.spec import dtypes
+from ..core.spec.description import InputSpec, as_number
+from ..core.spec.dtypes import DType
+from ..core.spec.hints import Array, Shape
+from ..core.spec.kernel import Kernel
+from ..tape.array_ops.indexing import sum_at
+from ..tape.autograd.op_launchers import Launchers, run_on_tensors
+from ..tape.autograd.tape import record, unwrap
+from ..tape.autograd.traced import data_of, wrap
 from .chunks import Gradients, LinearCall, scaled
 from .description import LinearOp
 from .library import Index, Library
@@ -82,7 +82,9 @@ class _Runnable(NamedTuple):
 
 
 class LinearLaunchers:
-    def __init__(self, rows: Launchers, inputs: Sequence[Read], products: Sequence[tuple[int, int]]) -> None:
+    def __init__(
+        self, rows: Launchers, inputs: Sequence[InputSpec], products: Sequence[tuple[int, int]]
+    ) -> None:
         self.rows, self.spec = rows, LinearOp(rows.spec, inputs, products)
         self._name, self._inputs = self.spec.op.name, len(inputs)
         self.forward = self._runnable(self._forward, len(self.spec.op.results))

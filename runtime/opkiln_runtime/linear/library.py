@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from ..jobs.space import Options
-from ..spec.dtypes import DType
-from ..spec.hints import Array, Shape
-from ..spec.kernel import Kernel
+from ..core.jobs.space import Options
+from ..core.spec.dtypes import DType
+from ..core.spec.hints import Array, Shape
+from ..core.spec.kernel import Kernel
 
 Index = tuple[Any, ...]
 

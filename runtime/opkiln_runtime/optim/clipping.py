@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..dispatch import plumbing
-from ..dispatch.arrays import device_context, device_of, full, is_array, namespace, to_device
-from ..spec import dtypes
-from ..spec.hints import Array
+from ..core.dispatch import plumbing
+from ..core.dispatch.arrays import device_context, device_of, full, is_array, namespace, to_device
+from ..core.spec import dtypes
+from ..core.spec.hints import Array
 from .options import NORM_EPS
 from .slots import Work
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..dispatch import anomaly
-from ..dispatch.arrays import is_cupy, namespace
-from ..spec.hints import Tree
+from ..core.dispatch import anomaly
+from ..core.dispatch.arrays import is_cupy, namespace
+from ..core.spec.hints import Tree
 from . import state as optimizer_state
 from .clipping import clipping_scales
 from .options import OPTIONS, add_keywords

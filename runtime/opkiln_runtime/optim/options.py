@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.description import as_number
+from ..core.spec.description import as_number
 
 # With the values that switch them off.
 OPTIONS = {"master_weights": False, "stochastic_rounding": False, "max_grad_norm": None}

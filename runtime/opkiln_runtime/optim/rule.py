@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..dispatch.array_launcher import ArrayLauncher
-from ..dispatch.launcher import InPlaceCall
-from ..spec.description import Choices, Entry, as_number
-from ..spec.hints import Array
-from ..spec.kernel import update_kernel
+from ..core.dispatch.array_launcher import ArrayLauncher
+from ..core.dispatch.launcher import InPlaceCall
+from ..core.spec.description import Choices, Entry, as_number
+from ..core.spec.hints import Array
+from ..core.spec.kernel import update_kernel
 from .options import MASTER, OPTIONS, checked_option
 
 # From the step's number and the settings, the parts of an update that are the same for every element.

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ..autograd import trees
-from ..autograd.traced import data_of
-from ..dispatch import plumbing
-from ..dispatch.arguments import plain_operand
-from ..dispatch.arrays import common_device, device_context, device_of, extent, full, is_array, overlap
-from ..dispatch.guards import check_writable
-from ..spec import dtypes
-from ..spec.buffers import is_broadcast
-from ..spec.description import Read, kind_of
-from ..spec.hints import Array, Tree
+from ..core.dispatch import plumbing
+from ..core.dispatch.arguments import plain_operand
+from ..core.dispatch.arrays import common_device, device_context, device_of, extent, full, is_array, overlap
+from ..core.dispatch.guards import check_writable
+from ..core.spec import dtypes
+from ..core.spec.buffers import is_broadcast
+from ..core.spec.description import InputSpec, kind_of
+from ..core.spec.hints import Array, Tree
+from ..tape.autograd import trees
+from ..tape.autograd.traced import data_of
 from .rule import Prepared
 
 
@@ -52,7 +52,7 @@ class Slot:
         if data.shape != self.shape:
             raise ValueError(f"{op}: {what} must keep its shape {self.shape}, got {data.shape}")
         if not (type(grad) is type(data) and grad.dtype == data.dtype):
-            grad = plain_operand(op, Read(f"the gradient of {what}"), grad)
+            grad = plain_operand(op, InputSpec(f"the gradient of {what}"), grad)
         if (shape := getattr(grad, "shape", ())) != self.shape:
             raise ValueError(f"{op}: the gradient of {what} must have shape {self.shape}, got {shape}")
         state = next(iter(self.state.values()), data)
@@ -68,7 +68,7 @@ class Slot:
                 f"{self.op}: param {self.label} must be an array or Tensor of {dtypes.FLOAT_NAMES}, got {got}"
             )
         if type(data) is not np.ndarray and isinstance(data, np.ndarray):
-            plain_operand(self.op, Read(f"param {self.label}"), data)  # refuses what a kernel would
+            plain_operand(self.op, InputSpec(f"param {self.label}"), data)  # refuses what a kernel would
         if is_broadcast(data.shape, data.strides):
             raise ValueError(
                 f"{self.op}: param {self.label} must have memory for each element, got a broadcast array"

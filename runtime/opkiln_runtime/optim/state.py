@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch.arrays import device_of, is_array, to_device, to_host
-from ..spec import dtypes
-from ..spec.description import kind_of
-from ..spec.hints import Array
+from ..core.dispatch.arrays import device_of, is_array, to_device, to_host
+from ..core.spec import dtypes
+from ..core.spec.description import kind_of
+from ..core.spec.hints import Array
 from .rule import Rule
 from .slots import Slot
 

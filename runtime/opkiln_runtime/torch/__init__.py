@@ -20,7 +20,6 @@ except ModuleNotFoundError as error:
 from .checks import require_values_only
 from .operators import operator
 from .optimizer import Optimizer, Params
-from .patching import patch, patch_report, unpatch
 from .released import serve_released
 
 __all__ = [
@@ -30,9 +29,6 @@ __all__ = [
     "Tensor",
     "dtype",
     "operator",
-    "patch",
-    "patch_report",
     "require_values_only",
     "serve_released",
-    "unpatch",
 ]

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..jobs.space import Space
-from ..spec.buffers import Like
-from ..spec.description import Axis, Kind
-from ..spec.kernel import Kernel
+from ..core.jobs.space import Space
+from ..core.spec.buffers import ShapeDtype
+from ..core.spec.description import Axis, InputKind
+from ..core.spec.kernel import Kernel
 from .call import Call
 from .layout import common_device, kernel_options, outline, sizes, space_of, to_torch
 
@@ -23,16 +23,20 @@ def run(
     batched = batch_first(size, dims, tensors)
     operands = call.operands(kernel.op, batched)
     common_device(kernel, operands)
-    samples = [Like(o.shape[1:], o.dtype) if type(o) is Like else o for o in map(outline, operands)]
+    samples = [
+        ShapeDtype(o.shape[1:], o.dtype) if type(o) is ShapeDtype else o for o in map(outline, operands)
+    ]
     space = space_of(kernel, samples, kernel_options(kernel, call.settings(kernel.op), None))
-    if kernel.op.axis is Axis.GROUPS or any(read.kind in (Kind.CHANNEL, Kind.SEED) for read in kernel.reads):
+    if kernel.op.axis is Axis.GROUPS or any(
+        read.kind in (InputKind.CHANNEL, InputKind.SEED) for read in kernel.reads
+    ):
         return one_by_one(op, size, batched, call)
 
     aligned = list(batched)
     for slot, read in enumerate(kernel.reads):
-        while read.kind is Kind.COTANGENT:
+        while read.kind is InputKind.COTANGENT:
             read = kernel.reads[read.result]
-        if read.kind in (Kind.PLAIN, Kind.WEIGHT) and (tensor := batched[slot]) is not None:
+        if read.kind in (InputKind.PLAIN, InputKind.WEIGHT) and (tensor := batched[slot]) is not None:
             aligned[slot] = tensor[(slice(None), *[None] * (len(space.shape) + 1 - tensor.ndim))]
     call = call._replace(dim=[axis + 1 for axis in space.row_axes] if kernel.op.axis else None)
     results = (
@@ -75,13 +79,13 @@ def _reduced(
     kinds = [read.kind for read in kernel.reads]
     shape, real = sizes(space.unreduced().shape), to_torch(space.real)
     divisor: Any = 1  # of the kernel that counts, and of a sum
-    if Kind.COUNT in kinds:
-        count, tensors[kinds.index(Kind.COUNT)] = tensors[kinds.index(Kind.COUNT)], None
+    if InputKind.COUNT in kinds:
+        count, tensors[kinds.index(InputKind.COUNT)] = tensors[kinds.index(InputKind.COUNT)], None
         if call.reduction == "mean":
             divisor = math.prod(shape) if count is None else count
     unreduced = call._replace(reduction="none")
     if call.wanted:
-        slot = kinds.index(Kind.GRAD)
+        slot = kinds.index(InputKind.GRAD)
         grad = tensors[slot]
         tensors[slot] = (grad.to(real) / divisor).reshape(size, *[1] * len(shape)).expand(size, *shape)
         results = [*op(tensors, unreduced)]
@@ -90,4 +94,4 @@ def _reduced(
         return results
     losses, *statistics = op(tensors, unreduced._replace(dtype=real))
     total = losses.reshape(size, math.prod(shape)).sum(1) / divisor
-    return [total.to(to_torch(space.dtype)) if Kind.COUNT in kinds else total, *statistics]
+    return [total.to(to_torch(space.dtype)) if InputKind.COUNT in kinds else total, *statistics]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..spec.description import Axis, OpSpec, whole_number
+from ..core.spec.description import Axis, OpSpec, whole_number
 from .layout import Settings
 
 SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..jobs.space import Placed, Space
-from ..spec.description import Axis, Kind, as_number, kind_of
-from ..spec.dtypes import FLOAT_NAMES
-from ..spec.kernel import Kernel
-from ..spec.seeds import checked_seed
+from ..core.jobs.space import AxisMap, Space
+from ..core.spec.description import Axis, InputKind, as_number, kind_of
+from ..core.spec.dtypes import FLOAT_NAMES
+from ..core.spec.kernel import Kernel
+from ..core.spec.seeds import checked_seed
 from . import namesakes, private
 from .call import size_params
 from .eager import Eager
@@ -69,19 +69,19 @@ class Operator(ABC):
         self._function, self._choices = function, choices
         self._name, self._results, self._is_loss, self._axis = op.name, len(op.results), op.loss, op.axis
         self._is_optional = [read.default is not None for read in op.inputs]
-        self._is_random = any(read.kind is Kind.SEED for read in forward.reads)
+        self._is_random = any(read.kind is InputKind.SEED for read in forward.reads)
         self._has_sizes = bool(op.size_params)
         self._has_gradient = any(result.has_gradient for result in op.results)
 
         # Above rank 2, PyTorch's function of the same name may default to another dim, as softmax does.
-        has_classes = any(read.kind is Kind.INDEX for read in op.inputs)
+        has_classes = any(read.kind is InputKind.INDEX for read in op.inputs)
         has_dim = op.axis is Axis.LAST and is_whole_rows
         needs_dim = op.name in namesakes.ALONG_DIMS if op.axis is Axis.ONE else has_dim and has_classes
-        plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
+        plain = [slot for slot, read in enumerate(op.inputs) if read.kind is InputKind.PLAIN]
         self._need_dim = plain if needs_dim else []
         self._is_last_dim_only = op.axis is Axis.LAST and not has_classes
         # PyTorch's norms run over all the dims of their weights.
-        weights = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.WEIGHT]
+        weights = [slot for slot, read in enumerate(op.inputs) if read.kind is InputKind.WEIGHT]
         self._row_weights = weights if has_dim else []
         # A loss that broadcasts its target is nearly always a mistake, at which PyTorch raises or warns.
         self._same_shaped = plain if op.loss and len(plain) > 1 and is_whole_rows else []
@@ -138,7 +138,7 @@ class Operator(ABC):
     ) -> Any: ...
 
     @abstractmethod
-    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]:
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[AxisMap]]:
         """Checks the inputs' shapes. Gives the call's space, and where each input lies in it."""
 
     @abstractmethod
@@ -169,7 +169,7 @@ class Operator(ABC):
                 checked.append(value.detach() if value.dtype in FLOAT8 else value)
             elif value is None and read.default is not None:
                 checked.append(None)
-            elif read.kind is Kind.PLAIN and read.default is None and isinstance(value, (int, float)):
+            elif read.kind is InputKind.PLAIN and read.default is None and isinstance(value, (int, float)):
                 checked.append(self._number(read.name, value))
             else:
                 raise TypeError(f"{self._name}: {read.name} must be a torch.Tensor, got {kind_of(value)}")

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
-from ..spec.description import Kind
-from ..spec.kernel import Kernel, OpKernels
-from ..spec.orders import Order
+from ..core.spec.description import InputKind
+from ..core.spec.kernel import Kernel, OpKernels
+from ..core.spec.orders import Order
 from . import higher
 from .call import Call
 from .layout import outline
@@ -21,7 +21,7 @@ Reads = Sequence[Sequence[int]]  # for each float input, the slots of the inputs
 
 def slots_read(kernels: OpKernels, reads: Reads, wanted: Sequence[bool]) -> set[int]:
     """The inputs whose values a backward needs. Of the others it needs the shape and the dtype."""
-    indices = {slot for slot, item in enumerate(kernels.op.inputs) if item.kind is Kind.INDEX}
+    indices = {slot for slot, item in enumerate(kernels.op.inputs) if item.kind is InputKind.INDEX}
     return indices.union(*(slots for slots, flag in zip(reads, wanted, strict=True) if flag))
 
 

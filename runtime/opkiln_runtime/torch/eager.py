@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..spec.buffers import Like
-from ..spec.description import Kind
+from ..core.spec.buffers import ShapeDtype
+from ..core.spec.description import InputKind
 from .call import describe
 from .derivatives import RegisteredBackward, RegisteredForward, slots_read
 from .launch import TensorLauncher
@@ -38,7 +38,7 @@ class Eager:
         self._inputs, self._results, self._is_loss = len(op.inputs), len(op.results), op.loss
         self._savings: dict[tuple[bool, ...], tuple[tuple[bool, ...], list[int]]] = {}
         self._without_gradient = [index for index, result in enumerate(op.results) if not result.has_gradient]
-        plain = [slot for slot, read in enumerate(op.inputs) if read.kind is Kind.PLAIN]
+        plain = [slot for slot, read in enumerate(op.inputs) if read.kind is InputKind.PLAIN]
         self._may_be_numbers = plain if len(op.inputs) > 1 else []
         # A forward with its backward.
         self._without_statistics = forward.launcher, backward
@@ -118,7 +118,7 @@ class Eager:
             is_direct = is_direct and (value is None or type(value) in PLAIN_TENSORS)
         for slot, value in others.items():
             if type(value) is TensorMeta:
-                value = Like(tuple(value.shape), to_numpy(value.dtype)) if is_direct else value.zeros()
+                value = ShapeDtype(tuple(value.shape), to_numpy(value.dtype)) if is_direct else value.zeros()
             operands[slot] = value
         if not is_direct:
             tensors, call = describe(operands[:count], [*map(float, params)], settings, wanted)

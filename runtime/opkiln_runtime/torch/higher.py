@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..spec.dtypes import DType
-from ..spec.hints import Shape
-from ..spec.orders import Order
-from ..transforms.recomputation import Function, Gradients, unfused
+from ..core.spec.dtypes import DType
+from ..core.spec.hints import Shape
+from ..core.spec.orders import Order
+from ..tape.transforms.recomputation import Function, Gradients, unfused
 from . import private
 from .call import Call
 from .layout import kernel_options, outline, sizes, space_of, to_torch

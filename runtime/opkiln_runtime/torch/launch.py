@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..backends.cpu import native
-from ..dispatch.launcher import Launcher
-from ..dispatch.plan import Allocator
-from ..jobs.job import Job
-from ..jobs.space import Options
-from ..spec.buffers import HOST, Buffer, Layout, Outline
-from ..spec.description import as_number
-from ..spec.dtypes import arithmetic
+from ..core.backends.cpu import native
+from ..core.dispatch.launcher import Launcher
+from ..core.dispatch.plan import Allocator
+from ..core.jobs.job import Job
+from ..core.jobs.space import Options
+from ..core.spec.buffers import HOST, AbstractOperand, Buffer, Layout
+from ..core.spec.description import as_number
+from ..core.spec.dtypes import arithmetic
 from . import memory, private
 from .layout import (
     NOT_TENSORS,
@@ -68,12 +68,14 @@ class TensorLauncher(Launcher):
         wide = to_torch(arithmetic(to_numpy(array.dtype))) if array.is_floating_point() else array.dtype
         return array.detach().to("cpu", wide, copy=True).numpy()
 
-    def job(self, operands: Sequence[Outline], outs: Sequence[Layout | None], options: Options) -> Job:
+    def job(
+        self, operands: Sequence[AbstractOperand], outs: Sequence[Layout | None], options: Options
+    ) -> Job:
         space = space_of(self.kernel, operands, kernel_options(self.kernel, **options))
         return Job(space, outs, memory_order(space, [getattr(value, "strides", None) for value in operands]))
 
     def check_and_run(self, operands: Sequence[Any], params: Sequence[Any], out: Any, **options: Any) -> Any:
-        """An operand is a tensor, a float, a `Like` or None."""
+        """An operand is a tensor, a float, a `ShapeDtype` or None."""
         kernel = self.kernel
         device = common_device(kernel, operands)
         if device.type == "meta":

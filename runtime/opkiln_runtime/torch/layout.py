@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..jobs.space import Options, Space
-from ..spec import dtypes
-from ..spec.buffers import Like
-from ..spec.description import Axis, Kind, Reduction
-from ..spec.dtypes import DType
-from ..spec.kernel import Kernel
+from ..core.jobs.space import Options, Space
+from ..core.spec import dtypes
+from ..core.spec.buffers import ShapeDtype
+from ..core.spec.description import Axis, InputKind, Reduction
+from ..core.spec.dtypes import DType
+from ..core.spec.kernel import Kernel
 from . import private
 
 _INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-NOT_TENSORS = frozenset({type(None), float, Like})  # what else an operand may be
+NOT_TENSORS = frozenset({type(None), float, ShapeDtype})  # what else an operand may be
 
 # A call's dim, keepdim, dtype, reduction and size params: a plain tuple, since every eager call makes one.
 Settings = tuple[int | tuple[int, ...] | None, bool, torch.dtype | None, str, tuple[int, ...]]
@@ -74,7 +74,7 @@ def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
         if tensor.layout is not torch.strided or tensor.is_nested:
             got = "a nested tensor" if tensor.is_nested else tensor.layout
             raise TypeError(f"{name}: {read.name} must be a dense tensor, got {got}")
-        if read.kind is Kind.INDEX and tensor.dtype not in _INTEGERS:
+        if read.kind is InputKind.INDEX and tensor.dtype not in _INTEGERS:
             raise TypeError(f"{name}: {read.name} must hold integer indices, got dtype {tensor.dtype}")
         if tensor.dtype not in (*FLOATS, *FLOAT8, *_INTEGERS, torch.bool):
             raise TypeError(
@@ -112,7 +112,7 @@ def outline(value: Any) -> Any:
     """An operand as `Space` reads it."""
     if type(value) in NOT_TENSORS:
         return value
-    return Like(tuple(map(_comparable, value.shape)), to_numpy(value.dtype))
+    return ShapeDtype(tuple(map(_comparable, value.shape)), to_numpy(value.dtype))
 
 
 def space_of(kernel: Kernel, outlines: Sequence[Any], options: Options) -> Space:

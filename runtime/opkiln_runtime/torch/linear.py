@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..jobs.space import Options
+from ..core.jobs.space import Options
+from ..core.spec import dtypes
+from ..core.spec.dtypes import DType
+from ..core.spec.hints import Shape
+from ..core.spec.kernel import Kernel
 from ..linear.chunks import LinearCall, scaled
 from ..linear.description import LinearOp
 from ..linear.library import Index, Library
-from ..spec import dtypes
-from ..spec.dtypes import DType
-from ..spec.hints import Shape
-from ..spec.kernel import Kernel
 from . import batching, memory, private
 from .call import Call
 from .launch import TensorLauncher

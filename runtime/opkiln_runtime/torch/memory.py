@@ -10,10 +10,10 @@ from functools import partial
 
 import torch
 
-from ..dispatch.plan import Allocator
-from ..spec.buffers import HOST, Layout, dense_strides
-from ..spec.dtypes import DType
-from ..spec.hints import Shape
+from ..core.dispatch.plan import Allocator
+from ..core.spec.buffers import HOST, Layout, dense_strides
+from ..core.spec.dtypes import DType
+from ..core.spec.hints import Shape
 from . import private
 from .layout import to_torch
 

@@ -5,7 +5,7 @@ These are fixed here, and not looked up in PyTorch, so that upgrading PyTorch ch
 
 from enum import Enum, auto
 
-from ..spec.kernel import Kernel
+from ..core.spec.kernel import Kernel
 
 # Functions of `torch.nn.functional` that work along dims. Above rank 2 they may not default to the last.
 ALONG_DIMS = frozenset(

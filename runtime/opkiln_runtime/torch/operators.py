@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..autograd.op_launchers import Launchers
-from ..jobs.space import Placed, Space
+from ..core.jobs.space import AxisMap, Space
+from ..core.spec import sources
+from ..core.spec.description import Choices
+from ..core.spec.kernel import OpKernels
 from ..linear.description import LinearOp
 from ..linear.launchers import LinearLaunchers
-from ..spec import sources
-from ..spec.description import Choices
-from ..spec.kernel import OpKernels
+from ..tape.autograd.op_launchers import Launchers
 from . import namesakes, private
 from .call import describe
 from .checks import Operator
@@ -82,7 +82,7 @@ class KernelOperator(Operator):
         results = self.forward([*tensors, *seeds], call)
         return results[0] if self._results == 1 else results[: self._results]
 
-    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]:
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[AxisMap]]:
         kernel = self.forward.kernel
         operands = [*inputs, *[None] * (len(kernel.reads) - len(inputs))]
         common_device(kernel, operands)
@@ -131,7 +131,7 @@ class LinearOperator(Operator):
         results = self.forward(*describe(inputs, params, settings, wanted))
         return results[0] if self._results == 1 else results[: self._results]
 
-    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]:
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[AxisMap]]:
         common_device(self.forward.kernel, inputs)
         outlines = [*map(outline, inputs)]
         space = self._linear.space(outlines, kernel_options(self.forward.kernel, settings))

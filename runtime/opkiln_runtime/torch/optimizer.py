@@ -5,11 +5,11 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 
+from ..core.spec.buffers import is_broadcast
+from ..core.spec.description import kind_of
+from ..core.spec.dtypes import FLOAT_NAMES
 from ..optim.options import OPTIONS, add_keywords
 from ..optim.rule import Prepared, Rule
-from ..spec.buffers import is_broadcast
-from ..spec.description import kind_of
-from ..spec.dtypes import FLOAT_NAMES
 from . import private, sharding
 from .layout import FLOATS, PLAIN_TENSORS
 from .memory import in_memory

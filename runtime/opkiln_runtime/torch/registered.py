@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from ..spec.kernel import Kernel
+from ..core.spec.kernel import Kernel
 from . import batching, library, private
 from .call import Call
 from .launch import TensorLauncher

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..spec.description import Kind
+from ..core.spec.description import InputKind
 from . import library
 from .call import Call
 from .layout import kernel_options, outline, sizes, space_of, to_torch
@@ -35,7 +35,7 @@ def serve_released(
     """
     op = operator.forward.kernel.op
     release = _Release(operator, inputs, params, statistics, new_params or {})
-    results, floats = len(op.results), sum(read.kind is not Kind.INDEX for read in op.inputs[:inputs])
+    results, floats = len(op.results), sum(read.kind is not InputKind.INDEX for read in op.inputs[:inputs])
     kernels = {
         "forward": (release.forward, inputs + op.loss, results + statistics),
         "count": (release.count, inputs, 1),

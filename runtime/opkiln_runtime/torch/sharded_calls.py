@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ..jobs.space import Placed, Space
-from ..spec.buffers import dense_strides
-from ..spec.description import OpSpec, Reduction
+from ..core.jobs.space import AxisMap, Space
+from ..core.spec.buffers import dense_strides
+from ..core.spec.description import OpSpec, Reduction
 from . import private
 from .call import size_params
 from .layout import Settings, to_torch
@@ -21,13 +21,13 @@ from .sharding import is_sharded
 
 Axes = Sequence[int | None]  # for each dim of the mesh, the axis of the call's space that it shards
 
-_SCALAR = Placed((), ())
+_SCALAR = AxisMap((), ())
 
 
 class PlainOperator(Protocol):
     """An op on plain tensors."""
 
-    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[Placed]]: ...
+    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[AxisMap]]: ...
 
     def count(self, inputs: Sequence[Any], params: Sequence[float], settings: Settings) -> Tensor | None: ...
 
@@ -93,7 +93,9 @@ def _seeds_of_first_rank(seeds: Sequence[Any], mesh: Any) -> list[Any]:
     return [None if half is None else distribute_tensor(half, mesh).to_local() for half in seeds]
 
 
-def _sharded_axis(space: Space, inputs: Sequence[Any], places: Sequence[Placed], mesh_dim: int) -> int | None:
+def _sharded_axis(
+    space: Space, inputs: Sequence[Any], places: Sequence[AxisMap], mesh_dim: int
+) -> int | None:
     from torch.distributed.tensor import Shard
 
     for value, placed in zip(inputs, places, strict=True):
@@ -104,7 +106,7 @@ def _sharded_axis(space: Space, inputs: Sequence[Any], places: Sequence[Placed],
     return None
 
 
-def _placements(placed: Placed, axes: Axes, is_summed: bool) -> list[Any]:
+def _placements(placed: AxisMap, axes: Axes, is_summed: bool) -> list[Any]:
     """An array is replicated over a sharded axis that it lacks. A gradient or a loss is summed there."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
@@ -115,7 +117,7 @@ def _placements(placed: Placed, axes: Axes, is_summed: bool) -> list[Any]:
     ]
 
 
-def _shard(value: Any, placed: Placed, mesh: Any, axes: Axes) -> Any:
+def _shard(value: Any, placed: AxisMap, mesh: Any, axes: Axes) -> Any:
     from torch.distributed.tensor import DTensor
 
     if not isinstance(value, Tensor):
@@ -125,7 +127,7 @@ def _shard(value: Any, placed: Placed, mesh: Any, axes: Axes) -> Any:
     return moved.to_local(grad_placements=_placements(placed, axes, is_summed=True))
 
 
-def _as_dtensor(part: Tensor, placed: Placed, mesh: Any, axes: Axes) -> Any:
+def _as_dtensor(part: Tensor, placed: AxisMap, mesh: Any, axes: Axes) -> Any:
     from torch.distributed.tensor import DTensor
 
     # A shard may be too small to show its memory order, and all ranks must state the same.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..dispatch.launcher import InPlaceCall, Launcher
-from ..dispatch.plumbing import SQUARED_NORM
+from ..core.dispatch.launcher import InPlaceCall, Launcher
+from ..core.dispatch.plumbing import SQUARED_NORM
 from ..optim.options import NORM_EPS
 from ..optim.rule import Prepared
 from . import memory, sharding

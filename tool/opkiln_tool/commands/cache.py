@@ -17,7 +17,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opkiln_runtime.cache import folder as cache_folder
+    from opkiln_runtime.core.cache import folder as cache_folder
 
     folder, files = cache_folder.folder(), cache_folder.contents()
     if arguments.action == "clear":
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def summary() -> str:
-    from opkiln_runtime.cache import folder as cache_folder
+    from opkiln_runtime.core.cache import folder as cache_folder
 
     files = cache_folder.contents()
     used, cap = _size(sum(file.size for file in files)), _size(cache_folder.cap())

@@ -63,7 +63,7 @@ def _cache() -> Facts:
 def _cpu() -> Facts:
     import numpy as np
 
-    from opkiln_runtime.backends.cpu import compiler, get_num_threads, processor
+    from opkiln_runtime.core.backends.cpu import compiler, get_num_threads, processor
 
     vectors = processor.instruction_set()
     yield "vectors", f"{vectors.name}, {8 * vectors.vector_bytes} bits"
@@ -77,7 +77,7 @@ def _cpu() -> Facts:
 
 
 def _cuda() -> Facts:
-    from opkiln_runtime.backends.cuda import compiler, devices
+    from opkiln_runtime.core.backends.cuda import compiler, devices
 
     part, count = "cupy", 0
     try:
@@ -97,7 +97,7 @@ def _cuda() -> Facts:
 
 
 def _try_gpu(number: int) -> str | Exception:
-    from opkiln_runtime.backends.cuda import devices
+    from opkiln_runtime.core.backends.cuda import devices
 
     cupy, name = devices.load_cupy(), "unknown"
     try:

@@ -26,8 +26,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from opkiln_runtime.cache import folder as cache_folder
-    from opkiln_runtime.cache import store as cache
+    from opkiln_runtime.core.cache import folder as cache_folder
+    from opkiln_runtime.core.cache import store as cache
 
     from .. import precompile
     from ..ordinary_calls import PrecompileError

@@ -87,7 +87,7 @@ class GradientWriter:
 
     def _call(self, node: Node, args: list[str]) -> str:
         sizes = self._sizes
-        if node.op == Opcode.WRITTEN:
+        if node.op == Opcode.CUSTOM_VJP:
             function = self._written_function(node.value)
             return self._method("written", function, self._spread(args[0], node.length), *args[1:])
         if node.op == Opcode.STOP_GRADIENT:  # detach, since the op's gradient of 0 times inf would give NaN

@@ -14,8 +14,8 @@ def describe_op(analysis: Analysis) -> str:
     op = analysis.op
     results = [
         call(
-            "_rt.Write",
-            "_rt.Writes.RESULT",
+            "_rt.OutputSpec",
+            "_rt.OutputKind.RESULT",
             index,
             per_row=per_row or None,
             dtype=dtype and literal(str(dtype)),
@@ -37,9 +37,9 @@ def describe_op(analysis: Analysis) -> str:
 
 
 def describe_input(item: Input) -> str:
-    kind = [] if item.kind is InputKind.PLAIN else [f"_rt.Kind.{item.kind.name}"]
+    kind = [] if item.kind is InputKind.PLAIN else [f"_rt.InputKind.{item.kind.name}"]
     return call(
-        "_rt.Read",
+        "_rt.InputSpec",
         literal(item.name),
         *kind,
         default=None if item.default is None or item.is_bound else literal(item.default),
@@ -71,9 +71,9 @@ def shared_tables(analysis: Analysis) -> dict[str, list[str]]:
     op, several = analysis.op, bool(analysis.op.outputs)
     grads = [
         call(
-            "_rt.Read",
+            "_rt.InputSpec",
             literal(f"{op.grad_name}[{index}]" if several else op.grad_name),
-            "_rt.Kind.GRAD",
+            "_rt.InputKind.GRAD",
             per_row=per_row or None,
             optional=several or None,
             result=index or None,
@@ -81,11 +81,13 @@ def shared_tables(analysis: Analysis) -> dict[str, list[str]]:
         for index, per_row in enumerate(analysis.per_row)
     ]
     gradients = [
-        call("_rt.Write", "_rt.Writes.GRADIENT", slot, per_row=item.kind.is_per_row or None)
+        call("_rt.OutputSpec", "_rt.OutputKind.GRADIENT", slot, per_row=item.kind.is_per_row or None)
         for slot, item in enumerate(op.inputs)
         if item.kind is not InputKind.INDEX
     ]
-    count = call("_rt.Read", '"count"', "_rt.Kind.COUNT", per_row=analysis.per_row[0] or None, optional=True)
+    count = call(
+        "_rt.InputSpec", '"count"', "_rt.InputKind.COUNT", per_row=analysis.per_row[0] or None, optional=True
+    )
     return {"_GRADS": grads, "_GRADIENTS": gradients, **({"_COUNT": [count]} if op.loss else {})}
 
 
@@ -94,7 +96,7 @@ def describe_kernels(analysis: Analysis, case: Case, sizes: Sizes | None) -> Ite
     seed = [f"*_rt.SEED_FOR_{'ROWS' if analysis.has_parts else 'ELEMENTS'}"] if analysis.is_random else []
     extras = ["*_COUNT", *seed] if analysis.op.loss else seed
     forward, backward = ["*_OP.inputs", *extras], ["*_OP.inputs", "*_GRADS", *extras]
-    count = call("_rt.Write", "_rt.Writes.COUNT", per_row=analysis.per_row[0] or None)
+    count = call("_rt.OutputSpec", "_rt.OutputKind.COUNT", per_row=analysis.per_row[0] or None)
     saved = len(case.statistics)
     kernels = {
         "forward": (Role.FORWARD, forward, "_OP.results"),

@@ -20,7 +20,7 @@ from .movement import lengths_in
 from .nodes import FALSE, PARAMS, Node, leaf, make, meet, walk, where
 from .opcodes import Opcode
 from .passes import depths, statistics
-from .programs import Program, Role, Write, lower_for_kernels, make_program, seed_operands
+from .programs import OutputSpec, Program, Role, lower_for_kernels, make_program, seed_operands
 from .whole_numbers import exact, longest_float32_row
 
 
@@ -180,10 +180,12 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
     checks = {index: final[check] for index, check in checks.items()}
     saved = statistics([final[node] for node in stored], [final[node] for node in derived])
     outputs = zip(op.outputs or ("result",), stored, grads, strict=True)
-    forward_writes = [Write(name, final[node], grad.length) for name, node, grad in outputs]
-    forward_writes += [Write(names.get(node, "statistic"), node, None) for node in saved]
+    forward_writes = [OutputSpec(name, final[node], grad.length) for name, node, grad in outputs]
+    forward_writes += [OutputSpec(names.get(node, "statistic"), node, None) for node in saved]
     floats = [item for item in inputs if item.op != Opcode.INDEX]
-    backward_writes = [Write(f"d{x.value}", final[g], x.length) for x, g in zip(floats, derived, strict=True)]
+    backward_writes = [
+        OutputSpec(f"d{x.value}", final[g], x.length) for x, g in zip(floats, derived, strict=True)
+    ]
 
     classes = {inputs.index(node.args[0]): node.value for node in walk(results) if node.op == Opcode.IN_ROW}
     seed = seed_operands(has_parts) if is_random else []
@@ -195,7 +197,11 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
     if saved:
         kernels[Role.BACKWARD_SAVED] = ([*backward_reads, *saved], backward_writes, {})
     if counted:
-        kernels[Role.COUNT] = ([*inputs, *seed], [Write("count", final[counted[0]], grads[0].length)], {})
+        kernels[Role.COUNT] = (
+            [*inputs, *seed],
+            [OutputSpec("count", final[counted[0]], grads[0].length)],
+            {},
+        )
     return Case(
         choices=choices,
         suffix=suffix,

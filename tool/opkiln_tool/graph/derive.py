@@ -109,7 +109,7 @@ def written_step(
     leaves = tuple(node for node in values if node in formulas or node in read)
     step = Written(grad, leaves, tuple(map(formulas.get, leaves)))
     return (
-        intern(Opcode.WRITTEN, (result, *map(values.__getitem__, leaves)), step, grad.axes)
+        intern(Opcode.CUSTOM_VJP, (result, *map(values.__getitem__, leaves)), step, grad.axes)
         if varying
         else result
     )
@@ -139,9 +139,9 @@ def gradients(
         flow = summed(arriving[cut], cut.length)
         if flow.live is FALSE:
             continue
-        if cut.op == Opcode.WRITTEN:
+        if cut.op == Opcode.CUSTOM_VJP:
             for index in range(1, len(cut.args)):
-                spread(cut.args[index], written_flow(cut, index, flow), cut.value.length(index - 1))
+                spread(cut.args[index], custom_vjp_gradient(cut, index, flow), cut.value.length(index - 1))
         elif cut.op in REDUCTIONS:
             spread(cut.args[0], flow if cut.op == Opcode.SUM else _shared_by_ties(cut, flow), cut.value)
         elif cut.op in MOVEMENTS:
@@ -173,7 +173,7 @@ def _transposed(node: Node, index: int, flow: Flow) -> Flow:
     return Flow(transposed_condition(node, index, flow.live), transposed(node, index, flow.value))
 
 
-def written_flow(node: Node, index: int, flow: Flow) -> Flow:
+def custom_vjp_gradient(node: Node, index: int, flow: Flow) -> Flow:
     """The gradient of a `written` node's argument at an index, given the node's own."""
     written = node.value
     formula = written.formulas[index - 1] if index else None
@@ -219,7 +219,7 @@ def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[
 
 
 def _cuts(order: Sequence[Node]) -> set[Node]:
-    cuts = {node for node in order if node.op in (*REDUCTIONS, *MOVEMENTS, Opcode.WRITTEN)}
+    cuts = {node for node in order if node.op in (*REDUCTIONS, *MOVEMENTS, Opcode.CUSTOM_VJP)}
     for node in order:
         if node.length:
             cuts.update(arg for arg in node.args if arg.axes == PER_ROW and arg.args)

@@ -14,14 +14,14 @@ _HUGE = 2.0**30  # from here on 1 + x * x rounds to x * x, in float64 too
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4 and so on
 
 
-def tail(x: Node) -> Node:
+def exp_neg_abs(x: Node) -> Node:
     """exp(-|x|), which sigmoid, softplus and their derivatives share."""
     return make(Opcode.EXP, -make(Opcode.ABS, x))
 
 
-def peak(x: Node) -> Node:
+def sigmoid_abs(x: Node) -> Node:
     """sigmoid(|x|)."""
-    return make(Opcode.DIV_NORMAL, 1, 1 + tail(x))
+    return make(Opcode.DIV_NORMAL, 1, 1 + exp_neg_abs(x))
 
 
 def tanh(x: Node) -> Node:

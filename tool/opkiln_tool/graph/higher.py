@@ -14,7 +14,7 @@ from .derive import Flow, gradients
 from .nodes import TRUE, Node, leaf, make, remake, rewrite, walk
 from .opcodes import Opcode
 from .passes import depths
-from .programs import Program, Role, Write, lower_for_kernels, make_program
+from .programs import OutputSpec, Program, Role, lower_for_kernels, make_program
 
 # By order, the most steps in a graph to differentiate. Its derivative has a few times as many.
 _MOST_STEPS = {2: 600, 3: 70}
@@ -51,7 +51,9 @@ def higher_kernels(analysis: Analysis, case: Case) -> Iterator[Higher]:
             _, final = lower_for_kernels(list(dict.fromkeys(results)), analysis.has_parts)
         except TooManyAccessesError:
             return
-        writes = [Write(f"d{x.value}", final[g], x.length) for x, g in zip(sources, results, strict=True)]
+        writes = [
+            OutputSpec(f"d{x.value}", final[g], x.length) for x, g in zip(sources, results, strict=True)
+        ]
         hints = {final[node]: name for node, name in names.items() if node in final}
         program = make_program(f"backward{order}{case.suffix}", backward.params, hints, reads, writes, {})
         yield Higher(program, reaching)

@@ -53,7 +53,7 @@ def _vanishes(node: Node, vanishing: set[Node]) -> bool:
         return any(marks[_CHOICES.get(node.op, slice(None))])
     if node.op == Opcode.POW and not node.is_uniform and node.args[0].is_uniform:
         return True  # 2 ** x is an exponential too
-    if node.op in (Opcode.POW, Opcode.WRITTEN):
+    if node.op in (Opcode.POW, Opcode.CUSTOM_VJP):
         return marks[0] and not _is_inverse_power(node)
     primitive = PRIMITIVES.get(node.op)
     return primitive is not None and (primitive.tail or (primitive.keeps_zero and marks[0]))
@@ -67,7 +67,7 @@ def _grows(node: Node, growing: set[Node]) -> bool:
         return any(marks if is_open else marks[1:])
     if node.op in (Opcode.ADD, Opcode.SUB, Opcode.MUL, *REDUCTIONS, *MOVEMENTS, *_CHOICES):
         return any(marks)
-    if node.op in (Opcode.POW, Opcode.WRITTEN):
+    if node.op in (Opcode.POW, Opcode.CUSTOM_VJP):
         return marks[0] and not _is_inverse_power(node)
     primitive = PRIMITIVES.get(node.op)
     return node.op in (Opcode.INPUT, Opcode.ARGUMENT) or (

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from .derive import Flow, apply_written, live_leaf, written_flow
+from .derive import Flow, apply_written, custom_vjp_gradient, live_leaf
 from .movement import any_onto, moved_condition, transposed_condition
 from .nodes import FALSE, MOVEMENTS, TRUE, Node, intern, make, remake, rewrite, walk, where
 from .opcodes import Opcode
@@ -27,7 +27,7 @@ def _liveness(roots: Sequence[Node], edge: Edge) -> dict[Node, Node]:
 
 
 def _value_edge(node: Node, index: int, live: Node) -> Node:
-    if node.op == Opcode.WRITTEN and index:
+    if node.op == Opcode.CUSTOM_VJP and index:
         return FALSE
     if node.op in MOVEMENTS:
         return transposed_condition(node, index, live)
@@ -41,8 +41,8 @@ def _gradient_edge(node: Node, index: int, live: Node) -> Node:
     primitive, arg = PRIMITIVES.get(node.op), node.args[index]
     if node.is_condition or arg.is_condition or arg.is_uniform or (primitive and not primitive.rules[index]):
         return FALSE
-    if node.op == Opcode.WRITTEN:
-        return written_flow(node, index, Flow(live, node.value.grad)).live
+    if node.op == Opcode.CUSTOM_VJP:
+        return custom_vjp_gradient(node, index, Flow(live, node.value.grad)).live
     if node.op in (Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.CLIP) and primitive and primitive.reaches:
         return live & primitive.reaches[index](*node.args)
     return _value_edge(node, index, live)
@@ -75,7 +75,7 @@ def differentiable(root: Node) -> Node:
         if use is FALSE or varies[old] is FALSE:
             return _detached(old)
         is_in_branch = bool(old.args) and live[old] is use  # so its own arguments have the gates
-        condition = use if node.op in (Opcode.WRITTEN, *MOVEMENTS) else live[node]
+        condition = use if node.op in (Opcode.CUSTOM_VJP, *MOVEMENTS) else live[node]
         condition = TRUE if is_in_branch or node in passes_zeros else condition
         outside = _gradient_edge(node, index, TRUE) if node.op == Opcode.WHERE else varies[node]
         if old not in holds_zeros and (varies[old] is not outside or node.op in MOVEMENTS):
@@ -86,7 +86,7 @@ def differentiable(root: Node) -> Node:
         if live[node] is FALSE or node.is_condition:
             return node
         args = [gated(node, index, new) for index, new in enumerate(args)]
-        return _masked_written(node, args, live[node]) if node.op == Opcode.WRITTEN else remake(node, args)
+        return _masked_written(node, args, live[node]) if node.op == Opcode.CUSTOM_VJP else remake(node, args)
 
     if varies[root] is FALSE:
         return _detached(root)
@@ -122,7 +122,7 @@ def _masked_written(node: Node, args: list[Node], live: Node) -> Node:
         written = written._replace(arguments=(*written.arguments, mask), formulas=(*written.formulas, None))
         args, flow = [*args, where(live, 1, 0)], flow.only(mask > 0)
     formulas = [f and apply_written(f, {written.grad: flow}, {}).masked() for f in written.formulas]
-    return intern(Opcode.WRITTEN, tuple(args), written._replace(formulas=tuple(formulas)), node.axes)
+    return intern(Opcode.CUSTOM_VJP, tuple(args), written._replace(formulas=tuple(formulas)), node.axes)
 
 
 def _variation(root: Node) -> dict[Node, Node]:
@@ -135,7 +135,7 @@ def _variation(root: Node) -> dict[Node, Node]:
             varies[node] = moved_condition(node, [varies[arg] for arg in node.args])
         else:
             parts = [_gradient_edge(node, index, TRUE) & varies[arg] for index, arg in enumerate(node.args)]
-            mixes = node.op == Opcode.WRITTEN and node.value.mixes
+            mixes = node.op == Opcode.CUSTOM_VJP and node.value.mixes
             varies[node] = any_onto(parts, None if mixes else node.length) if parts else TRUE
     return varies
 

@@ -28,7 +28,7 @@ def _lower(node: Node, args: list[Node]) -> Node:
     primitive = PRIMITIVES.get(node.op)
     if primitive and primitive.lowering:
         return primitive.lowering(*args)
-    if node.op in (Opcode.WRITTEN, Opcode.WHOLE):
+    if node.op in (Opcode.CUSTOM_VJP, Opcode.WHOLE):
         return args[0]
     if node.op == Opcode.ZERO_WHERE_ZERO and _passes_nan(node.args[0], node.args[1]):
         return where(make(Opcode.EQ, args[1], 0), 0, args[0])

@@ -111,7 +111,7 @@ class Opcode(StrEnum):
     EXACT = auto()
     REAL = auto()
     WHOLE = auto()
-    WRITTEN = auto()
+    CUSTOM_VJP = auto()
 
     # What a kernel asks of its operands
     GIVEN = auto()

@@ -314,12 +314,14 @@ PRIMITIVES: dict[Opcode, Primitive] = {
     Opcode.SIGMOID: Primitive(
         _rule(lambda x, y: make(Opcode.SIGMOID_DERIVATIVE, x)),
         lambda m, x: (references.logistic(m, x), m.div(0.5, 1 + m.cosh(x))),
-        lowering=lambda x: where(x < 0, expansions.tail(x) * expansions.peak(x), expansions.peak(x)),
+        lowering=lambda x: where(
+            x < 0, expansions.exp_neg_abs(x) * expansions.sigmoid_abs(x), expansions.sigmoid_abs(x)
+        ),
         tail=True,
     ),
     Opcode.SIGMOID_DERIVATIVE: Primitive(
         _rule(lambda x, y: -(y * make(Opcode.TANH, 0.5 * x))),
-        lowering=lambda x: expansions.tail(x) * expansions.peak(x) * expansions.peak(x),
+        lowering=lambda x: expansions.exp_neg_abs(x) * expansions.sigmoid_abs(x) * expansions.sigmoid_abs(x),
         spelling=lambda x: make(Opcode.SIGMOID, x) * make(Opcode.SIGMOID, -x),
         public=False,
         tail=True,
@@ -327,7 +329,7 @@ PRIMITIVES: dict[Opcode, Primitive] = {
     Opcode.SOFTPLUS: Primitive(
         _rule(lambda x, y: make(Opcode.SIGMOID, x)),
         lambda m, x: (m.where(x > 0, x, 0) + m.log1p(m.exp(-abs(x))), references.logistic(m, x)),
-        lowering=lambda x: where(x < 0, 0, x) + make(Opcode.LOG1P_UNIT, expansions.tail(x)),
+        lowering=lambda x: where(x < 0, 0, x) + make(Opcode.LOG1P_UNIT, expansions.exp_neg_abs(x)),
         tail=True,
         keeps_growth=True,
     ),

@@ -43,7 +43,7 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
-class Write:
+class OutputSpec:
     name: str
     node: Node
     length: Node | None  # None for one value for each row
@@ -56,7 +56,7 @@ class Program:
     name: str
     reads: tuple[Node, ...]
     params: tuple[Node, ...]
-    writes: tuple[Write, ...]
+    writes: tuple[OutputSpec, ...]
     checks: Mapping[Node, Node]  # for each index input, the condition under which it is valid
     schedule: Schedule
     table: Table | None
@@ -103,7 +103,7 @@ class Program:
         per_row = {node for node in self.nodes if not node.length}
         return [node for node in walk(self.roots(pass_), per_row) if is_access(node)]
 
-    def needs(self, write: Write) -> tuple[int, ...]:
+    def needs(self, write: OutputSpec) -> tuple[int, ...]:
         """The slots of the operands on which that write or a check depends."""
         reached = set(walk([write.node, *self.checks.values()], set(self.reads)))
         return tuple(slot for slot, node in enumerate(self.reads) if node in reached)
@@ -120,7 +120,7 @@ def make_program(
     params: Sequence[Node],
     names: Mapping[Node, str],
     reads: Sequence[Node],
-    writes: Sequence[Write],
+    writes: Sequence[OutputSpec],
     checks: Mapping[Node, Node],
     classes: Mapping[int, Node] | None = None,
 ) -> Program:

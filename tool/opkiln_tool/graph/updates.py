@@ -10,7 +10,7 @@ from .choices import combinations, param_values, refuse
 from .expressions import Builder
 from .nodes import FULL, UNIFORM, WIDTH, ZERO, Node, leaf, make, remake, rewrite, walk
 from .opcodes import Opcode
-from .programs import Program, Write, lower_for_kernels, make_program
+from .programs import OutputSpec, Program, lower_for_kernels, make_program
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _case(builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice],
     )
     roots = [on_host(result) if result.is_uniform else split[result] for result in results]
     _, final = lower_for_kernels(roots, has_parts=False)
-    writes = [Write(name, final[root], WIDTH) for name, root in zip(updated, roots, strict=True)]
+    writes = [OutputSpec(name, final[root], WIDTH) for name, root in zip(updated, roots, strict=True)]
     images = ((split.get(node, ZERO), name) for node, name in reversed(names.items()))
     in_kernel = {final[image]: name for image, name in images if image in final}
     in_kernel |= {param: names.get(node, "scalar") for node, param in scalars.items() if node.args}
@@ -88,6 +88,6 @@ def _value_only(node: Node, args: list[Node]) -> Node:
 
     Its whole numbers are params, which the host computes with in float64 anyway.
     """
-    if node.op in (Opcode.WRITTEN, Opcode.EXACT):
+    if node.op in (Opcode.CUSTOM_VJP, Opcode.EXACT):
         return args[0]
     return make(node.op, *args) if args else node

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from opkiln_runtime.spec import dtypes
-from opkiln_runtime.spec.description import Reduction
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec import dtypes
+from opkiln_runtime.core.spec.description import Reduction
+from opkiln_runtime.core.spec.dtypes import DType
 
 from ..graph.opcodes import Opcode
 from ..schema.model import Axis

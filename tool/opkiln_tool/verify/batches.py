@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln_runtime.spec.description import Reduction
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.description import Reduction
+from opkiln_runtime.core.spec.dtypes import DType
 
 from ..graph.nodes import WIDTH, walk
 from ..graph.opcodes import Opcode

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from . import samples
 from .batch_check import BatchCheck

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from .arithmetic import Arithmetic, Array, Machine, Perturbed
 

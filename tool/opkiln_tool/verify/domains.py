@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from ..schema.model import Input
 from .arithmetic import Array

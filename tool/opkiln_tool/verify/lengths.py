@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 
-from opkiln_runtime.spec.parts import Rows
+from opkiln_runtime.core.spec.parts import Rows
 
 from ..graph.movement import Window
 from ..graph.nodes import Node, walk

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime.spec import dtypes
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec import dtypes
+from opkiln_runtime.core.spec.dtypes import DType
 
 from .arithmetic import Array
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from .arithmetic import Array
 from .batch_check import BatchCheck

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from ..graph.primitives import PRIMITIVES
 from ..schema.model import InputKind

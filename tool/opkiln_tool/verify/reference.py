@@ -99,7 +99,7 @@ class Evaluation:
         match op:
             case Opcode.WHERE:
                 return np.where(*args)
-            case Opcode.WRITTEN:
+            case Opcode.CUSTOM_VJP:
                 return self.widened(first, node.length)
             case Opcode.PICKED:
                 return first == np.arange(self._lengths[node.length])
@@ -183,7 +183,7 @@ class Evaluation:
                 condition = self.value(node.args[0])
                 yield node.args[1], gradient, live & condition
                 yield node.args[2], gradient, live & ~condition
-            case Opcode.WRITTEN:  # an inlined op, whose backward is checked where it is defined
+            case Opcode.CUSTOM_VJP:  # an inlined op, whose backward is checked where it is defined
                 yield from self._written(node, gradient, live)
             case Opcode.TAKE:
                 yield node.args[0], self._put([gradient], [node.value]), self._put([live], [node.value])

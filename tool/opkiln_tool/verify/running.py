@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from ..schema.model import Optimizer
 from .arithmetic import Array

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opkiln_runtime.spec.dtypes import DType
+from opkiln_runtime.core.spec.dtypes import DType
 
 from ..graph.opcodes import Opcode
 from ..schema.model import Optimizer

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from opkiln_runtime.spec import dtypes
-from opkiln_runtime.spec.dtypes import DType
-from opkiln_runtime.spec.parts import Rows
+from opkiln_runtime.core.spec import dtypes
+from opkiln_runtime.core.spec.dtypes import DType
+from opkiln_runtime.core.spec.parts import Rows
 
 from ..generate import Analysed
 from ..graph.analysis import Analysis, Case

@@ -1,0 +1,1 @@
+"""Checks a call, compiles and caches its kernels, and launches them."""

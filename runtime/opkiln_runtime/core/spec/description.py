@@ -1,0 +1,191 @@
+"""How a generated module describes its op to the runtime.
+
+Packages that users have generated call these, so their arguments change only with the generator's version.
+"""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, StrEnum, auto
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from .sources import schema_hash
+
+T = TypeVar("T")
+
+
+class InputKind(StrEnum):
+    """What a kernel reads. The first five are the schema's kinds of input."""
+
+    PLAIN = "plain"
+    WEIGHT = "weight"
+    CHANNEL = "channel"
+    INDEX = "index"
+    ROW = "row"
+    GRAD = "grad"  # the gradient of a result
+    COTANGENT = "cotangent"  # the gradient of a gradient, with the shape of the operand that both belong to
+    COUNT = "count"  # what a loss divides by
+    STATISTIC = "statistic"  # a per-row value that the forward saved
+    STATE = "state"  # an optimiser's array, with its param's shape
+    SEED = "seed"  # 32 bits of a seed
+    NUMBERING = "numbering"  # has no memory: its value is the element's index in C order, or the row's
+
+
+class Axis(StrEnum):
+    """Which axes a call may choose as an op's row."""
+
+    ONE = "one"
+    LAST = "last"
+    ANY = "any"
+    GROUPS = "groups"  # a group of the channels on axis 1, with all later axes
+
+
+class Reduction(StrEnum):
+    MEAN = "mean"
+    SUM = "sum"
+    NONE = "none"
+
+
+class InputSpec(NamedTuple):
+    """An operand that a kernel reads."""
+
+    name: str
+    kind: InputKind = InputKind.PLAIN
+    default: float | None = None
+    broadcast: bool = True
+    per_row: bool = False  # it has one value for each row
+    optional: bool = False  # it may be None, even with no default
+    result: int = 0  # the index of the result whose gradient it is; for a cotangent, its operand's slot
+
+
+class OutputKind(Enum):
+    """What a kernel writes, which decides its shape and dtype."""
+
+    RESULT = auto()
+    STATISTIC = auto()
+    COUNT = auto()
+    GRADIENT = auto()  # of an input, or in a higher derivative of any operand
+    UPDATE = auto()  # the new value of an input
+    COPY = auto()  # in the `dtype` and summed to the `shape` that the call asks for
+
+
+class OutputSpec(NamedTuple):
+    """An operand that a kernel writes."""
+
+    kind: OutputKind
+    slot: int = 0  # the index of a result, or the input that a gradient or an update belongs to
+    per_row: bool = False
+    dtype: str | None = None  # if the schema fixes it
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.dtype in (None, "float16", "bfloat16", "float32", "float64")
+
+
+SAVE = [OutputSpec(OutputKind.STATISTIC, per_row=True)]
+SAVED = [InputSpec("statistic", InputKind.STATISTIC, per_row=True)]
+_SEED = [InputSpec("seed", InputKind.SEED)] * 2
+SEED_FOR_ELEMENTS = [*_SEED, InputSpec("numbering", InputKind.NUMBERING, optional=True)]
+SEED_FOR_ROWS = [*_SEED, InputSpec("numbering", InputKind.NUMBERING, per_row=True, optional=True)]
+
+
+class Entry(NamedTuple):
+    """One kernel in an op's sources."""
+
+    name: str
+    passes: int  # over a row
+    keeps: int  # values for each element that one pass keeps for another
+    cost: int  # roughly, in additions for each element
+    terms: int  # the most reductions that one pass makes at once
+    unread: tuple[int, ...]  # the slots of the operands that it ignores
+    merged: int = 0  # how many fewer passes its CUDA source has
+    needs: tuple[tuple[int, ...], ...] = ()  # the inputs that each gradient reads, if they differ
+
+
+class OpSpec:
+    def __init__(
+        self,
+        name: str,
+        file: str,
+        inputs: Sequence[InputSpec],
+        results: Sequence[OutputSpec],
+        params: Sequence[str] = (),
+        size_params: Sequence[str] = (),
+        axis: Axis | None = None,
+        loss: bool = False,
+        longest_float32_row: int | None = None,
+    ) -> None:
+        """`file` is the op's module, and `axis` is None if it is elementwise.
+
+        Shapes depend on the `size_params`. A reduction that gives a whole number runs in float64 on rows
+        beyond the `longest_float32_row`.
+        """
+        self.name, self.file, self.schema_hash = name, file, schema_hash(file)
+        self.inputs, self.results, self.params, self.size_params = inputs, results, params, size_params
+        self.axis, self.loss, self.longest_float32_row = axis, loss, longest_float32_row
+
+    def check_grads(self, grads: Any) -> Sequence[Any]:
+        if not isinstance(grads, tuple | list):
+            raise TypeError(f"{self.name}: grad must be a tuple, one for each result, got {kind_of(grads)}")
+        if len(grads) != len(self.results):
+            raise ValueError(f"{self.name}: grad must have {len(self.results)} entries, got {len(grads)}")
+        return grads
+
+
+def kind_of(value: object) -> str:
+    cls = type(value)
+    if value is None or cls.__module__ == "builtins":
+        return "None" if value is None else cls.__name__
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+
+
+def as_number(op: str, name: str, value: Any) -> float:
+    # A tuple, because torch.compile traces this and cannot make a union of NumPy's types.
+    is_scalar = isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0
+    if not (isinstance(value, numbers.Real) or (is_scalar and np.can_cast(value.dtype, np.float64))):
+        raise TypeError(f"{op}: {name} must be a number, got {kind_of(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{op}: {name} is too large for a float") from None
+
+
+def whole_number(op: str, name: str, value: Any) -> int:
+    if not as_number(op, name, value).is_integer():
+        raise ValueError(f"{op}: {name} must be a whole number, got {value}")
+    return int(value)
+
+
+def limit(op: str, name: str, text: str, holds: Callable[[float], bool]) -> Callable[[Any], None]:
+    """The check of one param's limit."""
+
+    def check(value: Any) -> None:
+        number = value
+        if type(value) is not float:
+            # PyTorch's functions take a tensor of rank 0 too.
+            is_scalar = not isinstance(value, int) and getattr(value, "shape", None) == ()
+            number = as_number(op, name, value.item() if is_scalar else value)
+        if not holds(number):
+            raise ValueError(f"{op}: {name} must meet {text}, got {value}")
+
+    return check
+
+
+class Choices(Generic[T]):
+    """What to run for each value, or tuple of values, of an op's params that have choices."""
+
+    def __init__(self, op: str, names: Sequence[str], table: Mapping[Any, T]) -> None:
+        self._op, self._names, self.table = op, names, table
+
+    def __getitem__(self, key: Any) -> T:
+        try:
+            return self.table[key]
+        except (KeyError, TypeError):
+            pass
+        several = len(self._names) > 1
+        for index, (name, value) in enumerate(zip(self._names, key if several else [key], strict=True)):
+            known = list(dict.fromkeys(choice[index] if several else choice for choice in self.table))
+            if not isinstance(value, str | int) or value not in known:
+                raise ValueError(f"{self._op}: {name} must be {' or '.join(map(repr, known))}, got {value!r}")
+        raise AssertionError("every combination of choices has its kernels")

@@ -1,0 +1,40 @@
+"""NumPy's functions that only copy elements, such as `tile` and `tril`, and cumulative sums."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...core.dispatch.arrays import device_context, namespace
+from ...core.spec import dtypes
+from ...core.spec.hints import Array
+from ..autograd.traced import data_of, is_recorded
+from .indexing import scatter
+from .structure import check_anomaly, derived, reshape, viewed
+
+
+def rearranged(name: str, x: Any, function: Callable[[Array], Array]) -> Any:
+    """`function(x)`, each element of which is an element of `x` or zero.
+
+    Running `function` on the elements' indices shows where each came from. They count from 1, so that 0
+    stands for a zero.
+    """
+    data = data_of(x)
+    shape, size, xp = data.shape, data.size, namespace(data)
+    with device_context(data):
+        result = xp.asarray(function(data))
+        index = xp.asarray(function(xp.arange(1, size + 1).reshape(shape))) if is_recorded(x) else None
+
+    def backward(grad: Any, _: object) -> Any:
+        return reshape(scatter((size + 1,), [(grad, (index,))])[1:], shape)
+
+    return viewed(name, x, result, backward)
+
+
+def cumsum(x: Any, axis: int) -> Any:
+    """The sums are left in the arithmetic's precision."""
+    data, reverse = data_of(x), (*[slice(None)] * axis, slice(None, None, -1))
+    with device_context(data), np.errstate(all="ignore"):
+        result = data.cumsum(axis, dtypes.arithmetic(data.dtype) if dtypes.is_float(data.dtype) else None)
+    check_anomaly("cumsum", result)
+    return derived("cumsum", [x], result, lambda grad, _: cumsum(grad[reverse], axis)[reverse])
