@@ -17,12 +17,16 @@ def every_value(dtype, seed=0):
     return np.random.default_rng(seed).permutation(2**16).astype(np.uint16).view(dtype)
 
 
-def assert_same_as_in_pieces(function, *arrays):
-    pieces = [function(*parts) for parts in zip(*(np.split(array, 64) for array in arrays), strict=True)]
-    expected = np.concatenate(pieces, axis=-1).astype(np.float32)
-    got = np.asarray(function(*arrays)).astype(np.float32)
+def assert_same(got, expected):
+    """Bit for bit, except that any NaN equals any other: processors differ in which bits they keep."""
+    got, expected = (np.asarray(array).astype(np.float32) for array in (got, expected))
     np.testing.assert_array_equal(got, expected)
     np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(expected[got == 0]))
+
+
+def assert_same_as_in_pieces(function, *arrays):
+    pieces = [function(*parts) for parts in zip(*(np.split(array, 64) for array in arrays), strict=True)]
+    assert_same(function(*arrays), np.concatenate(pieces, axis=-1))
 
 
 @each_half
@@ -45,11 +49,11 @@ def test_a_wider_result_gets_every_digit():
 
 def test_odd_lengths_strides_addresses_and_writing_in_place():
     x = every_value(bfloat16)
-    expected = ok.gelu(x).view(np.uint16)
+    expected = ok.gelu(x)
     misaligned = np.frombuffer(b"\0" + x.tobytes(), bfloat16, offset=1)
     for pick in (lambda a: a[3:-4], lambda a: a[::-3], lambda a: a.reshape(256, 256)[:, :203].T):
-        np.testing.assert_array_equal(ok.gelu(pick(misaligned)).view(np.uint16), pick(expected))
-    np.testing.assert_array_equal(ok.gelu(x, out=x).view(np.uint16), expected)
+        assert_same(ok.gelu(pick(misaligned)), pick(expected))
+    assert_same(ok.gelu(x, out=x), expected)
 
 
 def test_threads_with_more_params_than_there_are_tables_each_get_their_own_values():
