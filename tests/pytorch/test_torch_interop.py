@@ -106,6 +106,18 @@ def fake_cuda_autocast():
             torch.set_autocast_enabled("cuda", False)
 
 
+@pytest.mark.cuda  # a GPU's machine may have another version of PyTorch, with other rules
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+def test_under_cuda_autocast_a_patched_norm_has_the_dtype_of_the_original(norm, dtype):
+    """No real tensor is on CUDA, so this reads the table that a call would."""
+    model = torch.nn.Sequential(norm(4))
+    ot.patch(model)
+    with fake_cuda_autocast(), torch.no_grad():  # autograd would ask for a real device
+        expected = norm(4, dtype=dtype, device="cuda")(torch.empty(3, 4, dtype=dtype, device="cuda")).dtype
+    assert model[0]._opkiln_form.dtypes[dtype, dtype, "cuda"] == expected
+
+
 def namesake(name):
     name = {"log_sigmoid": "logsigmoid", "max": "amax", "min": "amin"}.get(name, name)
     return next((getattr(home, name) for home in (F, torch, torch.special) if hasattr(home, name)), None)

@@ -23,7 +23,9 @@ from .forms import Attributes, Unrecognised
 ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv", "neg"})
 CASTS = frozenset({"to", "float", "type", "type_as", "dtype", "device", "contiguous"})
 # The allowed functions that CUDA's autocast runs in float32, from ATen/autocast_mode.h.
-_WIDENED = frozenset({"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "layer_norm", "rms_norm"})
+_WIDENED = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "layer_norm"}
+if torch.ops.aten.rms_norm.default.has_kernel_for_dispatch_key("AutocastCUDA"):  # from PyTorch 2.12 on
+    _WIDENED.add("rms_norm")
 _CONSTANTS = (type(None), int, float, str, torch.dtype, BuiltinFunctionType, FunctionType)
 
 
