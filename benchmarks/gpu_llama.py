@@ -57,7 +57,9 @@ class Attention(nn.Module):
             for project in (self.query, self.key, self.value)
         ]
         q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        # With `enable_gqa`, float32 has no fused kernel, and each layer would keep all its attention scores.
+        k, v = (shared.repeat_interleave(q.shape[1] // k.shape[1], 1) for shared in (k, v))
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 

@@ -10,10 +10,15 @@ from cuda_on_host.models import MODEL
 from devices import Device
 
 ROOT = Path(__file__).parent.parent
+# What a real GPU can show and the stand-in cannot: machine code, the driver, cuBLAS and PyTorch on CUDA.
+# The other CUDA tests are mostly of the host's logic, which is the same on both.
+GPU_VERDICT = ("tests/cuda/", "tests/linear/", "tests/optim/", "tests/pytorch/")
+GPU_VERDICT += ("tests/ops/test_schema_precision.py",)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: run by tool/check_gpu; implied by the CUDA fixtures")
+    config.addinivalue_line("markers", "gpu_verdict: the CUDA tests that tool/check_gpu runs by default")
     config.addinivalue_line("markers", "launch_strategy: run by tool/check_gpu under compute-sanitizer")
     # Kernels are kept from run to run, but apart from the user's own.
     os.environ.setdefault("OPKILN_CACHE_DIR", str(config.cache.mkdir("kernels")))
@@ -28,6 +33,10 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if params.get("device") == "cuda" or {"cuda", "stand_in"} & set(item.fixturenames):
             item.add_marker("cuda")
+        marks = {mark.name for mark in item.iter_markers()}
+        is_chosen = "launch_strategy" in marks or item.nodeid.startswith(GPU_VERDICT)
+        if is_chosen and "cuda" in marks and "slow" not in marks:
+            item.add_marker("gpu_verdict")
 
 
 def pytest_report_header():

@@ -27,16 +27,24 @@ def error(script, task, who="opkiln", spoil=lambda works: works, torch_device="c
     return script.values.worst_error(problem, spoil(script.contenders.prepare(who, problem, torch_device)))
 
 
+PAST_32_BITS = 2**31 // 8192 + 3, 8192
 FULL_SIZE = [
-    *quick_tasks("bfloat16"),
-    *(Task(op, 4099, 4096, "float32") for op in OPS),
     *(Task(op, 2048, 5001, "float16") for op in ("gelu", "softmax", "layer_norm")),
-    *(Task(op, 2**31 // 8192 + 3, 8192, "float16") for op in ("relu", "softmax")),  # past 32-bit indices
+    Task("relu", *PAST_32_BITS, "float16"),
+]
+MORE_AT_FULL_SIZE = [
+    *quick_tasks("bfloat16"),  # which the benchmark checks itself
+    *(Task(op, 4099, 4096, "float32") for op in OPS),
+    Task("softmax", *PAST_32_BITS, "float16"),
 ]
 
 
 @pytest.mark.parametrize("who", ["opkiln", "opkiln.torch"])
-@pytest.mark.parametrize("task", FULL_SIZE, ids=lambda task: f"{task.op} {task}")
+@pytest.mark.parametrize(
+    "task",
+    [*FULL_SIZE, *(pytest.param(task, marks=pytest.mark.slow) for task in MORE_AT_FULL_SIZE)],
+    ids=lambda task: f"{task.op} {task}",
+)
 @pytest.mark.skipif(not cuda_on_host.has_real_gpu(), reason="full sizes need a real GPU")
 def test_every_element_is_right_at_full_size(script, cupy, task, who):
     if who == "opkiln.torch" and not pytest.importorskip("torch").cuda.is_available():

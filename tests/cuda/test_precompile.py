@@ -153,7 +153,8 @@ def test_a_missing_cupy_names_the_extra_that_brings_it(monkeypatch):
 
 def test_a_missing_nvrtc_names_the_extra_that_brings_it(cupy, without_nvrtc):
     without_nvrtc()
-    with pytest.raises(RuntimeError, match=r"needs NVRTC .* pip install .*cuda12"):
+    major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+    with pytest.raises(RuntimeError, match=rf"needs NVRTC .* pip install .*cuda{major}"):
         launcher.describe()
 
 

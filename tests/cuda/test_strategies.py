@@ -217,26 +217,34 @@ def test_a_block_that_fills_shared_memory_has_enough_threads(cupy, planning, wid
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "offset"),
+    ("shape", "dtype", "weight_offset"),
     [
-        ((21, 1027), np.float16, 0),
-        ((2, 9, 258), np.float16, 1),
-        ((5, 4101), np.float32, 0),
-        ((9, 512), np.float32, 3),
+        pytest.param((21, 1027), np.float16, 0, id="rows start between packs"),
+        pytest.param((5, 4101), np.float32, 0, id="long rows start between packs"),
+        pytest.param((9, 512), np.float32, 3, id="the weight starts between packs"),
+        pytest.param((2, 9, 258), np.float16, 1, id="both start between packs"),
     ],
 )
-def test_a_norm_keeps_its_packs_beside_a_weight_that_does_not_line_up(cupy, planning, shape, dtype, offset):
+def test_a_norm_loads_16_bytes_at_a_time_when_rows_and_weight_are_aligned_differently(
+    cupy, planning, shape, dtype, weight_offset
+):
+    """Packs follow the row's 16-byte boundaries, so the weight's loads for the same columns are unaligned."""
     x, grad = normal(*shape, dtype=dtype), normal(*shape, dtype=dtype, seed=1)
-    padded = normal(shape[-1] + offset, dtype=dtype)
-    weight, on_gpu = padded[offset:], cupy.asarray(padded)[offset:]
+    padded = normal(weight_offset + shape[-1], dtype=dtype)
+    weight = padded[weight_offset:]
+    gpu_x, gpu_grad = put(cupy, x, grad)
+    gpu_weight = gpu_bias = cupy.asarray(padded)[weight_offset:]  # sliced there, since a copy is aligned
+
     wide = x.astype(np.float64)
     normed = (wide - wide.mean(-1, keepdims=True)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-5)
     ulps = 0.6 if dtype is np.float16 else 4
-    assert_close(ok.layer_norm(cupy.asarray(x), on_gpu, on_gpu), normed * weight + weight, ulps)
-    got = ok.layer_norm_backward(cupy.asarray(x), on_gpu, on_gpu, cupy.asarray(grad))
+    assert_close(ok.layer_norm(gpu_x, gpu_weight, gpu_bias), normed * weight + weight, ulps)
+    got = ok.layer_norm_backward(gpu_x, gpu_weight, gpu_bias, gpu_grad)
     for one, expected in zip(got, layer_norm_backward(x, weight, grad), strict=True):
         assert_close(one, expected, ulps)
-    assert [step.variant.pack * x.itemsize for step in planning.steps[:2]] == [16, 16]
+
+    forward, backward, *_ = planning.steps
+    assert forward.variant.pack == backward.variant.pack == 16 // x.itemsize
 
 
 def test_a_row_too_long_for_registers_keeps_its_sums_in_shared_memory(cupy, planning):

@@ -199,7 +199,6 @@ def test_on_the_cpu_planned_params_share_one_launch(monkeypatch):
     assert all((param == 0.5).all() for param in params)
 
 
-@pytest.mark.launch_strategy
 def test_params_share_launches_and_clipping_does_not_wait(stand_in, cuda):
     params = [cuda.put(np.ones(2 + size), np.float32) for size in range(30)]
     grads, optimizer = [param.copy() for param in params], ok.optim.AdamW(params, max_grad_norm=1.0)

@@ -23,7 +23,8 @@ def project(tmp_path):
     """Makes a runner for a folder with one module of tests."""
 
     def make(tests, seconds=120, **environment):
-        header = "import os, time, pytest\npytestmark = [pytest.mark.cuda, pytest.mark.launch_strategy]\n"
+        header = "import os, time, pytest\nfrom pytest import mark\n"
+        header += "pytestmark = [mark.cuda, mark.gpu_verdict, mark.launch_strategy]\n"
         (tmp_path / "test_some.py").write_text(header + textwrap.dedent(tests))
         variables = {"PYTHONPATH": str(ROOT / "tool"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **environment}
         return Runner(tmp_path, variables, tmp_path / "log", seconds)
@@ -136,6 +137,33 @@ def test_each_sanitizer_passes_only_on_its_own_clean_report(project, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ("Error: Race reported between Write access at opkiln_f+0x100", Verdict.FAILED),
+        ("Warning: Race reported between Read access at opkiln_f+0x100", Verdict.FAILED),
+        ("Invalid __global__ read of size 4 bytes", Verdict.FAILED),
+        ("Uninitialized __global__ memory read of size 4 bytes", Verdict.FAILED),
+        ("Barrier error detected. Divergent thread(s) in warp", Verdict.FAILED),
+        ("Error: process didn't terminate successfully", Verdict.INCOMPLETE),
+    ],
+)
+def test_a_fault_counts_though_its_sanitizer_runs_out_of_time(project, tmp_path, monkeypatch, line, verdict):
+    (tmp_path / "compute-sanitizer").touch(0o755)
+    runner = project("", PATH=str(tmp_path))
+    report = f"========= COMPUTE-SANITIZER\n..========= {line}\n"
+    monkeypatch.setattr(runner, "run", lambda _: Finished(None, report, ""))
+    assert {outcome.verdict for outcome in stages.sanitizer(runner, Settings(jobs=1))} == {verdict}
+
+
+def test_the_slow_stage_has_the_cuda_tests_that_the_verdict_leaves_out(project, tmp_path):
+    runner = project("def test_chosen(): assert False")
+    (tmp_path / "test_more.py").write_text(
+        "from pytest import mark\n@mark.cuda\ndef test_a(): pass\n@mark.cuda\n@mark.slow\ndef test_b(): pass"
+    )
+    assert [outcome.summary for outcome in stages.slow(runner, Settings(jobs=1))] == ["2 passed"]
+
+
+@pytest.mark.parametrize(
     ("status", "target", "verdict"),
     [
         (0, "under 90%", Verdict.PASSED),
@@ -169,9 +197,9 @@ NEED_MORE |= {"test_generated_text", "test_verify_language"}
 NEED_MORE |= {"test_numpy_functions"}  # SciPy's are among them
 # They need transformers.
 NEED_MORE |= {f"test_torch_patch_{name}" for name in ("families", "fsdp", "language_models")}
-# Of precision, the bridge, the tape and the benchmark.
+# Of precision, the bridge, the optimisers and the benchmark.
 SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "follow_pytorchs_stream"]
-SAMPLE += ["test_repr_names_a_gpu", "test_the_command_prints_its_tables"]
+SAMPLE += ["test_a_clipped_step_reaches", "test_the_command_prints_its_tables"]
 
 
 def on_a_bare_machine(folder, *arguments, absent=bare_python.ABSENT):

@@ -22,6 +22,18 @@ def test_patch_recognises_the_whole_model(script):
     assert ok.torch.patch_report(model).endswith("left: none\ncalls that fell back: none")
 
 
+def test_attention_gets_a_key_head_for_each_query_head_as_its_fused_float32_kernel_needs(script, monkeypatch):
+    heads = set()
+
+    def attention(*qkv, is_causal):
+        heads.update(x.shape[1] for x in qkv)
+        return qkv[0]
+
+    monkeypatch.setattr(script.F, "scaled_dot_product_attention", attention)
+    script.Llama(script.SMALL)(torch.arange(7)[None])
+    assert heads == {script.SMALL.heads} != {script.SMALL.key_heads}
+
+
 def test_a_wrong_gradient_fails_the_command(script, monkeypatch, capsys):
     def head(hidden, weight, target):
         return script.stock_head(hidden, weight.detach() + 0 * weight, target)

@@ -19,7 +19,13 @@ _SANITIZER_FLAGS = (
     "--launch-timeout=0",  # pytest may take long to reach its first CUDA call
     "--target-processes=application-only",
 )
-_SANITIZER_SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+)", re.MULTILINE)
+_SANITIZER_SUMMARY = re.compile(r"=+ (?:ERROR|RACECHECK) SUMMARY: (\d+)")
+# How each fault's report begins, which may be in the middle of a line of pytest's dots. A process that is
+# ended early has printed these, but no summary.
+_SANITIZER_FAULT = re.compile(
+    r"=+ (?:\w+: )?(?:Race reported|Barrier error|Invalid|Uninitialized|Misaligned|Out-of-range|Illegal"
+    r"|Host API memory access error)"
+)
 _BENCHMARK_INCOMPLETE = 3
 _LISTED = 10  # failures, in the verdict. The log has all.
 
@@ -84,10 +90,18 @@ def _judge(check: str, run: TestRun) -> Outcome:
 
 
 def tests(runner: Runner, settings: Settings) -> list[Outcome]:
-    marker = "cuda and not slow" if settings.stand_in else "cuda"
+    return [_run_tests("tests", "gpu_verdict", runner, settings)]
+
+
+def slow(runner: Runner, settings: Settings) -> list[Outcome]:
+    marker = "cuda and not gpu_verdict" + (" and not slow" if settings.stand_in else "")
+    return [_run_tests("slow", marker, runner, settings)]
+
+
+def _run_tests(check: str, marker: str, runner: Runner, settings: Settings) -> Outcome:
     arguments = ["-m", marker, "-k", settings.keyword, "--mentions=cuda|cupy|device|gpu|stand_in"]
     (run,) = runner.run_tests(arguments, settings.jobs, [[]])
-    outcome = _judge("tests", run)
+    outcome = _judge(check, run)
     skipped = run.having("skipped")
     skips = [(f"all of `{each.name}`", each.detail) for each in skipped if "::" not in each.name]
     reasons = Counter(each.detail for each in skipped if "::" in each.name)
@@ -98,7 +112,11 @@ def tests(runner: Runner, settings: Settings) -> list[Outcome]:
         _table(["skipped tests", "reason"], skips),
         _table(["measured", "value"], notes),
     ]
-    return [outcome._replace(details="\n\n".join(filter(None, parts)))]
+    return outcome._replace(details="\n\n".join(filter(None, parts)))
+
+
+def _count_faults(report: str) -> int:
+    return sum(map(int, _SANITIZER_SUMMARY.findall(report))) or len(_SANITIZER_FAULT.findall(report))
 
 
 def _judge_sanitizer(tool: str, run: TestRun) -> Outcome:
@@ -106,12 +124,11 @@ def _judge_sanitizer(tool: str, run: TestRun) -> Outcome:
     reports = [done.output + done.errors for done in run.processes]
     if any("Device not supported" in report for report in reports):  # as in some virtual machines
         return Outcome(tool, Verdict.INCOMPLETE, "not run: compute-sanitizer does not support this device")
-    counts = list(map(_SANITIZER_SUMMARY.findall, reports))
-    if errors := sum(int(count) for found in counts for count in found):
+    if errors := sum(map(_count_faults, reports)):
         return outcome._replace(
             verdict=Verdict.FAILED, summary=f"{errors} errors reported; {outcome.summary}"
         )
-    if not all(counts):
+    if not all(map(_SANITIZER_SUMMARY.search, reports)):
         verdict = worst([outcome.verdict, Verdict.INCOMPLETE])
         return outcome._replace(verdict=verdict, summary=f"{outcome.summary}; no report from the sanitizer")
     return outcome._replace(summary=f"no errors reported; {outcome.summary}")

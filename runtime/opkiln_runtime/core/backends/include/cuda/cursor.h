@@ -282,7 +282,8 @@ class Cursor {
     }
   }
 
-  // A row that is too long for registers can still be on its way to the L2 cache.
+  // A team that sums a weight's gradient (ADDS) takes many rows in turn. A row kept in shared memory has no
+  // registers for `load_ahead` to fill, so this prefetches the same column of the next row into L2 instead.
   template <int slot>
   OK_METHOD void prefetch_next_row(int column) const {
     const char* ahead = (char*)&at<slot, 1>(column) + launch.teams * launch.strides[slot].down;
