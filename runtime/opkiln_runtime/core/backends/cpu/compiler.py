@@ -41,7 +41,17 @@ def find() -> Compiler | None:
         import shlex
 
         return _locate([chosen] if os.access(chosen, os.X_OK) else shlex.split(chosen))
-    return next(filter(None, (_locate([name]) for name in ("c++", "g++", "clang++"))), None) or _zig()
+    names = () if _lacks_apples_tools() else ("c++", "g++", "clang++")
+    return next(filter(None, (_locate([name]) for name in names)), None) or _zig()
+
+
+def _lacks_apples_tools() -> bool:
+    """A Mac without them still has `c++`, `g++` and `clang++`, which only offer to install them."""
+    if not (select := _locate(["xcode-select"])):
+        return False
+    import subprocess
+
+    return subprocess.run([*select.command, "--print-path"], capture_output=True).returncode != 0
 
 
 def _locate(command: Sequence[str]) -> Compiler | None:

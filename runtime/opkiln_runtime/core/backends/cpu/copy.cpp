@@ -37,11 +37,13 @@ struct __attribute__((packed)) Unaligned {
 };
 
 // A register's pieces lie `step` apart in memory. Without assembly, g++ moves them through the stack.
+// Only x86 has registers of several pieces, and on Arm clang refuses its assembly even in a discarded branch.
 template <int piece, int number = 0, class Line>
 INLINE Line gather(const char* from, i64 step, Line line) {
   const auto& span = *(const Span<piece>*)(from + number * step);
   if constexpr (sizeof line == piece) {
     line = ((const Unaligned<Line>&)span).line;
+#ifdef __x86_64__
   } else if constexpr (number == 0) {
     if constexpr (sizeof line == 32) asm("vbroadcasti128 %1, %0" : "=x"(line) : "m"(span));
     if constexpr (sizeof line == 64) asm("vbroadcasti32x%c2 %1, %0" : "=v"(line) : "m"(span), "n"(piece / 4));
@@ -49,6 +51,7 @@ INLINE Line gather(const char* from, i64 step, Line line) {
     asm("vinserti128 $1, %1, %0, %0" : "+x"(line) : "m"(span));
   } else {
     asm("vinserti32x%c2 %3, %1, %0, %0" : "+v"(line) : "m"(span), "n"(piece / 4), "n"(number));
+#endif
   }
   if constexpr (piece * (number + 1) < sizeof line) line = gather<piece, number + 1>(from, step, line);
   return line;
@@ -59,10 +62,12 @@ INLINE void scatter(Line line, char* to, i64 step) {
   auto& span = *(Span<piece>*)(to + number * step);
   if constexpr (sizeof line == piece) {
     ((Unaligned<Line>&)span).line = line;
+#ifdef __x86_64__
   } else if constexpr (sizeof line == 32) {
     asm("vextracti128 %2, %1, %0" : "=m"(span) : "x"(line), "n"(number));
   } else {
     asm("vextracti32x%c3 %2, %1, %0" : "=m"(span) : "v"(line), "n"(number), "n"(piece / 4));
+#endif
   }
   if constexpr (piece * (number + 1) < sizeof line) scatter<piece, number + 1>(line, to, step);
 }

@@ -37,8 +37,10 @@ inline Block* take_out(Block* block) {
 inline void shrink_to(size_t bytes) {
   while (spare.size > bytes) {
     Block* block = take_out(spare.newer);
+#ifdef __linux__
     // malloc would keep the pages of all but the largest. The system rounds a length up to its own pages.
     madvise(block, block->size / LARGEST_PAGE * LARGEST_PAGE, MADVISE_DROP);
+#endif
     free(block);
   }
 }
