@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import cast
 
+from .axes import check_axes, read_axes, read_states
 from .document import DataNode, quoted
 from .formulas import parse_formula
 from .model import Axis, Formula, Input, InputKind, Loss, Op, Optimizer, Param, ResultDType
@@ -44,16 +45,24 @@ def read_op(name: str, node: DataNode, package: str, report: Report, *, whole: b
         location=node.key_location,
         dtypes=_read_dtypes(node),
         groups=cast(str | None, node.scalar_of("groups")),
+        axes=read_axes(node),
+        row=cast(str | None, node.scalar_of("row")),
+        state=read_states(node),
     )
     input_names = [(item.name, item.location) for item in inputs]
     param_names = [(param.name, param.location) for param in op.params]
     _check_reserved([*input_names, *param_names], reserved_arguments(op, package), report)
-    _check_names({"an input": input_names, "a param": param_names, "an output": outputs}, report)
+    states = [(state.name, state.location) for state in op.state]
+    roles = {"an input": input_names, "a param": param_names, "a state": states, "an output": outputs}
+    _check_names(roles, report)
     if whole:
         _check_inputs(op, report)
         _check_results(op, outputs, report)
         _check_backward(op, node.fields_of("backward"), report)
         _check_dtypes(op, node, report)
+        check_axes(op, node, report)
+        if op.formula:
+            _check_assigned(states, op.formula, "formula", report)
         if op.groups:
             _check_groups(op, node, report)
         if op.operator:

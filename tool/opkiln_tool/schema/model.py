@@ -9,6 +9,9 @@ from enum import StrEnum
 from .problems import Location
 
 Choice = str | bool
+NamedAxes = tuple[tuple[str, tuple[str, ...]], ...]  # each array's name, and the names of its last axes
+
+TIME = "time"  # the named axis that a recurrence steps along
 
 
 class InputKind(StrEnum):
@@ -106,6 +109,15 @@ class Param:
 
 
 @dataclass(frozen=True)
+class State:
+    """What a recurrence carries from step to step."""
+
+    name: str
+    default: float  # where it starts
+    location: Location
+
+
+@dataclass(frozen=True)
 class Loss:
     ignore: Line | None
 
@@ -126,6 +138,17 @@ class Op:
     location: Location
     dtypes: tuple[ResultDType | None, ...] = ()  # for each result; empty if none is given
     groups: str | None = None  # the param that counts the groups of channels
+    axes: NamedAxes = ()
+    row: str | None = None  # the named axis that rows run along
+    state: tuple[State, ...] = ()  # with any, the op is a recurrence and its formula one step
+
+    def axes_of(self, array: str) -> tuple[str, ...]:
+        """The named axes of an input, a state or a result."""
+        return dict(self.axes).get(array, ())
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        return self.outputs or ("result",)
 
     @property
     def result_dtypes(self) -> tuple[ResultDType | None, ...]:

@@ -20,7 +20,7 @@ def unused_locals(schema: Schema) -> list[Problem]:
 
 def _unused_in(op: Op) -> Iterator[Line]:
     conditions = [(op.loss.ignore,)] if op.loss and op.loss.ignore else []
-    needed: set[str] = set()
+    needed = {state.name for state in op.state}
     for formula in (*op.backward.values(), *conditions):
         unused, reads = _trace(formula[:-1], _names(formula[-1]))
         needed |= reads
