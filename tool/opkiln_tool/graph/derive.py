@@ -116,11 +116,15 @@ def written_step(
 
 
 def gradients(
-    results: Sequence[Node], flows: Sequence[Flow], lengths: Sequence[Node | None], inputs: Sequence[Node]
+    results: Sequence[Node],
+    flows: Sequence[Flow],
+    lengths: Sequence[Node | None],
+    inputs: Sequence[Node],
+    more_cuts: Iterable[Node] = (),
 ) -> list[Node]:
     """The gradient of each input, element by element, given each result's gradient and the length of that."""
     order = walk(results)
-    cuts = _cuts(order)
+    cuts = _cuts(order).union(more_cuts)
     if (len(cuts) + len(results)) * (len(cuts) + len(inputs)) * len(order) > _MOST_VISITS:
         cuts = {node for node in order if node.args and not node.is_uniform and not node.is_condition}
     sources = cuts | set(inputs)

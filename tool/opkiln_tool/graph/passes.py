@@ -47,7 +47,7 @@ class Pass:
     before: tuple[Node, ...]  # per-row values that have just become known
     length: Node
     reductions: tuple[Node, ...]
-    stores: tuple[int, ...]  # indices of full-width results. Passes that store come last, and do not reduce.
+    stores: tuple[int, ...]  # indices of full-width results. Passes that store come last.
     keeps: tuple[Node, ...]  # values that it leaves in scratch memory for a later pass
     recalls: tuple[Node, ...]  # values that an earlier pass left there
     online: Online | None = None
@@ -70,11 +70,13 @@ class Schedule:
         return max((len(pass_.reductions) + len(pass_.sums) for pass_ in self.passes), default=0)
 
 
-def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: Collection[Node]) -> Schedule:
+def schedule(
+    full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: Collection[Node], mixes: bool = False
+) -> Schedule:
     """Plans a kernel that stores each of `full` along its length, and needs `per_row` at each row's end.
 
     A reduction runs one pass after the last reduction that it reads. Nothing as wide as the row is stored
-    before the last pass, so a result may overwrite an input.
+    before the last pass, so a result may overwrite an input. With `mixes`, that pass may reduce as well.
     """
     stored = [node for node, _ in full]
     order = walk([*stored, *per_row], known)
@@ -101,6 +103,8 @@ def schedule(full: Sequence[tuple[Node, Node]], per_row: Sequence[Node], known: 
         stores.setdefault(members(length), []).append(index)
     work: list[tuple[int, Node, list[Node], list[int]]]
     work = [(stage, group[0].value, group, []) for (stage, _), group in reductions.items()]
+    if mixes and work and all(depth[node] < last for node in stored):
+        work[-1][3].extend(stores.pop(members(work[-1][1]), ()))
     work += [(last, full[indices[0]][1], [], indices) for indices in stores.values()]
 
     roots = [[*(n.args[0] for n in group), *(stored[i] for i in indices)] for _, _, group, indices in work]
