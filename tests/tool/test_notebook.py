@@ -76,7 +76,7 @@ def test_the_inputs_are_the_free_names_in_the_order_of_the_text(formula, fields,
         (["y = z * 2", "z = 1", "y + q"], {"inputs": ["q"]}, '"z" is used before the line that assigns it'),
         ("x", {"name": "my op"}, 'did you mean "my_op"?'),
         (None, {}, '"formula" must be text'),
-        (abs, {}, "is not JSON data"),
+        ("x", {"params": {"a": abs}}, "is not JSON data"),
     ],
 )
 def test_a_mistake_is_one_problem(formula, fields, message):
@@ -85,8 +85,31 @@ def test_a_mistake_is_one_problem(formula, fields, message):
     assert len(error.value.problems) == 1 and message in str(error.value)
 
 
+@pytest.mark.parametrize(
+    ("formula", "fields", "start", "end"),
+    [
+        ("2 * sine(x)", {}, "formula:1:5: ", "\n    2 * sine(x)\n        ^"),
+        ('\n\t  y = x  # "\u00e9"\n\t  y + sine(y)\n', {}, "formula:3:8: ", "\n    y + sine(y)\n        ^"),
+        (["y = x", "y ^ 2"], {}, "formula[1]:1:", "^"),
+        ("x", {"backward": {"x": "grad * z"}}, "backward['x']:1:8: ", "\n    grad * z\n           ^"),
+        ("x", {"inputs": [{"name": "x", "kind": "plane"}]}, "inputs[0]['kind']: ", '"plain"?'),
+        ("x", {"param": {"a": 1}}, "param: ", '"params"?'),
+        ("x", {"name": "my op"}, "name: ", '"my_op"?'),
+    ],
+)
+def test_an_error_points_into_the_callers_own_text(formula, fields, start, end):
+    with pytest.raises(SchemaError) as error:
+        op(formula, **fields)
+    assert str(error.value).startswith(start) and str(error.value).endswith(end)
+
+
+def test_a_function_is_sent_to_fuse():
+    with pytest.raises(TypeError, match=r"must be text, got a callable function.*opkiln\.torch\.fuse"):
+        op(lambda x: x * x)
+
+
 def test_a_warning_points_at_the_call():
-    with pytest.warns(UserWarning, match='"unused" is never used') as caught:
+    with pytest.warns(UserWarning, match=r'formula\[0\]:1:1: .*"unused" is never used') as caught:
         op(["unused = x", "x"])
     assert caught[0].filename == __file__
 

@@ -3,7 +3,7 @@
 import argparse
 import ast
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NoReturn
 
@@ -17,7 +17,7 @@ from .graph.expressions import CONSTANTS
 from .loading import load_text
 from .schema.formulas import parse_formula
 from .schema.load import SCHEMA_VERSION
-from .schema.read import NamedText, named_text, read
+from .schema.read import NamedText, keywords_text, read
 
 
 def op(formula: str | Sequence[str], *, name: str = "op", **fields: object) -> "Function":
@@ -25,16 +25,22 @@ def op(formula: str | Sequence[str], *, name: str = "op", **fields: object) -> "
 
     Without `inputs`, they are the formula's free names, in the order in which they first appear.
     """
+    if callable(formula):
+        raise TypeError(
+            f"op: formula must be text, got a callable {type(formula).__name__}; "
+            "for a PyTorch function or module, use opkiln.torch.fuse"
+        )
     entry = {"formula": formula, **fields}
+    data = {"schema_version": SCHEMA_VERSION, "package": "notebook", "ops": {name: entry}}
     if entry.get("inputs") is None:
-        entry["inputs"] = _free_names(entry) or None
-    schema = named_text({"schema_version": SCHEMA_VERSION, "package": "notebook", "ops": {name: entry}})
+        entry["inputs"] = _free_names(keywords_text(data)) or None
+    schema = keywords_text(data)
     return Function(load_text(schema), name, schema)
 
 
-def _free_names(entry: Mapping[str, object]) -> list[str]:
+def _free_names(schema: NamedText) -> list[str]:
     """Mistakes are passed over here, since loading the op reports them."""
-    node = read(entry)[0]
+    [node] = read(schema)[0].fields_of("ops").values()
     bound = {*CONSTANTS, *node.fields_of("params")}
     free: list[str] = []
     for line in parse_formula(node.fields["formula"], lambda location, message: None) or ():

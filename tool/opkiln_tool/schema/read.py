@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from . import limits
 from .document import DataNode, SchemaFile
+from .keywords import KEYWORDS, KeywordsFile
 from .problems import Location, Problem, SchemaError, suggestion
 from .read_json import JsonReader
 
@@ -34,12 +35,17 @@ def named_text(source: SchemaSource) -> NamedText:
     if isinstance(source, NamedText):
         return source
     if isinstance(source, Mapping):
-        return NamedText("<dict>", _dump(source))
+        return NamedText("<dict>", _dump(source, "<dict>"))
     if isinstance(source, str) and _is_text(source):
         return NamedText("<text>", source)
     if isinstance(source, str | os.PathLike):
         return NamedText(os.fspath(source), _read_file(Path(source)))
     raise TypeError(f"a schema is a path, its text or a dict, got {type(source).__name__}")
+
+
+def keywords_text(schema: Mapping[str, Any]) -> NamedText:
+    """The schema of one op, whose problems are located in the op's own fields."""
+    return NamedText(KEYWORDS, _dump(schema, "op()"))
 
 
 def read(source: SchemaSource) -> tuple[DataNode, list[Problem]]:
@@ -54,7 +60,8 @@ def read(source: SchemaSource) -> tuple[DataNode, list[Problem]]:
         _refuse(name, "the schema is inside a Markdown code fence; remove the ``` lines")
     suffix = Path(name).suffix.lower()
     is_json = suffix == ".json" or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_JSON.match(text))
-    reader = (JsonReader if is_json else _yaml_reader())(SchemaFile(name, text))
+    file = (KeywordsFile if name == KEYWORDS else SchemaFile)(name, text)
+    reader = (JsonReader if is_json else _yaml_reader())(file)
     return reader.read(), reader.problems
 
 
@@ -100,7 +107,7 @@ def _neighbours(path: Path) -> list[str]:
         return []
 
 
-def _dump(data: Mapping[str, Any]) -> str:
+def _dump(data: Mapping[str, Any], name: str) -> str:
     """A dict as indented JSON, which gives its values locations and holds it to the same rules."""
     pieces: list[str] = []
     size = 0
@@ -111,9 +118,9 @@ def _dump(data: Mapping[str, Any]) -> str:
             if size > limits.FILE_BYTES:
                 break
     except RecursionError:
-        _refuse("<dict>", f"the data is nested more than {limits.NESTING} deep")
+        _refuse(name, f"the data is nested more than {limits.NESTING} deep")
     except (TypeError, ValueError, OverflowError) as error:
-        _refuse("<dict>", f"the dict is not JSON data: {error}")
+        _refuse(name, f"the dict is not JSON data: {error}")
     return "".join(pieces)
 
 
