@@ -126,6 +126,20 @@ def test_a_root_of_zero_has_a_gradient_of_zero(f):
     assert [np.asarray(x).tolist() for x in ok.value_and_grad(f)(np.zeros(2))] == [0, [0, 0]]
 
 
+@pytest.mark.parametrize("f", [np.linalg.norm, np.std, lambda x: np.hypot(x[0], x[1])])
+def test_a_root_of_zero_has_no_second_derivative(f):
+    def square(x):
+        return f(x) ** 2
+
+    assert np.isnan(np.diag(ok.hessian(square)(np.zeros(2)))).all()
+    assert ok.jvp(square, (np.zeros(2),), (np.array([1.0, 2.0]),)) == (0, 0)
+
+
+def test_a_points_distance_from_itself_spoils_no_hessian():
+    everything = ok.hessian(lambda y: np.linalg.norm(y[:, None] - y, axis=-1).sum())(Y[:2])
+    assert_close(everything, ok.hessian(lambda y: 2 * np.sqrt(((y[0] - y[1]) ** 2).sum()))(Y[:2]))
+
+
 def test_hypot_and_logit_keep_their_digits_and_their_limits():
     a, b = np.array([[3e200, 3e-200, np.inf, np.nan, 0], [4e200, 4e-200, np.nan, 1, 0]])
     np.testing.assert_allclose(host(np.hypot(ok.Tensor(a), b)), np.hypot(a, b), rtol=1e-15)

@@ -69,15 +69,29 @@ def test_one_element_converts_to_a_number(device):
         bool(device.tensor([1.0, 2.0]))
 
 
-@pytest.mark.parametrize("convert", [float, math.exp, np.float64, lambda t: np.zeros(1).__setitem__(0, t)])
-def test_a_number_made_of_a_recorded_tensor_warns(cpu, convert):
-    with ok.GradientTape(), pytest.warns(RuntimeWarning, match="drops the gradient") as caught:
+@pytest.mark.parametrize(
+    "convert",
+    [
+        float,
+        complex,
+        math.exp,
+        np.float64,
+        np.float32,
+        lambda t: math.fsum([t]),
+        lambda t: np.zeros(1).__setitem__(0, t),
+        lambda t: np.zeros(1).__setitem__(..., t),
+        lambda t: np.zeros(1).fill(t),
+        lambda t: np.full(2, t),
+    ],
+)
+def test_a_number_made_of_a_recorded_tensor_raises(cpu, convert):
+    with ok.GradientTape(), pytest.raises((TypeError, ValueError)) as caught:
         convert(cpu.tensor(1.0))
-    assert caught[0].filename == __file__
+    # NumPy wraps the error of an assignment in its own.
+    assert "t.item()" in str(caught.value.__cause__ or caught.value)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_loss_can_be_logged_without_a_warning(cpu):
+def test_a_loss_can_be_logged(cpu):
     t = cpu.tensor(1.0)
     with ok.GradientTape():
         assert (t.item(), f"{t:.1f}") == (1, "1.0")

@@ -1,5 +1,7 @@
 """`vjp`, `jvp`, `jacobian` and `hessian`, and backwards that are written on Tensors."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -152,3 +154,109 @@ def test_a_backward_on_arrays_has_a_jacobian_but_no_forward_mode():
     assert host(ok.jacobian(spread)(1.0)).tolist() == [2] * 40
     with pytest.raises(TypeError, match=r"custom_gradient\(f, backward\)"):
         ok.jvp(spread, (1.0,), (1.0,))
+
+
+TALL = normal(40, 2)
+READERS = {
+    "data": lambda t: t.data,
+    "numpy": lambda t: t.numpy(),
+    "tolist": lambda t: np.array(t.tolist()),
+    "item": lambda t: np.array([element.item() for element in t]),
+    "detach": lambda t: t.detach(),
+    "asarray": np.asarray,
+    "of a step": lambda t: (2 * t).data / 2,
+    "of a half": lambda t: t / 2 + t.data / 2,
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_a_backward_that_reads_its_grads_array_has_a_jacobian_and_refuses_the_rest(read):
+    f = ok.custom_gradient(lambda x: TALL @ x, lambda grad, y, x: TALL.T @ read(grad))
+    assert_close(ok.jacobian(f)(X), TALL)
+    with pytest.raises(TypeError, match="custom_gradient"):
+        ok.jvp(f, (X,), (X,))
+    with pytest.raises(TypeError, match="custom_gradient"):
+        ok.hessian(lambda x: (f(x) * f(x)).sum())(X)
+
+
+@pytest.mark.parametrize("slope", [lambda y, x: np.exp(x.data), lambda y, x: y.numpy()], ids=["x", "y"])
+def test_a_backward_that_reads_a_values_array_refuses_only_second_derivatives(slope):
+    f = ok.custom_gradient(np.exp, lambda grad, y, x: grad * slope(y, x))
+    assert_close(ok.jvp(f, (X,), (X,))[1], X * np.exp(X))
+    with pytest.raises(TypeError, match="exp: this backward reads plain arrays"):
+        ok.hessian(lambda x: f(x).sum())(X)
+
+
+def test_a_backward_may_read_the_arrays_of_constants_and_masks():
+    def backward(grad, y, x, scale):
+        return grad * 2 * x * scale.data * (x > 0).data, None
+
+    f = ok.custom_gradient(lambda x, scale: scale * np.maximum(x, 0) ** 2, backward)
+    assert ok.hessian(lambda x: f(x, np.array(3.0)))(2.0) == 6
+
+
+def in_place_backward(grad, y, x):
+    grad[0] = 0
+    return grad
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        ok.custom_gradient(np.copy, lambda grad, y, x: np.clip(grad, -0.5, 0.5)),
+        ok.custom_gradient(np.copy, lambda grad, y, x: np.maximum(grad, 0)),
+        ok.custom_gradient(np.copy, in_place_backward),
+        lambda x: np.sqrt(x - X + [0, 1]),
+        lambda x: np.where(x > 9, np.sqrt(x - 9), x),
+        lambda x: ok.linear_log_probs(x * TALL[:2], TALL[:7], np.arange(2))[0],
+    ],
+    ids=["clips", "rectifies", "assigns", "is infinite", "masks a NaN", "over linear"],
+)
+def test_a_tall_jacobian_has_the_rows_that_backwards_give(f):
+    def tall(x):
+        return TALL @ f(x)
+
+    _, pull_back = ok.vjp(tall, X)
+    assert_close(ok.jacobian(tall)(X), [pull_back(unit)[0] for unit in np.eye(40)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_tall_jacobian_takes_few_backwards(dtype):
+    calls, a = [], normal(500, 2).astype(dtype)
+    f = ok.custom_gradient(np.copy, lambda grad, y, x: calls.append(1) or grad)
+    found, _ = ok.jacobian(lambda x: (layer(a, f(x)), x > 0))(X.astype(dtype))
+    assert_close(found, layer_jacobians(a, X)[1], 1e-5)
+    assert len(calls) == 3
+
+
+def test_unused_arguments_and_constant_results_of_different_shapes():
+    point = np.ones(2), np.ones(3), 1.0
+
+    def f(x, y, z):
+        return 2 * z + np.zeros(60), np.ones(2), np.ones(3), y > 0
+
+    assert [t.sum() for t in ok.jvp(f, point, point)[1]] == [120, 0, 0, 0]
+    value, pull_back = ok.vjp(f, *point)
+    assert [g.sum() for g in pull_back(value)] == [0, 0, 240]
+    assert [block.sum() for block in ok.jacobian(f, (0, 1, 2))(*point)[0]] == [0, 0, 120]
+
+
+Pair = namedtuple("Pair", "square double")
+
+
+@pytest.mark.parametrize("on_tensors", [True, False])
+@pytest.mark.parametrize("pack", [lambda x: (x * x,), lambda x: Pair(x * x, 2 * x)], ids=["one", "named"])
+def test_a_custom_gradient_keeps_the_kind_of_tuple(pack, on_tensors):
+    kind = type(pack(X))
+
+    def backward(grad, result, x):
+        assert type(grad) is type(result) is kind
+        return 2 * x * grad[0]
+
+    def with_backward(x):
+        return pack(x), lambda grad: backward(grad, pack(x), x)
+
+    f = ok.custom_gradient(pack, backward) if on_tensors else ok.custom_gradient(with_backward)
+    value, pull_back = ok.vjp(f, X)
+    assert type(value) is type(f(X)) is type(f(ok.Tensor(X))) is kind
+    assert_close(pull_back(value)[0], 2 * X**3)

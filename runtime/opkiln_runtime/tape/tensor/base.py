@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -20,23 +19,38 @@ from ...core.spec.description import InputSpec
 from ...core.spec.hints import Array, Axes, DTypeLike, Operand, Shape
 from ..array_ops import indexing, products, structure
 from ..autograd import aliases
-from ..autograd.traced import Leaf, Traced, data_of, is_recorded, note_overwritten, traced
+from ..autograd.traced import Leaf, Traced, data_of, is_recorded, is_recording, note_overwritten, traced
 from . import in_place, numpy_protocols
 
 T = TypeVar("T")
 
 
-def _logical(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any, Operand], Any]:
-    """An operator whose result is boolean, and so has no gradient."""
+def _array_method(name: str) -> Callable[..., Any]:
+    """An array's own method or operator, for a result that has no gradient."""
 
-    def method(self: TensorBase, other: Operand) -> Any:
-        other = data_of(other)
-        if not (is_array(other) or isinstance(other, int | float | np.generic | list | tuple)):
-            return NotImplemented
-        common_device(symbol, [("the Tensor", self.data), ("the other operand", other)])
-        with device_context(self.data):
-            result = function(self.data, other)
-        return traced(type(self), result if is_array(result) else np.asarray(result))
+    def method(self: TensorBase, *operands: Operand, **options: Any) -> Any:
+        for other in map(data_of, operands):
+            if not (is_array(other) or isinstance(other, int | float | np.generic | list | tuple)):
+                return NotImplemented
+            common_device(name.strip("_"), [("the Tensor", self.data), ("the other operand", other)])
+        function = getattr(type(self.data), name)
+        return numpy_protocols.without_gradient(type(self), function, (self, *operands), options)
+
+    return method
+
+
+def _exact_on_integers(name: str, on_floats: Callable[..., Any]) -> Callable[..., Any]:
+    """An op makes floats of masks and indices. Where no operand is a float, the array's own method runs."""
+    on_integers = _array_method(name)
+
+    @functools.wraps(on_floats)
+    def method(self: TensorBase, *args: Any, **options: Any) -> Any:
+        if self._key is not None or self.data.dtype.kind not in "biu" or numpy_protocols.has_floats(args):
+            return on_floats(self, *args, **options)
+        if name.startswith("__"):
+            return on_integers(self, *args)
+        # By name, because an array's method takes its options in another order.
+        return on_integers(**numpy_protocols.signature(on_floats).bind(self, *args, **options).arguments)
 
     return method
 
@@ -45,7 +59,11 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
     """`w -= step` changes w's memory, as in NumPy."""
 
     def method(self: TensorBase, other: Operand) -> Any:
-        operand = self
+        operand, is_float = self, dtypes.is_float(self.dtype)
+        if (
+            not (is_float or self.ndim) and is_recording()
+        ):  # a count or a position, which is a scalar in NumPy
+            return function(self, other)
         if is_recorded(self) or is_recorded(other):
             in_place.check(symbol, self)
             if symbol == "**=" or (symbol in ("*=", "/=", "%=") and is_recorded(other)):
@@ -55,10 +73,10 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
             raise ValueError(
                 f"{symbol}: the result must keep the Tensor's shape {self.shape}, got {result.shape}"
             )
-        if not dtypes.is_float(self.dtype):
-            raise TypeError(f"{symbol}: the Tensor must be {dtypes.FLOAT_NAMES}, got dtype {self.dtype}")
-        if result.requires_grad:
-            return in_place.update(self, result if result.dtype == self.dtype else result.astype(self.dtype))
+        if not (is_float or np.can_cast(result.dtype, self.dtype, "same_kind")):
+            raise TypeError(f"{symbol}: a Tensor of dtype {self.dtype} cannot hold a {result.dtype} result")
+        if result.requires_grad or (not is_float and is_recording()):
+            return in_place.update(self, result.astype(self.dtype, copy=False))
         self._overwrite(symbol, (...,), result.data)
         return self
 
@@ -78,6 +96,12 @@ class _Method:
 class TensorBase(Traced):
     __slots__ = ()
     _ops: ModuleType  # the package of the generated subclass
+
+    def __init_subclass__(cls) -> None:
+        if TensorBase in cls.__bases__:  # the generated class, whose methods are ops
+            for name in [*vars(cls), "__matmul__", "__rmatmul__"]:
+                if hasattr(np.ndarray, name) and callable(method := getattr(cls, name)):
+                    setattr(cls, name, _exact_on_integers(name, method))
 
     def __init__(self, data: Operand, requires_grad: bool = False) -> None:
         if isinstance(data, TensorBase):
@@ -167,9 +191,7 @@ class TensorBase(Traced):
         return structure.reshape(self, sizes) if order == "C" else structure.reshape(self.T, sizes[::-1]).T
 
     def ravel(self, order: str = "C") -> Self:
-        is_view = (
-            self.data.flags.f_contiguous if order == "F" else self.data.flags.c_contiguous
-        )  # as in NumPy
+        is_view = self.data.flags.f_contiguous if order == "F" else self.data.flags.c_contiguous
         return (self if is_view else +self).reshape(self.size, order=order)
 
     def flatten(self, order: str = "C") -> Self:
@@ -226,6 +248,11 @@ class TensorBase(Traced):
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Self:
         return self._query("argmin", axis, keepdims)
 
+    def _query(self, method: str, axis: Axes, keepdims: bool) -> Self:
+        """A reduction to booleans or indices, which have no gradient."""
+        with device_context(self.data):
+            return type(self)(getattr(self.data, method)(axis=axis, keepdims=keepdims))
+
     def __matmul__(self, other: Operand) -> Self:
         return products.matmul(self, other)
 
@@ -256,15 +283,10 @@ class TensorBase(Traced):
         return bool(self.numpy())
 
     def __float__(self) -> float:
-        # `math.exp(t)` and `array[0] = t` come here too. So does logging a loss, which must not raise.
-        if is_recorded(self):
-            warnings.warn(
-                "float(t) drops the gradient of a Tensor that a tape is recording; "
-                "to keep it, write np.exp for math.exp, and np.stack for array[i] = t. "
-                "To log a value, use item()",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._refuse_if_recorded(
+            "float(t), which math.exp(t) and array[i] = t call too,",
+            "write np.exp for math.exp, and np.stack for array[i] = t. To log a value, use t.item()",
+        )
         return float(self.item())
 
     def __int__(self) -> int:
@@ -278,20 +300,18 @@ class TensorBase(Traced):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
-    def __invert__(self) -> Self:
-        with device_context(self.data):
-            return type(self)(~self.data)
-
-    __lt__, __le__ = _logical(operator.lt, "<"), _logical(operator.le, "<=")
-    __gt__, __ge__ = _logical(operator.gt, ">"), _logical(operator.ge, ">=")
-    __eq__, __ne__ = _logical(operator.eq, "=="), _logical(operator.ne, "!=")
-    __and__ = __rand__ = _logical(operator.and_, "&")
-    __or__ = __ror__ = _logical(operator.or_, "|")
-    __xor__ = __rxor__ = _logical(operator.xor, "^")
+    __lt__, __le__, __gt__, __ge__ = map(_array_method, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __eq__, __ne__, __invert__ = map(_array_method, ("__eq__", "__ne__", "__invert__"))
+    __and__, __or__, __xor__ = map(_array_method, ("__and__", "__or__", "__xor__"))
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __lshift__, __rlshift__ = map(_array_method, ("__lshift__", "__rlshift__"))
+    __rshift__, __rrshift__ = map(_array_method, ("__rshift__", "__rrshift__"))
+    __iand__, __ior__ = _in_place(operator.and_, "&="), _in_place(operator.or_, "|=")
+    __ilshift__, __irshift__ = _in_place(operator.lshift, "<<="), _in_place(operator.rshift, ">>=")
     __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
     __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
     __imod__, __ifloordiv__ = _in_place(operator.mod, "%="), _in_place(operator.floordiv, "//=")
-    __ipow__ = _in_place(operator.pow, "**=")
+    __ipow__, __ixor__ = _in_place(operator.pow, "**="), _in_place(operator.xor, "^=")
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
@@ -318,7 +338,8 @@ class TensorBase(Traced):
         self._refuse_if_recorded(
             "np.asarray",
             "write array @ t for array.dot(t), opkiln.stack([t0, t1]) for np.array([t0, t1]), and an op "
-            "such as opkiln.softmax for SciPy's. Wrap any other function with opkiln.custom_gradient",
+            "such as opkiln.softmax for SciPy's. Wrap any other function with opkiln.custom_gradient. "
+            "To log a value, use t.item() or t.tolist()",
         )
         if not isinstance(self.data, np.ndarray):
             raise TypeError(f"np.asarray would move a Tensor from {self.device} unasked; call its numpy()")
@@ -339,11 +360,6 @@ class TensorBase(Traced):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         return numpy_protocols.dispatch(type(self), name, function, args, options)
-
-    def _query(self, method: str, axis: Axes, keepdims: bool) -> Self:
-        """A reduction to booleans or indices, which have no gradient."""
-        with device_context(self.data):
-            return type(self)(getattr(self.data, method)(axis=axis, keepdims=keepdims))
 
     def _overwrite(self, op: str, index: tuple[Any, ...], values: Array) -> None:
         common_device(op, [("the Tensor", self.data), ("the value", values)])

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dispatch.arrays import device_context, namespace
 from ...core.spec import dtypes
 from ...core.spec.hints import Axes, DTypeLike, Operand
 from ..array_ops import rearranging
 from ..array_ops.joining import to_tensors
-from ..array_ops.structure import check_axis
-from ..autograd.traced import Traced
+from ..array_ops.structure import check_axis, derived
+from ..autograd.traced import Traced, data_of, is_recorded
 
 Tensor = Any  # the generated class, which the runtime cannot import
+
+_STIRLING = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)  # from 16 on, the next term is below 2^-53
 
 
 def widened(function: Callable[..., Tensor], operands: int = 1) -> Callable[..., Tensor]:
@@ -28,6 +31,18 @@ def widened(function: Callable[..., Tensor], operands: int = 1) -> Callable[...,
         return cast(function(*wide, *args[operands:], **options), dtype)
 
     return run
+
+
+def valued(original: Callable[..., Any], equivalent: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """NumPy's own value, with the derivatives of an equivalent whose steps round or overflow elsewhere."""
+
+    def run(a: Tensor, *args: Any, **options: Any) -> Tensor:
+        with device_context(a.data), np.errstate(all="ignore"):
+            value = namespace(a.data).asarray(original(a.data, *args, **options))
+        source = equivalent(a, *args, **options) if is_recorded(a) else a
+        return derived(original.__name__, [source], value, lambda grad, _: grad)
+
+    return widened(run)
 
 
 def cast(a: Tensor, dtype: DTypeLike) -> Tensor:
@@ -51,20 +66,35 @@ def _along(op: str, a: Tensor, axis: int | None) -> tuple[Tensor, int]:
     return (a.ravel(), 0) if axis is None else (a, check_axis(op, axis, a.ndim))
 
 
-def _root(total: Tensor, order: float = 2) -> Tensor:
-    """At 0, the derivative is 0, as in PyTorch."""
+def _root(x: Tensor, axis: Axes, keepdims: bool, order: float = 2) -> Tensor:
+    """A norm. Where it is 0 its gradient is 0, as in PyTorch, and it has no second derivative."""
+
+    def backward(grad: Any, _: object, saved: Any) -> Any:
+        return derived("norm", [grad, saved], data_of(grad), second_backward, [None, data_of(saved)])
+
+    def second_backward(grad: Any, _: object, __: None, saved: Any) -> list[Any]:
+        # A direction that leaves x as it is, such as that of a point's distance from itself, stays finite.
+        undefined = saved * np.where(is_zero & (grad != 0), np.nan, 0)
+        return [grad, undefined if isinstance(grad, Traced) else data_of(undefined)]
+
+    marked = derived("norm", [x], x.data, backward, [x.data])
+    total = (marked * marked if order == 2 else abs(marked) ** order).sum(axis, True)
     is_zero = total == 0
     safe = np.where(is_zero, 1, total)
-    return np.where(is_zero, 0 if order > 0 else np.inf, np.sqrt(safe) if order == 2 else safe ** (1 / order))
+    root = np.where(is_zero, 0 if order > 0 else np.inf, np.sqrt(safe) if order == 2 else safe ** (1 / order))
+    return root if keepdims else root.squeeze(_axes(x, axis))
+
+
+def _freedom(a: Tensor, axis: Axes, ddof: float) -> float:
+    return max(math.prod(a.shape[i] for i in _axes(a, axis)) - ddof, 0)
 
 
 def var(a: Tensor, axis: Axes, ddof: float, keepdims: bool) -> Tensor:
-    deviations, count = a - a.mean(axis, True), math.prod(a.shape[i] for i in _axes(a, axis))
-    return (deviations * deviations).sum(axis, keepdims) / max(count - ddof, 0)
+    return np.square(a - a.mean(axis, True)).sum(axis, keepdims) / _freedom(a, axis, ddof)
 
 
 def std(a: Tensor, axis: Axes, ddof: float, keepdims: bool) -> Tensor:
-    return _root(var(a, axis, ddof, keepdims))
+    return _root(a - a.mean(axis, True), axis, keepdims) / math.sqrt(_freedom(a, axis, ddof))
 
 
 def prod(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
@@ -120,36 +150,44 @@ def quantile(a: Tensor, q: Operand, axis: Axes = None, *, keepdims: bool = False
 
     def interpolate(rows: Tensor) -> Tensor:
         rows, (index, weight) = sort(rows, 0), divmod(float(q) * (len(rows) - 1), 1)
-        low = rows[int(index)]
-        value = (1 - weight) * low + weight * rows[int(index) + 1] if weight else low
+        value = rows[int(index)]
+        if weight:  # a step from the nearer end is exact between equal values
+            near, far = rows[int(index) : int(index) + 2][:: 1 if weight < 0.5 else -1]
+            step = near + min(weight, 1 - weight) * (far - near)
+            value = np.where(np.isfinite(step), step, (1 - weight) * value + weight * rows[int(index) + 1])
         return np.where(np.isnan(rows[-1]), np.nan, value)
 
     return _reduce(interpolate, a, axis, keepdims)
 
 
-def average(a: Operand, axis: Axes = None, weights: Operand = None, *, keepdims: bool = False) -> Tensor:
-    if weights is None:
-        return a.mean(axis, keepdims)
-    a, weights = to_tensors(a, weights)
+def average(a: Tensor, weights: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    axes = _axes(a, axis)
     if weights.shape != a.shape:
-        if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
+        if axis is None or weights.shape != tuple(a.shape[i] for i in axes):
             raise ValueError(
                 f"average: weights must have shape {a.shape} or lie along axis, got {weights.shape}"
             )
-        weights = np.moveaxis(weights.reshape(-1, *[1] * (a.ndim - 1)), 0, axis)
-    return (a * weights).sum(axis, keepdims) / weights.sum(axis, keepdims)
+        weights = np.moveaxis(weights[..., *[None] * (a.ndim - len(axes))], range(len(axes)), axes)
+    total = weights.sum(axes, keepdims)
+    if (total == 0).any():
+        raise ZeroDivisionError("average: weights must not sum to zero")
+    return (a * weights).sum(axes, keepdims) / total
 
 
 def cov(m: Tensor, *, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Tensor:
-    rows = np.atleast_2d(m if rowvar else m.T)
+    rows = cast(np.atleast_2d(m if rowvar else m.T), dtypes.FLOAT64)  # NumPy's is float64 for any dtype
     rows = rows - rows.mean(1, keepdims=True)
-    return (rows @ rows.T / (rows.shape[1] - (int(not bias) if ddof is None else ddof))).squeeze()
+    return (rows @ rows.T / _freedom(rows, 1, int(not bias) if ddof is None else ddof)).squeeze()
 
 
 def trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Tensor:
-    y, dx = to_tensors(y, dx if x is None else np.diff(np.moveaxis(x, axis, -1) if np.ndim(x) > 1 else x))
-    y = np.moveaxis(y, axis, -1)
-    return (dx * (y[..., 1:] + y[..., :-1])).sum(-1) / 2
+    y, steps = to_tensors(y, dx if x is None else x)
+    leading = [slice(None)] * check_axis("trapezoid", axis, y.ndim)
+    if x is not None and steps.ndim == 1:
+        steps = np.diff(steps)[:, *[None] * (y.ndim - len(leading) - 1)]
+    elif x is not None:
+        steps = np.diff(steps, axis=axis)
+    return (steps * (y[*leading, 1:] + y[*leading, :-1]) / 2.0).sum(axis)
 
 
 def norm(x: Tensor, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -170,18 +208,40 @@ def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: fl
     if ord in (np.inf, -np.inf):
         return abs(x).max(axis, keepdims) if ord > 0 else abs(x).min(axis, keepdims)
     if ord in (0, 1):
-        return (abs(x) if ord else abs(np.sign(x))).sum(axis, keepdims)
-    return _root((x * x if ord == 2 else abs(x) ** ord).sum(axis, keepdims), ord)
+        return (abs(x) if ord else cast(x != 0, x.dtype)).sum(axis, keepdims)
+    return _root(x, axis, keepdims, ord)
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
-    larger = np.maximum(abs(a), abs(b)).detach()
+    pair = np.stack(np.broadcast_arrays(a, b))
+    larger = abs(pair.detach()).max(0)
     scale = np.where(larger > 0, larger, 1)  # so that the squares do not overflow
-    return np.where(
-        np.isinf(a) | np.isinf(b), np.inf, scale * _root(np.square(a / scale) + np.square(b / scale))
-    )
+    return np.where(np.isinf(pair).any(0), np.inf, scale * _root(pair / scale, 0, False))
 
 
 def logit(p: Tensor) -> Tensor:
     is_central = abs(p - 0.5) < 0.25  # where the two logarithms would cancel
     return np.where(is_central, 2 * np.arctanh(np.where(is_central, 2 * p - 1, 0)), np.log(p) - np.log1p(-p))
+
+
+def betaln(a: Tensor, b: Tensor) -> Tensor:
+    dtype, (a, b) = a.dtype, _ordered(cast(a, dtypes.FLOAT64), cast(b, dtypes.FLOAT64))
+    # At whole numbers with a <= -b < 0 two poles cancel, and a reflection gives their limit.
+    a, b = _ordered(np.where(_is_pole(a) & _is_pole(a + b) & _is_pole(1 - b), 1 - a - b, a), b)
+    # lgamma(b) - lgamma(a + b) cancels for a large b. In Stirling's series the large terms can be left out.
+    is_large = (b >= 16) & (a + b >= 16)
+    s, x = np.where(is_large, a, 1), np.where(is_large, b, 16)
+    tail, shifted_tail = (np.polyval(_STIRLING, z**-2) / z for z in (x, x + s))
+    series = s * (1 - np.log(x + s)) - (x - 0.5) * np.log1p(s / x) + (tail - shifted_tail)
+    series = np.where(np.isinf(x) & np.isfinite(s), np.copysign(np.inf, -s), series)
+    result = a.lgamma() + np.where(is_large, series, b.lgamma() - (a + b).lgamma())
+    return cast(np.where((_is_pole(a) | _is_pole(b)) & (a <= b), np.inf, result), dtype)
+
+
+def _ordered(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """At a tie `minimum` would share the gradient, which makes second derivatives wrong."""
+    return np.where(a < b, a, b), np.where(a < b, b, a)
+
+
+def _is_pole(x: Tensor) -> Tensor:
+    return (x <= 0) & (np.floor(x) == x)

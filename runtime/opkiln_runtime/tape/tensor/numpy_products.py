@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...core.spec import dtypes
 from ...core.spec.hints import Operand
 from ..array_ops.joining import to_tensors
 from ..array_ops.products import matmul
 from ..array_ops.structure import check_axis
-from .numpy_maths import Tensor
+from .numpy_maths import Tensor, cast
 
 Labels = Sequence[str | int]  # letters; the axes of an ellipsis count back from -1
 
@@ -54,7 +55,13 @@ def convolve(a: Operand, v: Operand, mode: str = "full") -> Tensor:
     widths = {"full": (extra, extra), "same": (extra - extra // 2, extra // 2), "valid": (0, 0)}
     if mode not in widths or not long.ndim == short.ndim == 1:
         raise ValueError(f"convolve: a and v must be vectors and mode one of {[*widths]}, got mode {mode!r}")
-    return np.lib.stride_tricks.sliding_window_view(np.pad(long, widths[mode]), len(short)) @ short[::-1]
+    windows, inside = (
+        np.lib.stride_tricks.sliding_window_view(np.pad(x, widths[mode]), len(short))
+        for x in (long, np.ones_like(long, bool))
+    )
+    if mode == "valid":
+        return windows @ short[::-1]
+    return einsum("ij,ij->i", windows, np.where(inside, short[::-1], 0))  # 0 * NaN must not come of padding
 
 
 def einsum(subscripts: str, *operands: Operand, optimize: object = False) -> Tensor:
@@ -65,7 +72,8 @@ def einsum(subscripts: str, *operands: Operand, optimize: object = False) -> Ten
     np.einsum(subscripts, *(np.empty([1] * x.ndim) for x in tensors))  # NumPy checks the subscripts
     inputs, output = _parse(subscripts, [x.ndim for x in tensors])
     order = [*dict.fromkeys([*output, *(label for labels in inputs for label in labels)])]
-    aligned = [_aligned(x, labels, order) for x, labels in zip(tensors, inputs, strict=True)]
+    dtype = dtypes.promote(x.dtype for x in tensors)  # two masks must not be contracted as booleans
+    aligned = [_aligned(cast(x, dtype), labels, order) for x, labels in zip(tensors, inputs, strict=True)]
     for label, sizes in zip(order, zip(*(x.shape for x in aligned), strict=True), strict=True):
         if len({*sizes} - {1}) > 1:
             raise ValueError(f"einsum: subscript {label!r} must have one size, got {sorted({*sizes} - {1})}")

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,9 +10,8 @@ import numpy as np
 
 from ...core.dispatch import guards
 from ...core.dispatch.arrays import device_context, is_array, is_cupy
-from ...core.spec import dtypes
 from ..autograd import trees
-from ..autograd.traced import Traced, data_of, wrap
+from ..autograd.traced import Traced, data_of, traced
 
 # Where NumPy's or SciPy's name is not that of the op, or of the entry in `FUNCTIONS`.
 _RENAMED = {"subtract": "sub", "multiply": "mul", "divide": "div", "remainder": "mod", "negative": "neg"}
@@ -30,9 +29,7 @@ _QUERIES |= {"allclose", "isclose", "array_equal", "zeros_like", "ones_like", "e
 _QUERIES |= {"argwhere", "flatnonzero", "count_nonzero", "argpartition", "searchsorted", "digitize"}
 _QUERIES |= {"iscomplexobj", "isrealobj", "triu_indices_from", "tril_indices_from", "diag_indices_from"}
 
-# An op would make floats of integers and booleans, which these are often given as indices or masks.
-_EXACT = {"diff", "prod", "cumprod", "pad", "hstack", "vstack", "column_stack", "append"}
-_signature = functools.cache(inspect.signature)
+signature = functools.cache(inspect.signature)
 
 
 def dispatch(
@@ -43,35 +40,49 @@ def dispatch(
         options = {key: x for key, x in options.items() if x is not None or key not in ("out", "dtype")}
         if type(options.get("out")) is tuple:  # a ufunc's form
             options["out"] = options["out"][0]
-    is_query = name in _QUERIES or (name == "where" and len(args) == 1)
-    if name in _COMPARISONS:
-        result = _on_arrays(original, args, options)
-        result = wrap(cls, result if is_array(result) else np.asarray(result))
-    elif is_query or (name in _EXACT and not _has_floats(args, options)):
+    function = _counterpart(cls._ops, _RENAMED.get(name, name))
+    if name in _QUERIES or (name == "where" and len(args) == 1):
         return _on_arrays(original, args, options)
-    elif function := _counterpart(cls._ops, _RENAMED.get(name, name)):
-        if not _accepts(function, args, options):
-            given = ", ".join([f"{len(args)} positional", *(f"{option}=" for option in options)])
-            raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {given}")
-        result = function(*args, **options)
-    elif not _has_floats(args, options):
-        return _on_arrays(original, args, options)  # integers and booleans have no gradient to lose
-    else:
+    if name in _COMPARISONS or (function and not (has_floats(args) or has_floats(options.values()))):
+        return without_gradient(cls, original, args, options)
+    if not function:
+        if not has_floats(x for x in trees.present((args, options)) if isinstance(x, Traced)):
+            return _on_arrays(original, args, options)  # integers and booleans have no gradient to lose
         label = f"np.{name}" if hasattr(np, name.partition(".")[0]) else name
         raise TypeError(
             f"{label} does not take a Tensor, because it would lose the gradient; "
             "write it with opkiln's ops, or wrap it with opkiln.custom_gradient"
         )
-    # So that `array += tensor` leaves an array.
-    return options.get("out", result)
+    if not _accepts(function, args, options):
+        given = ", ".join([f"{len(args)} positional", *(f"{option}=" for option in options)])
+        raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {given}")
+    result = function(*args, **options)
+    return options.get("out", result)  # so that `array += tensor` leaves an array
 
 
-def _has_floats(*arguments: object) -> bool:
-    return any(isinstance(x, Traced) and dtypes.is_float(x.data.dtype) for x in trees.present(arguments))
+def has_floats(values: Iterable[Any]) -> bool:
+    """Whether any of these numbers, arrays, Tensors and lists of them is neither integer nor boolean."""
+    for value in map(data_of, values):
+        if is_array(value) or isinstance(value, np.generic):
+            if value.dtype.kind not in "biu":
+                return True
+        elif isinstance(value, float) or (isinstance(value, list | tuple) and has_floats(value)):
+            return True
+    return False
+
+
+def without_gradient(
+    cls: Any, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """What `function` gives for the bare arrays, as Tensors."""
+    result = _on_arrays(function, args, options)
+    if options.get("out") is not None:
+        return options["out"]
+    return trees.map_leaves(lambda x: traced(cls, x if is_array(x) else np.asarray(x)), result)
 
 
 def _on_arrays(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    if "out" in options:
+    if options.get("out") is not None:
         guards.check_writable(f"np.{function.__name__}", "out", data_of(options["out"]))
     arrays = trees.map_leaves(data_of, args)
     with device_context(next(filter(is_cupy, arrays), np.empty(0))):
@@ -89,7 +100,7 @@ def _accepts(function: Callable[..., Any], args: Sequence[Any], options: Mapping
     if not options and len(args) == function.__code__.co_argcount:
         return True
     try:
-        _signature(function).bind(*args, **options)
+        signature(function).bind(*args, **options)
     except TypeError:
         return False
     return True

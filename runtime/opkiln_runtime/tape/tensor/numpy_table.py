@@ -14,7 +14,7 @@ from ..array_ops.rearranging import rearranged
 from ..autograd import trees
 from ..autograd.traced import Traced
 from . import numpy_maths as maths
-from .numpy_maths import Tensor, cast, widened
+from .numpy_maths import Tensor, cast, valued, widened
 from .numpy_products import convolve, cross, dot, einsum, kron, tensordot
 
 Function = Callable[..., Any]
@@ -78,8 +78,7 @@ def _spread(function: Function) -> Function:
 
 
 def _scan(function: Function, default: int | None = 0) -> Function:
-    run = widened(functools.partial(maths.accumulate, function))
-    return lambda a, axis=default, dtype=None: run(cast(a, dtype), axis)
+    return lambda a, axis=default, dtype=None: function(cast(a, dtype), axis)
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Operand]:
@@ -158,18 +157,30 @@ def _full_like(a: Tensor, fill_value: Operand, dtype: DTypeLike = None) -> Opera
 
 
 def _nansum(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    return _sum(np.where(np.isnan(a), 0, a), axis, keepdims)
+    return np.where(np.isnan(a), 0, a).sum(axis, keepdims)
 
 
 def _nanmean(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    return _nansum(a, axis, keepdims) / cast(~np.isnan(a), a.dtype).sum(axis, keepdims)
+    return _nansum(a, axis, keepdims) / (~np.isnan(a)).sum(axis, keepdims)
 
 
 def _sum(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return a.sum(axis, keepdims)
 
 
-_quantile = widened(maths.quantile)
+def _average(a: Operand, axis: Axes = None, weights: Operand = None, *, keepdims: bool = False) -> Tensor:
+    if weights is None:
+        return a.mean(axis, keepdims)
+    return widened(maths.average, operands=2)(a, weights, axis, keepdims)
+
+
+def _round(a: Tensor, decimals: int = 0) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (a * scale).round() / scale if decimals > 0 else (a / scale).round() * scale
+
+
+_quantile, _prod = widened(maths.quantile), valued(np.prod, maths.prod)
+_cumprod = valued(np.cumprod, functools.partial(maths.accumulate, np.multiply))
 _COPYING: list[Function] = [np.tile, np.repeat, np.roll, np.flip, np.fliplr, np.flipud, np.rot90, np.take]
 _COPYING += [np.take_along_axis, np.diag, np.diagflat, np.diagonal, np.tril, np.triu, np.delete, np.resize]
 
@@ -218,7 +229,7 @@ FUNCTIONS: dict[str, Function] = {
     "cross": cross,
     "convolve": convolve,
     "vecdot": lambda a, b: einsum("...i,...i", a, b),
-    "linalg.multi_dot": lambda arrays: functools.reduce(dot, arrays),
+    "linalg.multi_dot": lambda arrays: functools.reduce(np.dot, arrays),
     "trace": lambda a, offset=0, axis1=0, axis2=1, dtype=None: np.sum(
         a.diagonal(offset, axis1, axis2), -1, dtype
     ),
@@ -232,11 +243,11 @@ FUNCTIONS: dict[str, Function] = {
     "max": lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims),
     "min": lambda a, axis=None, *, keepdims=False: a.min(axis, keepdims),
     "ptp": lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims) - a.min(axis, keepdims),
-    "prod": _reduction(widened(maths.prod)),
+    "prod": _reduction(_prod),
     "var": _spread(widened(maths.var)),
     "std": _spread(widened(maths.std)),
-    "average": maths.average,
-    "cov": widened(maths.cov),
+    "average": _average,
+    "cov": maths.cov,
     "trapezoid": maths.trapezoid,
     "nansum": _reduction(_nansum),
     "nanmean": _reduction(widened(_nanmean)),
@@ -248,35 +259,39 @@ FUNCTIONS: dict[str, Function] = {
         a, np.divide(q, 100), axis, keepdims=keepdims
     ),
     "median": lambda a, axis=None, *, keepdims=False: _quantile(a, 0.5, axis, keepdims=keepdims),
-    "cumsum": lambda a, axis=None, dtype=None: maths.cumsum(cast(a, dtype), axis),
-    "cumprod": _scan(np.multiply, None),
+    "cumsum": _scan(maths.cumsum, None),
+    "cumprod": _scan(_cumprod, None),
     "diff": maths.diff,
     "add.reduce": _reduction(_sum, 0),
-    "multiply.reduce": _reduction(widened(maths.prod), 0),
+    "multiply.reduce": _reduction(_prod, 0),
     "maximum.reduce": lambda a, axis=0, keepdims=False: a.max(axis, keepdims),
     "minimum.reduce": lambda a, axis=0, keepdims=False: a.min(axis, keepdims),
     "logaddexp.reduce": lambda a, axis=0: a.ravel().logsumexp() if axis is None else a.logsumexp(axis),
+    "add.accumulate": _scan(maths.cumsum),
+    "multiply.accumulate": _scan(_cumprod),
     **{
-        f"{f.__name__}.accumulate": _scan(f)
-        for f in (np.add, np.multiply, np.maximum, np.minimum, np.logaddexp)
+        f"{f.__name__}.accumulate": _scan(widened(functools.partial(maths.accumulate, f)))
+        for f in (np.maximum, np.minimum, np.logaddexp)
     },
     # Elementwise
     "clip": _clip,
-    "round": lambda a, decimals=0: (a * 10.0**decimals).round() / 10.0**decimals if decimals else a.round(),
+    "round": widened(_round),
     "trunc": lambda x: np.copysign(np.floor(abs(x)), x),
-    "copysign": lambda x, y: np.where(np.signbit(x) == np.signbit(y), x, np.negative(x)),
+    "copysign": widened(lambda x, y: np.where(np.signbit(x) == np.signbit(y), x, -x), operands=2),
     "positive": lambda x: +x,
     "conjugate": lambda x: +x,
     "real": lambda val: val,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "cbrt": widened(lambda x: np.copysign(abs(x) ** (1 / 3), x)),
+    "cbrt": valued(np.cbrt, lambda x: np.copysign(np.copysign(x, 1) ** (1 / 3), x)),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "hypot": widened(maths.hypot, operands=2),
     "logit": widened(maths.logit),
-    "xlog1py": widened(lambda x, y: x * np.log1p(np.where((x == 0) & (y <= -1), 0, y)), operands=2),
-    "betaln": widened(lambda a, b: a.lgamma() + b.lgamma() - (a + b).lgamma(), operands=2),
+    "xlog1py": widened(
+        lambda x, y: x * np.log1p(np.where((x == 0) & ((y <= -1) | np.isinf(y)), 0, y)), operands=2
+    ),
+    "betaln": widened(maths.betaln, operands=2),
     "entr": lambda x: np.where(x < 0, -np.inf, -x._ops.xlogy(x, x)),
     "polyval": _polyval,
 }

@@ -3,7 +3,8 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,9 @@ from ..array_ops import structure
 from ..autograd import aliases, trees
 from ..autograd.tape import record, unwrap
 from ..autograd.traced import Traced, any_tensor, data_of, is_recorded, traced, wrap
+from .escapes import watch_escapes
 
 Function = Callable[..., Any]
-
-
-class NotDifferentiableError(TypeError):
-    """A backward on plain arrays was asked for its own derivative."""
 
 
 def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None = None) -> Function:
@@ -42,15 +40,17 @@ def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None 
         )
         result = _as_results(name, result, arrays)
         if keys is None:
-            return _note_views(wrap(cls, result), args) if any_tensor(*args) else result
+            tensors = trees.map_leaves(functools.partial(wrap, cls), result)
+            return _note_views(tensors, args) if any_tensor(*args) else result
         # The backward may read any argument or result, so all are guarded.
         saved = [*arrays, *_parts(result)]
-        adapter = _Backward(cls, name, backward, len(args), on_tensors is not None, [])
-        tensors = record(cls, name, keys, result, saved, adapter.__call__)
-        for tensor in _parts(tensors):
+        layout = trees.map_leaves(lambda _: 0, result)
+        adapter = _Backward(cls, name, backward, len(args), on_tensors is not None, layout, [])
+        tensors = record(cls, name, keys, _parts(result), saved, adapter.__call__)
+        for tensor in tensors:
             tensor.requires_grad = dtypes.is_float(tensor.dtype)
             adapter.result_keys.append(tensor._key)
-        return _note_views(tensors, args)
+        return _note_views(trees.refill(layout, tensors), args)
 
     return differentiable
 
@@ -84,7 +84,7 @@ def _as_results(name: str, result: Any, args: Sequence[Any]) -> Any:
     arrays = tuple(_as_array(name, "the result", part, reference) for part in _parts(result))
     for array in arrays:
         structure.check_anomaly(name, array)
-    return arrays if isinstance(result, tuple) else arrays[0]
+    return getattr(result, "_make", tuple)(arrays) if isinstance(result, tuple) else arrays[0]
 
 
 class _Backward(NamedTuple):
@@ -95,29 +95,33 @@ class _Backward(NamedTuple):
     function: Function
     arguments: int
     takes_tensors: bool
+    layout: Tree  # of the result, which may be a tuple or a named tuple
     result_keys: list[object]
 
     def __call__(self, grad: Any, wanted: Sequence[bool], *saved: Any) -> list[Any]:
         inputs, results = saved[: self.arguments], [*map(data_of, saved[self.arguments :])]
         incoming = _parts(grad)
-        given = [*map(_private_grad, incoming, results)]
+        given, is_nested = [*map(_private_grad, incoming, results)], any_tensor(*incoming)
         if self.takes_tensors:
             outputs = [traced(self.cls, *pair) for pair in zip(results, self.result_keys, strict=True)]
+            packed = [trees.refill(self.layout, parts) for parts in (wrap(self.cls, tuple(given)), outputs)]
             operands = [traced(self.cls, x) if is_array(x) else x for x in inputs]
-            answer = self.function(wrap(self.cls, _packed(given)), _packed(outputs), *operands)
+            with watch_escapes(self.cls) if is_nested else nullcontext([]) as escaped:
+                answer = self.function(*packed, *operands)
         else:
-            answer = self.function(_packed([*map(data_of, given)]))
+            answer = self.function(trees.refill(self.layout, map(data_of, given)))
+            escaped = [*incoming, *inputs]
         grads = [
             self._checked(slot, part, data_of(inputs[slot])) if is_wanted and part is not None else None
             for slot, (part, is_wanted) in enumerate(zip(self._one_each(answer), wanted, strict=True))
         ]
-        if not any_tensor(*incoming):
+        if not is_nested:
             return [*map(data_of, grads)]
-        if self.takes_tensors:
-            return [wrap(self.cls, part) for part in grads]
-        # Another tape is recording. It must not take these gradients for constants.
-        origins = [*incoming, *inputs]
-        return [g if g is None else structure.derived(self.name, origins, g, self._refuse) for g in grads]
+        # Another tape is recording. It must not miss what these gradients owe to the arrays that were read.
+        return [
+            g if g is None else structure.derived(self.name, [g, *escaped], g.data, self._unless_escaped)
+            for g in wrap(self.cls, tuple(grads))
+        ]
 
     def _one_each(self, answer: Any) -> Sequence[Any]:
         answers = answer if isinstance(answer, tuple | list) else [answer]
@@ -139,11 +143,13 @@ class _Backward(NamedTuple):
         dtype = gradient.dtype if dtypes.is_float(gradient.dtype) else dtypes.arithmetic(argument.dtype)
         return structure.astype(gradient, dtype)
 
-    def _refuse(self, *_: object) -> NoReturn:
-        raise NotDifferentiableError(
-            f"{self.name}: a custom_gradient's backward works on plain arrays, so it has no gradient itself; "
-            "write it on Tensors, as custom_gradient(f, backward)"
-        )
+    def _unless_escaped(self, grad: Any, wanted: Sequence[bool]) -> list[Any]:
+        if any(wanted[1:]):
+            raise TypeError(
+                f"{self.name}: this backward reads plain arrays, so it has no gradient itself; write it as "
+                "custom_gradient(f, backward), on Tensors and without their data, numpy(), item() or detach()"
+            )
+        return [grad, *[None] * len(wanted[1:])]
 
 
 def _private_grad(grad: Any, result: Array) -> Any:
@@ -165,9 +171,5 @@ def _as_array(name: str, what: str, value: Any, reference: Array | None) -> Arra
     return full(np.empty(0) if reference is None else reference, (), value, dtypes.FLOAT64)
 
 
-def _packed(parts: Sequence[Any]) -> Any:
-    return tuple(parts) if len(parts) > 1 else parts[0]
-
-
 def _parts(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
+    return tuple(value) if isinstance(value, tuple) else (value,)

@@ -18,7 +18,6 @@ from ..autograd import trees
 from ..autograd.tape import GradientTape
 from ..autograd.traced import data_of
 from ..tensor.base import TensorBase
-from .custom import NotDifferentiableError
 from .trace import Argnums, Function, Trace, check, filled, gradients
 
 Tensors = Sequence[TensorBase]
@@ -43,8 +42,7 @@ def value_and_grad(cls: type[TensorBase], f: Function, argnums: Argnums, has_aux
 
     @functools.wraps(f)
     def differentiated(*args: Any, **options: Any) -> Tree:
-        trace = Trace("grad", cls, argnums, args, options)
-        try:
+        with Trace("grad", cls, argnums, args, options) as trace:
             trace.run(f, has_aux)
             value = trace.value
             if not isinstance(value, TensorBase):
@@ -54,8 +52,6 @@ def value_and_grad(cls: type[TensorBase], f: Function, argnums: Argnums, has_aux
                     f"grad: f must return one number, got shape {value.shape}; take its sum() or mean()"
                 )
             grads = trees.refill(trace.inputs, trace.pull_back({0: None}))
-        finally:
-            trace.release()
         return trace.answer(((value, trace.aux) if has_aux else value, grads))
 
     return differentiated
@@ -82,13 +78,10 @@ def jvp(
     for name, value in (("primals", primals), ("tangents", tangents)):
         if not isinstance(value, tuple | list):
             raise TypeError(f"jvp: {name} must be a tuple or a list, got {kind_of(value)}")
-    trace = Trace("jvp", cls, range(len(primals)), primals, {})
-    given = _matched("jvp", "tangents", tangents, "primals", trace.inputs)
-    try:
+    with Trace("jvp", cls, range(len(primals)), primals, {}) as trace:
+        given = _matched("jvp", "tangents", tangents, "primals", trace.inputs)
         trace.run(f, has_aux)
         pushed = trees.refill(trace.value, _forward_mode(trace)(given))
-    finally:
-        trace.release()
     return trace.answer(
         (trace.value, pushed, trace.aux) if has_aux else (trace.value, pushed), *given.values()
     )
@@ -99,13 +92,10 @@ def jacobian(op: str, cls: type[TensorBase], f: Function, argnums: Argnums, has_
 
     @functools.wraps(f)
     def differentiated(*args: Any, **options: Any) -> Tree:
-        trace = Trace(op, cls, argnums, args, options)
-        trace.tape.persistent = True
-        try:
+        with Trace(op, cls, argnums, args, options) as trace:
+            trace.tape.persistent = True
             trace.run(f, has_aux)
             rows = [trees.refill(trace.inputs, row) for row in _jacobian_blocks(trace)]
-        finally:
-            trace.release()
         blocks = trees.refill(trace.value, rows)
         return trace.answer((blocks, trace.aux) if has_aux else blocks)
 
@@ -126,16 +116,39 @@ def _jacobian_blocks(trace: Trace) -> Sequence[Tensors]:
     """For each output and each source, a block with the axes of both."""
     outputs, sources = trace.outputs, trace.sources
     if sum(y.size for y in outputs) > _FORWARD_COST * (1 + sum(x.size for x in sources)):
-        with suppress(NotDifferentiableError):
+        # Reverse mode defines the result, and raises any error that is not forward mode's alone.
+        with suppress(Exception):
             columns = list(_on_basis(_forward_mode(trace), sources, len(outputs)))
-            return [
+            blocks = [
                 [_block(column[i], -1, y, x) for column, x in zip(columns, sources, strict=True)]
                 for i, y in enumerate(outputs)
             ]
+            if all(_agrees_with_backward(trace, blocks, scale) for scale in (1, -64)):
+                return blocks
     rows = _on_basis(trace.pull_back, outputs, len(sources))
     return [
         [_block(row[i], 0, y, x) for i, x in enumerate(sources)] for row, y in zip(rows, outputs, strict=True)
     ]
+
+
+@np.errstate(all="ignore")
+def _agrees_with_backward(trace: Trace, blocks: Sequence[Tensors], scale: float) -> bool:
+    """Whether a backward of random cotangents, of about this size, gives what the blocks predict.
+
+    It does not if some backward is not linear in its `grad`, as one that clips is not, or if anything is not
+    finite: the two modes spread a NaN differently.
+    """
+    rng, outputs = np.random.default_rng(0), trace.outputs
+    weights = {i: scale * rng.normal(size=(y.size, 1)) for i, y in enumerate(outputs) if y.requires_grad}
+    seeds = {i: trace.cls(w).astype(outputs[i].dtype).to(outputs[i].device) for i, w in weights.items()}
+    grads = trace.pull_back({i: seed.reshape(outputs[i].shape) for i, seed in seeds.items()})
+    for j, grad in enumerate(grads):
+        terms = np.vstack([w * blocks[i][j].numpy().reshape(len(w), grad.size) for i, w in weights.items()])
+        tolerance = 2.0 ** (-3 * min(x.dtype.itemsize for x in (grad, *seeds.values())))  # half the digits
+        error = abs(terms.sum(0) - grad.numpy().ravel())
+        if not (np.isfinite(error) & (error <= tolerance * np.linalg.norm(terms, axis=0))).all():
+            return False
+    return True
 
 
 def _on_basis(linear: LinearMap, inputs: Tensors, count: int) -> Iterator[Sequence[Tensors]]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -74,7 +74,10 @@ class Trace:
         """The sources' gradients, given those of some outputs by their index."""
         return gradients(self.tape, [(self.outputs[i], grad) for i, grad in grads.items()], self.sources)
 
-    def release(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """A traceback would keep the tape, and with it the guards."""
         self.tape._records.clear()
 
@@ -112,6 +115,7 @@ def gradients(
     tape: GradientTape, seeds: Sequence[tuple[TensorBase, Operand]], sources: Sequence[TensorBase]
 ) -> list[TensorBase]:
     """A gradient for each source, with zeros for one that is unused. A seed is a target and its gradient."""
+    seeds = [seed for seed in seeds if seed[0].requires_grad]  # the others are constants
     found = tape._gradients(seeds, sources) if seeds else [None] * len(sources)
     return [filled(x, 0) if grad is None else grad for x, grad in zip(sources, found, strict=True)]
 
