@@ -33,7 +33,7 @@ def with_axes(**axes):
         ({"axes": None}, '"row" names one of the "axes", and the op has none'),
         ({"axis": "last"}, 'takes no "axis"'),
         ({"loss": True}, 'a recurrence takes no "loss"'),
-        ({"backward": {"x": "grad"}}, "call that op in the step"),
+        ({"backward": {"x": "grad"}}, "call that op here"),
         ({"formula": "sum(h * a + x)"}, 'the formula never assigns "h"'),
         ({"params": {"reverse": 1}}, 'the name "reverse" is reserved'),
         ({"params": {"h": 1}}, '"h" is already the name of a param'),

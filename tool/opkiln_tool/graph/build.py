@@ -45,6 +45,7 @@ _ROW_FUNCTIONS |= {"pick": 2, "split": 2, "interleave": 2, "concat": None}
 ARITIES = {str(name): len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
 FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, "linear": 2, **_ROW_FUNCTIONS}
 
+_ARRAYS = (Opcode.INPUT, Opcode.CHANNEL, Opcode.STATE, Opcode.GRAD, Opcode.ARGUMENT)
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
 
 
@@ -111,7 +112,9 @@ class Scope(Expressions):
             )
         if name == "rand":
             self.builder.streams += 1
-            return leaf(Opcode.RANDOM, self.builder.streams - 1, Axes(True, self.length))
+            return leaf(
+                Opcode.RANDOM, self.builder.streams - 1, Axes(True, self.length if self.draws_rows else None)
+            )
         if name == "linear":
             return self.linear(trees)
         if name == "clip":
@@ -202,6 +205,10 @@ class Scope(Expressions):
             return self.bad_call(tree, f"ops call each other: {' -> '.join([*cycle, op.name])}")
         if len(self.callers) >= limits.INLINING_DEPTH:
             self.give_up(tree, f"calls of other ops are nested more than {limits.INLINING_DEPTH} deep")
+        if op.state:
+            return self.bad_call(
+                tree, f"{op.name} is a recurrence, which no formula can call; pass its result in"
+            )
         builder.inlined[schema.package, op.name] = op
         arguments = self.bind(tree, op)
         if arguments is None:
@@ -210,9 +217,10 @@ class Scope(Expressions):
             message = f'{op.name} runs over groups, so its caller needs "groups", and must pass that param'
             return self.problem(tree, message)
         plain = (arguments[item.name] for item in op.inputs if item.kind is InputKind.PLAIN)
-        length = next((v.length for v in plain if isinstance(v, Node) and v.length), self.length)
+        length = next((v.length for v in plain if isinstance(v, Node) and v.length), None)
         outer, builder.along_rows = builder.along_rows, runs_along_rows(op)
-        scope = Scope(builder, schema, (*self.callers, op), dict(arguments), length)
+        scope = Scope(builder, schema, (*self.callers, op), dict(arguments), length or self.length)
+        scope.draws_rows = bool(length) or not (self.callers and self.callers[0].runs_in_stages)
         if op.backward:
             results, ignored = scope.run_with_written_backward(op)
         else:
@@ -234,9 +242,7 @@ class Scope(Expressions):
         nodes = {
             name: node
             for name, node in given.items()
-            if isinstance(node, Node)
-            and not node.is_uniform
-            and (node.args or node.op in (Opcode.INPUT, Opcode.CHANNEL, Opcode.GRAD, Opcode.ARGUMENT))
+            if isinstance(node, Node) and not node.is_uniform and (node.args or node.op in _ARRAYS)
         }
         widest = broadcast(*(node for node in given.values() if isinstance(node, Node)))._replace(rows=True)
 

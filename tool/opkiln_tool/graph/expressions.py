@@ -118,6 +118,7 @@ class Expressions(ABC):
     callers: tuple[Op, ...]  # ends with the op whose formula this is
     values: dict[str, Value]
     length: Node = WIDTH  # of the row that `width`, `position` and `rand()` mean
+    draws_rows: bool = True  # if not, `rand()` is one number for each row
     line: Line | None = None
     assigned: frozenset[str] = frozenset()  # by any line of the formula
     arguments: dict[str, Value] = field(default_factory=dict)  # the values before its first line

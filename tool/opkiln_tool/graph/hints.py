@@ -48,6 +48,14 @@ _SPELLED_OUT = {
     "subtract": "a - b",
     "trunc": "sign(x) * floor(abs(x))",
 }
+# The first state and the step of each function that is a recurrence.
+_RUNNING = {
+    "cumsum": ("total", "total + x"),
+    "cumprod": ("{name: total, default: 1}", "total * x"),
+    "cummax": ("{name: total, default: -inf}", "maximum(total, x)"),
+    "cummin": ("{name: total, default: inf}", "minimum(total, x)"),
+    "logcumsumexp": ("{name: total, default: -inf}", "logaddexp(total, x)"),
+}
 # Functions of scipy.special, PyTorch and textbooks. NumPy is asked for its own.
 _ELSEWHERE = re.compile(
     r"""
@@ -56,7 +64,7 @@ _ELSEWHERE = re.compile(
     | (r|tri|log|poly|mvl|multi|i)?gamma(c|ln|sgn|inc\w*)? | zetac? | binom | comb | factorial\w?
     | erf(i|cx|c?inv) | exp(1|i|n|rel) | \w+dtr\w* | dawsn | entr | rel_entr | kl_div | (pseudo_)?huber
     | xlog1py | (inv_)?boxcox\w* | lambertw | powm1 | sh?ich?i | spence | softmax2d | wofz | hyp\w+
-    | cum(max|min) | logcumsumexp | topk | kthvalue | mode | (std|var)_mean | aminmax | (nan)?median
+    | topk | kthvalue | mode | (std|var)_mean | aminmax | (nan)?median
     | norm | normalize | renorm | (batch|group|instance|local_response)_norm | cosine_similarity | c?dist
     | glu | reglu | \wrelu | (hard|soft|tanh)shrink | threshold | gumbel_softmax | (alpha_)?dropout\w*
     | (l1|smooth_l1|nll|poisson_nll|gaussian_nll|ctc|\w*margin\w*|\w+_embedding)_loss | binary_cross_entropy
@@ -76,6 +84,9 @@ def missing_function(name: str, known: Collection[str]) -> str:
         return f'unknown function "{name}"; did you mean "{min(same)}"?'
     if word in _SPELLED_OUT:
         return f'unsupported function "{name}"; write {_SPELLED_OUT[word]}'
+    if word in _RUNNING:
+        state, step = _RUNNING[word]
+        return f'unsupported function "{name}"; give the op state: [{state}], and write total = {step}'
     if _ELSEWHERE.fullmatch(word) or callable(vars(np).get(word)):
         return f'unsupported function "{name}"; compute it outside the op, or from the functions of formulas'
     near = [other for other in known if _is_typo(_letters(name), _letters(other))]

@@ -2,6 +2,9 @@
 
 This runs after all differentiation, and marks the growing factor `u` of such a product as `zero_where_zero(u,
 z)`, which is 0 where `z` is 0, unless `u` is NaN.
+
+Products along a row that depend on a recurrence's state are left alone. They are its inner loop, where a
+guard costs more than the product.
 """
 
 import math
@@ -22,13 +25,20 @@ _CHOICES = {
 def guard_products(roots: Sequence[Node]) -> dict[Node, Node]:
     vanishing: set[Node] = set()
     growing: set[Node] = set()
+    carried: set[Node] = set()
 
     def rule(node: Node, args: list[Node]) -> Node:
         if _vanishes(node, vanishing):
             vanishing.add(node)
         if _grows(node, growing):
             growing.add(node)
-        if node.op == Opcode.MUL and node.args[0] is not node.args[1]:
+        if node.op == Opcode.STATE or not carried.isdisjoint(node.args):
+            carried.add(node)
+        if (
+            node.op == Opcode.MUL
+            and node.args[0] is not node.args[1]
+            and not (node.length and node in carried)
+        ):
             (a, b), (u, v) = node.args, args
             args = [
                 make(Opcode.ZERO_WHERE_ZERO, u, v) if a in growing and b in vanishing else u,

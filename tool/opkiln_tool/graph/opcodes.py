@@ -10,6 +10,7 @@ class Opcode(StrEnum):
     INPUT = auto()
     CHANNEL = auto()
     INDEX = auto()
+    STATE = auto()
     GRAD = auto()
     COUNT = auto()
     PARAM = auto()

@@ -11,7 +11,7 @@ from .problems import Report, suggestion
 _CHOOSE_ROWS = ("axis", "groups")
 _NOT_IN_A_STEP = {
     "loss": "sum its results outside",
-    "backward": "write the backward in an op without state, and call that op in the step",
+    "backward": "write the backward in a plain op, and call that op here",
 }
 
 
@@ -34,8 +34,9 @@ def check_axes(op: Op, node: DataNode, report: Report) -> None:
                 node.fields[field].key_location, f'an op with "axes" or "state" takes no "{field}"; use "row"'
             )
     for field, remedy in _NOT_IN_A_STEP.items():
-        if op.state and getattr(op, field):
-            report(node.fields[field].key_location, f'a recurrence takes no "{field}"; {remedy}')
+        if op.runs_in_stages and getattr(op, field):
+            kind = "a recurrence" if op.state else "an op whose results lack some of its axes"
+            report(node.fields[field].key_location, f'{kind} takes no "{field}"; {remedy}')
     for item in op.inputs:
         if fault := _kind_fault(op, item):
             report(item.location, fault)

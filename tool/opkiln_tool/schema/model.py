@@ -147,6 +147,12 @@ class Op:
         return dict(self.axes).get(array, ())
 
     @property
+    def runs_in_stages(self) -> bool:
+        """Whether it is more than a loop over rows: it has state, or a result lacks one of its axes."""
+        named = {axis for _, axes in self.axes for axis in axes} - {self.row}
+        return bool(self.state) or not all(named <= {*self.axes_of(name)} for name in self.result_names)
+
+    @property
     def result_names(self) -> tuple[str, ...]:
         return self.outputs or ("result",)
 
