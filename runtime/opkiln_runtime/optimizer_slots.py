@@ -1,5 +1,5 @@
 """Pickles of optimisers from opkiln 0.1 name this module."""
 
-from .optim.slots import Slot
+from .migrations.optimizers import Slot
 
 __all__ = ["Slot"]

@@ -65,6 +65,7 @@ def test_a_signature_may_only_gain_optional_arguments(new, accepted):
 def test_public_signatures_take_every_released_call(prefix, needs):
     pytest.importorskip(needs)
     text = "".join((folder / "signatures.txt").read_text() for folder in (RELEASE, SECOND))
+    text = text.replace("stochastic_rounding=False", "stochastic_rounding=None")  # see CHANGELOG.md
     lines = [line for line in text.splitlines() if line.startswith(prefix)]
     lines = [line for line in lines if not line.startswith(f"{prefix}torch.")]
     assert lines

@@ -194,7 +194,7 @@ def test_on_the_cpu_planned_params_share_one_launch(monkeypatch):
     params = [np.ones(size, np.float32) for size in (3, 20_000, 70)]
     grads, optimizer = [param.copy() for param in params], ok.optim.SGD(params, lr=0.25)
     optimizer.step(grads)
-    monkeypatch.setattr(optimizer._rule.variants[False, False], "run", None)  # what launches one param
+    monkeypatch.setattr("opkiln_runtime.core.dispatch.batches.Batcher._describe", None)  # Python's path
     optimizer.step(grads)
     assert all((param == 0.5).all() for param in params)
 

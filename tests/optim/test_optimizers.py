@@ -168,7 +168,7 @@ def test_a_step_on_a_saved_param_changes_nothing(device):
 def test_a_step_on_a_gradient_from_another_device_changes_nothing(cuda):
     params, optimizer = started(cuda)
     before = everything(params, optimizer)
-    with pytest.raises(ValueError, match="Adam: its gradient must be on cuda:0, as param b is"):
+    with pytest.raises(ValueError, match="Adam: the gradient of param b must be on cuda:0, as that"):
         optimizer.step([cuda.put([1.0, 1.0]), np.ones(2)])
     assert everything(params, optimizer) == before
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 # Each folder may import only those before it.
 LAYERS = [f"core.{name}" for name in ("spec", "cache", "jobs", "backends", "dispatch")]
 LAYERS += [f"tape.{name}" for name in ("autograd", "array_ops", "tensor", "transforms")]
-LAYERS += ["linear", "optim", "torch", "patching"]
+LAYERS += ["linear", "migrations.optimizers", "optim", "torch", "patching"]
 
 
 def import_graph(folder):

@@ -202,7 +202,7 @@ def a_checkpoint_resumes_on_two_ranks_and_loads_in_one(mesh, folder):
     dcp.save(states(*unbroken), checkpoint_id=folder / "checkpoint")
     for ours, theirs in zip(loaded(False)[1].state.values(), unbroken[1].state.values(), strict=True):
         whole = {name: value if name == "step" else value.full_tensor() for name, value in theirs.items()}
-        assert whole.keys() == {"step", "m", "v", "master_weights"}
+        assert whole.keys() == {"step", "exp_avg", "exp_avg_sq", "master_weights"}
         close(ours, whole, rtol=0, atol=0)
     resumed = loaded(True)
     for pair in (unbroken, resumed):

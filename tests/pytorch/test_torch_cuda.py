@@ -166,8 +166,10 @@ def test_an_update_writes_the_param_and_its_state_in_place(gpu):
     rule = ot.optim.SGD._rule
     prepared = rule.prepare({**rule.implied, "lr": 0.5, "momentum": 0.25, "weight_decay": 0})
     param, grad, velocity = (CudaTensor(gpu.put(torch.full((5,), value), 1)) for value in (1.0, 2.0, 4.0))
-    call = prepared.call(param, grad, {"velocity": velocity}, scale=None, step=1, stream=0)
-    updates._launcher(prepared.update.kernel).run_many([call])
+    call = (param, grad, velocity, *[None] * 5), prepared.scalars(1), (param, velocity, None)
+    batcher = updates.TensorStep.batcher(prepared.update.kernel)
+    batcher.launcher._in_memory("the param", param)
+    batcher.plan([call])()
     assert (param.cpu().tolist(), velocity.cpu().tolist(), gpu.allocated) == ([-0.5] * 5, [3.0] * 5, [])
 
 

@@ -93,13 +93,15 @@ def test_a_refused_step_changes_nothing():
     close(weights, params())
 
 
-@pytest.mark.parametrize("freed", ["a param", "a gradient", "the state velocity"])
+@pytest.mark.parametrize("freed", ["a param", "a gradient", "the state momentum_buffer"])
 def test_a_step_on_a_view_of_freed_storage_is_refused_and_changes_nothing(freed):
-    views = {name: torch.ones(1000)[100:200] for name in ("a param", "a gradient", "the state velocity")}
+    views = {
+        name: torch.ones(1000)[100:200] for name in ("a param", "a gradient", "the state momentum_buffer")
+    }
     first, last = torch.ones(3), views["a param"]
     first.grad, last.grad = torch.ones(3), views["a gradient"]
-    optimizer = optim.SGD([first, last], 0.1)
-    optimizer.state[last] = {"step": 1, "velocity": views["the state velocity"]}
+    optimizer = optim.SGD([first, last], 0.1, momentum=0.5)
+    optimizer.state[last] = {"step": 1, "momentum_buffer": views["the state momentum_buffer"]}
     views[freed].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"SGD: {freed} must have memory"):
         optimizer.step()
@@ -155,7 +157,9 @@ def test_pytorchs_arguments_are_taken_and_its_checkpoint_trains_on(name, setting
 def test_a_checkpoint_of_another_optimiser_is_refused_and_changes_nothing():
     theirs = torch.optim.SGD(params(), 0.5, 0.9)
     ours = optim.AdamW(train(theirs, range(1)), 0.1)
-    with pytest.raises(ValueError, match="AdamW: a param's state must hold step, m, v, got momentum_buffer"):
+    with pytest.raises(
+        ValueError, match="AdamW: a param's state must hold step, exp_avg, exp_avg_sq, got momentum"
+    ):
         ours.load_state_dict(theirs.state_dict())
     assert not ours.state and ours.param_groups[0]["lr"] == 0.1
 
@@ -165,7 +169,7 @@ def test_loading_keeps_the_options_that_a_checkpoint_does_not_mention():
     ours.load_state_dict(optim.AdamW(params()).state_dict())
     assert ours.param_groups[0]["max_grad_norm"] == 2
     train(ours, range(1))
-    assert all(state.keys() == {"step", "m", "v"} for state in ours.state.values())
+    assert all(state.keys() == {"step", "exp_avg", "exp_avg_sq"} for state in ours.state.values())
 
 
 @pytest.mark.parametrize("limit", [0.5, 100.0])
@@ -224,7 +228,7 @@ def test_bad_settings_are_refused_by_name(make, error, message):
         make()
 
 
-def test_a_load_pre_hook_may_convert_the_state_of_pytorchs_optimiser():
+def test_a_load_pre_hook_may_give_the_state_the_schemas_names():
     def rename(optimizer, saved):
         names = {"step": "step", "exp_avg": "m", "exp_avg_sq": "v"}
         state = {key: {names[name]: v for name, v in held.items()} for key, held in saved["state"].items()}
@@ -243,13 +247,13 @@ def test_a_load_post_hook_sees_the_unrounded_state_and_may_change_it():
 
     def negate(optimizer):
         for state in optimizer.state.values():
-            state["velocity"] = -state["velocity"]
+            state["momentum_buffer"] = -state["momentum_buffer"]
 
     second.register_load_state_dict_post_hook(negate)
     for _ in range(2):
         second.load_state_dict(first.state_dict())
         for saved, loaded in zip(first.state.values(), second.state.values(), strict=True):
-            close(loaded["velocity"], -saved["velocity"], rtol=0, atol=0)
+            close(loaded["momentum_buffer"], -saved["momentum_buffer"], rtol=0, atol=0)
 
 
 @pytest.fixture
@@ -265,7 +269,7 @@ def begin_capture(monkeypatch):
     ("name", "steps", "cause"), [("AdamW", 2, "its step number"), ("SGD", 0, "its state")]
 )
 def test_a_step_that_a_cuda_graph_would_replay_wrongly_is_refused(begin_capture, name, steps, cause):
-    optimizer = getattr(optim, name)(params(), 0.1)
+    optimizer = getattr(optim, name)(params(), 0.1, **({"momentum": 0.5} if name == "SGD" else {}))
     weights = train(optimizer, range(steps))
     before = copy.deepcopy((weights, optimizer.state_dict()["state"]))
     begin_capture()

@@ -23,7 +23,7 @@ from opkiln_runtime.core.spec.hints import Shape
 from opkiln_runtime.core.spec.kernel import Kernel, OpKernels
 from opkiln_runtime.core.spec.parts import Rows
 from opkiln_runtime.linear import LinearLaunchers
-from opkiln_runtime.optim.rule import Rule
+from opkiln_runtime.optim.rule import Rule, Update
 from opkiln_runtime.tape.autograd.op_launchers import Launchers
 
 from .row_lengths import accepted_lengths
@@ -58,8 +58,8 @@ def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> I
         module = importlib.import_module(f"{package}._ops.{name}")
         for value in vars(module).values():
             if isinstance(value, Rule):
-                for launcher in value.variants.table.values():
-                    yield from _update_calls(launcher.kernel, dtype)
+                for update in value.variants.table.values():
+                    yield from _update_calls(update, dtype)
             for kernels in value.table.values() if isinstance(value, Choices) else [value]:
                 if isinstance(kernels, Launchers):
                     yield from _op_calls(kernels.spec, dtype, _options(module, kernels.spec.op))
@@ -94,11 +94,14 @@ def _array(shape: Shape, dtype: Any) -> Layout:
     return Layout(shape, dense_strides(shape, np.dtype(dtype).itemsize), np.dtype(dtype))
 
 
-def _update_calls(kernel: Kernel, dtype: DType) -> Iterator[PlannedCall]:
-    kinds = [dtype, dtype, *[dtypes.arithmetic(dtype)] * (len(kernel.op.inputs) - 2)]
-    switched_off = [None] * (len(kernel.reads) - len(kinds))
-    for size in (64, 1):
-        yield PlannedCall(kernel, [*(_array((size,), kind) for kind in kinds), *switched_off], {})
+def _update_calls(update: Update, dtype: DType) -> Iterator[PlannedCall]:
+    """With the default options: no master weights, no scale, and a seed for half precision."""
+    seed = [0.0 if dtype.itemsize == 2 else None] * 2
+    idle = update.idle.keys()
+    for size, absent in itertools.product((64, 1), [(), idle] if idle else [()]):
+        param, held = _array((size,), dtype), _array((size,), dtypes.arithmetic(dtype))
+        state = [None if name in absent else held for name in update.state]
+        yield PlannedCall(update.kernel, [param, param, *state, None, None, *seed, None], {})
 
 
 def _plumbing_calls(dtype: DType) -> Iterator[PlannedCall]:

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..core.dispatch import anomaly
-from ..core.dispatch.arrays import is_cupy, namespace
 from ..core.spec.hints import Tree
+from ..migrations.optimizers import array_attributes
+from ..tape.autograd.traced import data_of
 from . import state as optimizer_state
-from .clipping import clipping_scales
-from .options import OPTIONS, add_keywords
-from .rule import Prepared, Rule
-from .slots import Work, fast_validate, make_slots, match, validate
+from .params import ArrayStep, allocate, flatten, label, match
+from .rule import Rule
+from .step import Item, State
 
 
 class Optimizer:
@@ -18,64 +17,49 @@ class Optimizer:
 
     _rule: ClassVar[Rule]
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        if "_rule" in vars(cls) and cls._rule.is_version_1:
-            defaults = {name: OPTIONS[name] for name in cls._rule.options}
-            add_keywords(cls, defaults, lambda self, options: vars(self).update(options))
-
     def __init__(self, params: Tree) -> None:
         prepared = self._rule.prepare(self._settings())
-        self._slots, self._absent = make_slots(self._rule.name, params)
-        for slot in self._slots:
-            slot.allocate(prepared)
+        self._params, self._absent = flatten(self._rule.name, params)
+        self._states: list[State] = [{"step": 0} for _ in self._params]
+        for _, param, state in self._labelled():
+            allocate(self._rule, param, state, prepared.needs(param))
 
     def step(self, grads: Tree) -> None:
         """Takes one step. ``grads`` has the params' structure, or is a flat list; a None skips its param.
 
-        A step that is refused changes nothing.
+        A step that is refused or interrupted is either whole or not taken.
         """
-        name = self._rule.name
-        prepared = self._rule.prepare(self._settings())
-        matched = match(name, self._slots, self._absent, grads)
-        work = fast_validate(self._slots, matched)
-        if work is None:
-            work = validate(self._slots, matched)
-            _refuse_capture(name, prepared, work)
-        if anomaly.is_watching():
-            for slot, _, grad in work:
-                anomaly.check(name, f"gradient of param {slot.label}", [grad])
-        limit = prepared.max_grad_norm
-        scales = clipping_scales(work, limit) if limit else [None] * len(work)
-        calls = []
-        for (slot, param, grad), scale in zip(work, scales, strict=True):
-            slot.allocate(prepared)
-            calls.append(prepared.call(param, grad, slot.state, scale, slot.step + 1, slot.index))
-        prepared.update.run_many(calls)
-        for slot, _, _ in work:
-            slot.step += 1
+        prepared, items = self._rule.prepare(self._settings()), []
+        grads = match(self._rule.name, self._params, self._absent, grads)
+        for number, (path, param) in enumerate(self._params.items()):
+            if (grad := grads[number]) is not None:  # a Tensor's `data` may have been replaced
+                state = self._states[number]
+                items.append(tuple.__new__(Item, (path, state, number, data_of(param), data_of(grad), state)))
+        ArrayStep(self._rule, {}).take([(prepared, items)])
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and the state, as a flat dict of arrays for ``numpy.savez``."""
-        return optimizer_state.save(self._rule, self._settings(), self._slots)
+        return optimizer_state.save(self._rule, self._settings(), self._labelled())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores what ``state_dict`` gave, settings included. A state that is refused changes nothing."""
-        for name, value in optimizer_state.restore(self._rule, state, self._settings(), self._slots).items():
+        settings, self._states = optimizer_state.load(self._rule, state, self._settings(), self._labelled())
+        for name, value in settings.items():
             setattr(self, name, value)
 
     def __repr__(self) -> str:
         settings = "".join(
             f", {name}={value!r}" for name, value in self._rule.stated(self._settings()).items()
         )
-        return f"{type(self).__name__}({len(self._slots)} param(s){settings})"
+        return f"{type(self).__name__}({len(self._params)} param(s){settings})"
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """A pickle from opkiln 0.1 lacks the later settings, and holds each param's state as a list."""
-        vars(self).update(self._rule.implied | attributes)
-        for index, slot in enumerate(self._slots):
-            if isinstance(slot.state, list):
-                slot.index, slot.state = index, dict(zip(self._rule.state, slot.state, strict=False))
+        rule = self._rule  # a pickle may be older than some of its settings
+        vars(self).update(rule.implied | array_attributes(attributes, rule.state, rule.options))
+
+    def _labelled(self) -> optimizer_state.Labelled:
+        pairs = zip(self._params.items(), self._states, strict=True)
+        return [(label(path), data_of(param), state) for (path, param), state in pairs]
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._rule.settings}
@@ -90,15 +74,3 @@ class Optimizer:
                     f"{rule.name}: there is no setting {name!r}; it has {', '.join(rule.settings) or 'none'}"
                 )
             object.__setattr__(self, name, value)
-
-
-def _refuse_capture(name: str, prepared: Prepared, work: Work) -> None:
-    """A CUDA graph holds scalars by value, so each replay would repeat this step's number."""
-    counting = (param for _, param, _ in work if is_cupy(param) and prepared.reads_step(param))
-    for param in {param.device.id: param for param in counting}.values():
-        with param.device:
-            if namespace(param).cuda.get_current_stream().is_capturing():
-                raise RuntimeError(
-                    f"{name}: a step cannot be captured in a CUDA graph, because every "
-                    "replay would repeat its step number; call step() after launching the graph"
-                )

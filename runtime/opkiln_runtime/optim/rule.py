@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dispatch.array_launcher import ArrayLauncher
-from ..core.dispatch.launcher import InPlaceCall
 from ..core.spec.description import Choices, Entry, as_number
 from ..core.spec.hints import Array
 from ..core.spec.kernel import update_kernel
@@ -19,7 +17,7 @@ Scalars = Callable[..., Sequence[Any]]
 _IMMUTABLE = frozenset({float, int, bool, str, type(None)})
 
 
-class Update(ArrayLauncher):
+class Update:
     """The kernel for one combination of choices."""
 
     def __init__(
@@ -30,19 +28,18 @@ class Update(ArrayLauncher):
         count: int,
         scalars: Scalars,
         state: Sequence[str] | None = None,
+        idle: Mapping[str, tuple[int, bool]] | None = None,
+        reads_step: bool = True,
     ) -> None:
-        """`state` names the arrays that this kernel uses, if it does not use them all."""
-        self.scalars, self.state = scalars, rule.state if state is None else state
-        super().__init__(update_kernel(rule.name, file, self.state, entry, count))
+        """`state` names the arrays that this kernel uses, if it does not use them all.
 
-    @functools.cached_property
-    def reads_step(self) -> bool:
-        """Whether the scalars depend on the step's number. Released packages have no flag for that."""
-        import dis
-
-        step = self.scalars.__code__.co_varnames[0]
-        loads = (item.argval for item in dis.get_instructions(self.scalars) if "LOAD_FAST" in item.opname)
-        return any(step in (names if isinstance(names, tuple) else [names]) for names in loads)
+        Those in `idle` are not used while the scalar with that index has that value.
+        """
+        self.scalars, self.state, self.idle = scalars, rule.state if state is None else state, idle or {}
+        self.reads_step = reads_step  # whether the scalars depend on the step's number
+        self.always = [name for name in self.state if name not in self.idle]
+        # A skipped step writes back the old values, even those that the formula does not read.
+        self.kernel = update_kernel(rule.name, file, self.state, entry._replace(unread=()), count)
 
 
 class Prepared(NamedTuple):
@@ -50,38 +47,17 @@ class Prepared(NamedTuple):
 
     update: Update
     scalars: Callable[[int], tuple[float, ...]]  # from the step's number
+    state: list[str | None]  # the kernel's state arrays, with None for one that these settings leave idle
     master_weights: bool
     stochastic_rounding: bool
     max_grad_norm: float | None
 
-    def state(self, param: Array) -> Sequence[str]:
-        """The names of the arrays that a param needs."""
-        return (
-            [*self.update.state, MASTER] if self.master_weights and param.itemsize == 2 else self.update.state
-        )
+    def needs(self, param: Array) -> list[str]:
+        """The names of the arrays that a param's state must have."""
+        return [*filter(None, self.state), *([MASTER] if self.master_weights and param.itemsize == 2 else [])]
 
     def reads_step(self, param: Array) -> bool:
         return self.update.reads_step or (self.stochastic_rounding and param.itemsize == 2)
-
-    def call(
-        self,
-        param: Array,
-        grad: Array,
-        state: Mapping[str, Array],
-        scale: Array | None,
-        step: int,
-        stream: int,
-    ) -> InPlaceCall:
-        """One param's step. Its rounding is drawn from `step` and `stream`, so a resumed run repeats it."""
-        arrays = [state[name] for name in self.update.state]
-        is_half = param.itemsize == 2
-        master = state[MASTER] if is_half and self.master_weights else None
-        seed = (float(step), float(stream)) if is_half and self.stochastic_rounding else (None, None)
-        return (
-            (param, grad, *arrays, master, scale, *seed, None),
-            self.scalars(step),
-            (param, *arrays, master),
-        )
 
 
 class Rule:
@@ -98,16 +74,12 @@ class Rule:
         numbers: Sequence[str],
         limits: Mapping[str, Callable[[Any], None]],
         switches: Sequence[str],
-        variants: Mapping[Any, tuple[Entry, int, Scalars] | tuple[Entry, int, Scalars, Sequence[str]]],
-        options: Sequence[str] | None = None,
+        variants: Mapping[Any, tuple[Any, ...]],
+        options: Sequence[str] = (),
         added: Mapping[str, Any] | None = None,
         pytorch_state: Mapping[str, str] | None = None,
     ) -> None:
         self.name, self.state, self.limits = name, state, limits
-        self.names = {*numbers, *switches, *state}  # the schema's own
-        self.is_version_1 = options is None  # its classes' constructors lack the options
-        if options is None:
-            options = [option for option in OPTIONS if option not in self.names]
         self.numbers, self.switches, self.options = numbers, switches, options
         self.settings = (*numbers, *switches, *options)
         self.implied = {**(added or {}), **{option: OPTIONS[option] for option in options}}
@@ -145,4 +117,7 @@ class Rule:
 
         options: dict[str, Any] = dict(OPTIONS)
         options |= {name: checked_option(self.name, name, settings[name]) for name in self.options}
-        return Prepared(update, at_step, **options)
+        if "stochastic_rounding" in self.options and options["stochastic_rounding"] is None:
+            options["stochastic_rounding"] = not options[MASTER]
+        idle = {name for name, (index, value) in update.idle.items() if at_step(1)[index] == value}
+        return Prepared(update, at_step, [None if name in idle else name for name in update.state], **options)

@@ -26,6 +26,9 @@ OPTIMIZER_SWITCHES: dict[str, tuple[str, ...]] = {
     "nesterov": ("Muon",),
 }
 
+# What PyTorch's optimiser of that name needs in a param group to resume from it, beyond the schema's params.
+OPTIMIZER_KEYS: dict[str, dict[str, object]] = {"SGD": {"dampening": 0}}
+
 
 class Autocast(Enum):
     """The dtype of a result under autocast."""

@@ -195,7 +195,7 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     words = Words([optimizer.name, *(param.name for param in params)])
     numbers = ["step", *(param.name for param in params if not param.choices)]
     typed = [f"{name}: _rt.Dynamic" for name in numbers]
-    cases = {_key(case): _update_case(case, optimizer.state) for case in analysis.cases}
+    cases = {_key(case): _update_case(case) for case in analysis.cases}
     options = optimizer_options(optimizer, words)
     added = {param.name: param.default for param in params if param.name in optimizer.added_params}
     arguments = ["self", "params: _rt.Tree", *(str(param_argument(param, words)) for param in params)]
@@ -235,10 +235,12 @@ def emit_optimizer(analysis: UpdateAnalysis, header: list[str]) -> dict[str, str
     return {f"_ops/{optimizer.name}.py": text}
 
 
-def _update_case(case: UpdateCase, state: Sequence[str]) -> str:
-    entry = tables.describe_entry(case.program)
-    used = [] if len(case.state) == len(state) else [f"[{', '.join(map(literal, case.state))}]"]
-    return pack([entry, str(len(case.scalars)), f"_scalars{case.suffix}", *used])
+def _update_case(case: UpdateCase) -> str:
+    """The arguments of the runtime's `Update`."""
+    kernel = [tables.describe_entry(case.program), str(len(case.scalars)), f"_scalars{case.suffix}"]
+    state = ", ".join(map(literal, case.state))
+    idle = ", ".join(f"{literal(name)}: {condition}" for name, condition in case.idle.items())
+    return pack([*kernel, f"[{state}]", f"{{{idle}}}", str(case.reads_step)])
 
 
 def formula_lines(title: str, formula: Formula) -> list[str]:

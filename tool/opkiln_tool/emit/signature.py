@@ -83,7 +83,7 @@ def optimizer_options(optimizer: Optimizer, words: Words) -> list[Argument]:
     """The settings that the runtime gives to every optimiser. A name in the schema takes the place of one."""
     options = [
         Argument("master_weights", words["bool"], "False"),
-        Argument("stochastic_rounding", words["bool"], "False"),
+        Argument("stochastic_rounding", f"{words['bool']} | None", "None"),
         Argument("max_grad_norm", f"{words['float']} | None", "None"),
     ]
     return [option for option in options if not optimizer.uses(option.name)]

@@ -1,6 +1,6 @@
 """Everything that the emitters need to know about an optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..schema.model import Choice, Op, Optimizer, Schema
@@ -8,7 +8,21 @@ from ..schema.problems import SchemaError
 from .build import scope_of
 from .choices import combinations, param_values, refuse
 from .expressions import Builder
-from .nodes import FULL, UNIFORM, WIDTH, ZERO, Node, leaf, make, remake, rewrite, walk
+from .nodes import (
+    FALSE,
+    FULL,
+    TRUE,
+    UNIFORM,
+    WIDTH,
+    ZERO,
+    Node,
+    leaf,
+    make,
+    remake,
+    rewrite,
+    substitute,
+    walk,
+)
 from .opcodes import Opcode
 from .programs import OutputSpec, Program, lower_for_kernels, make_program
 
@@ -19,6 +33,8 @@ class UpdateCase:
     suffix: str
     state: tuple[str, ...]  # the arrays that it reads or changes
     scalars: tuple[Node, ...]  # the kernel's params, which the host computes once a step in float64
+    idle: Mapping[str, tuple[int, bool]]  # state that is not used while the scalar there has that value
+    reads_step: bool
     names: Mapping[Node, str]
     program: Program
 
@@ -80,7 +96,23 @@ def _case(builder: Builder, optimizer: Optimizer, choices: Mapping[str, Choice],
     in_kernel |= {param: names.get(node, "scalar") for node, param in scalars.items() if node.args}
     p, *state = updated.values()
     program = make_program(f"update{suffix}", [*scalars.values()], in_kernel, [p, grad, *state], writes, {})
-    return UpdateCase(choices, suffix, tuple(updated)[1:], tuple(scalars), names, program)
+    idle, reads_step = _idle_state(updated, results, [*scalars], step), step in walk(scalars)
+    return UpdateCase(choices, suffix, tuple(updated)[1:], tuple(scalars), idle, reads_step, names, program)
+
+
+def _idle_state(
+    arrays: Mapping[str, Node], results: Sequence[Node], scalars: Sequence[Node], step: Node
+) -> dict[str, tuple[int, bool]]:
+    """The arrays that are neither read nor changed on one side of a condition on the params."""
+    idle = {}
+    for index, scalar in enumerate(scalars):
+        for truth in (FALSE, TRUE) if scalar.is_condition and step not in walk([scalar]) else ():
+            folded = substitute(results, {scalar: truth})
+            pairs = zip(arrays.values(), results, strict=True)
+            changed = {old: folded[new] for old, new in pairs if folded[new] is not old}
+            used = {arrays["p"], *changed, *walk(changed.values())}
+            idle |= {name: (index, truth is TRUE) for name, old in arrays.items() if old not in used}
+    return idle
 
 
 def _value_only(node: Node, args: list[Node]) -> Node:

@@ -120,6 +120,8 @@ class Runner:
 
     def _update(self, rule: Optimizer, inputs: Mapping[str, Array], settings: dict[str, Any]) -> list[Array]:
         param, step = self._put(inputs["p"], self.dtype), settings.pop("step")
+        if not rule.uses("stochastic_rounding"):  # the reference rounds to the nearest number
+            settings["stochastic_rounding"] = False
         optimizer = getattr(self.package.optim, rule.name)([param], **settings, **self.subject.choices)
         state = {
             f"state.{name}.0": inputs[name].astype(self.subject.arithmetic(self.dtype)) for name in rule.state

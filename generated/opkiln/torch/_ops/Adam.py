@@ -35,7 +35,7 @@ class Adam(_bridge.Optimizer):
         maximize: bool = False,
         betas: tuple[float, float] | None = None,
         master_weights: bool = False,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
         max_grad_norm: float | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..backends import cpu
 from ..backends.cpu import native, structs
-from ..backends.executable import Batch, Executable
+from ..backends.executable import Executable
 from ..jobs.job import Job
 from ..jobs.space import Options, Space
 from ..spec.buffers import HOST, AbstractOperand, Buffer, Layout, ShapeDtype
@@ -31,7 +31,6 @@ _NUMBERS = (float, int)
 _BYTE = np.dtype(np.uint8)
 
 Values = list[Any]  # an address or a number for each operand
-InPlaceCall = tuple[tuple[Any, ...], tuple[float, ...], Any]  # the operands, params and `out` of `run`
 
 
 class Launcher(ABC):
@@ -46,7 +45,6 @@ class Launcher(ABC):
         self.no_outs = (None,) * len(kernel.writes)
         # run(operands, params, out, **options) gives a result, or a tuple if the kernel writes several.
         self.run: Callable[..., Any] = self._run
-        self._run_on_host: Callable[..., list[InPlaceCall]] | None = None  # gives the calls that it leaves
 
     @abstractmethod
     def describe(self, value: Any) -> Buffer | None:
@@ -94,22 +92,6 @@ class Launcher(ABC):
         if anomaly.is_watching():
             self._check_finite(results)
         return results
-
-    def run_many(self, calls: list[InPlaceCall], **options: Any) -> None:
-        """Runs calls that do not depend on each other. Those whose layouts have a plan share launches."""
-        batches: dict[tuple[Batch, tuple[float, ...]], list[tuple[Executable, Values]]] = {}
-        workspaces = []
-        for operands, params, out in self._run_on_host(calls, **options) if self._run_on_host else calls:
-            key, values = self._describe((*operands, *(out if type(out) is tuple else [out])), options)
-            plan = None if anomaly.open_blocks else self.plans.get(key)
-            batch = plan and plan.executable.batch
-            if plan and batch and self.may_overwrite(plan.device) and not overlaps(plan.hazards, values):
-                workspaces.append(self._complete(plan, values))
-                batches.setdefault((batch, params), []).append((plan.executable, values))
-            else:
-                self.run(operands, params, out, **options)
-        for (batch, params), members in batches.items():
-            batch.run(members, params, self.stream(batch.device))
 
     def fill(self, outs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         """Copies the results that are not yet in their `out`."""
@@ -188,7 +170,7 @@ class Launcher(ABC):
         if device == HOST:
             executable = cpu.prepare(job)
             parts = self.plans, self._run, self.native_reader, self.no_outs
-            self.run, self._run_on_host = native.load().bind(parts), native.load().bind_many(parts)
+            self.run = native.load().bind(parts)
             return self._keep(key, self._assemble(job, executable, device, given))
 
         from ..backends import cuda

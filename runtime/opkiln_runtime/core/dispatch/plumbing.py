@@ -1,6 +1,5 @@
 """Sums and conversions for the tape and the optimisers. They round as ops do, which NumPy's would not."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from ..jobs.job import ADD, COPY, SQUARE
@@ -10,7 +9,6 @@ from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
 from ..spec.kernel import Kernel, Source
 from .array_launcher import ArrayLauncher
-from .arrays import full
 
 
 def _launcher(source: Source, *names: str, is_batched: bool = False) -> ArrayLauncher:
@@ -22,8 +20,7 @@ def _launcher(source: Source, *names: str, is_batched: bool = False) -> ArrayLau
 
 
 _COPY, _ADD = _launcher(COPY, "x"), _launcher(ADD, "x", "y")
-_SQUARE = _launcher(SQUARE, "x", is_batched=True)
-SQUARED_NORM = _SQUARE.kernel
+SQUARED_NORM = _launcher(SQUARE, "x", is_batched=True).kernel
 KERNELS = (_COPY.kernel, _ADD.kernel, SQUARED_NORM)
 
 
@@ -41,10 +38,3 @@ def add(a: Array, b: Array, overwrite: bool = False) -> Array:
     """The sum of two gradients, left in the arithmetic's precision for whatever is added next."""
     dtype = dtypes.arithmetic(a.dtype, b.dtype)
     return _ADD.run((a, b), (), b if overwrite and b.dtype == dtype else None, dtype=dtype)
-
-
-def squared_norms(arrays: Sequence[Array], dtype: DType) -> Array:
-    """The sum of each one's squares. They are on one device."""
-    sums = full(arrays[0], (len(arrays),), 0, dtype)
-    _SQUARE.run_many([((array,), (), sums[i, ...]) for i, array in enumerate(arrays)], shape=(), dtype=dtype)
-    return sums

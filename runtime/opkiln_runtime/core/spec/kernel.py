@@ -36,7 +36,7 @@ class Kernel:
         *,
         is_batched: bool = False,
     ) -> None:
-        """A kernel that `is_batched` is called on many arrays at a time, through `Launcher.run_many`."""
+        """A kernel that `is_batched` is called on many arrays at a time, through a `Batcher`."""
         self.op, self.entry, self.reads, self.writes, self.parts = op, entry, reads, writes, parts
         self.is_batched = is_batched
         self.differentiated = [write.slot for write in writes if write.kind is OutputKind.GRADIENT]

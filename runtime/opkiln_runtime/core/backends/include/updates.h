@@ -1,4 +1,4 @@
-// What every optimiser's kernel does around its formula: master weights, clipping and stochastic rounding.
+// What every optimiser's kernel does around its formula: master weights, scaled gradients and stochastic rounding.
 //
 // The generated `run` reads the param, the gradient and the state, and writes the param and the state. Here it
 // is given a Row and an At of its own, which also use the operands that `update_kernel` in spec/kernel.py adds.
@@ -54,11 +54,19 @@ struct AtOf {
   template <int formula_slot>
   OK_METHOD void store(F value) const {
     constexpr int slot = formula_slot - FORMULA_READS + OK_READS;
-    if constexpr (slot == NEW_PARAM && MODE<NEW_MASTER> != ABSENT) at.template store<NEW_MASTER>(value);
+    if constexpr (slot == NEW_PARAM && MODE<NEW_MASTER> != ABSENT) store_unless_skipped<NEW_MASTER, MASTER>(value);
     if constexpr (slot == NEW_PARAM && MODE<SEED> != ABSENT) {
       const F uniform = draw(row.template key<SEED>(), at.template counter<NUMBERING>(), STREAM);
       value = round_at_random<Element<slot>>(value, uniform);
     }
+    // The writes are in the order of the reads, less the gradient. State that the settings leave idle is absent.
+    if constexpr (MODE<slot> != ABSENT) store_unless_skipped<slot, slot == NEW_PARAM ? PARAM : slot - NEW_PARAM + 1>(value);
+  }
+
+  // A negative scale skips the step, so that the host need not wait to hear of a gradient that overflowed.
+  template <int slot, int old_slot>
+  OK_METHOD void store_unless_skipped(F value) const {
+    if constexpr (MODE<SCALE> != ABSENT) value = where(at.template load<SCALE>() < num(0), at.template load<old_slot>(), value);
     at.template store<slot>(value);
   }
 

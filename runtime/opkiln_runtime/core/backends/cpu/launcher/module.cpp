@@ -24,14 +24,14 @@ Method run_method = {"run", (void*)run, FASTCALL | KEYWORDS, nullptr};
 // bind(launcher) gives its `run`.
 Object* bind(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_method, args[0], nullptr); }
 
-// run_many(calls, **options) gives a list of the calls that it has not run.
-Object* run_many(Object* launcher, Object* const* args, i64, Object* names) {
-  return bypassed ? shared(args[0]) : batches::run(launcher, args[0], args + 1, names);
+// prepare_many(calls, **options) gives a function that runs them all, or None.
+Object* prepare_many(Object* launcher, Object* const* args, i64, Object* names) {
+  return batches::prepare(launcher, args[0], args + 1, names);
 }
 
-Method run_many_method = {"run_many", (void*)run_many, FASTCALL | KEYWORDS, nullptr};
+Method prepare_many_method = {"prepare_many", (void*)prepare_many, FASTCALL | KEYWORDS, nullptr};
 
-Object* bind_many(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&run_many_method, args[0], nullptr); }
+Object* bind_many(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&prepare_many_method, args[0], nullptr); }
 
 // execute(job, values, params), where a value is an address or a float. Gives None, or the slot of a bad index.
 Object* execute(Object*, Object* const* args, i64) {

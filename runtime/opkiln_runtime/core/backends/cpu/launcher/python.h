@@ -98,6 +98,7 @@ int sched_setaffinity(int, size_t, const void*);
 void* malloc(size_t);
 int posix_memalign(void**, size_t, size_t);
 void free(void*);
+void qsort(void*, size_t, size_t, int (*)(const void*, const void*));
 int madvise(void*, size_t, int);
 }
 
