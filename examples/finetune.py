@@ -1,7 +1,8 @@
 """Fine-tunes a causal language model from Hugging Face on a text file, in full or with LoRA.
 
     python examples/finetune.py book.txt --save tuned
-    python examples/finetune.py book.txt --lora 16 --bfloat16
+    python examples/finetune.py book.txt --bfloat16
+    python examples/finetune.py book.txt --lora 16
     torchrun --nproc-per-node=2 examples/finetune.py book.txt
 
 `--stock` takes the same steps without opkiln, to compare the losses. Needs `pip install ".[finetune]"`.
@@ -33,7 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--lora", type=positive, metavar="RANK", help="train only adapters of this rank")
-    parser.add_argument("--bfloat16", action="store_true", help="autocast; with --lora, frozen weights too")
+    parser.add_argument("--bfloat16", action="store_true", help="keep the weights in bfloat16")
     parser.add_argument("--steps", type=positive, default=30)
     parser.add_argument("--batch", type=positive, default=2, help="sequences in a step, over all ranks")
     parser.add_argument("--length", type=positive, default=512, help="tokens in a sequence")
@@ -46,7 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def make_model(options: argparse.Namespace) -> nn.Module:
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if options.bfloat16 and options.lora else torch.float32
+    dtype = torch.bfloat16 if options.bfloat16 else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     if options.lora:
         import peft

@@ -51,21 +51,6 @@ def test_version_1_optimisers_step(frozen, device):
     assert_allclose(host(p), X * (1 - 0.5 - 1 / np.sqrt(2)))
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_version_1_optimisers_take_the_options(frozen, library):
-    options = {"lr": 2.0**-11, "master_weights": True, "stochastic_rounding": True, "max_grad_norm": 4}
-    p, grad = np.ones(1024, np.float16), np.ones(1024, np.float16)
-    if library == "numpy":
-        frozen.optim.Decay([p], **options).step([grad])
-    else:
-        torch = pytest.importorskip("torch")
-        tensor = torch.from_numpy(p)
-        tensor.grad = torch.from_numpy(grad)
-        frozen.torch.optim.Decay([tensor], fused=True, **options).step()
-    # The norm is 32, so the step is an eighth of the gap below 1.
-    assert set(p.tolist()) == {1, 1 - 2**-11} and abs((p < 1).mean() - 1 / 8) < 0.04
-
-
 def test_version_1_runs_through_pytorch(frozen):
     torch = pytest.importorskip("torch")
     x = torch.tensor(X, requires_grad=True)

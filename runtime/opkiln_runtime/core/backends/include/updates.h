@@ -15,26 +15,36 @@ constexpr int NEW_PARAM = OK_READS, NEW_MASTER = detail::OPERANDS - 1;
 constexpr int FORMULA_READS = MASTER;
 constexpr int STREAM = 1 << 30;  // no formula has so many streams, so none shares these draws
 
-OK_FN F spacing(F x, double epsilon, double least) {
-  return maximum(from_bits(to_bits(x) & to_bits(num(INF))) * num(epsilon), num(least));
+// The gap above 1 in a half-precision type, and its least normal number.
+template <class T>
+constexpr double EPSILON = 0x1p-10;
+template <class T>
+constexpr double LEAST_NORMAL = 0x1p-14;
+template <>
+constexpr double EPSILON<bf16> = 0x1p-7;
+template <>
+constexpr double LEAST_NORMAL<bf16> = 0x1p-126;
+
+// The power of two that the type's exponent stands for at x. Its numbers there are EPSILON times that apart.
+template <class T>
+OK_FN F binade(F x) {
+  return maximum(from_bits(to_bits(x) & to_bits(num(INF))), num(LEAST_NORMAL<T>));
 }
 
-// The distance between the two numbers of a type that x lies between.
-OK_FN F spacing(f16, F x) { return spacing(x, 0x1p-10, 0x1p-24); }
-OK_FN F spacing(bf16, F x) { return spacing(x, 0x1p-7, 0x1p-133); }
-
-// One of those two, with chances that make the mean x. `uniform` is in [0, 1). Every step is exact.
+// One of the two numbers that x lies between, with chances that make the mean x. `uniform` is in [0, 1).
+// Every step is exact. Inverting the exponent's bits gives 2 / power, with no division.
 template <class T>
 OK_FN F round_at_random(F x, F uniform) {
-  const F unit = spacing(T{}, x), steps = abs(x) / unit, below = floor(steps);
-  const F rounded = where(uniform < steps - below, below + num(1), below) * unit;
+  const F power = binade<T>(x), twice_inverse = from_bits(to_bits(power) ^ to_bits(num(INF)));
+  const F steps = abs(x) * twice_inverse * num(0.5 / EPSILON<T>), below = floor(steps);
+  const F rounded = where(uniform < steps - below, below + num(1), below) * num(EPSILON<T>) * power;
   return where(abs(x) < num(INF), copysign(rounded, x), x);
 }
 
 // The master weight, unless the param is not its rounding: then the user has written to the param.
 template <class T>
 OK_FN F current(F param, F master) {
-  const F distance = abs(master - param), unit = spacing(T{}, master);
+  const F distance = abs(master - param), unit = binade<T>(master) * num(EPSILON<T>);
   return where(MODE<SEED> == ABSENT ? distance + distance <= unit : distance < unit, master, param);
 }
 

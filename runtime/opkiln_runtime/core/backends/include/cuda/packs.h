@@ -118,12 +118,15 @@ constexpr bool IS_HELD = HELD && IS_LOADED<slot> && (ADDS || IS_CACHED<slot>);
 template <int slot>
 constexpr bool IS_READ_AHEAD = HELD && (IS_CACHED<slot> || (slot < OK_READS && MODE<slot> == SPLAT));
 
+// An optimiser that rounds at random has registers for its draws and only one pack of its state.
+constexpr bool IS_CROWDED = OK_UPDATE && LOADED > 2 && has_mode(NUMBERING, AllSlots{});
+
 // Packs of each operand that a thread has in flight: as it copies a row to shared memory, and in a pass.
 constexpr int FILL_WAYS = (PACK == 1 ? 8 : 4) / (ADDS ? 2 : 1);
 constexpr int WAYS = HELD        ? HELD
                      : PACK == 1 ? (LOADED < 2 && OK_PASSES == 1 ? 8 : 4)
-                     : ADDS && OK_PASSES > 1 ? 1
-                     : LOADED < 2            ? 4
-                                             : 2;
+                     : IS_CROWDED || (ADDS && OK_PASSES > 1) ? 1
+                     : LOADED < 2 ? 4
+                                  : 2;
 
 }  // namespace ok::detail
