@@ -78,9 +78,10 @@ def assert_same(call, *arrays, relative=16, absolute=0):
     with ok.GradientTape():
         found = call(*(ok.Tensor(array, True) for array in arrays))
     wide = [array.astype(np.float64) for array in arrays]
+    is_scipys = isinstance(call, np.ufunc) and not hasattr(np, call.__name__)
     for got, like, exact in zip(*map(leaves, (found, call(*arrays), call(*wide))), strict=True):
         assert got.shape == like.shape
-        assert got.dtype == like.dtype or (got.dtype, like.dtype) == (np.float16, np.float32)  # SciPy's
+        assert got.dtype == like.dtype or (got.dtype == np.float16 and is_scipys)  # which has no halves
         limits = np.finfo(arrays[0].dtype)
         close = {
             "rtol": relative * limits.eps,
