@@ -3,8 +3,9 @@
 Each function takes its library as `xp`, so that all three run the same text.
 """
 
+import argparse
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import autograd
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 import opkiln as ok
+import report
 from timing import race
 
 Function = Callable[..., Any]
@@ -27,7 +29,9 @@ def logistic_loss(xp: Any, w: Any, features: Any, signs: Any) -> Any:
 
 
 def roughness(xp: Any, x: Any) -> Any:
-    return xp.std(xp.cumsum(x, 0), **{"correction" if xp is torch else "ddof": 1}) + xp.sum(xp.abs(xp.roll(x, 1) - x)) + xp.linalg.norm(xp.diff(x))
+    walk = xp.cumsum(x, 0)
+    spread = walk.std(correction=0) if xp is torch else xp.std(walk)
+    return spread + xp.sum(xp.abs(xp.roll(x, 1) - x)) + xp.linalg.norm(xp.diff(x))
 
 
 def bilinear(xp: Any, x: Any, weight: Any) -> Any:
@@ -76,3 +80,34 @@ def contenders(transform: str, f: Function, shapes: list[tuple[int, ...]]) -> di
         ),
         **_in_pytorch(transform, lambda x: f(torch, x, *tensors), torch.tensor(x)),
     }
+
+
+def _row(what: str, transform: str, f: Function, shapes: list[tuple[int, ...]]) -> list[str]:
+    calls = contenders(transform, f, shapes)
+    found, *peers = (np.asarray(call()) for call in calls.values())
+    for expected in peers:
+        np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-9)
+    times = race(calls)
+    ours, hips = times.pop("ours"), times.pop("autograd")
+    return [
+        f"`{transform}`",
+        what,
+        f"{ours * 1e6:.0f}",
+        f"{min(times.values()) / ours:.2f}",
+        f"{hips / ours:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="put the table in the docs")
+    options = parser.parse_args()
+    torch.set_num_threads(ok.get_num_threads())
+    head = ["call", "of", "our time, µs", "PyTorch's over ours", "HIPS/autograd's over ours"]
+    print(text := report.table(head, (_row(*case) for case in CASES)))
+    if options.write:
+        report.fill("docs/numpy.md", numpy_code=f"{text}\n\n{report.machine('NumPy', 'PyTorch')}")
+
+
+if __name__ == "__main__":
+    main()

@@ -220,6 +220,11 @@ def test_a_tall_jacobian_has_the_rows_that_backwards_give(f):
     assert_close(ok.jacobian(tall)(X), [pull_back(unit)[0] for unit in np.eye(40)])
 
 
+def test_jvp_is_not_hidden_by_a_backward_that_clips():
+    f = ok.custom_gradient(np.copy, lambda grad, y, x: np.clip(grad, -0.1, 0.1))
+    assert_close(ok.jvp(f, (X,), (X,))[1], X)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_tall_jacobian_takes_few_backwards(dtype):
     calls, a = [], normal(500, 2).astype(dtype)

@@ -83,11 +83,13 @@ def _pieces(op: str, arrays: Sequence[Any]) -> list[Array]:
         raise TypeError(f"{op}: arrays must be a list or a tuple, got {kind_of(arrays)}")
     if not arrays:
         raise ValueError(f"{op}: arrays must hold at least one array, got none")
-    on_gpu = any(is_cupy(data_of(value)) for value in arrays)
-    named = {f"arrays[{index}]": value for index, value in enumerate(arrays)}
-    named = {
-        name: plain_operand(op, InputSpec(name), data_of(value), on_gpu) for name, value in named.items()
-    }
+    given = [*map(data_of, arrays)]
+    kinds = {type(value) is np.ndarray and value.dtype for value in given}
+    if len(kinds) == 1 and kinds <= {dtypes.FLOAT32, dtypes.FLOAT64}:  # the usual case needs no other check
+        return given
+    on_gpu = any(map(is_cupy, given))
+    named = {f"arrays[{index}]": value for index, value in enumerate(given)}
+    named = {name: plain_operand(op, InputSpec(name), value, on_gpu) for name, value in named.items()}
     common_device(op, named.items())
     present = list(filter(is_array, named.values()))
     dtype = dtypes.promote(piece.dtype for piece in present)

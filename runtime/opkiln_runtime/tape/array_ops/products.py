@@ -24,7 +24,7 @@ _LEFT, _RIGHT = InputSpec("a"), InputSpec("b")
 
 def matmul(a: Any, b: Any) -> Any:
     left, right = data_of(a), data_of(b)
-    if not _are_blas_matrices(left, right):
+    if not _suit_blas(left, right):
         left, right = plain_operand("matmul", _LEFT, left), plain_operand("matmul", _RIGHT, right)
         common_device("matmul", [("a", left), ("b", right)])
         _check_shapes(np.shape(left), np.shape(right))
@@ -48,9 +48,9 @@ def _recorded(a: Any, b: Any, left: Array, right: Array, result: Array, backward
     return record(cls, "matmul", keys, result, saved, backward)
 
 
-def _are_blas_matrices(a: Any, b: Any) -> bool:
-    """The usual case, which needs no other check and no conversion."""
-    if not (type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and a.shape[1] == b.shape[0]):
+def _suit_blas(a: Any, b: Any) -> bool:
+    """The usual case, of matrices and vectors, which needs no other check and no conversion."""
+    if not (type(a) is type(b) is np.ndarray and {a.ndim, b.ndim} <= {1, 2} and a.shape[-1] == len(b)):
         return False
     return a.dtype is b.dtype and (a.dtype is dtypes.FLOAT32 or a.dtype is dtypes.FLOAT64)
 
@@ -69,7 +69,7 @@ def _check_shapes(a: Shape, b: Shape) -> None:
 
 
 def _product(a: Array, b: Array) -> Array:
-    if _are_blas_matrices(a, b):
+    if _suit_blas(a, b):
         return _blas(a, b)
     dtype = dtypes.promote([a.dtype, b.dtype])
     working = dtype if _multiplies_directly(a, b, dtype) else dtypes.arithmetic(dtype)
@@ -108,6 +108,8 @@ def _blas(a: Array, b: Array) -> Array:
 def _backward(
     a_is_transposed: bool, b_is_transposed: bool, grad: Any, wanted: Sequence[bool], a: Any, b: Any
 ) -> tuple[Any, Any]:
+    if len(a.shape) + len(b.shape) == 3 and not wanted[len(b.shape) - 1]:  # a vector and a constant matrix
+        return (None, matmul(grad, a)) if wanted[1] else (matmul(b, grad), None)
     # A vector counts as a row on the left and as a column on the right.
     a_shape = a.shape if len(a.shape) > 1 else (1, *a.shape)
     b_shape = b.shape if len(b.shape) > 1 else (*b.shape, 1)

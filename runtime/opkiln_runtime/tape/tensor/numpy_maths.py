@@ -25,6 +25,8 @@ def widened(function: Callable[..., Tensor], operands: int = 1) -> Callable[...,
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Tensor:
+        if operands == 1 and isinstance(args[0], Traced) and args[0].dtype in (np.float32, np.float64):
+            return function(*args, **options)
         tensors = to_tensors(*args[:operands])
         dtype = dtypes.promote(x.dtype for x in tensors)
         wide = [cast(x, dtypes.arithmetic(dtype)) for x in tensors]
@@ -37,8 +39,8 @@ def valued(original: Callable[..., Any], equivalent: Callable[..., Tensor]) -> C
     """NumPy's own value, with the derivatives of an equivalent whose steps round or overflow elsewhere."""
 
     def run(a: Tensor, *args: Any, **options: Any) -> Tensor:
-        with device_context(a.data), np.errstate(all="ignore"):
-            value = namespace(a.data).asarray(original(a.data, *args, **options))
+        with device_context(data := data_of(a)), np.errstate(all="ignore"):
+            value = namespace(data).asarray(original(data, *args, **options))
         source = equivalent(a, *args, **options) if is_recorded(a) else a
         return derived(original.__name__, [source], value, lambda grad, _: grad)
 
@@ -69,6 +71,15 @@ def _along(op: str, a: Tensor, axis: int | None) -> tuple[Tensor, int]:
 def _root(x: Tensor, axis: Axes, keepdims: bool, order: float = 2) -> Tensor:
     """A norm. Where it is 0 its gradient is 0, as in PyTorch, and it has no second derivative."""
 
+    def summed(x: Tensor, keepdims: bool) -> Tensor:
+        return (x * x if order == 2 else abs(x) ** order).sum(axis, keepdims)
+
+    def root(total: Tensor) -> Tensor:
+        return total.sqrt() if order == 2 else total ** (1 / order)
+
+    if x.device == "cpu" and data_of(total := summed(x, keepdims)).all():  # on a GPU, asking would wait
+        return root(total)
+
     def backward(grad: Any, _: object, saved: Any) -> Any:
         return derived("norm", [grad, saved], data_of(grad), second_backward, [None, data_of(saved)])
 
@@ -77,12 +88,10 @@ def _root(x: Tensor, axis: Axes, keepdims: bool, order: float = 2) -> Tensor:
         undefined = saved * np.where(is_zero & (grad != 0), np.nan, 0)
         return [grad, undefined if isinstance(grad, Traced) else data_of(undefined)]
 
-    marked = derived("norm", [x], x.data, backward, [x.data])
-    total = (marked * marked if order == 2 else abs(marked) ** order).sum(axis, True)
+    total = summed(derived("norm", [x], data_of(x), backward, [data_of(x)]), True)
     is_zero = total == 0
-    safe = np.where(is_zero, 1, total)
-    root = np.where(is_zero, 0 if order > 0 else np.inf, np.sqrt(safe) if order == 2 else safe ** (1 / order))
-    return root if keepdims else root.squeeze(_axes(x, axis))
+    result = np.where(is_zero, 0 if order > 0 else np.inf, root(np.where(is_zero, 1, total)))
+    return result if keepdims else result.squeeze(_axes(x, axis))
 
 
 def _freedom(a: Tensor, axis: Axes, ddof: float) -> float:
@@ -108,8 +117,7 @@ def prod(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 def cumsum(a: Tensor, axis: int | None) -> Tensor:
-    total = rearranging.cumsum(*_along("cumsum", a, axis))
-    return cast(total, a.dtype) if dtypes.is_float(a.dtype) else total
+    return rearranging.cumsum(*_along("cumsum", a, axis))
 
 
 def accumulate(function: Callable[[Tensor, Tensor], Tensor], a: Tensor, axis: int | None) -> Tensor:

@@ -78,7 +78,10 @@ def _spread(function: Function) -> Function:
 
 
 def _scan(function: Function, default: int | None = 0) -> Function:
-    return lambda a, axis=default, dtype=None: function(cast(a, dtype), axis)
+    def run(a: Tensor, axis: int | None = default, dtype: DTypeLike = None) -> Tensor:
+        return cast(function(cast(a, dtype), axis), dtype)
+
+    return run
 
 
 def _parts(arrays: Sequence[Operand]) -> list[Operand]:
@@ -180,6 +183,7 @@ def _round(a: Tensor, decimals: int = 0) -> Tensor:
 
 
 _quantile, _prod = widened(maths.quantile), valued(np.prod, maths.prod)
+_cumsum = widened(maths.cumsum)
 _cumprod = valued(np.cumprod, functools.partial(maths.accumulate, np.multiply))
 _COPYING: list[Function] = [np.tile, np.repeat, np.roll, np.flip, np.fliplr, np.flipud, np.rot90, np.take]
 _COPYING += [np.take_along_axis, np.diag, np.diagflat, np.diagonal, np.tril, np.triu, np.delete, np.resize]
@@ -259,7 +263,7 @@ FUNCTIONS: dict[str, Function] = {
         a, np.divide(q, 100), axis, keepdims=keepdims
     ),
     "median": lambda a, axis=None, *, keepdims=False: _quantile(a, 0.5, axis, keepdims=keepdims),
-    "cumsum": _scan(maths.cumsum, None),
+    "cumsum": _scan(_cumsum, None),
     "cumprod": _scan(_cumprod, None),
     "diff": maths.diff,
     "add.reduce": _reduction(_sum, 0),
@@ -267,7 +271,7 @@ FUNCTIONS: dict[str, Function] = {
     "maximum.reduce": lambda a, axis=0, keepdims=False: a.max(axis, keepdims),
     "minimum.reduce": lambda a, axis=0, keepdims=False: a.min(axis, keepdims),
     "logaddexp.reduce": lambda a, axis=0: a.ravel().logsumexp() if axis is None else a.logsumexp(axis),
-    "add.accumulate": _scan(maths.cumsum),
+    "add.accumulate": _scan(_cumsum),
     "multiply.accumulate": _scan(_cumprod),
     **{
         f"{f.__name__}.accumulate": _scan(widened(functools.partial(maths.accumulate, f)))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dispatch.arrays import device_context
 from ...core.spec.description import kind_of
 from ...core.spec.hints import Operand, Tree
 from ..array_ops import joining, structure
@@ -104,7 +105,8 @@ def jacobian(op: str, cls: type[TensorBase], f: Function, argnums: Argnums, has_
 
 def _forward_mode(trace: Trace) -> LinearMap:
     """The map from the sources' tangents to the outputs'."""
-    cotangents = [filled(output, 1) for output in trace.outputs]  # any values will do
+    # Any values will do for a linear backward. Small ones also pass through one that clips its `grad`.
+    cotangents = [filled(output, 2**-14) for output in trace.outputs]
     for cotangent in cotangents:
         cotangent._key = object()
     with GradientTape(persistent=True) as tape:
@@ -157,7 +159,8 @@ def _on_basis(linear: LinearMap, inputs: Tensors, count: int) -> Iterator[Sequen
         results = []
         for element in np.ndindex(x.shape):
             unit = filled(x, 0)
-            unit[element] = 1
+            with device_context(array := data_of(unit)):
+                array[element] = 1
             results.append(linear({index: unit}))
         yield [[result[i] for result in results] for i in range(count)]
 
