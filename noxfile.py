@@ -103,5 +103,5 @@ def oldest(session: nox.Session) -> None:
 @nox.session
 def benchmark(session: nox.Session) -> None:
     """Time the CPU kernels beside PyTorch and JAX. Arguments go to benchmarks/cpu."""
-    session.install("-q", "-e", ".[demo,gpt2,plot]", *PEERS, "jax")
+    session.install("-q", "-e", ".[demo,gpt2,plot]", *PEERS, "jax", "autograd")
     session.run("python", "benchmarks/cpu", *session.posargs)
