@@ -115,8 +115,9 @@ def _contract(a: Tensor, b: Tensor, summed: Sequence[int]) -> Tensor:
     a = _summed(a, [i for i in summed if b.shape[i] == 1])
     b = _summed(b, [i for i in summed if a.shape[i] == 1])
     inner = [i for i in summed if a.shape[i] != 1]
-    if not inner:
-        return a * b
+    # A batch of dot products is slow as matrix products. Halves need those, to be rounded only once.
+    if not inner or (a.shape == b.shape and a.dtype.itemsize > 2):
+        return _summed(a * b, inner)
     kept = [i for i in range(a.ndim) if i not in inner]
     batch = [i for i in kept if a.shape[i] == b.shape[i]]
     rows, columns = ([i for i in kept if i not in batch and x.shape[i] == 1] for x in (b, a))
