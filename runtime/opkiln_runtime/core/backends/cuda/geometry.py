@@ -312,7 +312,7 @@ class Planner:
     def _has_dense_draws(self) -> bool:
         """Whether the elements of a pack share whole blocks of random bits."""
         return any(
-            view.strides[-1] == 1
+            (view.strides[-1] == 1 or self.width == 1)
             and not (self.is_ragged or any(n % 4 for n in (self.pack, *view.strides[:-1])))
             for view in self.loop.views
             if view and view.is_numbering

@@ -40,6 +40,7 @@
 #define OK_RUN_AXES 0
 #define OK_REPEATED 0
 #define OK_DENSE_DRAWS 0
+#define OK_UPDATE 0
 #endif
 
 namespace ok {
