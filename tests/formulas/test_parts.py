@@ -179,30 +179,38 @@ def test_a_row_input_has_an_indexs_shape_and_leaves_the_dtype_alone():
         ops.f(x, r[:, None])
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"formula": "pick(log_softmax(x), k) * w"},
-        {"formula": "-w * pick(log_softmax(x), k)", "loss": {"ignore": "k < 0"}},
-        {"formula": "cross_entropy(x, k) * w", "inputs": ["x", INDEX, "w"], "loss": True},
-    ],
-)
-def test_a_weight_that_spreads_a_per_row_value_gets_a_warning(fields):
-    with pytest.warns(UserWarning, match='op "f": warning: "w" spreads a per-row value .* give it kind: row'):
-        package({"f": {"inputs": ["x", INDEX, {"name": "w", "kind": "weight"}]} | fields})
+@pytest.mark.parametrize("shape", [(3, 1), (3,), ()])
+@pytest.mark.parametrize("formula", ["-w * pick(log_softmax(x), k)", "w * cross_entropy(x / w, k)"])
+def test_a_loss_is_not_counted_once_for_each_element_of_its_row(formula, shape):
+    f = package(
+        {"f": {"inputs": ["x", INDEX, {"name": "w", "kind": "weight"}], "loss": True, "formula": formula}}
+    ).f
+    with pytest.raises(
+        ValueError, match=r"f: w spreads .* must have shape \(3, 3\), got .* give it kind: row"
+    ):
+        f(normal(3, 3), [0, 1, 2], np.ones(shape), reduction="sum")
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("kind", "formula"),
-    [
-        ("row", "pick(log_softmax(x), k) * w"),
-        ("weight", "pick(log_softmax(x) * w, k)"),
-        ("weight", "softmax(x) * w"),
-    ],
-)
-def test_a_row_input_and_a_class_weight_get_no_warning(kind, formula):
-    package({"f": {"inputs": ["x", INDEX, {"name": "w", "kind": kind}], "loss": True, "formula": formula}})
+def test_a_spread_loss_is_computed_where_that_is_right():
+    f = package({"f": {"inputs": ["x", "y"], "loss": True, "formula": "abs(y - mean(x))"}}).f
+    x, y = normal(3, 4), normal(1, 3, 4)[0]
+    errors = abs(y - x.mean(1, keepdims=True))
+    same(f(x, y, reduction="sum"), errors.sum())
+    same(f(x, y[:, :1]), errors[:, 0].mean())
+    with pytest.raises(ValueError, match="y spreads each row's loss"):
+        f(x, y[:, :1], reduction="none")
+
+
+def test_a_param_takes_the_limit_of_the_op_that_it_is_passed_to():
+    ops = package(
+        {
+            "f": {"params": {"rate": 0.1}, "formula": "2 * dropout(x, rate)"},
+            "guarded": {"params": {"a": 1}, "formula": "celu(x, a) if a != 0 else x"},
+        }
+    )
+    with pytest.raises(ValueError, match=r"f: rate must meet 0 <= rate <= 1, got 1\.5"):
+        ops.f(np.ones(3), 1.5)
+    assert ops.guarded(-1.0, 0) == -1
 
 
 def test_a_schema_may_use_the_languages_names_as_its_own():

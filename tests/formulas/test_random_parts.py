@@ -98,7 +98,7 @@ def check_calls(forward, backward, formula, calls, longest):
         if not all(np.isfinite(value).all() for value in expected):  # a reduction over an empty part
             continue
         for got, value in zip(forward(*arrays.values(), **params, **seed), expected, strict=True):
-            np.testing.assert_allclose(got, 1.0 * value, 1e-9, 1e-9, err_msg=context, strict=True)
+            np.testing.assert_allclose(1.0 * got, 1.0 * value, 1e-9, 1e-9, err_msg=context, strict=True)
         grads = [rng.standard_normal(value.shape) for value in expected]
         for name, gradient in zip("xywr", backward(*arrays.values(), grads, **params, **seed), strict=True):
             direction = rng.standard_normal(arrays[name].shape)
@@ -120,7 +120,6 @@ def test_value_and_gradients_of_a_random_formula_on_the_graph(seed):
     check_calls(f, f.backward, formula, calls=12, longest=9)
 
 
-@pytest.mark.filterwarnings("ignore:.*spreads a per-row value")
 @pytest.mark.parametrize("seed", seeds(0, 12))
 def test_value_and_gradients_of_a_compiled_random_formula(device, seed):
     formula = random_formula(seed)

@@ -239,3 +239,10 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
 )
 def test_limits(text, expected):
     assert expected in refusal(text)
+
+
+def test_a_number_that_is_not_finite_is_not_reported_as_another():
+    with pytest.raises(SchemaError) as error:
+        load(HEAD + "  f: {params: {p: {default: .nan, limit: 0 <= p < 1}}, formula: x * p}")
+    [problem] = error.value.problems
+    assert "must be finite" in problem.message

@@ -116,7 +116,7 @@ def test_an_unstable_formula_fails_with_its_input_and_the_stable_form(verify, fo
 def test_a_one_pass_variance_is_pointed_out(verify):
     _, text = verify(one_op("mean(x * x) - mean(x) ** 2"))
     assert re.search(r"value at .*mean -?9990", text)
-    assert "write mean((u - mean(u)) ** 2)" in text
+    assert "write var(u)" in text
 
 
 @pytest.mark.parametrize("formula", ["x ** 0.01", "abs(x) ** 1.7", "x * x * exp(x)", "9000 * x * ndtr(x)"])

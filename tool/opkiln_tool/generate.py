@@ -66,7 +66,7 @@ def emit(analysed: Analysed) -> Package:
     files = package.emit(schema, list(analysed.ops.values()), lines, builtin)
     files |= torch_bindings.emit_package(schema, lines, builtin)
     for name, op in analysed.ops.items():
-        version = digest(op.declared, *op.inlined)
+        version = digest(schema.ops[name], *op.inlined)
         lines = header(schema, f"#/ops/{name}", version)
         files |= torch_bindings.emit_op(op, lines, version)
         programs = [program for case in op.cases for program in case.programs.values()]
@@ -81,8 +81,7 @@ def emit(analysed: Analysed) -> Package:
         files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
             name, lines, rule.optimizer.update, programs
         )
-    warnings = [*unused_locals(schema), *(warning for op in analysed.ops.values() for warning in op.warnings)]
-    return Package(schema.package, dict(sorted(files.items())), sorted(warnings))
+    return Package(schema.package, dict(sorted(files.items())), sorted(unused_locals(schema)))
 
 
 def _not_caused_by(broken: Iterable[str], problems: Iterable[Problem]) -> list[Problem]:

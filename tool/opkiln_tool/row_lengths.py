@@ -51,6 +51,11 @@ class _Probe(Rows):
         self.passed += 1
         return length // parts
 
+    def nonempty(self, length: int) -> int:
+        if not length:
+            raise _RefusedError(_doubled)
+        return length
+
 
 def _towards(a: int, b: int) -> Repairs:
     return lambda n: (*((n * a / b, n * b / a) if a and b else ()), n + a - b, n + b - a)

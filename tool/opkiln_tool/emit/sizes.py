@@ -36,7 +36,11 @@ class Sizes:
         self._sizes: list[Node | None] = [grad.length for grad in forward.grads]
         self._windows: list[Window] = []
         for length in lengths_in([*forward.results, *forward.written.values()]):
-            if length.op in (Opcode.MEET, Opcode.SPLIT):  # computing these is what checks a call
+            if length.op in (
+                Opcode.MEET,
+                Opcode.SPLIT,
+                Opcode.NONEMPTY,
+            ):  # computing these is what checks a call
                 self.index(length)
 
     def index(self, length: Node) -> int:

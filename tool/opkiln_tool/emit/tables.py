@@ -33,6 +33,9 @@ def describe_op(analysis: Analysis) -> str:
         axis=analysis.axis and f"_rt.Axis.{analysis.axis.name}",
         loss=True if op.loss else None,
         longest_float32_row=analysis.longest_float32_row,
+        spreading=analysis.spreading or None,
+        has_argmax=analysis.has_argmax or None,
+        computes_indices=analysis.computes_indices or None,
     )
 
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from ..schema import limits
 from ..schema.model import Axis, Choice, Input, InputKind, Op, Schema
-from ..schema.problems import Problem
 from . import linear
 from .accesses import TooManyAccessesError
 from .build import runs_along_rows
 from .choices import combinations, refuse
 from .derive import Flow, apply_written, gradients, summed
 from .expressions import Builder
-from .forward import Forward, build_forward, widening_warnings
+from .forward import Forward, build_forward
+from .implied import completed, spreading_slots
 from .linear import Linear
 from .liveness import index_checks
 from .movement import lengths_in
@@ -48,7 +48,6 @@ class Analysis:
     cases: tuple[Case, ...]
     has_parts: bool  # it takes or joins parts of rows
     is_random: bool
-    warnings: tuple[Problem, ...]
     linear: Linear | None = None  # then `op` is the row op that is left after the cut
 
     @property
@@ -69,6 +68,20 @@ class Analysis:
         return tuple(
             param.name for param in self.op.params if param.name in used or param.name == self.op.groups
         )
+
+    @property
+    def spreading(self) -> tuple[int, ...]:
+        return spreading_slots(self.op, [case.forward for case in self.cases])
+
+    @property
+    def has_argmax(self) -> bool:
+        return any(node.op == Opcode.WHOLE for case in self.cases for node in walk(case.results))
+
+    @property
+    def computes_indices(self) -> bool:
+        """Whether a kernel checks an index that is no input."""
+        checked = (owner for case in self.cases for owner in case.programs[Role.FORWARD].checks)
+        return any(owner.op != Opcode.INDEX for owner in checked)
 
     @property
     def longest_float32_row(self) -> int | None:
@@ -92,12 +105,13 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
     if len(op.inputs) > limits.INPUTS:
         refuse(builder, op, f"an op has at most {limits.INPUTS} inputs, got {len(op.inputs)}")
 
-    # Building shows whether the op has parts or products. Those change its inputs, so it is built again.
+    # Building shows the op's parts, products, dtypes and limits. They change its graph, which is built again.
     built = [*_build_cases(builder, op, has_parts=False)]
     has_parts, products = builder.moves > 0, None
+    written, op = op, completed(builder, op, [case.forward for case in built])
     if builder.products:
         op, products = linear.cut(builder, op)
-    if has_parts or products:
+    if has_parts or products or op != written:
         built = [*_build_cases(builder, op, has_parts)]
     if products:
         linear.check(builder, op, [case.forward for case in built])
@@ -110,18 +124,7 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
         refuse(builder, op, f"its slices and joins combine in more than {limits.PATHS} ways; split it")
     is_pinned = op.axis is Axis.ONE and any(other.axis is Axis.LAST for other in builder.inlined_ops)
     axis = (Axis.LAST if is_pinned else op.axis) if builder.along_rows else None
-    warnings = {warning for case in cases for warning in widening_warnings(op, case.forward)}
-    return Analysis(
-        op,
-        builder.inlined_ops,
-        axis,
-        shapes.pop(),
-        tuple(cases),
-        has_parts,
-        is_random,
-        tuple(warnings),
-        products,
-    )
+    return Analysis(op, builder.inlined_ops, axis, shapes.pop(), tuple(cases), has_parts, is_random, products)
 
 
 def _build_cases(builder: Builder, op: Op, has_parts: bool) -> Iterator[_Built]:
@@ -169,7 +172,7 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
     derived = _derive(op, forward, counts)
     pairs = zip(results, op.result_dtypes, strict=True)
     stored = [exact(result) if dtype and dtype.is_wide_integer else result for result, dtype in pairs]
-    checks = index_checks(results)
+    checks = index_checks(results, inputs)
     counted = [] if forward.ignored is FALSE else [where(forward.ignored, 0, 1)]
     roots = [*stored, *results, *derived, *counted, *checks.values()]
     if max(depths(walk(roots)).values()) >= limits.PASSES:
@@ -187,7 +190,8 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
         OutputSpec(f"d{x.value}", final[g], x.length) for x, g in zip(floats, derived, strict=True)
     ]
 
-    classes = {inputs.index(node.args[0]): node.value for node in walk(results) if node.op == Opcode.IN_ROW}
+    ranges = (node for node in walk(results) if node.op == Opcode.IN_ROW and node.args[0].op == Opcode.INDEX)
+    classes = {inputs.index(node.args[0]): node.value for node in ranges}
     seed = seed_operands(has_parts) if is_random else []
     backward_reads = [*inputs, *grads, *counts, *seed]
     kernels = {

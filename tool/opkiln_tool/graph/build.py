@@ -17,15 +17,14 @@ from .expressions import UNKNOWN, Builder, Expressions, Value, Word, as_wide, ch
 from .hints import missing_function
 from .nodes import (
     FALSE,
-    PER_ROW,
     REDUCTIONS,
     WIDTH,
     ZERO,
     Axes,
+    DType,
     Node,
     broadcast,
     const,
-    intern,
     leaf,
     make,
     meet,
@@ -40,13 +39,16 @@ from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 # The number of arguments of each function. None is any number from one on.
-_ROW_FUNCTIONS: dict[str, int | None] = dict.fromkeys([*REDUCTIONS, "mean", "argmax", "argmin", "len"], 1)
+_ROW_FUNCTIONS: dict[str, int | None] = dict.fromkeys(
+    [*REDUCTIONS, "mean", "var", "argmax", "argmin", "len"], 1
+)
 _ROW_FUNCTIONS |= {"pick": 2, "split": 2, "interleave": 2, "concat": None}
 ARITIES = {str(name): len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
 FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, "linear": 2, **_ROW_FUNCTIONS}
 
 _ARRAYS = (Opcode.INPUT, Opcode.CHANNEL, Opcode.STATE, Opcode.GRAD, Opcode.ARGUMENT)
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
+_AN_INDEX = "one whole number for each row (an input of kind: index, or an argmax, for example)"
 
 
 def scope_of(builder: Builder, owner: Op | None, values: Mapping[str, Value], length: Node = WIDTH) -> Scope:
@@ -172,7 +174,9 @@ class Scope(Expressions):
             case "len":
                 return size(movement.length_of(first))
             case "mean":
-                return reduction(Opcode.SUM, first, length) / size(length)
+                return _mean(first, length)
+            case "var":
+                return _variance(first, length)
             case "argmax" | "argmin":
                 return whole_numbers.first_extreme(Opcode(name.removeprefix("arg")), first, length)
             case "pick":
@@ -191,12 +195,12 @@ class Scope(Expressions):
         index = self.number(tree)
         if index is UNKNOWN:
             return UNKNOWN
-        if index.op != Opcode.INDEX:
-            return self.problem(tree, "pick's second argument must be an input of kind: index")
+        if not _is_index(index):
+            return self.problem(tree, f"pick's second argument must be {_AN_INDEX}, got {ast.unparse(tree)}")
         picked = reduction(
             Opcode.SUM, where(whole_numbers.compare(Opcode.EQ, position(length), index), row, 0), length
         )
-        return picked + where(intern(Opcode.IN_ROW, (index,), length, PER_ROW), 0, math.nan)
+        return picked + where(whole_numbers.in_row(index, length), 0, math.nan)
 
     def inline(self, tree: ast.Call, op: Op, in_library: bool) -> Value:
         builder, schema = self.builder, self.builder.library if in_library else self.schema
@@ -228,6 +232,8 @@ class Scope(Expressions):
         builder.along_rows |= outer
         pairs = zip(results, op.result_dtypes, strict=True)
         values = tuple(whole_numbers.rounded(where(ignored, 0, result), dtype) for result, dtype in pairs)
+        for param in (param for param in op.params if param.limit):
+            builder.limited.append((self.as_number(arguments[param.name], tree), param, values[0]))
         return values if op.outputs else values[0]
 
     def has_groups(self, count: Value) -> bool:
@@ -248,7 +254,7 @@ class Scope(Expressions):
 
         def run(axes: Axes | None) -> tuple[dict[str, Node], list[Node], Node, list[Node], dict[str, Node]]:
             """The formula and its backward, on leaves with these axes, or else each with its argument's."""
-            leaves = {name: leaf(Opcode.ARGUMENT, name, axes or node.axes) for name, node in nodes.items()}
+            leaves = {name: _argument(name, node, axes) for name, node in nodes.items()}
             self.values, builder.streams = {**given, **leaves}, streams
             results, ignored = self.run(op.formula, op.outputs), self.ignored(op)
             lengths = [r.length if builder.along_rows else meet(r.length, widest.length) for r in results]
@@ -314,8 +320,8 @@ class Scope(Expressions):
                 values[slot.name] = number = default if value is None else self.as_number(value, given)
                 if isinstance(slot, Param):
                     self.check_limit(given, op, slot, number)
-                elif slot.kind is InputKind.INDEX and number.op != Opcode.INDEX:
-                    self.problem(given, f'{op.name} needs an input of kind: index as "{slot.name}"')
+                elif slot.kind is InputKind.INDEX and not _is_index(number):
+                    self.problem(given, f'{op.name} needs {_AN_INDEX} as "{slot.name}"')
         return values if len(values) == len(slots) and len(self.builder.problems) == known else None
 
     def check_limit(self, tree: ast.expr, op: Op, param: Param, value: Node) -> None:
@@ -326,6 +332,29 @@ class Scope(Expressions):
 def runs_along_rows(op: Op) -> bool:
     """Whether the op has rows whatever its formula says."""
     return op.axis is not Axis.ONE or any(item.kind.is_per_row for item in op.inputs)
+
+
+def _is_index(value: Node) -> bool:
+    return not value.length and whole_numbers.whole_sources(value) is not None
+
+
+def _argument(name: str, value: Node, axes: Axes | None) -> Node:
+    """A leaf that stands for a value. That of an index is one too."""
+    if _is_index(value):
+        return leaf(Opcode.ARGUMENT, name, value.axes, DType.WHOLE)
+    return leaf(Opcode.ARGUMENT, name, axes or value.axes)
+
+
+def _mean(value: Node, length: Node) -> Node:
+    return reduction(Opcode.SUM, value, length) / size(length)
+
+
+def _variance(value: Node, length: Node) -> Node:
+    """The distances' own mean is the rounding error of the row's, so a large mean costs no digits."""
+    distance = value - make(Opcode.STOP_GRADIENT, _mean(value, length))
+    squares, residue = _mean(distance * distance, length), _mean(distance, length)
+    variance = where(squares < math.inf, squares - residue * residue, squares)
+    return variance - make(Opcode.STOP_GRADIENT, make(Opcode.MINIMUM, variance, 0))
 
 
 def _literal(value: Value) -> object:

@@ -99,6 +99,8 @@ class Builder:
     streams: int = 0  # of random numbers
     steps: int = 0
     products: dict[tuple[str, str], str] = field(default_factory=dict)  # each `linear`'s name, by its inputs
+    # What each param of an inlined op that has a limit was given, the param, and the op's first result.
+    limited: list[tuple[Node, Param, Node]] = field(default_factory=list)
 
     @property
     def factors(self) -> list[str]:

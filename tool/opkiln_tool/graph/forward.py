@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..schema.model import Choice, Input, InputKind, Op
-from ..schema.problems import Problem, SchemaError
+from ..schema.problems import SchemaError
 from .build import scope_of
 from .choices import param_values, refuse
 from .expressions import Builder
 from .movement import input_length
-from .nodes import PER_ROW, REDUCTIONS, WIDTH, Axes, DType, Node, leaf, meet, walk, where
+from .nodes import PER_ROW, WIDTH, Axes, DType, Node, leaf, meet, where
 from .opcodes import Opcode
 from .whole_numbers import rounded
 
@@ -55,26 +55,3 @@ def _leaf(item: Input, length: Node) -> Node:
         return leaf(Opcode.INDEX, item.name, PER_ROW, DType.WHOLE)
     axes = PER_ROW if item.kind is InputKind.ROW else Axes(True, length)
     return leaf(Opcode.CHANNEL if item.kind is InputKind.CHANNEL else Opcode.INPUT, item.name, axes)
-
-
-def widening_warnings(op: Op, forward: Forward) -> list[Problem]:
-    """Finds an input that turns a per-row result into a full row. It was probably meant to be per row."""
-    warnings = []
-    for value in forward.values:
-        order = walk([value])
-        reduced = set(walk(node.args[0] for node in order if node.op in REDUCTIONS))
-        wide = {
-            node
-            for node in walk([value], {n for n in order if not n.length})
-            if node.length and not node.args
-        }
-        items = [item for item in op.inputs if forward.inputs[item.name] in wide]
-        is_suspect = op.loss or all(item.kind is InputKind.WEIGHT for item in items)
-        if reduced and items and len(items) == len(wide) and wide.isdisjoint(reduced) and is_suspect:
-            effect = ", and the loss adds them all up" if op.loss else ""
-            message = (
-                f'warning: "{items[0].name}" spreads a per-row value over every element of the row{effect}; '
-                "for one number for each row, give it kind: row"
-            )
-            warnings.append(Problem(items[0].location, op.subject, message))
-    return warnings

@@ -8,6 +8,7 @@ from .movement import any_onto, moved_condition, transposed_condition
 from .nodes import FALSE, MOVEMENTS, TRUE, Node, intern, make, remake, rewrite, walk, where
 from .opcodes import Opcode
 from .primitives import PRIMITIVES
+from .whole_numbers import is_within
 
 _FIXED = (Opcode.INDEX, Opcode.POSITION, Opcode.COUNT, Opcode.RANDOM)  # leaves that have no gradient
 _COPYING = (Opcode.ADD, Opcode.SUB, Opcode.NEG, Opcode.WHERE, *MOVEMENTS)  # they only copy a gradient
@@ -48,13 +49,22 @@ def _gradient_edge(node: Node, index: int, live: Node) -> Node:
     return _value_edge(node, index, live)
 
 
-def index_checks(roots: Sequence[Node]) -> dict[Node, Node]:
-    """For each index that `pick` reads, what must hold of it: it is in range, or the pick is not used."""
+def always_used(roots: Sequence[Node]) -> set[Node]:
+    return {node for node, live in _liveness(roots, _value_edge).items() if live is TRUE}
+
+
+def index_checks(roots: Sequence[Node], inputs: Sequence[Node]) -> dict[Node, Node]:
+    """What must hold of each index input: it is in range, or is not used.
+
+    The checks of computed indices are put down to the first float input.
+    """
     checks: dict[Node, Node] = {}
+    first = next(item for item in inputs if item.op != Opcode.INDEX)
     if any(node.op == Opcode.IN_ROW for node in walk(roots)):
         for node, live in _liveness(roots, _value_edge).items():
             if node.op == Opcode.IN_ROW:
-                checks[node.args[0]] = checks.get(node.args[0], TRUE) & (node | ~live)
+                owner = node.args[0] if node.args[0].op == Opcode.INDEX else first
+                checks[owner] = checks.get(owner, TRUE) & (node | ~live)
     return checks
 
 
@@ -157,5 +167,7 @@ def spell_out(node: Node, args: list[Node]) -> Node:
         return where(
             make(Opcode.EQ, make(Opcode.ABS, args[0]), float("inf")) & make(Opcode.EQ, args[1], 0), 0, args[0]
         )
+    if node.op == Opcode.IN_ROW and args[0].op != Opcode.INDEX:
+        return is_within(args[0], node.value)
     primitive = PRIMITIVES.get(node.op)
     return primitive.spelling(*args) if primitive and primitive.spelling else remake(node, args)

@@ -86,6 +86,8 @@ def lengths_in(roots: Iterable[Node]) -> list[Node]:
     found: list[Node | None] = []
     for node in walk(roots):
         found += [node.length, node.value if node.op == Opcode.SIZE else None]
+        if node.op == Opcode.WHOLE:  # an argmax or an argmin
+            found.append(make(Opcode.NONEMPTY, node.args[0].value))
         if node.op in (Opcode.TAKE, Opcode.PUT, Opcode.JOIN):
             for window in windows_of(node):
                 found += window.start, window.size, window.whole

@@ -107,6 +107,7 @@ class Opcode(StrEnum):
     BOUND = auto()
     STEPS = auto()
     SPLIT = auto()
+    NONEMPTY = auto()
 
     # Changes of dtype, and an inlined op with a written backward
     EXACT = auto()

@@ -30,7 +30,7 @@ from .opcodes import Opcode
 from .passes import Pass, Schedule, schedule
 from .picks import load_picks
 from .tables import Table, find_table
-from .whole_numbers import compare, exact
+from .whole_numbers import exact, is_within
 
 
 class Role(StrEnum):
@@ -157,8 +157,8 @@ def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node
         if node.op == Opcode.RANDOM and node.length:
             at = _element_index(numbering, node.length) if has_parts else make(Opcode.COUNTER, numbering)
             return intern(Opcode.DRAW, (make(Opcode.KEY, *seed), at), node.value, node.axes)
-        if node.op == Opcode.IN_ROW and has_parts:
-            return make(Opcode.GE, args[0], 0) & compare(Opcode.LT, args[0], size(node.value))
+        if node.op == Opcode.IN_ROW and (has_parts or args[0].op != Opcode.INDEX):
+            return is_within(args[0], node.value)
         return remake(node, args)
 
     stages = [guarded, rewrite([guarded[root] for root in roots], in_kernel_terms)]

@@ -13,21 +13,25 @@ from .nodes import (
     ONE,
     PARAMS,
     REDUCTIONS,
+    TRUE,
     WIDTH,
     ZERO,
     DType,
     Node,
     const,
+    intern,
     make,
     position,
     reduction,
     remake,
+    size,
     walk,
     where,
 )
 from .opcodes import Opcode
 
 _COUNTS = {Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE}
+_ROUNDINGS = {Opcode.FLOOR, Opcode.ROUND, Opcode.FLOOR_DIVIDE, Opcode.SIGN}
 FLOAT32_WHOLES = 2**24
 _INTEGER_BITS = {ResultDType.INT8: 8, ResultDType.INT32: 32, ResultDType.INT64: 64}
 # The bits of the fraction, the least normal exponent and the largest value.
@@ -44,6 +48,19 @@ def _made_of(value: Node) -> set[Opcode]:
     if value.dtype is not DType.WHOLE:
         return set()
     return {node.op for node in walk([value], _sources(value)) if node.dtype is DType.WHOLE}
+
+
+def whole_sources(value: Node) -> set[Opcode] | None:
+    """What a whole number is made from, by reductions and rounded floats too. None if it is not whole."""
+
+    def is_source(node: Node) -> bool:
+        is_rounded_float = node.op in _ROUNDINGS and node.dtype is not DType.WHOLE
+        return is_rounded_float or node.op not in (*KEEP_WHOLE, *REDUCTIONS)
+
+    stop = set(filter(is_source, walk([value])))
+    sources = [node for node in walk([value], stop) if node in stop and not node.is_condition]
+    is_whole = all(node.dtype is DType.WHOLE or node.op in _ROUNDINGS for node in sources)
+    return {node.op for node in sources} if is_whole else None
 
 
 def exact(value: Node) -> Node:
@@ -106,6 +123,20 @@ def first_extreme(op: Opcode, value: Node, length: Node) -> Node:
     """The first position of the max or the min, or of a NaN."""
     is_there = make(Opcode.EQ, value, reduction(op, value, length)) | make(Opcode.NE, value, value)
     return make(Opcode.WHOLE, reduction(Opcode.MIN, where(is_there, position(length), math.inf), length))
+
+
+def in_row(index: Node, length: Node) -> Node:
+    """Whether an index lies in a row of that length. A call on the CPU fails if one that is used does not."""
+    if index.op == Opcode.WHOLE and index.args[0].value is length:  # the row's own argmax
+        return TRUE
+    if {*PARAMS, Opcode.ARGUMENT} & (whole_sources(index) or set()):  # a call may give a param a fraction
+        index = where(compare(Opcode.EQ, make(Opcode.FLOOR, index), index), index, -1)
+    return intern(Opcode.IN_ROW, (index,), length, index.axes._replace(rows=True))
+
+
+def is_within(index: Node, length: Node) -> Node:
+    """`in_row`, as comparisons."""
+    return make(Opcode.GE, index, 0) & compare(Opcode.LT, index, size(length))
 
 
 def rounded(value: Node, dtype: ResultDType | None) -> Node:

@@ -155,7 +155,6 @@ class Reader:
         if isinstance(value, float) and not math.isfinite(value):
             written = quoted(self.source.text[start:end])
             self.report(start, keys, f"a number must be finite and below 1.8e308 in size, got {written}")
-            value = 1.0
         if isinstance(value, str) and _SURROGATE.search(value):
             try:
                 value = value.encode("utf-16", "surrogatepass").decode("utf-16")

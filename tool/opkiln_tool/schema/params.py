@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import math
 import operator
 from collections.abc import Callable
 
@@ -50,7 +51,7 @@ def read_param(name: str, node: DataNode, report: Report, *, whole: bool) -> Par
         report(node.fields["limit"].key_location, f'{label} has choices, so it takes no "limit"')
     elif node.has("limit"):
         limit = read_limit(name, node.fields["limit"], report)
-    if limit and isinstance(default, float) and not _holds(limit.tree, default):
+    if limit and isinstance(default, float) and math.isfinite(default) and not _holds(limit.tree, default):
         report(default_location, f'the default {default:g} of {label} breaks its limit "{limit}"')
     return Param(name, default, choices, limit, node.key_location)
 

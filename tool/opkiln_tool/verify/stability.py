@@ -90,7 +90,7 @@ def _advise_difference(a: Node, b: Node) -> str | None:
         return "sqrt(1 + u) - 1 cancels near u = 0; write u / (sqrt(1 + u) + 1)"
     values = _root(_averaged(a))
     if values and values is _averaged(_root(b)) and not _has(values, Opcode.SUM):
-        return "mean(u * u) - mean(u) ** 2 cancels when the mean is large; write mean((u - mean(u)) ** 2)"
+        return "mean(u * u) - mean(u) ** 2 cancels when the mean is large; write var(u)"
     return None
 
 

@@ -178,7 +178,7 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     builder = Builder(schema, schema if builtin else load.builtin(), entry.subject)
     if isinstance(entry, Op):
         analysis = analysed.ops[name]
-        settings = settings_of(builder, entry, analysis.size_params)
+        settings = settings_of(builder, analysis.op, analysis.size_params)
         yield from (_op(analysis, case, builtin, settings) for case in analysis.cases)
     else:
         yield from (

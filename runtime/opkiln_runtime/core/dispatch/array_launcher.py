@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.cpu import native
 from ..jobs.space import Options, Space
 from ..spec.buffers import HOST, Buffer, Layout, ShapeDtype, dense_strides, is_broadcast
-from ..spec.description import InputKind, as_number
+from ..spec.description import as_number
 from ..spec.dtypes import is_float8
 from ..spec.hints import Array
 from . import guards
@@ -83,7 +83,7 @@ class ArrayLauncher(Launcher):
         )
 
     def _can_write_directly(self, array: Array | None) -> bool:
-        if isinstance(array, np.ndarray) and any(read.kind is InputKind.INDEX for read in self.kernel.reads):
+        if isinstance(array, np.ndarray) and self.kernel.op.checks_indices:
             return False  # a bad index shows only while the kernel runs, and must leave `out` as it was
         return self.describe(array) is not None and not is_unaligned(array)
 

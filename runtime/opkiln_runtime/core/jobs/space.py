@@ -61,6 +61,10 @@ class Space:
         self.places = [self._place(read, value) for read, value in pairs[: len(self.op.inputs)]]
         if kernel.parts:
             self.lengths, self.windows = self._measure(kernel.parts)
+        elif self.op.has_argmax:
+            Rows(self.op.name).nonempty(self.width)
+        if self.op.spreading:
+            self._check_spreading()
         for read, value in pairs[len(self.op.inputs) :]:
             self.places.append(self._place(read, value))
 
@@ -212,6 +216,23 @@ class Space:
             return parts.measure(rows, *lengths, *self._options.get("sizes", ()))
         except ZeroDivisionError:
             raise self._refuse(f"a bound of a slice divides by 0, for rows of lengths {lengths}") from None
+
+    def _check_spreading(self) -> None:
+        """Refuses a call that would count a row's loss once for each of its elements."""
+        full = self.unreduced()
+        whole, is_flat = self.aligned(full), True
+        row = [whole[axis] for axis in self.row_axes]
+        for slot in self.op.spreading:
+            shape = self.aligned(self.places[slot])
+            own = [shape[axis] for axis in self.row_axes]
+            if shape == whole or (own == row and self.op.inputs[slot].kind is InputKind.PLAIN):
+                return
+            is_flat = is_flat and math.prod(own) == 1
+        if math.prod(row) != 1 and not (is_flat and self.reduction is Reduction.MEAN):
+            raise self._refuse(
+                f"{self.op.inputs[slot].name} spreads each row's loss over the row, so it must have shape "
+                f"{full.shape}, got {self.places[slot].shape}; for one number for each row, give it kind: row"
+            )
 
     def _place(self, read: InputSpec, value: Any) -> AxisMap:
         shape: Shape = getattr(value, "shape", ())

@@ -115,15 +115,20 @@ class OpSpec:
         axis: Axis | None = None,
         loss: bool = False,
         longest_float32_row: int | None = None,
+        spreading: Sequence[int] = (),
+        has_argmax: bool = False,
+        computes_indices: bool = False,
     ) -> None:
         """`file` is the op's module, and `axis` is None if it is elementwise.
 
         Shapes depend on the `size_params`. A reduction that gives a whole number runs in float64 on rows
-        beyond the `longest_float32_row`.
+        beyond the `longest_float32_row`. Only the `spreading` inputs make a loss as wide as its rows.
         """
         self.name, self.file, self.schema_hash = name, file, schema_hash(file)
         self.inputs, self.results, self.params, self.size_params = inputs, results, params, size_params
         self.axis, self.loss, self.longest_float32_row = axis, loss, longest_float32_row
+        self.spreading, self.has_argmax = spreading, has_argmax
+        self.checks_indices = computes_indices or any(read.kind is InputKind.INDEX for read in inputs)
 
     def check_grads(self, grads: Any) -> Sequence[Any]:
         if not isinstance(grads, tuple | list):

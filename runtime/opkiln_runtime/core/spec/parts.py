@@ -62,3 +62,8 @@ class Rows:
         if length % parts != 0:
             raise ValueError(f"{self._op}: a row of length {length} cannot be split into {parts} equal parts")
         return length // parts
+
+    def nonempty(self, length: Size) -> Size:
+        if length == 0:
+            raise ValueError(f"{self._op}: argmax and argmin need a row with elements, got length 0")
+        return length
