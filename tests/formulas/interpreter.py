@@ -72,7 +72,7 @@ class Interpreted:
         outlines = [Layout(x.shape, x.strides, x.dtype) if np.ndim(x) else x for x in given]
         options = {"sizes": tuple(params[name] for name in self.analysis.size_params)}
         job = Job(Space(kernel, outlines, options), [None] * len(kernel.writes))
-        plan = job.loops[-1].sweeps
+        plan = self.last_plan = job.loops[-1].sweeps
         results = [np.full(layout.shape, np.nan) for layout in job.results]
         operands = [value[:, None] if np.ndim(value) == 1 else value for value in (*given, *results)]
         known = dict(zip(program.reads, operands, strict=False))
@@ -100,14 +100,13 @@ def run_piece(program, step, piece, shape, operands, known):
         return stream.offset + stream.step * np.arange(shape[1])
 
     def load(node, stream):
-        if stream is None or stream.slot == COVERS:
-            return np.asarray(stream is not None, bool if node.is_condition else float)
-        assert positions(stream).min() >= 0
-        return (
-            1.0 * positions(stream)
-            if stream.slot == POSITION
-            else operands[stream.slot][:, positions(stream)]
-        )
+        if stream is None:
+            return np.zeros((), bool if node.is_condition else float)
+        inside = np.isin(np.arange(shape[1]), range(*stream.bounds or shape[1:]))
+        if stream.slot in (COVERS, POSITION):
+            return inside if stream.slot == COVERS else 1.0 * positions(stream)
+        assert positions(stream)[inside].min() >= 0
+        return np.where(inside, operands[stream.slot][:, positions(stream) * inside], np.nan)
 
     accesses = program.accesses(step)
     loaded = {node: load(node, stream) for node, stream in zip(accesses, piece.streams, strict=False)}

@@ -9,6 +9,7 @@ from interpreter import Interpreted
 from row_reference import evaluate
 
 from devices import host
+from opkiln_runtime.core.jobs import sweeps
 
 # Ops for the formulas to call. Their written gradients are the true ones.
 HELPERS = {
@@ -114,14 +115,18 @@ def seeds(quick, count):
 
 
 @pytest.mark.parametrize("seed", seeds(30, 400))
-def test_value_and_gradients_of_a_random_formula_on_the_graph(seed):
+def test_value_and_gradients_of_a_random_formula_on_the_graph(seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(sweeps, "_FEW_PIECES", 0)  # so that every pass is merged
     formula = random_formula(seed)
     f = Interpreted(schema(formula))
     check_calls(f, f.backward, formula, calls=12, longest=9)
 
 
 @pytest.mark.parametrize("seed", seeds(0, 12))
-def test_value_and_gradients_of_a_compiled_random_formula(device, seed):
+def test_value_and_gradients_of_a_compiled_random_formula(device, seed, monkeypatch):
+    if seed % 2:
+        monkeypatch.setattr(sweeps, "_FEW_PIECES", 0)
     formula = random_formula(seed)
     ops = package(schema(formula)["ops"])
 

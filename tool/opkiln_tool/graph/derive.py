@@ -12,6 +12,7 @@ with many such values is cut at every node, which is plain reverse mode.
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from .movement import (
@@ -125,7 +126,7 @@ def gradients(
     """The gradient of each input, element by element, given each result's gradient and the length of that."""
     order = walk(results)
     cuts = _cuts(order).union(more_cuts)
-    if (len(cuts) + len(results)) * (len(cuts) + len(inputs)) * len(order) > _MOST_VISITS:
+    if _is_too_large(results, cuts, cuts | set(inputs)):
         cuts = {node for node in order if node.args and not node.is_uniform and not node.is_condition}
     sources = cuts | set(inputs)
     arriving: dict[Node, list[tuple[Flow, Node | None]]] = defaultdict(list)
@@ -228,6 +229,12 @@ def _cuts(order: Sequence[Node]) -> set[Node]:
         if node.length:
             cuts.update(arg for arg in node.args if arg.axes == PER_ROW and arg.args)
     return {node for node in cuts if not node.is_condition}
+
+
+def _is_too_large(results: Sequence[Node], cuts: set[Node], sources: set[Node]) -> bool:
+    segments = (walk([root], sources) for root in (*results, *(arg for cut in cuts for arg in cut.args)))
+    visits = accumulate(len(segment) * len(sources.intersection(segment)) for segment in segments)
+    return any(count > _MOST_VISITS for count in visits)
 
 
 def _mixes(formulas: Iterable[Node], grads: Iterable[Node]) -> bool:

@@ -44,7 +44,7 @@ class SweepPlanner(Planner):
             view = self.vectors.get(stream.slot)
             if view is None or view.summed or view.slot in self.misaligned:
                 return False
-            if spacing in (Spacing.FIXED, Spacing.STRIDED):
+            if spacing in (Spacing.FIXED, Spacing.STRIDED, Spacing.BOUNDED):
                 return False
             size, first = view.dtype.itemsize, stream.offset - (spacing is Spacing.ODD)
             unit = min(pack * size, 16)

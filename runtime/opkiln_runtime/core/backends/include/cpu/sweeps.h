@@ -7,10 +7,38 @@
 
 namespace ok::detail {
 
+// The elements `from[lane * step]` in the lanes from `first` to before `end`, and zeros in the others.
+template <class T>
+static __attribute__((noinline, pure)) F load_between(const T* from, i64 step, int first, int end) {
+  if (first >= end) return num(0);
+  if (step == 1) {
+    const F values = load_some(from + first, end - first);
+    if (first == 0) return values;
+    Real shifted[2 * LANES];
+    write(shifted, num(0)), write(shifted + first, values);
+    return read<Real>(shifted);
+  }
+  T elements[LANES] = {};
+  for (int lane = first; lane < end; lane++) {
+    __builtin_memcpy(elements + lane, from + lane * step, sizeof *elements);
+  }
+  return load(elements);
+}
+
+// A sweep over single elements or merged pieces is short, so it has only the loop over single vectors.
+constexpr bool is_short(SweepTable sweep) {
+  bool moves = false;
+  for (int stream = sweep.first_stream; stream < sweep.first_stream + sweep.streams; stream++) {
+    if (STREAM[stream].spacing == BOUNDED) return true;
+    moves = moves || STREAM[stream].spacing != FIXED;
+  }
+  return !moves;
+}
+
 template <int sweep>
 class Sweep {
  public:
-  OK_METHOD explicit Sweep(const Cursor& row) : row(row), length(row.numbers[sweep]) { aim(AllStreams{}); }
+  OK_METHOD explicit Sweep(const Cursor& row) : row(row), length(row.numbers[sweep]) { aim(Streams{}); }
 
   // Adds its pieces' terms to `totals`, but for those of the last block. It counts the blocks.
   template <class Totals, class Body>
@@ -18,14 +46,16 @@ class Sweep {
     for (i64 index = 0; index < length;) {
       if (blocks++) totals.absorb(block), block = Totals::identity();
       const i64 end = index + BLOCK / 2 < length ? index + BLOCK / 2 : length;
-      for (; index + 2 * LANES <= end; index += 2 * LANES) {
-        const auto first = terms_at<Totals>(AllPieces{}, {index, LANES}, body);
-        block = Totals::join(block, Totals::join(first, terms_at<Totals>(AllPieces{}, {index + LANES, LANES}, body)));
+      if constexpr (!is_short(SWEEP[sweep])) {
+        for (; index + 2 * LANES <= end; index += 2 * LANES) {
+          const auto first = terms_at<Totals>(Pieces{}, {index, LANES}, body);
+          block = Totals::join(block, Totals::join(first, terms_at<Totals>(Pieces{}, {index + LANES, LANES}, body)));
+        }
       }
 #pragma GCC unroll 1
       for (; index < end; index += LANES) {
         const Stretch here = rest(index);
-        block = Totals::join(block, Totals::only(first_lanes(here.count), terms_at<Totals>(AllPieces{}, here, body)));
+        block = Totals::join(block, Totals::only(first_lanes(here.count), terms_at<Totals>(Pieces{}, here, body)));
       }
     }
   }
@@ -34,26 +64,34 @@ class Sweep {
   template <class... Bodies>
   OK_LOOP void map(const Bodies&... bodies) const {
     i64 index = 0;
-    for (; index + 2 * PAIRS * LANES <= length; index += 2 * PAIRS * LANES) {
-      const auto at = [&](int way) __attribute__((always_inline)) { return results_at(AllPieces{}, {index + way * LANES, LANES}, bodies...); };
-      const Results a = at(0), b = at(1);
-      if constexpr (PAIRS == 2) {
-        const Results c = at(2), d = at(3);
-        store_all(AllStreams{}, a, b), store_all(AllStreams{}, c, d);
-        prefetch(AllStreams{}, {index, LANES});
-      } else {
-        store_all(AllStreams{}, a, b);
-      }
-    }
+    if constexpr (!is_short(SWEEP[sweep])) index = map_groups(bodies...);
 #pragma GCC unroll 1
-    for (; index < length; index += LANES) store_all(AllStreams{}, results_at(AllPieces{}, rest(index), bodies...));
+    for (; index < length; index += LANES) store_all(Streams{}, results_at(Pieces{}, rest(index), bodies...));
   }
 
  private:
+  // Gives the index at which the whole groups of vectors end.
+  template <class... Bodies>
+  OK_LOOP i64 map_groups(const Bodies&... bodies) const {
+    i64 index = 0;
+    for (; index + 2 * PAIRS * LANES <= length; index += 2 * PAIRS * LANES) {
+      const auto at = [&](int way) __attribute__((always_inline)) { return results_at(Pieces{}, {index + way * LANES, LANES}, bodies...); };
+      const Results a = at(0), b = at(1);
+      if constexpr (PAIRS == 2) {
+        const Results c = at(2), d = at(3);
+        store_all(Streams{}, a, b), store_all(Streams{}, c, d);
+        prefetch(Streams{}, {index, LANES});
+      } else {
+        store_all(Streams{}, a, b);
+      }
+    }
+    return index;
+  }
+
   static constexpr int PAIRS = OK_LONG_SWEEPS ? 2 : 1;
-  using AllStreams = Counted<STREAMS>::Type;
-  using AllPieces = Counted<PIECES>::Type;
-  using AllAccesses = Counted<OK_ACCESSES>::Type;
+  static constexpr int FIRST = SWEEP[sweep].first_stream, COUNT = SWEEP[sweep].streams;
+  using Streams = StreamsOf<sweep>;
+  using Pieces = PiecesOf<sweep>;
   using AllLanes = Counted<LANES>::Type;
 
   // One vector's worth of the sweep.
@@ -64,26 +102,40 @@ class Sweep {
 
   struct Results {
     Stretch here;
-    F values[STREAMS + 1];
+    F values[COUNT + 1];
   };
 
   const Cursor& row;
   const i64 length;
-  i64 offsets[STREAMS + 1], steps[STREAMS + 1];
+  i64 offsets[COUNT + 1], steps[COUNT + 1];
 
   template <int... streams>
   OK_METHOD void aim(Places<streams...>) {
-    ((offsets[streams] = row.numbers[OFFSET_AT<streams>], steps[streams] = row.numbers[STEP_AT<streams>]), ...);
+    (aim_stream<streams>(), ...);
+  }
+
+  template <int stream>
+  OK_METHOD void aim_stream() {
+    if constexpr (STREAM[stream].slot != COVERS) {
+      offsets[stream - FIRST] = row.numbers[OFFSET_AT<stream>], steps[stream - FIRST] = step_of<stream>(row.numbers);
+    }
   }
 
   OK_METHOD Stretch rest(i64 index) const { return {index, length - index < LANES ? int(length - index) : LANES}; }
+
+  // A bounded stream's first lane or its end, as one of this vector's.
+  template <int stream>
+  OK_METHOD int bound(int which, Stretch here) const {
+    const i64 lane = row.numbers[BOUNDS_AT<stream> + which] - here.index;
+    return lane < 0 ? 0 : lane < LANES ? int(lane) : LANES;
+  }
 
   // An odd stream is reached from its even one, so that the compiler sees that they share their loads.
   template <int stream>
   OK_METHOD auto* address(Stretch here) const {
     constexpr Spacing spacing = STREAM[stream].spacing;
-    const i64 step = spacing == STRIDED ? steps[stream] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
-    return row.address<STREAM[stream].slot>(offsets[stream - (spacing == ODD)] + here.index * step);
+    const i64 step = spacing >= STRIDED ? steps[stream - FIRST] : step_of<stream>(row.numbers);
+    return row.address<STREAM[stream].slot>(offsets[stream - FIRST - (spacing == ODD)] + here.index * step);
   }
 
   // The processor does not foresee several streams within one page, so each fetches its part of the next row.
@@ -95,7 +147,7 @@ class Sweep {
   template <int stream>
   OK_METHOD void prefetch_stream(Stretch here) const {
     constexpr int slot = STREAM[stream].slot;
-    if constexpr (STREAM[stream].sweep == sweep && slot >= 0 && slot < OK_READS && STREAM[stream].spacing == DENSE) {
+    if constexpr (slot >= 0 && slot < OK_READS && STREAM[stream].spacing == DENSE) {
       for (unsigned byte = 0; MODE<slot> == VECTOR && byte < 4 * LANES * sizeof(Element<slot>); byte += 64) {
         __builtin_prefetch((const char*)address<stream>(here) + row.step[slot] + byte, 0, 2);
       }
@@ -113,10 +165,12 @@ class Sweep {
       return load_one(from);
     } else if constexpr (spacing == DENSE) {
       return load_some(from, here.count);
+    } else if constexpr (spacing == BOUNDED) {
+      return load_between(from, steps[stream - FIRST], bound<stream>(0, here), bound<stream>(1, here));
     } else if constexpr (spacing == STRIDED) {
       Element<slot> elements[LANES] = {};
       for (int lane = 0; lane < here.count; lane++) {
-        __builtin_memcpy(elements + lane, from + lane * steps[stream], sizeof *elements);
+        __builtin_memcpy(elements + lane, from + lane * steps[stream - FIRST], sizeof *elements);
       }
       return ok::load(elements);
     } else {
@@ -148,7 +202,7 @@ class Sweep {
   template <int stream>
   OK_METHOD F result(const Results& results) const {
     const bool adds = MODE<STREAM[stream].slot> == ADD && !row.first;
-    return adds ? load<stream>(results.here) + results.values[stream] : results.values[stream];
+    return adds ? load<stream>(results.here) + results.values[stream - FIRST] : results.values[stream - FIRST];
   }
 
   template <int... streams, class... Several>
@@ -160,7 +214,7 @@ class Sweep {
   template <int stream, class... Several>
   OK_METHOD void store_stream(const Several&... results) const {
     constexpr int slot = STREAM[stream].slot;
-    if constexpr (STREAM[stream].sweep == sweep && slot >= OK_READS && STREAM[stream].spacing != ODD) {
+    if constexpr (slot >= OK_READS && STREAM[stream].spacing != ODD) {
       if constexpr (!IS_WHOLE<Element<slot>>) store<stream>(results...);
     }
   }
@@ -196,7 +250,7 @@ class Sweep {
     } else if constexpr (STREAM[stream].spacing == STRIDED) {
       Element<STREAM[stream].slot> elements[LANES];
       ok::store(elements, result<stream>(results));
-      for (int lane = 0; lane < results.here.count; lane++) write(to + lane * steps[stream], elements[lane]);
+      for (int lane = 0; lane < results.here.count; lane++) write(to + lane * steps[stream - FIRST], elements[lane]);
     } else {
       store_some(to, result<stream>(results), results.here.count);
     }
@@ -205,10 +259,14 @@ class Sweep {
   template <int piece, int access>
   OK_METHOD void fill(Part& at, Stretch here) const {
     constexpr int stream = PIECE[piece].streams[access] - 1;
-    at.is_covered[access] = stream >= 0, at.values[access] = num(0), at.wholes[access] = exact_num(0);
     if constexpr (stream >= 0) {
       constexpr int slot = STREAM[stream].slot;
-      if constexpr (slot == POSITION) at.wholes[access] = exact_range(offsets[stream] + here.index * steps[stream], steps[stream]);
+      if constexpr (slot == COVERS && STREAM[stream].spacing == BOUNDED) {
+        at.is_covered[access] = first_lanes(bound<stream>(1, here)) & !first_lanes(bound<stream>(0, here));
+      } else if constexpr (slot == COVERS) {
+        at.is_covered[access] = truth(true);
+      }
+      if constexpr (slot == POSITION) at.wholes[access] = exact_range(offsets[stream - FIRST] + here.index * steps[stream - FIRST], steps[stream - FIRST]);
       if constexpr (slot >= 0 && slot < OK_READS) at.values[access] = load<stream>(here);
     }
   }
@@ -219,10 +277,10 @@ class Sweep {
     if constexpr (stream >= 0) {
       constexpr int slot = STREAM[stream].slot;
       if constexpr (slot >= OK_READS) {
-        results.values[stream] = at.values[access];
+        results.values[stream - FIRST] = at.values[access];
         if constexpr (IS_WHOLE<Element<slot>>) {
-          auto* to = row.address<slot>(offsets[stream] + results.here.index * steps[stream]);
-          exact_store(to, at.wholes[access], results.here.count, steps[stream]);
+          auto* to = row.address<slot>(offsets[stream - FIRST] + results.here.index * steps[stream - FIRST]);
+          exact_store(to, at.wholes[access], results.here.count, steps[stream - FIRST]);
         }
       }
     }
@@ -232,42 +290,38 @@ class Sweep {
   OK_METHOD auto terms_at(Places<pieces...>, Stretch here, const Body& body) const {
     auto sum = Totals::identity();
     bool is_first = true;
-    (add_piece<pieces, Totals>(AllAccesses{}, here, sum, is_first, body), ...);
+    (add_piece<pieces, Totals>(AccessesOf<pieces>{}, here, sum, is_first, body), ...);
     return sum;
   }
 
   template <int piece, class Totals, int... accesses, class Body>
   OK_METHOD void add_piece(Places<accesses...>, Stretch here, typename Totals::Values& sum, bool& is_first, const Body& body) const {
-    if constexpr (PIECE[piece].sweep == sweep) {
-      Part at;
-      (fill<piece, accesses>(at, here), ...);
-      const auto term = call(body, at);
-      sum = is_first ? term : Totals::join(sum, term), is_first = false;
-    }
+    Part at = {};
+    (fill<piece, accesses>(at, here), ...);
+    const auto term = call(body, at);
+    sum = is_first ? term : Totals::join(sum, term), is_first = false;
   }
 
   template <int... pieces, class... Bodies>
   OK_METHOD Results results_at(Places<pieces...>, Stretch here, const Bodies&... bodies) const {
     Results results;
     results.here = here;
-    (map_piece<pieces>(AllAccesses{}, results, bodies...), ...);
+    (map_piece<pieces>(AccessesOf<pieces>{}, results, bodies...), ...);
     return results;
   }
 
   template <int piece, int... accesses, class... Bodies>
   OK_METHOD void map_piece(Places<accesses...>, Results& results, const Bodies&... bodies) const {
-    if constexpr (PIECE[piece].sweep == sweep) {
-      Part at;
-      (fill<piece, accesses>(at, results.here), ...);
-      call(nth<PIECE[piece].pass - STAGE_OF[sweep]>(bodies...), at);
-      (collect<piece, accesses>(at, results), ...);
-    }
+    Part at = {};
+    (fill<piece, accesses>(at, results.here), ...);
+    call(nth<PIECE[piece].pass - SWEEP[sweep].stage>(bodies...), at);
+    (collect<piece, accesses>(at, results), ...);
   }
 };
 
 constexpr bool has_sweeps(int stage) {
   for (int sweep = 0; sweep < SWEEPS; sweep++) {
-    if (STAGE_OF[sweep] == stage) return true;
+    if (SWEEP[sweep].stage == stage) return true;
   }
   return false;
 }
@@ -276,7 +330,7 @@ constexpr bool has_sweeps(int stage) {
 template <int stage, int sweep = 0, class Action>
 OK_FN __attribute__((flatten)) void each_sweep(const Cursor& row, const Action& action) {
   if constexpr (sweep < SWEEPS) {
-    if constexpr (STAGE_OF[sweep] == stage) action(Sweep<sweep>(row));
+    if constexpr (SWEEP[sweep].stage == stage) action(Sweep<sweep>(row));
     each_sweep<stage, sweep + 1>(row, action);
   }
 }

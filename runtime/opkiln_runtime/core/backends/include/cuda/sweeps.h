@@ -23,14 +23,14 @@ constexpr bool WIDE[] = {OK_WIDE false};
 template <int stream>
 constexpr int SLOT_OF = STREAM[stream].slot;
 
-template <int sweep, int... streams>
+template <int... streams>
 __device__ constexpr int pack_of(Places<streams...>) {
-  return ((STREAM[streams].sweep == sweep && WIDE[streams]) || ...) ? PACK : 1;
+  return (WIDE[streams] || ...) ? PACK : 1;
 }
 
-template <int sweep, int... streams>
+template <int... streams>
 __device__ constexpr int count_reads(Places<streams...>) {
-  return (0 + ... + (STREAM[streams].sweep == sweep && IS_LOADED<SLOT_OF<streams>>));
+  return (0 + ... + IS_LOADED<SLOT_OF<streams>>);
 }
 
 // How many of a sweep's elements are in the block's chunk.
@@ -41,9 +41,15 @@ OK_FN int columns_of(const Cursor& cursor) {
 
 template <int stream>
 OK_FN i64 position_of(const Launch& launch, i64 index) {
-  constexpr Spacing spacing = STREAM[stream].spacing;
-  const i64 step = spacing == STRIDED ? launch.numbers[STEP_AT<stream>] : spacing == FIXED ? 0 : spacing == DENSE ? 1 : 2;
-  return launch.numbers[OFFSET_AT<stream>] + index * step;
+  return launch.numbers[OFFSET_AT<stream>] + index * step_of<stream>(launch.numbers);
+}
+
+template <int stream>
+OK_FN bool is_in_bounds(const Launch& launch, i64 index) {
+  if constexpr (STREAM[stream].spacing == BOUNDED) {
+    return index >= launch.numbers[BOUNDS_AT<stream>] && index < launch.numbers[BOUNDS_AT<stream> + 1];
+  }
+  return true;
 }
 
 template <int stream, int... earlier>
@@ -80,7 +86,7 @@ struct StreamPack {
 };
 
 // A pack of each stream. Of a wide pair, the even stream has the first half of their elements and the odd one the rest.
-template <int count, class = AllStreams>
+template <int count, class Streams>
 struct StreamPacks;
 
 template <int count, int... streams>
@@ -111,35 +117,36 @@ class Sweep {
   template <class... Bodies>
   OK_METHOD void map(const Bodies&... bodies) const {
     each_pack([&](Loaded& loaded, i64 index) {
-      F results[STREAMS + 1][COUNT];
-      Exact wholes[STREAMS + 1][COUNT];
+      F results[OWN + 1][COUNT];
+      Exact wholes[OWN + 1][COUNT];
       each_piece(loaded, index, [&](auto piece, Part& at, int lane) {
-        constexpr int pass = PIECE[piece.value].pass - STAGE_OF[sweep];
+        constexpr int pass = PIECE[piece.value].pass - SWEEP[sweep].stage;
         call(nth<pass>(bodies...), at);
         each_access<piece.value>([&](auto access, auto stream) {
-          if constexpr (stream.value >= 0) {
-            constexpr int to = stream.value;
+          if constexpr (SLOT_OF<stream.value> >= OK_READS) {
+            constexpr int to = stream.value - FIRST;
             results[to][lane] = at.values[access.value], wholes[to][lane] = at.wholes[access.value];
           }
         });
       });
-      each_stream([&](auto stream) {
+      each_of([&](auto stream) {
         constexpr int slot = SLOT_OF<stream.value>;
         if constexpr (MODE<slot> == ADD) {
-          StreamSums<stream.value>().add(cursor, int(index - cursor.first_column()), 0, results[stream.value]);
+          StreamSums<stream.value>().add(cursor, int(index - cursor.first_column()), 0, results[stream.value - FIRST]);
         } else if constexpr (slot >= OK_READS && IS_WHOLE<Element<slot>>) {
           store<stream.value>(wholes, index);
         } else if constexpr (slot >= OK_READS) {
           store<stream.value>(results, index);
         }
-      });
+      }, Streams{});
     });
   }
 
  private:
-  static constexpr int COUNT = pack_of<sweep>(AllStreams{});
-  static constexpr int IN_FLIGHT = COUNT == 1 || count_reads<sweep>(AllStreams{}) <= 4 ? 2 : 1;
-  using Loaded = StreamPacks<COUNT>;
+  using Streams = StreamsOf<sweep>;
+  static constexpr int FIRST = SWEEP[sweep].first_stream, OWN = SWEEP[sweep].streams, COUNT = pack_of(Streams{});
+  static constexpr int IN_FLIGHT = COUNT == 1 || count_reads(Streams{}) <= 4 ? 2 : 1;
+  using Loaded = StreamPacks<COUNT, Streams>;
 
   template <int stream>
   static constexpr bool IS_PAIRED = WIDE[stream] && (STREAM[stream].spacing == EVEN || STREAM[stream].spacing == ODD);
@@ -150,17 +157,13 @@ class Sweep {
   const Launch& launch;
   const F* constants;
 
-  template <class Action>
-  OK_FN void each_stream(Action action) {
-    each_of([&](auto stream) {
-      if constexpr (STREAM[stream.value].sweep == sweep) action(stream);
-    }, AllStreams{});
-  }
-
-  // Calls `action(access, stream)`, with a stream of -1 for an access that leads nowhere.
+  // Calls `action(access, stream)` for each access that is in range.
   template <int piece, class Action>
   OK_FN void each_access(Action action) {
-    each_of([&](auto access) { action(access, Slot<PIECE[piece].streams[access.value] - 1>{}); }, Counted<OK_ACCESSES>::Type{});
+    each_of([&](auto access) {
+      constexpr int stream = PIECE[piece].streams[access.value] - 1;
+      if constexpr (stream >= 0) action(access, Slot<stream>{});
+    }, AccessesOf<piece>{});
   }
 
   // Calls `visit(loaded, index)` for the thread's packs in the block's chunk of the sweep.
@@ -174,7 +177,7 @@ class Sweep {
 #pragma unroll
       for (int way = 0; way < IN_FLIGHT; way++) {
         const int pack = first + way * launch.team_size;
-        if (pack < packs) each_stream([&](auto stream) { load<stream.value>(loaded[way], start + pack * COUNT); });
+        if (pack < packs) each_of([&](auto stream) { load<stream.value>(loaded[way], start + pack * COUNT); }, Streams{});
       }
 #pragma unroll
       for (int way = 0; way < IN_FLIGHT; way++) {
@@ -190,25 +193,22 @@ class Sweep {
 #pragma unroll
     for (int lane = 0; lane < COUNT; lane++) {
       each_of([&](auto piece) {
-        if constexpr (PIECE[piece.value].sweep == sweep) {
-          Part at;
-          each_access<piece.value>([&](auto access, auto stream) { fill<access.value, stream.value>(at, loaded, index, lane); });
-          visit(piece, at, lane);
-        }
-      }, Counted<PIECES>::Type{});
+        Part at = {};
+        each_access<piece.value>([&](auto access, auto stream) { fill<access.value, stream.value>(at, loaded, index, lane); });
+        visit(piece, at, lane);
+      }, PiecesOf<sweep>{});
     }
   }
 
   template <int access, int stream>
   OK_METHOD void fill(Part& at, Loaded& loaded, i64 index, int lane) const {
-    at.is_covered[access] = stream >= 0, at.values[access] = 0, at.wholes[access] = exact_num(0);
-    if constexpr (stream >= 0) {
-      constexpr int slot = SLOT_OF<stream>;
-      if constexpr (slot == POSITION) {
-        at.wholes[access] = exact_num(position_of<stream>(launch, index + lane));
-      } else if constexpr (slot >= 0 && slot < OK_READS) {
-        at.values[access] = IS_LOADED<slot> ? value<stream>(loaded, lane) : constants[slot];
-      }
+    constexpr int slot = SLOT_OF<stream>;
+    if constexpr (slot == COVERS) {
+      at.is_covered[access] = is_in_bounds<stream>(launch, index + lane);
+    } else if constexpr (slot == POSITION) {
+      at.wholes[access] = exact_num(position_of<stream>(launch, index + lane));
+    } else if constexpr (slot < OK_READS) {
+      at.values[access] = IS_LOADED<slot> ? value<stream>(loaded, lane) : constants[slot];
     }
   }
 
@@ -231,7 +231,9 @@ class Sweep {
     if constexpr (IS_LOADED<SLOT_OF<stream>> && WIDE[stream]) {
       loaded.template of<stream>() = *address<stream>(index);
     } else if constexpr (IS_LOADED<SLOT_OF<stream>>) {
-      loaded.template of<stream>().gather([&](int lane) { return *address<stream>(index + lane); });
+      loaded.template of<stream>().gather([&](int lane) {
+        return is_in_bounds<stream>(launch, index + lane) ? *address<stream>(index + lane) : Element<SLOT_OF<stream>>{};
+      });
     }
   }
 
@@ -247,28 +249,28 @@ class Sweep {
   }
 
   template <int stream, class Value>
-  OK_METHOD void store(const Value (&results)[STREAMS + 1][COUNT], i64 index) const {
+  OK_METHOD void store(const Value (&results)[OWN + 1][COUNT], i64 index) const {
     using T = Element<SLOT_OF<stream>>;
     if constexpr (WIDE[stream]) {
       Value values[COUNT];
 #pragma unroll
       for (int lane = 0; lane < COUNT; lane++) {
         const int element = lane + IS_SECOND<stream> * COUNT;
-        values[lane] = IS_PAIRED<stream> ? results[stream - IS_SECOND<stream> + element % 2][element / 2] : results[stream][lane];
+        values[lane] = IS_PAIRED<stream> ? results[stream - FIRST - IS_SECOND<stream> + element % 2][element / 2] : results[stream - FIRST][lane];
       }
       Pack<T, COUNT> pack;
       pack.set(values);
       *address<stream>(index) = pack;
     } else {
 #pragma unroll
-      for (int lane = 0; lane < COUNT; lane++) *address<stream>(index + lane) = narrow<T>(results[stream][lane]);
+      for (int lane = 0; lane < COUNT; lane++) *address<stream>(index + lane) = narrow<T>(results[stream - FIRST][lane]);
     }
   }
 };
 
 template <int stage, int... sweeps>
 __device__ constexpr bool has_sweeps(Places<sweeps...>) {
-  return ((STAGE_OF[sweeps] == stage) || ...);
+  return ((SWEEP[sweeps].stage == stage) || ...);
 }
 
 template <int stage>
@@ -278,7 +280,7 @@ constexpr bool HAS_SWEEPS = has_sweeps<stage>(Counted<SWEEPS>::Type{});
 template <int stage, class Action>
 OK_FN void each_sweep(const Cursor& cursor, const F* constants, Action action) {
   each_of([&](auto sweep) {
-    if constexpr (STAGE_OF[sweep.value] == stage) action(Sweep<sweep.value>(cursor, constants));
+    if constexpr (SWEEP[sweep.value].stage == stage) action(Sweep<sweep.value>(cursor, constants));
   }, Counted<SWEEPS>::Type{});
 }
 
