@@ -1,6 +1,5 @@
 """Seeds for the ops that draw random numbers."""
 
-import functools
 import operator
 import os
 from collections.abc import Sequence
@@ -10,34 +9,30 @@ import numpy as np
 
 from .description import kind_of
 
-
-@functools.cache
-def _stream() -> "np.random.PCG64":
-    return np.random.PCG64()  # from the system's entropy
-
-
-_is_seeded = False
-
-
-def _forget_in_child() -> None:
-    """Workers must not repeat each other's draws, unless the user has chosen a seed."""
-    if not _is_seeded:
-        _stream.cache_clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+_stream: "np.random.PCG64 | None" = None  # made at first use, since `np.random` is slow to import
 
 
 def manual_seed(seed: int) -> None:
     """Resets the stream from which ops take a seed when they are given none."""
-    global _is_seeded
-    _stream().state = np.random.PCG64(checked_seed("manual_seed", seed)).state
-    _is_seeded = True
+    global _stream
+    _stream = np.random.PCG64(checked_seed("manual_seed", seed))
 
 
 def fresh_seed() -> int:
-    return int(_stream().random_raw())
+    global _stream
+    _stream = _stream or np.random.PCG64()  # from the system's entropy
+    return int(_stream.random_raw())
+
+
+def _branch() -> None:
+    global _stream
+    _stream = _stream and _stream.spawn(1)[0]
+
+
+# The nth forked child takes the nth stream that its parent's seed spawns. The parent spawns it too, to count
+# it. So workers repeat neither each other nor an earlier epoch, and the parent's own draws do not change.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_branch, after_in_parent=lambda: _stream and _stream.spawn(1))
 
 
 def checked_seed(op: str, seed: Any) -> int:
