@@ -11,23 +11,34 @@ import scripts
 @pytest.mark.skipif(
     sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="it needs OpenMP"
 )
-def test_pytorchs_threads_do_the_work_and_a_forked_child_does_not_wait_for_them():
+def test_calls_follow_pytorchs_setting_on_its_threads_and_a_forked_child_does_not_wait_for_them():
     code = """
         import os, signal, torch
-        torch.set_num_threads(2)
-        x = torch.randn(1 << 20)
-        expected = x.relu()
+        from concurrent.futures import ThreadPoolExecutor
+
+        def threads_started(x):
+            before = set(os.listdir("/proc/self/task"))
+            assert np.array_equal(ok.torch.relu(x).numpy(), x.numpy().clip(0))
+            return len(set(os.listdir("/proc/self/task")) - before)
+
+        x = torch.from_numpy(np.linspace(-1, 1, 1 << 21, dtype=np.float32))
+        ok.set_num_threads(4)
+        torch.set_num_threads(1)
+        threads_started(x[:64])  # compiles
+        assert [threads_started(x), threads_started(x)] == [0, 0]  # a first call is planned in Python
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(threads_started, x).result() == 0
+
         ok.set_num_threads(1)
-        ok.torch.relu(x)  # the first call is planned in Python
-        ok.set_num_threads(2)
+        torch.set_num_threads(3)
+        assert [threads_started(x[64:]), threads_started(x)] == [2, 0]
         before = os.listdir("/proc/self/task")
-        assert all(torch.equal(ok.torch.relu(x), expected) for _ in range(5))
-        assert set(os.listdir("/proc/self/task")) <= set(before)
+        x.relu()
+        assert set(os.listdir("/proc/self/task")) <= set(before)  # so those two were PyTorch's
 
         if not (child := os.fork()):
             signal.alarm(60)
-            is_right = np.array_equal(ok.torch.relu(x).numpy(), expected.numpy())
-            os._exit(not (is_right and len(os.listdir("/proc/self/task")) == 2))
+            os._exit(threads_started(x) != 2)
         assert os.waitpid(child, 0)[1] == 0
     """
-    scripts.run(code, OPENBLAS_NUM_THREADS=1)
+    scripts.run(code, OPENBLAS_NUM_THREADS=1, MKL_DYNAMIC="false")

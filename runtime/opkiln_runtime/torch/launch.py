@@ -29,7 +29,7 @@ from .layout import (
 
 _scalar_types: dict[torch.dtype, type] = {}  # NumPy's, for the dtypes that have passed a check
 
-native.borrow_threads(private.library_path)
+native.borrow_threads(private.library_path, torch.get_num_threads)
 
 
 class TensorLauncher(Launcher):

@@ -168,7 +168,7 @@ class Launcher(ABC):
         reads, given = outlines[: len(operands)], outlines[len(operands) :]
         job = self.job(reads, given, options)
         if device == HOST:
-            executable = cpu.prepare(job)
+            executable = cpu.prepare(job, on_tensors=self.native_reader is not None)
             parts = self.plans, self._run, self.native_reader, self.no_outs
             self.run = native.load().bind(parts)
             return self._keep(key, self._assemble(job, executable, device, given))

@@ -17,11 +17,11 @@ from .processor import instruction_set
 from .tiling import Variant, round_up, tile
 
 
-def prepare(job: Job) -> Executable:
+def prepare(job: Job, on_tensors: bool = False) -> Executable:
     if native.loaded is None:  # with an empty cache, the launcher and the first kernel compile side by side
         threading.Thread(target=_load_early).start()
     try:
-        return _Packed(_pack(job))
+        return _Packed(_pack(job), on_tensors)
     except struct.error:
         raise MemoryError("the result is too large for any machine") from None
 
@@ -35,11 +35,12 @@ class _Packed:
     workspace_bytes = 0  # the launcher takes its own from the pool
     batch: Batch | None = None  # and makes its own batches
 
-    def __init__(self, packed: bytes) -> None:
+    def __init__(self, packed: bytes, on_tensors: bool) -> None:
         self.native: bytes | None = packed
+        self._on_tensors = on_tensors  # and so on PyTorch's threads
 
     def run(self, values: list[int | float], params: Sequence[float], stream: int | None) -> int | None:
-        return native.loaded.execute(self.native, tuple(values), tuple(params))
+        return native.loaded.execute(self.native, tuple(values), tuple(params), self._on_tensors)
 
 
 def _pack(job: Job) -> bytes:

@@ -25,8 +25,9 @@ _lock = threading.RLock()
 loaded: Any = None
 threads: int | None = None  # as the user set them
 _bypass_count = 0
-_OPENMP = ("GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num")  # as launcher/threads.h has them
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num")  # as launcher/threads.h has them
 _openmp = [0] * len(_OPENMP)
+_tensors_limit: Callable[[], int] | None = None
 
 
 def library() -> Path:
@@ -52,14 +53,15 @@ def bypass(count: int) -> None:
         loaded.bypass(count)
 
 
-def borrow_threads(path: str) -> None:
-    """Runs calls on tensors on the OpenMP threads of the library at that path, if it has any."""
-    opened = ctypes.CDLL(path)
-    if all(hasattr(opened, name) for name in _OPENMP):
-        with _lock:
+def borrow_threads(path: str, limit: Callable[[], int]) -> None:
+    """Runs calls on tensors on `limit()` threads: OpenMP's, if the library at that path has them."""
+    global _tensors_limit
+    opened, _tensors_limit = ctypes.CDLL(path), limit
+    with _lock:
+        if all(hasattr(opened, name) for name in _OPENMP):
             _openmp[:] = [ctypes.cast(opened[name], ctypes.c_void_p).value or 0 for name in _OPENMP]
-            if loaded:
-                loaded.borrow_threads(structs.pack(_openmp))
+        if loaded:
+            loaded.borrow_threads(structs.pack(_openmp), limit)
 
 
 def array_allocator(layout: Layout, result_index: int) -> Callable[[], Any]:
@@ -124,7 +126,7 @@ def _start(opened: ctypes.CDLL) -> Any:
     _check_layouts(module)
     module.set_threads(min(count, 1 << 20))
     module.bypass(_bypass_count)
-    module.borrow_threads(structs.pack(_openmp))
+    module.borrow_threads(structs.pack(_openmp), _tensors_limit)
     return module
 
 

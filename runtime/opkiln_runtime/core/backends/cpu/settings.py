@@ -7,7 +7,7 @@ from .processor import instruction_set
 
 
 def set_num_threads(count: int) -> None:
-    """Sets how many threads CPU kernels may use. Results do not depend on it."""
+    """Sets how many threads CPU kernels may use on NumPy arrays. Results do not depend on it."""
     if isinstance(count, bool) or not hasattr(count, "__index__"):
         raise TypeError(f"set_num_threads: count must be an integer, got {count!r}")
     if count < 1:
@@ -18,7 +18,7 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads CPU kernels may use."""
+    """How many threads CPU kernels may use on NumPy arrays."""
     return native.thread_count()
 
 

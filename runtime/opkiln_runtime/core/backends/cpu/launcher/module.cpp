@@ -33,7 +33,7 @@ Method prepare_many_method = {"prepare_many", (void*)prepare_many, FASTCALL | KE
 
 Object* bind_many(Object*, Object* const* args, i64) { return PyCFunction_NewEx(&prepare_many_method, args[0], nullptr); }
 
-// execute(job, values, params), where a value is an address or a float. Gives None, or the slot of a bad index.
+// execute(job, values, params, on_tensors), where a value is an address or a float. Gives None, or the slot of a bad index.
 Object* execute(Object*, Object* const* args, i64) {
   const Job& job = Job::of(args[0]);
   char** slots = ON_STACK(char*, job.slots());
@@ -45,7 +45,7 @@ Object* execute(Object*, Object* const* args, i64) {
     slots[slot] = is_number ? (char*)&numbers[slot] : (char*)PyLong_AsLongLong(value);
   }
   int bad = -1;
-  if (job.run(slots, numbers + job.reads, false, false, bad)) return shared(None);
+  if (job.run(slots, numbers + job.reads, false, PyLong_AsLongLong(args[3]), bad)) return shared(None);
   return bad < 0 ? nullptr : PyLong_FromLongLong(bad);
 }
 
@@ -79,9 +79,10 @@ Object* set_threads(Object*, Object* const* args, i64) {
   return shared(None);
 }
 
-// borrow_threads(the three addresses of `threads::openmp`, packed)
+// borrow_threads(the addresses of `threads::openmp`, packed; `threads::tensors_limit`)
 Object* borrow_threads(Object*, Object* const* args, i64) {
   __builtin_memcpy(&threads::openmp, PyBytes_AsString(args[0]), sizeof threads::openmp);
+  threads::tensors_limit = shared(args[1]);
   return shared(None);
 }
 

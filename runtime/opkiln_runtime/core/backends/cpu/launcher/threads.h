@@ -5,7 +5,7 @@
 // BLAS between our ops. OpenMP does neither, and hangs in a forked child.
 //
 // PyTorch's OpenMP threads spin for milliseconds after each of its ops, and ours would compete with them for
-// the cores. So a call on its tensors borrows those threads.
+// the cores. So a call on its tensors borrows those threads, and follows its setting of their number.
 #pragma once
 
 #include "python.h"
@@ -40,12 +40,12 @@ static struct {
   Worker workers[MOST];
 } pool;
 
-static int limit = 1;
+static int limit = 1;          // for calls on arrays
+static Object* tensors_limit;  // `torch.get_num_threads`
 
 // From the OpenMP library that PyTorch has loaded, or null.
 static struct {
   void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
-  int (*most_threads)();
   int (*thread_number)();
 } openmp;
 
@@ -151,11 +151,19 @@ inline void serve(void* argument) {
   }
 }
 
+// Asking also makes PyTorch pass its setting on to OpenMP, in a thread where it has not yet run an op.
+inline i64 ask_pytorch() {
+  Object* answer = PyObject_Vectorcall(tensors_limit, nullptr, 0, nullptr);
+  if (!answer) return PyErr_Clear(), 1;
+  const i64 count = PyLong_AsLongLong(answer);
+  return Py_DecRef(answer), lesser<i64>(count, MOST);
+}
+
 // The threads that a job can have, starting workers as needed. Call it with the GIL.
-inline Team available(i64 wanted, bool may_borrow) {
-  const int count = int(lesser<i64>(wanted, limit));
-  const int lent = count > 1 && may_borrow && openmp.parallel ? openmp.most_threads() : 1;
-  if (lent > 1) return {lesser(count, lent), true};
+inline Team available(i64 wanted, bool on_tensors) {
+  if (wanted < 2) return {1, false};
+  const int count = int(lesser<i64>(wanted, on_tensors ? ask_pytorch() : limit));
+  if (on_tensors && openmp.parallel) return {count, true};
   while (pool.started + 1 < count) {
     Worker& worker = pool.workers[pool.started + 1];
     if (!worker.alarm && (worker.alarm = PyThread_allocate_lock())) PyThread_acquire_lock(worker.alarm, 1);
