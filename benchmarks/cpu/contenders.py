@@ -16,6 +16,7 @@ import torch._functorch.config
 
 import opkiln as ok
 from cases import Case, Function
+from opkiln_runtime.tape.autograd.backprop import Record
 
 Calls = dict[str, Callable[[], Any]]
 
@@ -108,7 +109,7 @@ class Contest:
         """The backward alone, from whatever each library's forward has saved."""
         with ok.GradientTape() as tape:
             self.case.ours()(*self._sources(), *self.arrays[self.count :])
-        (entry,) = tape._records  # it is called directly, as PyTorch's node is
+        entry = Record(*tape._records[0])  # it is called directly, as PyTorch's node is
         grad, wanted = (self.grad, None) if self.several else self.grad, tuple(map(bool, entry.inputs))
         calls: Calls = {"opkiln": partial(entry.backward, grad, wanted, *entry.saved)}
         for name in [name for name in self.on_tensors if name != "bridge"]:
@@ -178,7 +179,8 @@ class Contest:
         return result[0] if self.several else result
 
     def _sources(self) -> list[ok.Tensor]:
-        return [ok.Tensor(array, requires_grad=True) for array in self.arrays[: self.count]]
+        """With their own memory, like an op's inputs inside a model, they need no fingerprint."""
+        return [ok.Tensor(array.copy("K"), requires_grad=True) for array in self.arrays[: self.count]]
 
     def _leaves(self) -> list[torch.Tensor]:
         leaves = [tensor.detach().requires_grad_() for tensor in self.tensors[: self.count]]

@@ -106,7 +106,8 @@ def test_parts_groups_draws_and_small_results_hold_the_chosen_set_alone(each_com
         assert matching(BEYOND[vectors.name], lines) == [], source
 
 
-def test_the_launcher_and_the_baseline_copier_run_on_any_processor(each_compiler, monkeypatch):
-    monkeypatch.setattr(launch, "instruction_set", lambda: SETS[-1])
+def test_the_baseline_launcher_and_copier_run_on_any_processor(each_compiler, monkeypatch):
+    for module in (native, launch):
+        monkeypatch.setattr(module, "instruction_set", lambda: SETS[-1])
     for library in (native.library(), launch.copier_library()):
         assert matching(BEYOND["sse2"], listing(library)) == []

@@ -17,7 +17,7 @@ from opkiln_runtime.core.dispatch.launcher import Launcher
 LAUNCHER = Path(native.__file__).with_name("launcher")
 FIELDS = {
     ("Object", "PyObject"): {"type": "ob_type"},
-    ("Descr", "PyArray_Descr"): {"scalar_type": "typeobj", "byte_order": "byteorder"},
+    ("Descr", "PyArray_Descr"): {"scalar_type": "typeobj", "byte_order": "byteorder", "item_size": "elsize"},
     ("Array", "PyArrayObject_fields"): {"rank": "nd", "shape": "dimensions"}
     | {name: name for name in ("data", "strides", "base", "descr", "flags")},
     ("Method", "PyMethodDef"): {
@@ -44,6 +44,7 @@ def test_the_hand_declared_layouts_are_those_of_the_real_headers(tmp_path):
     declarations = ours[ours.index("using i64") : ours.index('extern "C"')]
     source = tmp_path / "check.cpp"
     source.write_text(
+        "#define NPY_TARGET_VERSION NPY_2_0_API_VERSION\n"
         f"#include <Python.h>\n#include <numpy/ndarraytypes.h>\nnamespace ours {{\n{declarations}}}\n"
         + "".join(f"static_assert({check});\n" for check in checks)
     )

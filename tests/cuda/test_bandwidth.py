@@ -59,8 +59,8 @@ def training_step(stand_in, cupy, case):
         cupy.asarray(normal(*shape, dtype=float_type("bfloat16")))
         for shape in ((case.rows, case.width), (case.width,))
     )
-    sources = [ok.Tensor({"x": x, "w": weight}[letter], True) for letter in case.arguments.rstrip("t")]
-    targets = [cupy.asarray(np.zeros(case.rows, np.int64))] if "t" in case.arguments else []
+    sources = [ok.Tensor({"x": x, "w": weight}[letter].copy(), True) for letter in case.arguments.rstrip("t")]
+    targets = [ok.Tensor(cupy.asarray(np.zeros(case.rows, np.int64)))] if "t" in case.arguments else []
     with stand_in.record() as forward, ok.GradientTape() as tape:
         result = getattr(ok, case.op)(*sources, *targets)
     with stand_in.record() as backward:

@@ -21,7 +21,7 @@ def in_a_child(work):
             os._exit(0)
     os.close(writer)
     os.waitpid(child, 0)
-    with open(reader, "rb") as pipe:
+    with os.fdopen(reader, "rb") as pipe:
         return pipe.read()
 
 

@@ -13,7 +13,7 @@ from opkiln_runtime.core.backends.cpu import native
 from opkiln_runtime.core.backends.cpu.launch import copier_library, library
 from opkiln_runtime.core.backends.cpu.processor import instruction_set
 from opkiln_runtime.core.backends.cpu.tiling import tile
-from opkiln_runtime.core.backends.cuda import compiler, planning
+from opkiln_runtime.core.backends.cuda import compiler, fingerprints, planning
 from opkiln_runtime.core.backends.cuda.steps import Hardware
 from opkiln_runtime.core.backends.cuda.structs import Variant
 from opkiln_runtime.core.cache import folder as cache_folder
@@ -34,7 +34,8 @@ def builds(package: str, names: Sequence[str] | None, arch: str) -> list[Callabl
     number = int(arch.removeprefix("sm_"))
     compiler.check_arch(number)
     kernels = [partial(compiler.kernel, *pair, number) for pair in cuda_variants(calls, number)]
-    return [*kernels, *(partial(scatter.cubin, dtype, number) for dtype in floats if not names)]
+    for_the_tape = [partial(fingerprints.cubin, number), *(partial(scatter.cubin, t, number) for t in floats)]
+    return kernels if names else [*kernels, *for_the_tape]
 
 
 def in_parallel(work: Sequence[Callable[[], Path]]) -> Iterator[Path]:

@@ -35,20 +35,22 @@ _WIDE_ROW = 64  # from this width on, a Python loop over rows is faster than `np
 
 def take(x: Any, index: Any) -> Any:
     data = data_of(x)
-    (parts, arrays), shape, size = plain_index(data, index), data.shape, data.size
+    (parts, arrays), shape = plain_index(data, index), data.shape
     if isinstance(data, np.ndarray):
         result = np.asarray(data[parts])
     else:
         with device_context(data):
             result = data[parts]
 
-    def backward(grad: Any, *_: object) -> list[IndexedGrad]:
-        return [IndexedGrad(grad, parts, size, functools.partial(scatter, shape))]
-
     if not arrays:
-        return viewed("indexing", x, result, backward)
-    # Saving the index arrays guards them. The input's slot is None, as the backward does not read it.
-    return derived("indexing", [x], result, backward, [None, *arrays])
+        return viewed("indexing", x, result, functools.partial(_take_backward, shape, parts))
+    # Saving the index guards its arrays. The input's slot is None, as the backward does not read it.
+    return derived("indexing", [x], result, functools.partial(_take_backward, shape, ()), [None, *parts])
+
+
+def _take_backward(shape: Shape, basic: Index, grad: Any, _: object, *saved: Any) -> list[IndexedGrad]:
+    parts = basic or tuple(map(data_of, saved[1:]))
+    return [IndexedGrad(grad, parts, math.prod(shape), functools.partial(scatter, shape))]
 
 
 def scatter(shape: Shape, pieces: Sequence[tuple[Any, ...]]) -> Any:

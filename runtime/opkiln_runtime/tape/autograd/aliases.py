@@ -2,9 +2,8 @@
 
 import weakref
 
-import numpy as np
-
-from ...core.spec.hints import Array, Tree
+from ...core.dispatch.guards import allocation
+from ...core.spec.hints import Tree
 from .traced import Traced
 
 
@@ -35,7 +34,7 @@ def _join(views: Views, tensor: Traced) -> None:
 
 
 def note_if_view(result: Traced, x: Traced) -> None:
-    if result.data.base is x.data or allocation(result.data) is allocation(x.data):
+    if result._data.base is x._data or allocation(result._data) is allocation(x._data):
         _join(views_of(x), result)
 
 
@@ -46,14 +45,5 @@ def note_detached(alias: Traced, x: Traced) -> None:
 
 def others(tensor: Traced) -> list[Traced]:
     """The other live Tensors over its memory. One whose `data` has been replaced no longer counts."""
-    found, memory = [reference() for reference in list(views_of(tensor).memory)], allocation(tensor.data)
-    return [t for t in found if t is not None and t is not tensor and allocation(t.data) is memory]
-
-
-def allocation(array: Array) -> object:
-    """The object that holds an array's memory."""
-    if not isinstance(array, np.ndarray):
-        return array.data.mem
-    while (base := getattr(array, "base", None)) is not None:
-        array = base
-    return array
+    found, memory = [reference() for reference in list(views_of(tensor).memory)], allocation(tensor._data)
+    return [t for t in found if t is not None and t is not tensor and allocation(t._data) is memory]

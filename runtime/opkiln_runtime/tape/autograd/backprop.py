@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.dispatch import anomaly, plumbing
+from ...core.dispatch import anomaly, guards, plumbing
 from ...core.dispatch.arguments import plain_operand
 from ...core.dispatch.arrays import common_device, full, is_array
 from ...core.spec import dtypes
@@ -57,7 +57,7 @@ def seed(target: object, grad: Operand) -> Array:
     """The array that the backward starts from."""
     if not isinstance(target, Traced):
         raise TypeError(f"gradient: target must be a Tensor, got {kind_of(target)}")
-    data, grad = target.data, grad.data if isinstance(grad, Traced) else grad
+    data, grad = target._data, grad._data if isinstance(grad, Traced) else grad
     if grad is None:
         if data.size != 1:
             raise ValueError(f"gradient: a target of shape {data.shape} needs grad, an array of that shape")
@@ -92,9 +92,9 @@ def path(records: Iterable[Record], sources: set[object]) -> Path:
 def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None) -> None:
     """Consumes the path, and leaves the sources' gradients in `grads`. With `cls`, it runs on Tensors."""
     pending: dict[object, _Pending] = {}
+    differences: guards.Differences = []
     while path:
-        (name, inputs, outputs, backward, saved, _, site), wanted = path.pop()
-        del _  # releases the guard
+        (name, inputs, outputs, backward, saved, guard, site), wanted = path.pop()
         if pending:
             for key in outputs:
                 if key in pending:
@@ -110,6 +110,8 @@ def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None
             grad = tuple(map(grads.get, outputs))
             for key in {*outputs} - sources:
                 grads.pop(key, None)
+        if guard:
+            saved, guard = guards.checked(name, guard, saved, differences), None  # which releases it
         if cls:
             saved = _with_history(cls, saved, inputs)
         if site or anomaly.open_blocks:
@@ -133,6 +135,8 @@ def run(path: Path, grads: Grads, sources: set[object], cls: type[Traced] | None
                     grads[key] = part
     while pending:
         _add_pieces(grads, *pending.popitem())
+    if differences:
+        guards.check_differences(differences)
 
 
 def _add_pieces(grads: Grads, key: object, pieces: Sequence[IndexedGrad]) -> None:
@@ -176,7 +180,7 @@ def as_tensors(
         grad: Any = found.get(source._key)
         if grad is not None:
             grad = grad if isinstance(grad, Traced) else traced(cls, grad)
-            array, dtype = grad.data, source.data.dtype
+            array, dtype = grad._data, source._data.dtype
             owner = id(array if array.base is None else array.base)
             is_broadcast = array.base is not None and 0 in array.strides
             if owner in owners or is_broadcast or array.dtype.type is not dtype.type:

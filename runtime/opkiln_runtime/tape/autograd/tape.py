@@ -17,13 +17,12 @@ from .backprop import Keys, Record
 from .traced import Traced, data_of, is_recording, open_tapes, traced
 
 _PLAIN = (np.ndarray, float, int, type(None))
-_new, _new_tuple = object.__new__, tuple.__new__  # they skip a call of Python code
 
 
 def snapshot(value: Any) -> Any:
     """An operand as a tape may keep it: a Tensor's array, and a copy of a list."""
     if isinstance(value, Traced):
-        return value.data
+        return data_of(value)
     if type(value) in _PLAIN:
         return value
     return copy.deepcopy(value) if isinstance(value, list | tuple) and not hasattr(value, "dtype") else value
@@ -40,7 +39,7 @@ def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any]
     recorded = has_matrix = False
     for value in operands:
         if isinstance(value, Traced):
-            arrays.append(value.data)
+            arrays.append(data_of(value))
             keys.append(value._key)
             recorded = recorded or value._key is not None
         else:
@@ -60,25 +59,32 @@ def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any]
 
 
 def record(
-    cls: type[Traced], name: str, keys: Keys, result: Any, saved: Sequence[Any], backward: Callable[..., Any]
+    cls: type[Traced],
+    name: str,
+    keys: Keys,
+    result: Any,
+    saved: Sequence[Any],
+    backward: Callable[..., Any],
+    captured: Sequence[Any] = (),
 ) -> Any:
-    """Notes a call on every open tape, and gives its result as Tensors."""
+    """Notes a call on every open tape, and gives its result as Tensors, each with a new key.
+
+    `backward` is given the values in `saved`. Any other array that it reads belongs in `captured`.
+    """
     if type(result) is tuple:
-        outputs: Keys = tuple([object() for _ in result])
-        tensors: Any = tuple([traced(cls, *pair) for pair in zip(result, outputs, strict=True)])
-        result = result[0]
+        first, outputs = result[0], tuple([object() for _ in result])
+        tensors: Any = tuple([traced(cls, array, key) for array, key in zip(result, outputs, strict=True)])
     else:
-        tensors = _new(cls)  # as `traced` does, without the cost of its call
-        tensors.data = result
-        tensors._key = key = object()
-        outputs = (key,)
+        first, outputs = result, (object(),)
+        tensors = traced(cls, result, outputs[0])
+    saved = tuple(saved)  # unlike a list, a tuple of arrays is not walked by the garbage collector
+    guard = guards.hold(first, saved, captured) if saved or captured else None
     site = anomaly.call_site() if anomaly.open_blocks and anomaly.is_watching() else None
-    guard = guards.hold(result, saved) if saved else None
-    entry = _new_tuple(Record, (name, keys, outputs, backward, saved, guard, site))
+    entry = name, keys, outputs, backward, saved, guard, site
     for tape in open_tapes.get():
         if tape._is_open:
             if tape._matrices:
-                matrices.follow(tape._matrices, entry, result)
+                matrices.follow(tape._matrices, Record(*entry), first)
             tape._records.append(entry)
     return tensors
 

@@ -1,8 +1,12 @@
 """The part of a Tensor that tapes know, and whether one is recording it."""
 
 from contextvars import ContextVar
+from sys import getrefcount
 from typing import Any, TypeVar
 
+import numpy as np
+
+from ...core.dispatch import guards
 from ...core.spec.hints import Array
 
 T = TypeVar("T", bound="Traced")
@@ -20,13 +24,24 @@ class Leaf:
 
 
 class Traced:
-    __slots__ = ("__weakref__", "_key", "_views", "data")
+    __slots__ = ("__weakref__", "_data", "_key", "_views")
 
-    data: Array
+    _data: Array
     # Identifies the value on tapes; None if it has no gradient. Tapes hold the key and not the Tensor,
     # so that its array is freed unless a backward reads it.
     _key: object | None
     _views: Any  # an `aliases.Views`; unset until the memory is shared
+
+    @property
+    def data(self) -> Array:
+        """The array itself. No gradient follows it."""
+        if guards.private:
+            guards.expose(self._data)
+        return self._data
+
+    @data.setter
+    def data(self, array: Array) -> None:
+        self._data = array
 
 
 def is_recording() -> bool:
@@ -54,7 +69,7 @@ def note_overwritten(value: object) -> None:
 
 def traced(cls: type[T], data: Array, key: object | None = None) -> T:
     tensor = _new(cls)
-    tensor.data = data
+    tensor._data = data
     tensor._key = key
     return tensor
 
@@ -67,6 +82,18 @@ def wrap(cls: type[Traced], result: Any) -> Any:
 
 
 def data_of(value: Any) -> Any:
+    """A Tensor's array, for the runtime's own use. One that may reach the user's code comes from `bare`."""
+    if not isinstance(value, Traced):
+        return value
+    may_pay = type(value._data) is not np.ndarray or value._data.nbytes > guards.SMALL_ON_HOST
+    # Every view, and every library that borrows the memory, holds a reference. These two are the Tensor's and
+    # the call's.
+    if may_pay and getrefcount(value._data) == 2 and open_tapes.get():
+        guards.note_private(value._data)
+    return value._data
+
+
+def bare(value: Any) -> Any:
     return value.data if isinstance(value, Traced) else value
 
 

@@ -32,8 +32,8 @@ def _array_method(name: str) -> Callable[..., Any]:
         for other in map(data_of, operands):
             if not (is_array(other) or isinstance(other, int | float | np.generic | list | tuple)):
                 return NotImplemented
-            common_device(name.strip("_"), [("the Tensor", self.data), ("the other operand", other)])
-        function = getattr(type(self.data), name)
+            common_device(name.strip("_"), [("the Tensor", self._data), ("the other operand", other)])
+        function = getattr(type(self._data), name)
         return numpy_protocols.without_gradient(type(self), function, (self, *operands), options)
 
     return method
@@ -45,7 +45,7 @@ def _exact_on_integers(name: str, on_floats: Callable[..., Any]) -> Callable[...
 
     @functools.wraps(on_floats)
     def method(self: TensorBase, *args: Any, **options: Any) -> Any:
-        if self._key is not None or self.data.dtype.kind not in "biu" or numpy_protocols.has_floats(args):
+        if self._key is not None or self._data.dtype.kind not in "biu" or numpy_protocols.has_floats(args):
             return on_floats(self, *args, **options)
         if name.startswith("__"):
             return on_integers(self, *args)
@@ -77,7 +77,7 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[[Any
             raise TypeError(f"{symbol}: a Tensor of dtype {self.dtype} cannot hold a {result.dtype} result")
         if result.requires_grad or (not is_float and is_recording()):
             return in_place.update(self, result.astype(self.dtype, copy=False))
-        self._overwrite(symbol, (...,), result.data)
+        self._overwrite(symbol, (...,), result._data)
         return self
 
     return method
@@ -108,7 +108,7 @@ class TensorBase(Traced):
             data._refuse_if_recorded("Tensor(t)", "use t itself, or t.detach() for a constant")
             aliases.note_detached(self, data)
         data = plain_operand("Tensor", InputSpec("data"), data_of(data))
-        self.data = data if is_array(data) else np.asarray(data)
+        self._data = data if is_array(data) else np.asarray(data)
         self._key = None
         self.requires_grad = requires_grad
 
@@ -125,24 +125,24 @@ class TensorBase(Traced):
 
     @property
     def shape(self) -> Shape:
-        return self.data.shape
+        return self._data.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.data.shape)
+        return len(self._data.shape)
 
     @property
     def size(self) -> int:
-        return int(self.data.size)
+        return int(self._data.size)
 
     @property
     def dtype(self) -> dtypes.DType:
-        return self.data.dtype
+        return self._data.dtype
 
     @property
     def device(self) -> str:
         """``"cpu"``, or ``"cuda:0"`` and so on."""
-        return device_name(device_of(self.data))
+        return device_name(device_of(self._data))
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """The values as a NumPy array: the same memory on the CPU, a copy from a GPU. No gradient follows."""
@@ -171,7 +171,7 @@ class TensorBase(Traced):
             from ...core.backends.cuda import choose_device
 
             target = choose_device(int(number) if number else None)
-        if target == device_of(self.data):
+        if target == device_of(self._data):
             return self
         moved: Self = structure.move(self, target)
         moved.requires_grad = self.requires_grad  # outside a tape, a param stays a param
@@ -191,7 +191,7 @@ class TensorBase(Traced):
         return structure.reshape(self, sizes) if order == "C" else structure.reshape(self.T, sizes[::-1]).T
 
     def ravel(self, order: str = "C") -> Self:
-        is_view = self.data.flags.f_contiguous if order == "F" else self.data.flags.c_contiguous
+        is_view = self._data.flags.f_contiguous if order == "F" else self._data.flags.c_contiguous
         return (self if is_view else +self).reshape(self.size, order=order)
 
     def flatten(self, order: str = "C") -> Self:
@@ -250,8 +250,8 @@ class TensorBase(Traced):
 
     def _query(self, method: str, axis: Axes, keepdims: bool) -> Self:
         """A reduction to booleans or indices, which have no gradient."""
-        with device_context(self.data):
-            return type(self)(getattr(self.data, method)(axis=axis, keepdims=keepdims))
+        with device_context(self._data):
+            return type(self)(getattr(self._data, method)(axis=axis, keepdims=keepdims))
 
     def __matmul__(self, other: Operand) -> Self:
         return products.matmul(self, other)
@@ -268,10 +268,10 @@ class TensorBase(Traced):
                 tensor._refuse_if_recorded(
                     "item assignment", "build the result with opkiln.where, concatenate or stack"
                 )
-        self._overwrite("item assignment", indexing.plain_index(self.data, index)[0], data_of(value))
+        self._overwrite("item assignment", indexing.plain_index(self._data, index)[0], data_of(value))
 
     def __len__(self) -> int:
-        return len(self.data)
+        return len(self._data)
 
     def __iter__(self) -> Iterator[Self]:
         return map(self.__getitem__, range(len(self)))
@@ -331,7 +331,7 @@ class TensorBase(Traced):
     def __reduce__(self) -> tuple[Any, ...]:
         self._refuse_if_recorded("a copy", "write +t for a copy that keeps it")
         # Pickle would carry a tape's read-only flag over to the copy, where nothing would ever clear it.
-        is_locked = isinstance(self.data, np.ndarray) and not self.data.flags.writeable
+        is_locked = isinstance(self._data, np.ndarray) and not self._data.flags.writeable
         return type(self), (self.data.copy() if is_locked else self.data, self.requires_grad)
 
     def _as_array(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -341,7 +341,7 @@ class TensorBase(Traced):
             "such as opkiln.softmax for SciPy's. Wrap any other function with opkiln.custom_gradient. "
             "To log a value, use t.item() or t.tolist()",
         )
-        if not isinstance(self.data, np.ndarray):
+        if not isinstance(self._data, np.ndarray):
             raise TypeError(f"np.asarray would move a Tensor from {self.device} unasked; call its numpy()")
         return np.array(self.data, dtype=dtype, copy=copy)
 
@@ -362,10 +362,10 @@ class TensorBase(Traced):
         return numpy_protocols.dispatch(type(self), name, function, args, options)
 
     def _overwrite(self, op: str, index: tuple[Any, ...], values: Array) -> None:
-        common_device(op, [("the Tensor", self.data), ("the value", values)])
-        guards.check_writable(op, "the Tensor", self.data)
-        with device_context(self.data):
-            self.data[index] = values
+        common_device(op, [("the Tensor", self._data), ("the value", values)])
+        guards.check_writable(op, "the Tensor", self._data)
+        with device_context(self._data):
+            self._data[index] = values
         note_overwritten(self)
 
     def _refuse_if_recorded(self, what: str, advice: str) -> None:

@@ -36,9 +36,9 @@ class _Ambiguous:
 
 def check(op: str, tensor: Traced) -> None:
     """Refuses an update that cannot be recorded."""
-    data, is_source, uses = tensor.data, type(tensor._key) is Leaf, 0
+    data, is_source, uses = tensor._data, type(tensor._key) is Leaf, 0
     if hasattr(tensor, "_views"):
-        is_source |= any(type(t._key) is Leaf and overlap(t.data, data) for t in aliases.others(tensor))
+        is_source |= any(type(t._key) is Leaf and overlap(t._data, data) for t in aliases.others(tensor))
         uses = sum(_overlap(data_of(leaf), data) for _, leaf in trees.items(tensor._views.memory.arguments))
     if is_source:
         problem = "a source of gradients, or a view of one"
@@ -55,29 +55,29 @@ def check(op: str, tensor: Traced) -> None:
 def update(tensor: Traced, result: Traced) -> Traced:
     """Gives `tensor` the values and the history of `result`. Returns what the updated name is bound to."""
     if may_be_scalar(tensor):
-        tensor.data = _Ambiguous()
+        tensor._data = _Ambiguous()
         return result
     others, is_argument = [], False
-    if hasattr(tensor, "_views") or not tensor.data.ndim:  # rank 0 here is an array, and _views marks that
+    if hasattr(tensor, "_views") or not tensor._data.ndim:  # rank 0 here is an array, and _views marks that
         memory, others = aliases.views_of(tensor).memory, aliases.others(tensor)
         is_argument, memory.arguments = memory.arguments is not None, None
         _update_histories(tensor, others, result)
-    if not (is_argument or guards.may_be_saved(tensor.data)):
-        assign(tensor.data, result.data)
+    if not (is_argument or guards.may_be_saved(tensor._data)):
+        assign(tensor._data, result._data)
     elif others:
         _move([tensor, *others])
-        assign(tensor.data, result.data)
+        assign(tensor._data, result._data)
     else:
-        tensor.data = result.data
+        tensor._data = result._data
     tensor._key = result._key
     return tensor
 
 
 def may_be_scalar(tensor: Traced) -> bool:
     """Whether, without `grad`, the function may have an immutable scalar here, such as `x.sum()`."""
-    if tensor.data.ndim or tensor._key is None or hasattr(tensor, "_views"):
+    if tensor._data.ndim or tensor._key is None or hasattr(tensor, "_views"):
         return False
-    return isinstance(tensor.data, np.ndarray) and stands_for_numpy()
+    return isinstance(tensor._data, np.ndarray) and stands_for_numpy()
 
 
 def _overlap(value: Any, array: Array) -> bool:
@@ -86,18 +86,18 @@ def _overlap(value: Any, array: Array) -> bool:
 
 def _update_histories(tensor: Traced, others: Sequence[Traced], result: Traced) -> None:
     """Records each of the others as taking the elements of `result` where it overlaps `tensor`."""
-    written, xp = tensor.data, namespace(tensor.data)
+    written, xp = tensor._data, namespace(tensor._data)
     changed = [
         alias
         for alias in others
         if (alias._key is not None or alias._views is tensor._views)  # a detached Tensor stays a constant
-        and alias.data.dtype == written.dtype
-        and overlap(alias.data, written)
+        and alias._data.dtype == written.dtype
+        and overlap(alias._data, written)
     ]
     if not changed:
         return
     flat = reshape(result, (-1,))
-    *indices, written_index = _same_layout([*(alias.data for alias in changed), written], np.dtype(np.int64))
+    *indices, written_index = _same_layout([*(alias._data for alias in changed), written], np.dtype(np.int64))
     with device_context(written):
         for index in indices:
             index[...] = -1
@@ -112,9 +112,9 @@ def _update_histories(tensor: Traced, others: Sequence[Traced], result: Traced) 
 
 def _move(tensors: Sequence[Traced]) -> None:
     """Gives the Tensors a copy of the memory that they share."""
-    for tensor, copy in zip(tensors, _same_layout([tensor.data for tensor in tensors]), strict=True):
-        assign(copy, tensor.data)
-        tensor.data = copy
+    for tensor, copy in zip(tensors, _same_layout([tensor._data for tensor in tensors]), strict=True):
+        assign(copy, tensor._data)
+        tensor._data = copy
 
 
 def _same_layout(arrays: Sequence[Array], dtype: np.dtype[Any] | None = None) -> list[Array]:

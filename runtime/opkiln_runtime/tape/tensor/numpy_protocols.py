@@ -11,7 +11,7 @@ import numpy as np
 from ...core.dispatch import guards
 from ...core.dispatch.arrays import device_context, is_array, is_cupy
 from ..autograd import trees
-from ..autograd.traced import Traced, data_of, traced
+from ..autograd.traced import Traced, bare, data_of, traced
 
 # Where NumPy's or SciPy's name is not that of the op, or of the entry in `FUNCTIONS`.
 _RENAMED = {"subtract": "sub", "multiply": "mul", "divide": "div", "remainder": "mod", "negative": "neg"}
@@ -47,7 +47,8 @@ def dispatch(
         return without_gradient(cls, original, args, options)
     if not function:
         if not has_floats(x for x in trees.present((args, options)) if isinstance(x, Traced)):
-            return _on_arrays(original, args, options)  # integers and booleans have no gradient to lose
+            # Integers and booleans have no gradient to lose. The function may return a view of them.
+            return _on_arrays(original, trees.map_leaves(bare, args), options)
         label = f"np.{name}" if hasattr(np, name.partition(".")[0]) else name
         raise TypeError(
             f"{label} does not take a Tensor, because it would lose the gradient; "

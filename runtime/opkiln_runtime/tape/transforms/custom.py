@@ -16,7 +16,7 @@ from ...core.spec.hints import Array, Tree
 from ..array_ops import structure
 from ..autograd import aliases, trees
 from ..autograd.tape import record, unwrap
-from ..autograd.traced import Traced, any_tensor, data_of, is_recorded, traced, wrap
+from ..autograd.traced import Traced, any_tensor, bare, data_of, is_recorded, traced, wrap
 from .escapes import watch_escapes
 
 Function = Callable[..., Any]
@@ -44,9 +44,10 @@ def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None 
             return _note_views(tensors, args) if any_tensor(*args) else result
         # The backward may read any argument or result, so all are guarded.
         saved = [*arrays, *_parts(result)]
+        captured = trees.present([options, *(x for x in saved if not (on_tensors and is_array(x)))])
         layout = trees.map_leaves(lambda _: 0, result)
         adapter = _Backward(cls, name, backward, len(args), on_tensors is not None, layout, [])
-        tensors = record(cls, name, keys, _parts(result), saved, adapter.__call__)
+        tensors = record(cls, name, keys, _parts(result), saved, adapter.__call__, captured)
         for tensor in tensors:
             tensor.requires_grad = dtypes.is_float(tensor.dtype)
             adapter.result_keys.append(tensor._key)
@@ -68,7 +69,7 @@ def _constant(name: str, value: Tree) -> Tree:
     tensors = [leaf for _, leaf in trees.items(value) if isinstance(leaf, Traced)]
     if any(map(is_recorded, tensors)):
         raise TypeError(f"{name}: a Tensor that has a gradient must be a positional argument of its own")
-    return trees.map_leaves(data_of, value) if tensors else value
+    return trees.map_leaves(bare, value) if tensors else value
 
 
 def _pair(name: str, answer: Any) -> tuple[Any, Function]:

@@ -14,7 +14,7 @@ from ...core.spec.hints import Operand, Tree
 from ..array_ops import structure
 from ..autograd import aliases, trees
 from ..autograd.tape import GradientTape
-from ..autograd.traced import Traced, any_tensor, data_of, is_recording, traced
+from ..autograd.traced import Traced, any_tensor, bare, is_recording, traced
 from ..tensor import in_place
 from ..tensor.base import TensorBase
 
@@ -84,7 +84,7 @@ class Trace:
     def answer(self, tree: Tree, *given: Operand) -> Tree:
         """Plain arrays, unless the caller gave Tensors or a tape is recording."""
         keeps_tensors = self._has_tensors or is_recording() or any_tensor(*given)
-        return tree if keeps_tensors else trees.map_leaves(data_of, tree)
+        return tree if keeps_tensors else trees.map_leaves(bare, tree)
 
     def _source(self, leaf: Operand, arguments: Tree) -> TensorBase | None:
         """A Tensor with a new key, so that an enclosing differentiation is not confused with this one."""
@@ -121,8 +121,8 @@ def gradients(
 
 
 def filled(like: TensorBase, value: float) -> TensorBase:
-    return traced(type(like), full(like.data, like.shape, value, like.dtype))
+    return traced(type(like), full(like._data, like.shape, value, like.dtype))
 
 
 def _shallow_copy(tensor: Traced | None) -> Traced | None:
-    return tensor if tensor is None else traced(type(tensor), tensor.data, tensor._key)
+    return tensor if tensor is None else traced(type(tensor), tensor._data, tensor._key)

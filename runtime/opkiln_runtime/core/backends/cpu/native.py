@@ -16,6 +16,7 @@ from ...cache.environment import whole_number
 from ...cache.store import CompileError
 from ...spec.buffers import Layout, ShapeDtype
 from . import compiler, structs
+from .processor import instruction_set
 
 _SOURCES = Path(__file__).with_name("launcher")
 _DEFAULT_POOL_MEGABYTES = 512
@@ -33,6 +34,7 @@ _tensors_limit: Callable[[], int] | None = None
 def library() -> Path:
     # -O1 would take twice as long, which the very first call waits for, and save 50 ns a call.
     flags = ["-Og", f"-DOK_OBJECT_BYTES={object.__basicsize__}", f"-DOK_STRUCTS_MATCH={structs.assertions()}"]
+    flags += [*instruction_set().flags, f"-DOK_VECTOR_BYTES={instruction_set().vector_bytes}"]
     return compiler.library("launcher", _SOURCES / "module.cpp", flags, sorted(_SOURCES.glob("*.h")))
 
 

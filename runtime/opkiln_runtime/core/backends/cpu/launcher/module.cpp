@@ -61,12 +61,14 @@ Object* reads_as(Object*, Object* const* args, i64) {
   const i64* words = (const i64*)PyBytes_AsString(args[4]);
   bool same = array->type == numpy::array_type() && i64(array->data) == words[0] && array->rank == 2;
   same = same && array->base == args[1] && array->descr == args[2] && array->flags & WRITEABLE;
-  same = same && array->descr->scalar_type == args[3] && array->descr->byte_order == '>';
+  same = same && array->descr->scalar_type == args[3] && array->descr->byte_order == '>' && array->descr->item_size == 2;
   for (int axis = 0; same && axis < 2; axis++) same = array->shape[axis] == words[1 + axis] && array->strides[axis] == words[3 + axis];
   return PyLong_FromLongLong(same);
 }
 
-Object* hold(Object*, Object* const* args, i64) { return guards::hold(args[0]); }
+Object* hold(Object*, Object* const* args, i64) { return guards::hold(args[0], args[1]); }
+Object* is_intact(Object*, Object* const* args, i64) { return PyLong_FromLongLong(guards::is_intact(args[0])); }
+Object* expose(Object*, Object* const* args, i64) { return guards::expose((Array*)args[0]), shared(None); }
 Object* saved_near(Object*, Object* const* args, i64) { return guards::saved_near((Array*)args[0]); }
 
 Object* bypass(Object*, Object* const* args, i64) {
@@ -107,6 +109,8 @@ Method methods[] = {
     {"reads_as", (void*)reads_as, FASTCALL, nullptr},
     {"execute", (void*)execute, FASTCALL, nullptr},
     {"hold", (void*)hold, FASTCALL, nullptr},
+    {"is_intact", (void*)is_intact, FASTCALL, nullptr},
+    {"expose", (void*)expose, FASTCALL, nullptr},
     {"saved_near", (void*)saved_near, FASTCALL, nullptr},
     {"bypass", (void*)bypass, FASTCALL, nullptr},
     {"set_threads", (void*)set_threads, FASTCALL, nullptr},

@@ -15,6 +15,9 @@ struct Object {
 struct Descr : Object {
   Object* scalar_type;
   char kind, code, byte_order, old_flags;
+  int type_number;
+  u64 flags;
+  i64 item_size;
 };
 
 struct Array : Object {
@@ -26,7 +29,7 @@ struct Array : Object {
   int flags;
 };
 
-constexpr int WRITEABLE = 0x400;
+constexpr int WRITEABLE = 0x400, MOST_AXES = 64;
 
 struct Method {
   const char* name;
