@@ -125,6 +125,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.launch_strategy
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_fingerprint_covers_the_saved_elements_and_no_others(device, layout):
     base = device.put(np.zeros((3, 30_001)))
@@ -171,3 +172,11 @@ def test_private_values_cost_no_launch_and_others_one_wait_in_the_backward(stand
     assert step(w) == (2, 0, True)
     del shared
     assert step(w) == (0, 0, False)
+
+
+def test_an_update_in_place_reaches_a_bare_array_if_its_own_memory_is_not_saved(device):
+    w, array = device.tensor([1.0, 2.0]), device.put([0.0, 0.0])
+    with ok.GradientTape():
+        total = ok.Tensor(array)
+        total += w * w
+    assert array.tolist() == [1, 4]

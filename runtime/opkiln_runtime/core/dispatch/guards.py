@@ -20,8 +20,12 @@ from .arrays import aligned, device_of, is_cupy, namespace, overlap
 SMALL_ON_HOST = 1 << 14  # up to so many bytes, a fingerprint costs less than noting that an array is private
 _SMALL_ON_GPU = 1 << 18  # up to so many are copied instead, since reading a fingerprint waits for the GPU
 
-# By the id of their allocation: a weak reference that removes the entry, and on a GPU the array's guards.
-private: dict[int, tuple[object, "weakref.WeakSet[_DeviceGuard] | None"]] = {}
+# Both are keyed by the id of an allocation.
+private: dict[int, object] = {}  # each value is a weak reference that removes its entry
+_device_guards: "weakref.WeakValueDictionary[int, weakref.WeakSet[_DeviceGuard]]" = (
+    weakref.WeakValueDictionary()
+)
+
 Differences = list[tuple[str, Array]]  # an op, and a number on a GPU that is 0 unless its value has changed
 
 
@@ -30,12 +34,12 @@ class _DeviceGuard:
         self.arrays = {id(value): value for value in (*saved, *captured) if is_cupy(value) and value.size}
         self._captured = set(map(id, captured))
         self._copies: dict[int, Array] = {}
-        self._fingerprints: list[tuple[Array, Array]] = []
-        _device_guards[id(self)] = self
+        self._fingerprints: dict[int, Array] = {}
+        self._groups = []  # they stay in `_device_guards` while any of their members lives
         for memory in {id(allocation(array)) for array in self.arrays.values()}:
-            if memory in private and (waiting := private[memory][1]) is not None:
-                waiting.add(self)
-            else:
+            self._groups.append(_device_guards.setdefault(memory, weakref.WeakSet()))
+            self._groups[-1].add(self)
+            if memory not in private:
                 self.protect(memory)
 
     def protect(self, memory: int) -> None:
@@ -48,16 +52,14 @@ class _DeviceGuard:
                     if in_graph or (array.nbytes <= _SMALL_ON_GPU and key not in self._captured):
                         self._copies[key] = aligned(array).copy("K")
                     else:
-                        self._fingerprints.append((array, fingerprints.take(array)))
+                        self._fingerprints[key] = fingerprints.take(array)
 
     def checked(self, op: str, saved: Sequence[Any], differences: Differences) -> Sequence[Any]:
         from ..backends.cuda import fingerprints
 
-        differences += [(op, fingerprints.difference(*pair)) for pair in self._fingerprints]
+        for key, before in self._fingerprints.items():
+            differences.append((op, fingerprints.difference(self.arrays[key], before)))
         return [self._copies.get(id(value), value) for value in saved]
-
-
-_device_guards: weakref.WeakValueDictionary[int, _DeviceGuard] = weakref.WeakValueDictionary()
 
 
 def hold(result: Array, saved: Sequence[Any], captured: Sequence[Any]) -> object:
@@ -99,7 +101,7 @@ def note_private(array: Array) -> None:
     on_host = isinstance(array, np.ndarray)
     qualifies = (array.nbytes > SMALL_ON_HOST and array.flags.owndata) if on_host else _owns_gpu_memory(array)
     if qualifies and (key := id(allocation(array))) not in private:
-        private[key] = weakref.ref(array, partial(private.pop, key)), None if on_host else weakref.WeakSet()
+        private[key] = weakref.ref(array, partial(private.pop, key))
 
 
 def _owns_gpu_memory(array: Array) -> bool:
@@ -111,10 +113,10 @@ def _owns_gpu_memory(array: Array) -> bool:
 def expose(array: Array) -> None:
     """Notes that code which may write to an array is about to get it."""
     memory = allocation(array)
-    if entry := private.pop(id(memory), None):
-        for guard in entry[1] or ():
+    if private.pop(id(memory), None):
+        for guard in _device_guards.get(id(memory), ()):
             guard.protect(id(memory))
-        if entry[1] is None and native.loaded:
+        if isinstance(memory, np.ndarray) and native.loaded:
             native.loaded.expose(memory)
 
 
@@ -134,7 +136,7 @@ def any_on_device() -> bool:
 def may_be_saved(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return not array.flags.writeable or _is_saved(array)
-    return any_on_device()  # searching them at each update would make a loop quadratic
+    return id(allocation(array)) in _device_guards
 
 
 def check_writable(op: str, name: str, array: Array) -> None:
@@ -149,7 +151,7 @@ def check_writable(op: str, name: str, array: Array) -> None:
 
 def _is_saved(array: Array) -> bool:
     if not isinstance(array, np.ndarray):
-        guards = filter(None, (reference() for reference in _device_guards.valuerefs()))
+        guards = _device_guards.get(id(allocation(array)), ())
         arrays = (saved for guard in guards for saved in guard.arrays.values())
         return any(device_of(saved) == device_of(array) and overlap(array, saved) for saved in arrays)
     near, read_only = native.loaded.saved_near(array) if native.loaded else [], not array.flags.writeable
