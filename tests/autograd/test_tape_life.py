@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -106,6 +107,26 @@ def test_fifty_thousand_ops_deep(cpu):
             y = y * 1.0001
     del dropped
     assert tape.gradient(y, x).item() == pytest.approx(1.0001**50_000, rel=1e-10)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_long_tapes_postpone_full_collections_only_until_they_end(cpu, fails):
+    x, before, seen = cpu.tensor(1.0), gc.get_threshold(), []
+
+    def backward(grad):
+        seen.append(gc.get_threshold())
+        return grad / 0 if fails else grad
+
+    with ok.GradientTape(persistent=True) as outer, ok.GradientTape():
+        y = ok.custom_gradient(lambda x: (x, backward))(x)
+        for _ in range(2500):
+            y = y * 1.0001
+        seen.append(gc.get_threshold())
+    assert gc.get_threshold() == before
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError) if fails else nullcontext() as _kept:
+        outer.gradient(y, x)
+    assert gc.get_threshold() == before
+    assert [(now[:2], now[2] > 10**6) for now in seen] == [(before[:2], True)] * 2
 
 
 USES = {

@@ -14,9 +14,11 @@ from ...core.spec.description import kind_of
 from ...core.spec.hints import Operand
 from . import backprop, matrices, trees
 from .backprop import Keys, Record
+from .collector import LONG_TAPE, FullCollectionPause
 from .traced import Traced, data_of, is_recording, open_tapes, traced
 
-_PLAIN = (np.ndarray, float, int, type(None))
+_IMMUTABLE = frozenset({float, int, bool, type(None)})
+_PLAIN = _IMMUTABLE | {np.ndarray}
 
 
 def snapshot(value: Any) -> Any:
@@ -30,7 +32,7 @@ def snapshot(value: Any) -> Any:
 
 def frozen(setting: Any) -> Any:
     """A copy of a param or a list of axes, which the caller may change before the backward."""
-    return setting if type(setting) in (float, int) else copy.deepcopy(setting)
+    return setting if type(setting) in _IMMUTABLE else copy.deepcopy(setting)
 
 
 def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any], Keys | None]:
@@ -86,6 +88,8 @@ def record(
             if tape._matrices:
                 matrices.follow(tape._matrices, Record(*entry), first)
             tape._records.append(entry)
+            if len(tape._records) % LONG_TAPE == 0:
+                tape._pause = tape._pause or FullCollectionPause()
     return tensors
 
 
@@ -113,7 +117,7 @@ class GradientTape(Block):
     A tape gives one gradient and is then spent, unless it is ``persistent``.
     """
 
-    __slots__ = ("__weakref__", "_for_numpy", "_matrices", "_records", "_spent", "persistent")
+    __slots__ = ("__weakref__", "_for_numpy", "_matrices", "_pause", "_records", "_spent", "persistent")
 
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
@@ -121,6 +125,7 @@ class GradientTape(Block):
         self._is_open = False
         self._for_numpy = False  # see `stands_for_numpy`
         self._matrices: set[object] = set()
+        self._pause: FullCollectionPause | None = None
         self._spent: str | None = None  # why it can no longer give a gradient
 
     def __enter__(self) -> Self:
@@ -137,7 +142,7 @@ class GradientTape(Block):
         )
         if failed:
             self._spend("an exception left this tape's block, so it has let go of what it recorded")
-        self._is_open = False
+        self._is_open, self._pause = False, None
 
     def gradient(self, target: Any, sources: Any, grad: Any = None) -> Any:
         """The gradient of ``target`` in a Tensor, or in each Tensor of a list, tuple or dict.
@@ -182,6 +187,7 @@ class GradientTape(Block):
                 given.append(data_of(seed))
             key = target._key
             grads[key] = backprop.add(grads[key], seed) if key in grads else seed
+        _pause = FullCollectionPause() if len(self._records) >= LONG_TAPE else None
         try:
             path = backprop.path(self._records, keys)
             if not self.persistent:
@@ -189,6 +195,7 @@ class GradientTape(Block):
             backprop.run(path, grads, keys, cls if is_nested else None)
         except BaseException as error:
             path.clear()  # the traceback would keep it, and with it the guards
+            del _pause
             clear_runtime_frames(error.__traceback__)
             raise
         return backprop.as_tensors(cls, grads, sources, given)
