@@ -18,6 +18,7 @@ GPU_VERDICT += ("tests/ops/test_schema_precision.py",)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: run by tool/check_gpu; implied by the CUDA fixtures")
+    config.addinivalue_line("markers", "slow_on_cuda: only the CPU's case of `device` is in the default run")
     config.addinivalue_line("markers", "gpu_verdict: the CUDA tests that tool/check_gpu runs by default")
     config.addinivalue_line("markers", "launch_strategy: run by tool/check_gpu under compute-sanitizer")
     # Kernels are kept from run to run, but apart from the user's own.
@@ -33,6 +34,8 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if params.get("device") == "cuda" or {"cuda", "stand_in"} & set(item.fixturenames):
             item.add_marker("cuda")
+        if params.get("device") == "cuda" and item.get_closest_marker("slow_on_cuda"):
+            item.add_marker("slow")
         marks = {mark.name for mark in item.iter_markers()}
         is_chosen = "launch_strategy" in marks or item.nodeid.startswith(GPU_VERDICT)
         if is_chosen and "cuda" in marks and "slow" not in marks:

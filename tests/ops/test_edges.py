@@ -8,9 +8,10 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opkiln as ok
-from devices import FLOATS, host
+from devices import float_type, host
 from op_arguments import arguments
 from opkiln_tool.schema import load
+from sampling import each_variant
 
 OPS = load.builtin().ops
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -35,18 +36,20 @@ def unreduced(op):
     return {"reduction": "none"} if op.loss else {"axis": -1} if op.axis == "any" else {}
 
 
-@pytest.mark.parametrize("name", OPS)
-def test_nan_comes_out_as_nan(device, name):
+@each_variant(["name"], OPS)
+def test_nan_comes_out_as_nan(device, name, dtype):
     op = OPS[name]
-    inputs, keywords = arguments(op)
-    inputs = [x * nan if item.kind == "plain" else x for item, x in zip(op.inputs, inputs, strict=True)]
+    inputs, keywords = arguments(op, dtype=float_type(dtype))
+    inputs = [
+        np.full_like(x, nan) if item.kind == "plain" else x for item, x in zip(op.inputs, inputs, strict=True)
+    ]
     results = getattr(ok, name)(*map(device.put, inputs), **keywords, **unreduced(op))
     assert all(np.isnan(host(y)).all() for y in (results if op.outputs else [results]))
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("name", "params"), [*((n, {}) for n in LIMITS), ("gelu", {"approximate": "tanh"})])
+@each_variant(["name", "params"], [*((name, {}) for name in LIMITS), ("gelu", {"approximate": "tanh"})])
 def test_activation_reaches_its_limits(device, name, params, dtype):
+    dtype = float_type(dtype)
     low, low_slope, high, high_slope = LIMITS[name]
     huge = {"float16": inf, "float64": 2.0**1000}.get(dtype.name, 2.0**120)
     x = device.put([[-inf, -huge, huge, inf]], dtype)
@@ -92,11 +95,11 @@ def test_ties_share_the_gradient(device):
     assert [host(g).tolist() for g in ok.maximum_backward(x, x, x)] == [[[1, 1, 0.5]]] * 2
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_subnormal_inputs_are_not_flushed(device, dtype):
+@each_variant(["name"], ["relu", "tanh", "softsign"])
+def test_subnormal_inputs_are_not_flushed(device, name, dtype):
+    dtype = float_type(dtype)
     x = np.array([[1, 6]], f"u{dtype.itemsize}").view(dtype)
-    for op in (ok.relu, ok.tanh, ok.softsign):
-        assert host(op(device.put(x))).tobytes() == x.tobytes()
+    assert host(getattr(ok, name)(device.put(x))).tobytes() == x.tobytes()
 
 
 def test_prelu_weight_is_one_number_or_one_for_each_channel(device):

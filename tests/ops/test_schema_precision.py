@@ -1,7 +1,6 @@
 """Every entry of the built-in schema is held to its formula by the checker behind `opkiln verify`."""
 
 import itertools
-import zlib
 from functools import lru_cache
 from importlib.util import find_spec
 
@@ -17,28 +16,23 @@ from opkiln_tool.verify.arithmetic import Machine
 from opkiln_tool.verify.check import cases
 from opkiln_tool.verify.running import Runner
 from opkiln_tool.verify.subjects import subjects
+from sampling import ACTIVATIONS, DEVICES, sample, slow_unless
 
 SCHEMA = analyse_schema(data_file("ml_training.json"))
 SUBJECTS = {s.label: s for name in (*SCHEMA.ops, *SCHEMA.optimizers) for s in subjects(SCHEMA, name)}
-ACTIVATIONS = {"relu", "sigmoid", "tanh", "silu", "mish", "softplus", "gelu", "leaky_relu", "elu", "celu"}
-ACTIVATIONS |= {"selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6"}
-IN_EVERY_DTYPE = ACTIVATIONS | {"prelu", "softmax", "log_softmax", "logsumexp"}
-# Less common functions, whose maths test_lanes.py checks. Each gets float32 on one device.
-ONCE = {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "ceil", "exp2"}
-ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr", "mod", "floor_divide"}
 
 
 def variants():
-    """Each variant costs its compilation, so most ops get float32 and one more unless `slow` is on."""
-    devices = ("cpu", "cuda")
-    others = [(dtype, device) for dtype in FLOAT_NAMES if dtype != "float32" for device in devices]
-    for label, subject in SUBJECTS.items():
-        one_more = others[zlib.crc32(label.encode()) % len(others)]
-        for dtype, device in itertools.product(FLOAT_NAMES, devices):
-            quick = subject.entry.name in IN_EVERY_DTYPE or dtype == "float32" or (dtype, device) == one_more
-            if label in ONCE:
-                quick = (dtype, device) == ("float32", one_more[1])
-            yield pytest.param(label, dtype, device, marks=() if quick else pytest.mark.slow)
+    """An op's first case gets its whole sample, and the others take turns at its pairs."""
+    for name in (*SCHEMA.ops, *SCHEMA.optimizers):
+        pairs = sorted(sample(name))
+        for number, subject in enumerate(subjects(SCHEMA, name)):
+            quick = [pairs[number % len(pairs)]] if number else pairs
+            for dtype, device in itertools.product(FLOAT_NAMES, DEVICES):
+                marks = slow_unless((dtype, device) in quick)
+                if name in ACTIVATIONS and device == "cuda":  # only a GPU has the real estimates of exp
+                    marks.append(pytest.mark.gpu_verdict)
+                yield pytest.param(subject.label, dtype, device, marks=marks)
 
 
 @pytest.fixture(autouse=True)

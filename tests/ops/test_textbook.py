@@ -8,6 +8,7 @@ import pytest
 
 import opkiln as ok
 from devices import host
+from sampling import each_device
 
 mp = mpmath.mp.clone()
 mp.dps = 80
@@ -102,7 +103,7 @@ def assert_close(got, expected, scale=0.0):
     np.testing.assert_allclose(host(got), expected, rtol=2e-5, atol=2e-6 * scale + 1e-30)
 
 
-@pytest.mark.parametrize(("name", "params"), [*((name, {}) for name in ELEMENTWISE), *OTHER_PARAMS], ids=str)
+@each_device(["name", "params"], [*((name, {}) for name in ELEMENTWISE), *OTHER_PARAMS])
 def test_elementwise_op_is_its_definition(device, name, params):
     x = np.float32([-27.3, -9.1, -4.4, -2.9, -1.6, -0.3, -1e-3, 2e-4, 0.4, 0.9, 1.7, 3.2, 6.6, 18.2, 44.1])
     x = abs(x) if name in (*POSITIVE, "pow") else x
@@ -178,7 +179,7 @@ def quotients(function, numbers, place):
     return slopes
 
 
-@pytest.mark.parametrize(("name", "define", "shapes", "params"), ALONG_ROWS, ids=[r[0] for r in ALONG_ROWS])
+@each_device(["name", "define", "shapes", "params"], ALONG_ROWS)
 def test_row_op_is_its_definition(device, name, define, shapes, params):
     random = np.random.default_rng(1)
     inputs = [random.normal(0.5, 2, shape).astype(np.float32) for shape in shapes]
@@ -198,7 +199,7 @@ def test_row_op_is_its_definition(device, name, define, shapes, params):
         assert_close(got, quotients(weighted, numbers, place), scale=1)
 
 
-@pytest.mark.parametrize(("name", "define"), [row[:2] for row in ALONG_ROWS[:2]], ids=["plain", "log"])
+@each_device(["name", "define"], [row[:2] for row in ALONG_ROWS[:2]])
 def test_backward_from_output_is_the_gradient(device, name, define):
     x, grad = np.random.default_rng(2).normal(size=(2, *ROWS)).astype(np.float32)
     y = device.put(define(exact(x)).astype(np.float32))

@@ -94,11 +94,11 @@ def tests(runner: Runner, settings: Settings) -> list[Outcome]:
 
 
 def slow(runner: Runner, settings: Settings) -> list[Outcome]:
-    marker = "cuda and not gpu_verdict" + (" and not slow" if settings.stand_in else "")
-    return [_run_tests("slow", marker, runner, settings)]
+    return [_run_tests("slow", "cuda and not gpu_verdict", runner, settings)]
 
 
 def _run_tests(check: str, marker: str, runner: Runner, settings: Settings) -> Outcome:
+    marker += " and not slow" if settings.stand_in else ""
     arguments = ["-m", marker, "-k", settings.keyword, "--mentions=cuda|cupy|device|gpu|stand_in"]
     (run,) = runner.run_tests(arguments, settings.jobs, [[]])
     outcome = _judge(check, run)
