@@ -11,6 +11,7 @@ import pytest
 
 import scripts
 from opkiln_runtime.core.backends.cpu import processor
+from sampling import only
 
 HERE = Path(__file__).parent
 
@@ -56,14 +57,17 @@ def usual():
     return scripts.run(WORKOUT)[0].split()
 
 
-@pytest.mark.parametrize("vectors", processor.supported()[1:], ids=lambda vectors: vectors.name)
-def test_narrower_instruction_sets(usual, vectors):
-    words = scripts.run(WORKOUT, OPKILN_CPU_ISA=vectors.name)[0].split()
-    assert words[1] == f"{vectors.name},"
-    assert words[-1] == usual[-1] or vectors.name == "sse2"  # which has no fused multiply-add
+NARROWER = [vectors.name for vectors in processor.supported()[1:]]
 
 
-@pytest.mark.parametrize("name", ["g++", "clang++"])
+@pytest.mark.parametrize("name", only(NARROWER[-2:], NARROWER))
+def test_narrower_instruction_sets(usual, name):
+    words = scripts.run(WORKOUT, OPKILN_CPU_ISA=name)[0].split()
+    assert words[1] == f"{name},"
+    assert words[-1] == usual[-1] or name == "sse2"  # which has no fused multiply-add
+
+
+@pytest.mark.parametrize("name", only(["g++"], ["g++", "clang++"]))  # zig, below, is a clang
 def test_each_system_compiler_gives_the_same_bits(usual, name):
     if not shutil.which(name):
         pytest.skip(f"{name} is not installed")

@@ -14,6 +14,7 @@ from cuda_on_host import sass
 from devices import float_type
 from opkiln_runtime.core.backends.cuda import compiler
 from opkiln_runtime.tape.array_ops import gpu_scatter as scatter
+from sampling import only
 
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="NVRTC is not installed")
 
@@ -68,8 +69,11 @@ def varying(source, variant):
     return [[element for element, mode in part if mode == "VECTOR"] for part in parts]
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=OPS)
-def test_every_entry_of_a_generated_source_compiles_with_no_variant(source, tmp_path):
+@pytest.mark.parametrize(
+    "op", only(["gelu", "pow", "dropout", "rope", "group_norm", "cross_entropy", "AdamW"], OPS)
+)
+def test_every_entry_of_a_generated_source_compiles_with_no_variant(op, tmp_path):
+    source = SOURCES[OPS.index(op)]
     # Each entry's `run` takes its own name, so that one compilation checks them all.
     first, *entries = source.read_text().split("#ifdef OK_ENTRY_")
     assert entries
@@ -123,7 +127,7 @@ def test_kernels_keep_to_registers_and_move_16_bytes_at_a_time(cuobjdump, op, dt
     ("op", "dtype"),
     sampled(
         [(op, dtype) for op in ACTIVATIONS for dtype in SINGLE_AND_HALF],
-        [("gelu", "bfloat16"), ("mish", "bfloat16"), ("softplus", "bfloat16"), ("tanh", "float32")],
+        [("gelu", "bfloat16"), ("mish", "bfloat16")],
     ),
 )
 def test_activations_issue_fewer_instructions_than_an_h100_has_time_for(cuobjdump, op, dtype):

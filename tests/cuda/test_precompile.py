@@ -13,6 +13,7 @@ import scripts
 from opkiln_runtime.core.backends import cuda as launcher
 from opkiln_runtime.core.backends.cuda import compiler, plans
 from opkiln_runtime.core.cache import store as cache
+from sampling import only
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,9 @@ def test_a_precompiled_cache_serves_a_machine_with_no_nvrtc(
         ok.neg(cupy.asarray(x))
 
 
-@pytest.mark.parametrize("shape", [(1, 16), (9, 5), (2, 3, 768), (70, 1000), (2, 40001)])
+@pytest.mark.parametrize(
+    "shape", only([(9, 5), (2, 3, 768)], [(1, 16), (9, 5), (2, 3, 768), (70, 1000), (2, 40001)])
+)
 def test_the_variants_that_are_precompiled_cover_other_shapes(command, cupy, planning, shape):
     from opkiln_tool import precompile
 

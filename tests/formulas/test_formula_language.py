@@ -44,12 +44,12 @@ def test_every_function_has_three_derivatives(device, formula):
 
 BRANCHES = [
     "where(x > 0, sqrt(x), 0)",
-    "x * x * sqrt(relu(x))",
-    "where(sqrt(x) > 0.5, sqrt(x) * x, x * x)",
     "where(x > 5, x * sqrt(mean(x) - 9), x ** 3)",
     *(
         pytest.param(formula, marks=slow)
         for formula in [
+            "x * x * sqrt(relu(x))",
+            "where(sqrt(x) > 0.5, sqrt(x) * x, x * x)",
             "log(x) * x if x > 0 else log(-x) * x * x",
             "where(x > 0, where(x > 1, log(x - 1), sqrt(1 - x) * sqrt(x)), x * x)",
             "where(x > 0, x, x * sin(where(x > 0, sqrt(x), x)))",

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from formula_reference import check, package
 
+from sampling import only
+
 ANYWHERE = "abs sin cos tanh sigmoid softplus erf erfc ndtr relu silu gelu mish cube ramp".split()  # noqa: SIM905
 # Ops for the formulas to call. Their written gradients are the true ones, so differences check them too.
 HELPERS = {
@@ -83,9 +85,7 @@ def check_seed(device, seed, order=2):
     check(device, ops.f, formula, arrays, order=order, axis=axis, params={"a": 0.8317}, functions=FUNCTIONS)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 60))]
-)
+@pytest.mark.parametrize("seed", only([0], range(60)))
 def test_value_and_two_derivatives_of_a_random_formula(device, seed):
     check_seed(device, seed)
 

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import opkiln as ok
 from devices import host
+from sampling import only
 
 TANH = {"approximate": "tanh"}
 SELU = 1.0507009873554805 * 1.6732632423543772
@@ -52,7 +53,10 @@ FLOAT64 = {
 }
 
 
-@pytest.mark.parametrize("behaviour", FLOAT32 | FLOAT64)
+OF_GELU = [behaviour for behaviour, (name, *_) in FLOAT32.items() if name == "gelu"]
+
+
+@pytest.mark.parametrize("behaviour", only(OF_GELU, FLOAT32 | FLOAT64, pytest.mark.slow_on_cuda))
 def test_activation(device, behaviour):
     name, params, points = (FLOAT32 | FLOAT64)[behaviour]
     dtype, rtol, atol = (np.float32, 2e-6, 1e-36) if behaviour in FLOAT32 else (np.float64, 1e-14, 0)

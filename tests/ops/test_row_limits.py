@@ -7,6 +7,7 @@ import pytest
 
 import opkiln as ok
 from devices import host
+from sampling import only
 
 
 def total(x):
@@ -61,8 +62,11 @@ def run(device, name, x, grad):
     return host(y), host(dx[0] if isinstance(dx, tuple) else dx)
 
 
+DEFINITIONS = [softmax, log_softmax, logsumexp, rms_norm, layer_norm, cross_entropy]
+
+
 @pytest.mark.parametrize("width", [1, 3, 1025, 50_257, 1_000_000])
-@pytest.mark.parametrize("define", [softmax, log_softmax, logsumexp, rms_norm, layer_norm, cross_entropy])
+@pytest.mark.parametrize("define", only([softmax, layer_norm], DEFINITIONS, pytest.mark.slow_on_cuda))
 def test_error_does_not_grow_with_the_width(device, define, width):
     random = np.random.default_rng(width)
     rows = 1 if width > 100_000 else max(16, 20_000 // width)  # one row's error in NumPy is a matter of luck

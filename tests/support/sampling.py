@@ -14,10 +14,13 @@ from devices import FLOAT_NAMES
 DEVICES = ("cpu", "cuda")
 ACTIVATIONS = {"relu", "sigmoid", "tanh", "silu", "mish", "softplus", "gelu", "leaky_relu", "elu", "celu"}
 ACTIVATIONS |= {"selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6"}
-# Less common functions, whose maths test_lanes.py checks, and near copies of other ops.
+# Each of these gets float32 on one device. First the less common functions, whose maths test_lanes.py checks.
 ONCE = {"tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "ceil", "exp2"}
 ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr", "mod", "floor_divide"}
-ONCE |= {"softmax_backward_from_output", "log_softmax_backward_from_output", "linear_log_probs", "min"}
+# Then the near copies of other ops, and those that need ten or more kernels and have tests of their own.
+ONCE |= {"softmax_backward_from_output", "log_softmax_backward_from_output", "min", "geglu", "Adam"}
+ONCE |= {"log_softmax", "logsumexp", "kl_divergence", "rms_norm", "add_rms_norm", "group_norm", "packed_glu"}
+ONCE |= {"linear_log_probs", "linear_cross_entropy"}
 
 
 def sample(op):
@@ -35,6 +38,12 @@ def sample(op):
 
 def slow_unless(is_sampled):
     return [] if is_sampled else [pytest.mark.slow]
+
+
+def only(quick, values, mark=pytest.mark.slow):
+    """`values` for `parametrize`, with the mark on all but the quick ones."""
+    assert all(value in values for value in quick)
+    return [pytest.param(value, marks=[] if value in quick else [mark]) for value in values]
 
 
 def each_variant(names, cases):

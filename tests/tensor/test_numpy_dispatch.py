@@ -9,6 +9,7 @@ import pytest
 import opkiln as ok
 from autograd_peer import assert_close, normal
 from devices import host
+from sampling import only
 
 X = np.exp(0.3 * normal(2, 3))
 
@@ -39,7 +40,7 @@ def finite_differences(f, x):
     return np.reshape([(f(x + step) - f(x - step)) / 2e-6 for step in steps], x.shape)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", only(["sum", "where", "matmul", "stack"], CALLS, pytest.mark.slow_on_cuda))
 def test_numpy_code_is_differentiated_as_it_is(device, name):
     call = CALLS[name]
     weights = normal(*np.shape(call(X)))

@@ -6,6 +6,7 @@ import pytest
 import opkiln as ok
 from autograd_peer import assert_close, assert_like_torch, both_orders, normal
 from devices import host
+from sampling import only
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -40,7 +41,7 @@ def test_add_rms_norm(device, order, use):
     )
 
 
-@every_reduction
+@pytest.mark.parametrize("reduction", only(["mean"], ["mean", "sum", "none"]))
 @pytest.mark.parametrize("name", ["mse_loss", "huber_loss", "binary_cross_entropy_with_logits"])
 @both_orders
 def test_elementwise_losses_in_both_inputs(device, order, name, reduction):
