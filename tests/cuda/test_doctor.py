@@ -10,11 +10,11 @@ from opkiln_runtime.core.backends.cuda import compiler, devices
 
 @pytest.fixture
 def doctor(cupy, capsys):
-    from opkiln_tool.commands import doctor
+    from opkiln_tool.cli import main
 
     def run():
         devices.hardware.cache_clear()
-        status = doctor.run(None)
+        status = main(["doctor"])
         section = capsys.readouterr().out.partition("\ncuda\n")[2]
         return status, {line[:12].strip(): line[12:] for line in section.splitlines()}
 

@@ -6,7 +6,6 @@ from cuda_checks import assert_close, normal, softmax
 
 import opkiln as ok
 from opkiln_runtime.core.dispatch.array_launcher import ArrayLauncher
-from opkiln_runtime.core.dispatch.arrays import to_device
 
 
 @pytest.fixture
@@ -79,7 +78,7 @@ def test_a_call_runs_on_its_arrays_device_and_leaves_the_current_one(cupy, array
 
 def test_an_overlapping_out_is_filled_on_its_own_device(cupy, second_device):
     x = normal(9)
-    array = to_device(x, 1)
+    array = ok.Tensor(x).to("cuda:1").data
     ok.neg(array[:8], out=array[:0:-1])
     np.testing.assert_array_equal(array.get()[:0:-1], -x[:8])
 
@@ -88,7 +87,7 @@ def test_operands_on_two_devices_are_refused_after_a_planned_call(cupy, second_d
     x = cupy.asarray(normal(8))
     ok.mul(x, x)
     with pytest.raises(ValueError, match=r"mul: .* must be on cuda:0, as .* is, got an array on cuda:1"):
-        ok.mul(x, to_device(x, 1))
+        ok.mul(x, ok.Tensor(x).to("cuda:1").data)
 
 
 def test_a_tensor_moves_between_devices(second_device):

@@ -6,7 +6,7 @@ import pytest
 
 import opkiln as ok
 from opkiln_runtime.linear import chunks
-from opkiln_tool import loading
+from opkiln_tool import load
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -36,7 +36,7 @@ BATCH, TOKENS, WIDTH, CLASSES = 2, 7, 6, 37
 
 @cache
 def user():
-    return loading.load(SCHEMA)
+    return load(SCHEMA)
 
 
 def use_small_chunks(monkeypatch):

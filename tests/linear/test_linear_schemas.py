@@ -1,9 +1,9 @@
 """What the generator refuses in a formula with `linear`."""
 
+import numpy as np
 import pytest
 
-from opkiln_tool.generate import generate
-from opkiln_tool.schema.problems import SchemaError
+from opkiln_tool import SchemaError, load
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ from opkiln_tool.schema.problems import SchemaError
 )
 def test_a_formula_that_cannot_be_cut_is_refused(fields, message):
     with pytest.raises(SchemaError, match=message):
-        generate({"schema_version": 1, "package": "p", "ops": {"f": {"inputs": [*"hwuv"], **fields}}})
+        load({"schema_version": 1, "package": "p", "ops": {"f": {"inputs": [*"hwuv"], **fields}}})
 
 
 def test_a_schemas_own_linear_and_logits_keep_their_meaning():
@@ -41,6 +41,8 @@ def test_a_schemas_own_linear_and_logits_keep_their_meaning():
             "formula": "linear_cross_entropy(h, w, t, logits)",
         },
     }
-    files = generate({"schema_version": 1, "package": "p", "ops": ops}).files
-    assert "LinearLaunchers" not in files["_ops/f.py"]
-    assert '_rt.InputSpec("logits1")' in files["_ops/g.py"]
+    package = load({"schema_version": 1, "package": "p", "ops": ops})
+    h, w, bias = np.float32([[1, 2]]), np.float32([[3, 0], [0, 1]]), np.float32([-1, 0])
+    assert package.f(h, w).tolist() == [[3, 0], [0, 2]]
+    # The product is [3, 2], so with the input named logits as its bias both classes are as likely.
+    np.testing.assert_allclose(package.g(h, w, np.array([0]), bias), np.log(2), 1e-6)

@@ -1,6 +1,7 @@
 """The project as a whole: its layers, its demo, its types and its doctor."""
 
 import ast
+import json
 import os
 import re
 import subprocess
@@ -11,9 +12,9 @@ import pytest
 
 import cuda_on_host
 import scripts
-from opkiln_tool.schema.load import builtin
 
 ROOT = Path(__file__).parent.parent.parent
+OPS = json.loads((ROOT / "schema/ml_training.json").read_bytes())["ops"]
 
 
 def imports(folder):
@@ -55,7 +56,7 @@ def test_importing_and_calling_load_nothing_heavy():
 
 
 def test_no_built_in_op_has_a_written_backward():
-    assert [name for name, op in builtin().ops.items() if op.backward] == []
+    assert [name for name, op in OPS.items() if "backward" in op] == []
 
 
 def accuracy(output):
@@ -109,8 +110,9 @@ def test_the_doctor_says_how_to_mend_a_missing_compiler(tmp_path):
 def test_a_type_checker_sees_every_op_and_method(tmp_path):
     pytest.importorskip("mypy")
     lines = ["import numpy as np", "import opkiln as ok", "t = ok.Tensor(np.ones(3))"]
-    for name, op in builtin().ops.items():
-        lines.append(f"ok.{name}, ok.{name}_backward{f', t.{name}' * (len(op.inputs) == 1)}")
+    for name, op in OPS.items():
+        is_method = len(op.get("inputs", ["x"])) == 1
+        lines.append(f"ok.{name}, ok.{name}_backward{f', t.{name}' * is_method}")
     lines += [
         "reveal_type((t @ t + 1).gelu())",
         "reveal_type(ok.relu(np.ones(3)))",

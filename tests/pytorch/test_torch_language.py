@@ -7,7 +7,7 @@ import pytest
 from torch_cases import close, torch
 
 import opkiln as ok
-from opkiln_tool import loading
+from opkiln_tool import load
 
 F = torch.nn.functional
 
@@ -31,7 +31,7 @@ ops:
 
 @cache
 def user():
-    return loading.load(SCHEMA).torch
+    return load(SCHEMA).torch
 
 
 def leaves(*shapes):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 
 import opkiln as ok
+import opkiln_tool
 from op_arguments import KEYWORDS, arguments
-from opkiln_tool import loading
 from opkiln_tool.schema import load
 
 torch = pytest.importorskip("torch")
@@ -48,7 +48,7 @@ optimizers:
 
 @cache
 def user_package():
-    return loading.load(USER_SCHEMA)
+    return opkiln_tool.load(USER_SCHEMA)
 
 
 class Case(NamedTuple):

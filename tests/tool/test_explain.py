@@ -54,21 +54,26 @@ def test_built_in_entries_from_any_folder(tmp_path, monkeypatch, capsys):
     assert 'did you mean "gelu"?' in capsys.readouterr().err
 
 
-def printed_backward(analysis):
-    text = re.search(r"^Backward.*\n((?:  .*\n)+)", "\n".join(explain_op(analysis)), re.MULTILINE)[1]
+def printed_backward(explanation):
+    text = re.search(r"^Backward.*\n((?:  .*\n)+)", explanation, re.MULTILINE)[1]
     return [line.strip() for line in text.splitlines() if not line.startswith("  #")]
 
 
-def analysis_of(formula, **fields):
-    return analyse_schema(
-        {"schema_version": 1, "package": "mine", "ops": {"f": {"formula": formula, **fields}}}
-    ).ops["f"]
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def run(formula, **fields):
+        schema = {"schema_version": 1, "package": "mine", "ops": {"f": {"formula": formula, **fields}}}
+        (tmp_path / "ops.json").write_text(json.dumps(schema))
+        assert main(["explain", "f", "--schema", str(tmp_path / "ops.json")]) == 0
+        return capsys.readouterr().out
+
+    return run
 
 
 def as_written(analysis):
     """The op's entry, with the backward that `explain` prints as its own."""
     entry = json.loads(BUILTIN.read_text())["ops"][analysis.op.name]
-    lines = printed_backward(analysis)
+    lines = printed_backward("\n".join(explain_op(analysis)))
     entry.pop("operator", None)
     return entry | {"backward": {item.name: [*lines, f"d{item.name}"] for item in analysis.float_inputs}}
 
@@ -106,7 +111,7 @@ def put(values, length, start, step):
         "concat(x[-3:] * x[:3], split(x, 3)[1] / len(x[2:]), x[:width // 4] * split(x, 4)[3])",
     ],
 )
-def test_the_printed_backward_of_parts_is_the_difference_quotient(formula):
+def test_the_printed_backward_of_parts_is_the_difference_quotient(explain, formula):
     names = {"where": np.where, "exp": np.exp, "split": np.split, "put": put, "width": 12}
     names |= {
         "concat": lambda *parts: np.concatenate(parts),
@@ -116,23 +121,23 @@ def test_the_printed_backward_of_parts_is_the_difference_quotient(formula):
     x = rng.standard_normal(12)
     grad = rng.standard_normal(len(eval(formula, names, {"x": x})))
     found = {"x": x, "grad": grad}
-    exec("\n".join(printed_backward(analysis_of(formula))), names, found)
+    exec("\n".join(printed_backward(explain(formula))), names, found)
     moved = [[eval(formula, names, {"x": x + step}) @ grad for step in h * np.eye(12)] for h in (1e-6, -1e-6)]
     np.testing.assert_allclose(found["dx"], np.subtract(*moved) / 2e-6, atol=1e-7)
 
 
-def test_a_packed_input_has_one_packed_gradient():
-    lines = printed_backward(analysis_of(["gate, up = split(x, 2)", "relu(gate) * up"]))
+def test_a_packed_input_has_one_packed_gradient(explain):
+    lines = printed_backward(explain(["gate, up = split(x, 2)", "relu(gate) * up"]))
     assert lines[-1].startswith("dx = concat(") and "put" not in "".join(lines)
 
 
-def test_a_random_op_saves_its_seed_and_no_mask():
-    text = "\n".join(explain_op(analysis_of("where(rand() < 0.5, 0, x)")))
+def test_a_random_op_saves_its_seed_and_no_mask(explain):
+    text = explain("where(rand() < 0.5, 0, x)")
     assert "where(draw < 0.5, 0, grad)" in text and "The tape saves:\n  no array\n  the seed\n" in text
 
 
-def test_a_results_dtype_counts_in_the_traffic():
+def test_a_results_dtype_counts_in_the_traffic(explain):
     outputs = [{"name": "q", "dtype": "int8"}, {"name": "at", "dtype": "int64"}]
-    text = "\n".join(explain_op(analysis_of(["q = x", "at = argmax(x)"], outputs=outputs)))
+    text = explain(["q = x", "at = argmax(x)"], outputs=outputs)
     assert "5 bytes per element (reads x; writes q) and 8 per row" in text
     assert "nothing, since no result has a gradient" in text

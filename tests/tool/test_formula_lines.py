@@ -1,5 +1,7 @@
 """No line of a formula is lost: each is read as meant, refused with its place, or warned of."""
 
+import json
+import re
 import textwrap
 
 import numpy as np
@@ -8,7 +10,6 @@ import pytest
 import opkiln_tool
 from opkiln_tool.cli import main
 from opkiln_tool.schema.load import builtin, load
-from opkiln_tool.schema.problems import SchemaError
 from opkiln_tool.schema.unused import unused_locals
 
 
@@ -61,8 +62,8 @@ def test_lines_are_read_as_meant(text, lines):
     ],
 )
 def test_a_line_that_would_be_lost_is_refused_with_its_place(text, place, cause):
-    with pytest.raises(SchemaError) as caught:
-        load(yaml(text))
+    with pytest.raises(opkiln_tool.SchemaError) as caught:
+        opkiln_tool.load(yaml(text))
     (problem,) = caught.value.problems
     assert str(problem.location) == f"<text>:{place}"
     assert cause in problem.message
@@ -81,9 +82,11 @@ def test_a_line_that_would_be_lost_is_refused_with_its_place(text, place, cause)
         ({"update": ["m = grad", "p = p - grad", "v = grad"], "state": ["m"]}, ["v"]),
     ],
 )
-def test_unused_locals_are_found(entry, unused):
-    found = unused_locals(load(schema(**{"optimizers" if "update" in entry else "ops": {"f": entry}})))
-    assert [problem.message.split('"')[1] for problem in found] == unused
+def test_unused_locals_are_found(entry, unused, tmp_path, capsys):
+    path = tmp_path / "ops.json"
+    path.write_text(json.dumps(schema(**{"optimizers" if "update" in entry else "ops": {"f": entry}})))
+    assert main(["generate", str(path), "--out", str(tmp_path)]) == 0
+    assert re.findall(r'"(\w+)" is never used', capsys.readouterr().err) == unused
 
 
 def test_the_built_in_schema_has_no_unused_local():

@@ -3,16 +3,21 @@
 import numpy as np
 import pytest
 
-from opkiln_tool.generate import analyse_schema
+from opkiln_tool import SchemaError, load
 from opkiln_tool.graph.build import ARITIES
 from opkiln_tool.graph.hints import _SPELLED_OUT, missing_function
 from opkiln_tool.schema.load import builtin
-from opkiln_tool.schema.problems import SchemaError
 
 KNOWN = {*ARITIES, *builtin().ops}
 SAME = {"absolute", "fabs", "amax", "amin", "rint", "clamp", "detach", "gather", "sgn"}
 SAME |= {"expit", "log_expit", "logsigmoid", "remainder", "gammaln", "psi"}
 SAME |= {"arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"}
+
+
+def error_for_calling(function):
+    with pytest.raises(SchemaError) as caught:
+        load({"schema_version": 1, "package": "mine", "ops": {"f": {"formula": f"{function}(x)"}}})
+    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -24,20 +29,19 @@ SAME |= {"arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh
     ],
 )
 def test_a_slip_or_another_name_gets_the_function(typed, meant):
-    assert missing_function(typed, KNOWN).endswith(f'did you mean "{meant}"?')
+    assert error_for_calling(typed).endswith(f'did you mean "{meant}"?')
 
 
 @pytest.mark.parametrize(
     "name", ["cumsum", "trunc", "sort", "prod", "erfinv", "polygamma", "cot", "glu", "i0e", "log1m"]
 )
 def test_a_known_function_is_called_unsupported(name):
-    with pytest.raises(SchemaError, match=f'op "f": unsupported function "{name}"'):
-        analyse_schema({"schema_version": 1, "package": "mine", "ops": {"f": {"formula": f"{name}(x)"}}})
+    assert f'op "f": unsupported function "{name}"' in error_for_calling(name)
 
 
 @pytest.mark.parametrize("name", ["relu2", "qgelu", "log3", "softsum", "quick_gelu", "sai", "tma"])
 def test_a_variation_on_a_name_is_no_slip(name):
-    assert missing_function(name, KNOWN) == f'unknown function "{name}"'
+    assert error_for_calling(name).endswith(f'op "f": unknown function "{name}"')
 
 
 @pytest.mark.parametrize(

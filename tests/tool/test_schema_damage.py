@@ -7,9 +7,9 @@ import random
 import pytest
 import yaml
 
+from opkiln_tool import SchemaError
 from opkiln_tool.schema.digest import digest
 from opkiln_tool.schema.load import load
-from opkiln_tool.schema.problems import SchemaError
 
 YAML = """\
 schema_version: 1

@@ -5,8 +5,9 @@ import json
 import jsonschema
 import pytest
 
+import opkiln_tool
+from opkiln_tool import SchemaError
 from opkiln_tool.schema.load import builtin, load, load_partly
-from opkiln_tool.schema.problems import SchemaError
 from opkiln_tool.schema.validate import data_file
 
 
@@ -28,7 +29,7 @@ def named(*names, package="mine"):
 
 def only_problem(source):
     with pytest.raises(SchemaError) as caught:
-        load(source)
+        opkiln_tool.load(source)
     (problem,) = caught.value.problems
     return problem
 
@@ -245,7 +246,7 @@ def test_every_problem_comes_in_one_run_in_the_order_of_the_file(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ops.yaml").write_text(MANY_FAULTS)
     with pytest.raises(SchemaError) as caught:
-        load("ops.yaml")
+        opkiln_tool.load("ops.yaml")
     assert str(caught.value).splitlines() == [
         'ops.yaml:6:5: op "square": unknown field "inptus"; did you mean "inputs"?',
         'ops.yaml:7:16: op "square": a formula has no operator "^"; did you mean "**"?',

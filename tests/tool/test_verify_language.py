@@ -8,11 +8,10 @@ import pytest
 
 import opkiln as ok
 from devices import FLOAT_NAMES, float_type
-from opkiln_tool import op
+from opkiln_tool import load, op
 from opkiln_tool.cli import main
 from opkiln_tool.commands import CommandError
 from opkiln_tool.generate import analyse_schema
-from opkiln_tool.loading import load
 from opkiln_tool.verify import samples
 from opkiln_tool.verify.batches import batches
 from opkiln_tool.verify.check import check
