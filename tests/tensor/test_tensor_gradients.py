@@ -111,6 +111,13 @@ def test_an_index_out_of_range_is_refused(device, index):
         device.tensor(normal(3, 2))[index]
 
 
+def test_an_index_out_of_range_that_is_on_a_gpu_gives_nan(cuda):
+    table = cuda.tensor(normal(3, 2))
+    assert np.isnan(table[cuda.xp.asarray([0, 3])]).all()
+    assert np.isnan(table[:, cuda.xp.asarray([-3, 1])]).all()
+    assert_close(table[cuda.xp.asarray([-3, 2])], normal(3, 2)[[0, 2]])
+
+
 @pytest.mark.parametrize("left", [(3,), (4, 3), (2, 4, 3), (5, 1, 4, 3), (0, 3)])
 @pytest.mark.parametrize("right", [(3,), (3, 6), (2, 3, 6), (1, 2, 3, 6)])
 def test_matmul_in_every_rank(device, left, right):

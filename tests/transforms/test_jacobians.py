@@ -189,6 +189,7 @@ def test_a_backward_that_reads_a_values_array_refuses_only_second_derivatives(sl
 
 def test_a_backward_may_read_the_arrays_of_constants_and_masks():
     def backward(grad, y, x, scale):
+        assert f"{x:.0f}" in repr(x)  # as a print would
         return grad * 2 * x * scale.data * (x > 0).data, None
 
     f = ok.custom_gradient(lambda x, scale: scale * np.maximum(x, 0) ** 2, backward)

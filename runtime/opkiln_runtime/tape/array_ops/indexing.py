@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,11 @@ def take(x: Any, index: Any) -> Any:
     else:
         with device_context(data):
             result = data[parts]
+            if arrays and dtypes.is_float(data.dtype):
+                # CuPy wraps an index that is out of range. To raise, the host would have to wait for the GPU.
+                for _, _, is_outside in _outside(shape, parts, is_cupy):
+                    nan = full(data, (), np.nan, data.dtype)
+                    result = namespace(data).where(is_outside.any(), nan, result)
 
     if not arrays:
         return viewed("indexing", x, result, functools.partial(_take_backward, shape, parts))
@@ -104,7 +109,10 @@ def plain_index(data: Array, index: Any) -> tuple[Index, list[Array]]:
     device = device_of(data)
     if device != HOST and any(isinstance(part, np.ndarray) for part in parts):
         # Host indices are accepted, as in CuPy, and copied to the device once.
-        _check_bounds(data.shape, parts)
+        for axis, part, is_outside in _outside(data.shape, parts, lambda part: isinstance(part, np.ndarray)):
+            if is_outside.any():
+                first, size = part[is_outside][0], data.shape[axis]
+                raise IndexError(f"index {first} is out of bounds for axis {axis} with size {size}")
         parts = tuple(to_device(part, device) if isinstance(part, np.ndarray) else part for part in parts)
     common_device("indexing", [("the array", data), *(("the index", part) for part in parts)])
     return parts, _arrays_in(parts)
@@ -134,16 +142,16 @@ def _integer(value: Any) -> Any:
     return operator.index(value) if hasattr(value, "__index__") else value
 
 
-def _check_bounds(shape: Shape, parts: Index) -> None:
-    """CuPy wraps an index that is out of range. An index on the host can be checked without waiting."""
+def _outside(
+    shape: Shape, parts: Index, is_chosen: Callable[[Any], bool]
+) -> Iterator[tuple[int, Array, Array]]:
+    """For each chosen array of integers in the index: its axis, itself, and where it is out of range."""
     covered = [_axes_covered(part) for part in parts]
     axis = 0
     for part, count in zip(parts, covered, strict=True):
-        if isinstance(part, np.ndarray) and part.dtype.kind in "iu" and 0 <= axis < len(shape):
-            outside = part[(part < -shape[axis]) | (part >= shape[axis])]
-            if outside.size:
-                size = shape[axis]
-                raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
+        if is_chosen(part) and part.dtype.kind in "iu" and 0 <= axis < len(shape):
+            wide = part.astype(np.int64, copy=False)  # a narrow dtype may not hold the axis's size
+            yield axis, part, (wide < -shape[axis]) | (wide >= shape[axis])
         axis += len(shape) - sum(covered) if part is ... else count
 
 

@@ -65,9 +65,9 @@ def to_tensors(*values: Operand) -> list[Any]:
                 "an np.matrix means something else than a Tensor here; convert it with np.asarray"
             )
         if type(value) in (int, float):  # as in an op, a Python number widens nothing
-            value = full(first.data, (), value, dtypes.promote([first.data.dtype]))
+            value = full(first._data, (), value, dtypes.promote([first._data.dtype]))
         elif not is_array(value):
-            value = to_device(np.asarray(value), device_of(first.data))
+            value = to_device(np.asarray(value), device_of(first._data))
         return traced(type(first), plain_operand("NumPy on Tensors", InputSpec("an operand"), value))
 
     return [*map(convert, values)]

@@ -132,7 +132,7 @@ def _transposing(a: Any, swap_a: bool, b: Any, swap_b: bool, by_columns: bool) -
 
     It is column-major if `by_columns`, so that the gradient of `x @ w.T` in w has w's layout.
     """
-    left, right = a.data if isinstance(a, Traced) else a, b.data if isinstance(b, Traced) else b
+    left, right = data_of(a), data_of(b)
     first = left.swapaxes(-1, -2) if swap_a != by_columns else left
     second = right.swapaxes(-1, -2) if swap_b != by_columns else right
     result = _product(second, first).swapaxes(-1, -2) if by_columns else _product(first, second)

@@ -15,6 +15,8 @@ _new = object.__new__
 
 # A context variable, so that tapes belong to their thread or task.
 open_tapes: ContextVar[tuple[Any, ...]] = ContextVar("opkiln_tapes", default=())
+# If it is set, it gains each Tensor with a gradient whose `data` is read. The runtime reads `_data` instead.
+escapes: ContextVar[list["Traced"] | None] = ContextVar("opkiln_escapes", default=None)
 
 
 class Leaf:
@@ -35,9 +37,9 @@ class Traced:
     @property
     def data(self) -> Array:
         """The array itself. No gradient follows it."""
-        if guards.private:
-            guards.expose(self._data)
-        return self._data
+        if self._key is not None and (escaped := escapes.get()) is not None:
+            escaped.append(traced(type(self), self._data, self._key))
+        return bare(self)
 
     @data.setter
     def data(self, array: Array) -> None:
@@ -94,7 +96,11 @@ def data_of(value: Any) -> Any:
 
 
 def bare(value: Any) -> Any:
-    return value.data if isinstance(value, Traced) else value
+    if not isinstance(value, Traced):
+        return value
+    if guards.private:
+        guards.expose(value._data)
+    return value._data
 
 
 def any_tensor(*values: object) -> bool:

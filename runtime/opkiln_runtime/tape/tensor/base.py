@@ -280,7 +280,7 @@ class TensorBase(Traced):
         return self.astype(self.dtype)
 
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        return bool(to_host(self._data))
 
     def __float__(self) -> float:
         self._refuse_if_recorded(
@@ -290,7 +290,7 @@ class TensorBase(Traced):
         return float(self.item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(to_host(self._data).item())
 
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
@@ -298,7 +298,7 @@ class TensorBase(Traced):
         return int(self)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(to_host(self._data).item(), spec) if spec else str(self)
 
     __lt__, __le__, __gt__, __ge__ = map(_array_method, ("__lt__", "__le__", "__gt__", "__ge__"))
     __eq__, __ne__, __invert__ = map(_array_method, ("__eq__", "__ne__", "__invert__"))
@@ -315,7 +315,7 @@ class TensorBase(Traced):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        values = self.numpy()
+        values = to_host(self._data)
         if values.dtype.kind == "V":  # NumPy cannot align bfloat16
             values = values.astype(np.float32)
         notes = [np.array2string(values, separator=", ", prefix="Tensor(")]

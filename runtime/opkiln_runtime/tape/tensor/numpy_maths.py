@@ -146,7 +146,7 @@ def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Operand = None, append:
 def sort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
     """Always stable, so that ties get the same gradients on every device."""
     a, axis = _along("sort", a, axis)
-    keys = cast(a.detach(), dtypes.arithmetic(a.dtype)) if dtypes.is_float(a.dtype) else a
+    keys = cast(a, dtypes.arithmetic(a.dtype))
     return np.take_along_axis(a, np.argsort(keys, axis, kind="stable"), axis)
 
 
@@ -222,7 +222,7 @@ def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: fl
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
     pair = np.stack(np.broadcast_arrays(a, b))
-    larger = abs(pair.detach()).max(0)
+    larger = abs(pair.stop_gradient()).max(0)
     scale = np.where(larger > 0, larger, 1)  # so that the squares do not overflow
     return np.where(np.isinf(pair).any(0), np.inf, scale * _root(pair / scale, 0, False))
 

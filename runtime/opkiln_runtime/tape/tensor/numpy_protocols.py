@@ -54,7 +54,7 @@ def dispatch(
             f"{label} does not take a Tensor, because it would lose the gradient; "
             "write it with opkiln's ops, or wrap it with opkiln.custom_gradient"
         )
-    if not _accepts(function, args, options):
+    if not _accepts(function, len(args), *options):
         given = ", ".join([f"{len(args)} positional", *(f"{option}=" for option in options)])
         raise TypeError(f"np.{name} takes a Tensor, but not with these arguments: {given}")
     result = function(*args, **options)
@@ -87,7 +87,7 @@ def _on_arrays(function: Callable[..., Any], args: Sequence[Any], options: Mappi
         guards.check_writable(f"np.{function.__name__}", "out", data_of(options["out"]))
     arrays = trees.map_leaves(data_of, args)
     with device_context(next(filter(is_cupy, arrays), np.empty(0))):
-        return function(*arrays, **trees.map_leaves(data_of, options))
+        return function(*arrays, **(options and trees.map_leaves(data_of, options)))
 
 
 @functools.cache
@@ -97,11 +97,10 @@ def _counterpart(ops: ModuleType, name: str) -> Callable[..., Any] | None:
     return FUNCTIONS.get(name) or (getattr(ops, name) if hasattr(ops, f"{name}_backward") else None)
 
 
-def _accepts(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> bool:
-    if not options and len(args) == function.__code__.co_argcount:
-        return True
+@functools.lru_cache(1024)
+def _accepts(function: Callable[..., Any], count: int, *names: str) -> bool:
     try:
-        signature(function).bind(*args, **options)
+        signature(function).bind(*range(count), **dict.fromkeys(names))
     except TypeError:
         return False
     return True

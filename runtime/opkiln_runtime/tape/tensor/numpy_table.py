@@ -31,11 +31,11 @@ def _rearranges(function: Function) -> Function:
 
 
 def _index(value: Any) -> Any:
-    return value.data if isinstance(value, Traced) and value.data.dtype.kind in "biu" else value
+    return value._data if isinstance(value, Traced) and value._data.dtype.kind in "biu" else value
 
 
 def _reshapes(function: Function) -> Function:
-    return lambda a, *args, **options: a.reshape(function(a.data, *args, **options).shape)
+    return lambda a, *args, **options: a.reshape(function(a._data, *args, **options).shape)
 
 
 def _at_least(function: Function) -> Function:
@@ -156,7 +156,7 @@ def _polyval(p: Operand, x: Operand) -> Tensor:
 def _full_like(a: Tensor, fill_value: Operand, dtype: DTypeLike = None) -> Operand:
     if isinstance(fill_value, Traced):
         return structure.broadcast_to(fill_value, a.shape).astype(dtype or a.dtype)
-    return np.full_like(a.data, fill_value, dtype)
+    return np.full_like(a._data, fill_value, dtype)
 
 
 def _nansum(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,7 @@ from ...core.spec.hints import Array, Tree
 from ..array_ops import structure
 from ..autograd import aliases, trees
 from ..autograd.tape import record, unwrap
-from ..autograd.traced import Traced, any_tensor, bare, data_of, is_recorded, traced, wrap
-from .escapes import watch_escapes
+from ..autograd.traced import Traced, any_tensor, bare, data_of, escapes, is_recorded, traced, wrap
 
 Function = Callable[..., Any]
 
@@ -32,7 +30,7 @@ def custom_gradient(cls: type[Traced], f: Function, on_tensors: Function | None 
     @functools.wraps(f)
     def differentiable(*args: Any, **options: Any) -> Any:
         _, keys = unwrap(name, [value if isinstance(value, Traced) else None for value in args])
-        arrays = [value.data if isinstance(value, Traced) else _constant(name, value) for value in args]
+        arrays = [bare(value) if isinstance(value, Traced) else _constant(name, value) for value in args]
         options = _constant(name, options)
         answer = f(*arrays, **options)
         result, backward = (
@@ -102,13 +100,17 @@ class _Backward(NamedTuple):
     def __call__(self, grad: Any, wanted: Sequence[bool], *saved: Any) -> list[Any]:
         inputs, results = saved[: self.arguments], [*map(data_of, saved[self.arguments :])]
         incoming = _parts(grad)
-        given, is_nested = [*map(_private_grad, incoming, results)], any_tensor(*incoming)
+        given = [*map(_private_grad, incoming, results)]
         if self.takes_tensors:
             outputs = [traced(self.cls, *pair) for pair in zip(results, self.result_keys, strict=True)]
             packed = [trees.refill(self.layout, parts) for parts in (wrap(self.cls, tuple(given)), outputs)]
             operands = [traced(self.cls, x) if is_array(x) else x for x in inputs]
-            with watch_escapes(self.cls) if is_nested else nullcontext([]) as escaped:
+            escaped: list[Any] = []
+            token = escapes.set(escaped)
+            try:
                 answer = self.function(*packed, *operands)
+            finally:
+                escapes.reset(token)
         else:
             answer = self.function(trees.refill(self.layout, map(data_of, given)))
             escaped = [*incoming, *inputs]
@@ -116,11 +118,11 @@ class _Backward(NamedTuple):
             self._checked(slot, part, data_of(inputs[slot])) if is_wanted and part is not None else None
             for slot, (part, is_wanted) in enumerate(zip(self._one_each(answer), wanted, strict=True))
         ]
-        if not is_nested:
+        if not any_tensor(*incoming):
             return [*map(data_of, grads)]
         # Another tape is recording. It must not miss what these gradients owe to the arrays that were read.
         return [
-            g if g is None else structure.derived(self.name, [g, *escaped], g.data, self._unless_escaped)
+            g if g is None else structure.derived(self.name, [g, *escaped], g._data, self._unless_escaped)
             for g in wrap(self.cls, tuple(grads))
         ]
 
