@@ -55,6 +55,17 @@ def test_the_loss_follows_stocks_and_the_result_loads(run, mode, tmp_path):
     assert tuned(tokens, labels=tokens).loss < 0.8 * losses(output)[0]
 
 
+def test_bfloat16_weights_follow_float32_at_a_rate_that_rounding_to_nearest_loses(run, tmp_path):
+    def fall(*mode):
+        first, *_, last = losses(run("--lr=2e-5", "--steps=40", "--length=40", *mode))
+        return first - last
+
+    expected = fall()
+    assert fall("--bfloat16", f"--save={tmp_path}") == pytest.approx(expected, rel=0.15)
+    assert fall("--bfloat16", "--stock") < 0.7 * expected
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
+
+
 def test_a_text_that_is_too_short_is_refused(run, capsys):
     with pytest.raises(SystemExit):
         run("--length=41")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..core.dispatch import anomaly
@@ -34,6 +35,18 @@ class Item(NamedTuple):
 
 Work = list[tuple[Prepared, list[Item]]]  # for each group of settings
 Place = tuple[int, dtypes.DType]  # an array's device, and the dtype of arithmetic on it
+
+
+def require_distinct(op: str, params: Sequence[object]) -> None:
+    if len(set(params)) < len(params):
+        raise ValueError(f"{op}: each param must be listed once, got one of them twice")
+
+
+def _getter(keys: Sequence[str | None]) -> Callable[[State], tuple[Any, ...]]:
+    """What gives the values of those keys, and None for None."""
+    if len(keys) > 1 and all(keys):
+        return itemgetter(*keys)
+    return lambda state: tuple([key and state[key] for key in keys])
 
 
 class Step(ABC):
@@ -116,26 +129,26 @@ class Step(ABC):
         calls: dict[Kernel, list[Call]] = {}
         self._scales.clear()
         for prepared, items in work:
-            keys = [name and self.keys.get(name, name) for name in prepared.state]
-            needed = {"step", *filter(None, keys)}
-            add, limit = calls.setdefault(prepared.update.kernel, []).append, prepared.max_grad_norm
+            state_of = _getter([name and self.keys.get(name, name) for name in prepared.state])
+            _, scalars, _, has_masters, rounds, limit = prepared
+            add, is_scaled = calls.setdefault(prepared.update.kernel, []).append, limit or self.is_scaled
             for _, state, stream, param, grad, arrays in items:
                 is_half = param.itemsize == 2
-                has_master = is_half and prepared.master_weights
-                if not arrays.keys() >= needed or (has_master and MASTER not in arrays):
+                try:
+                    step = state["step"] + 1
+                    held = state_of(arrays) + ((arrays[MASTER],) if is_half and has_masters else (None,))
+                except KeyError:
                     return None
-                step, held = int(state["step"]) + 1, [*map(arrays.get, keys)]
-                master = arrays[MASTER] if has_master else None
-                scale = self._scale(limit, param) if limit or self.is_scaled else None
-                seed = (
-                    (float(step), float(stream)) if is_half and prepared.stochastic_rounding else (None, None)
-                )
-                operands = param, grad, *held, master, scale, *seed, None
-                add((operands, prepared.scalars(step), (param, *held, master)))
+                scale = self._scale(limit, param) if is_scaled else None
+                seed = (float(step), float(stream)) if is_half and rounds else (None, None)
+                # As in `update_kernel`. Joining tuples is faster than unpacking them.
+                operands = (param, grad) + held + (scale,) + seed + (None,)  # noqa: RUF005
+                add((operands, scalars(step), (param,) + held))  # noqa: RUF005
         launches = [arrange(self.batcher(kernel), own) for kernel, own in calls.items()]
         return None if None in launches else [*filter(None, launches)]
 
     def _checked(self, work: Work) -> Work:
+        require_distinct(self.rule.name, [item.owner for _, items in work for item in items])
         work = [(prepared, [self._check(prepared, item) for item in items]) for prepared, items in work]
         params = sorted(self._extent(item.param) for _, items in work for item in items)
         flags = iter(overwritten([self._extent(item.grad) for _, items in work for item in items], params))

@@ -8,15 +8,16 @@ import torch
 from ..migrations.optimizers import tensor_state
 from ..optim.rule import Prepared, Rule
 from ..optim.signals import uninterrupted
-from . import private
+from ..optim.step import require_distinct
+from . import private, trainers
+from .layout import PLAIN_TENSORS
 from .namesakes import OPTIMIZER_KEYS, OPTIMIZER_SWITCHES
 from .updates import TensorStep, state_dtype
 
 Params: TypeAlias = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 
 _BETAS = ("beta1", "beta2")
-# Each setting that `transformers.TrainingArguments` has, under the name that it has there.
-_TRAINER_NAMES = {"lr": "learning_rate", "beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_epsilon"}
+_FROM_SCALER = ("grad_scale", "found_inf")  # attributes that `GradScaler` sets for the length of a step
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -42,36 +43,13 @@ class Optimizer(torch.optim.Optimizer):
         It gets the learning rate, betas, epsilon and weight decay of the trainer's arguments, and the
         trainer's groups without decay. `settings` adds others, such as ``master_weights=True``.
         """
-        rule = cls._rule
-        if not hasattr(trainer, "optimizer_cls_and_kwargs"):
-            raise TypeError(
-                f"{rule.name}: trainer must be a transformers.Trainer, got {type(trainer).__name__}"
-            )
-        if trainer.optimizer is not None:
-            raise ValueError(
-                f"{rule.name}: the trainer must have no optimiser yet; call this before training"
-            )
-        if "weight_decay" in settings or (trainer.args.weight_decay and "weight_decay" not in rule.settings):
-            raise ValueError(
-                f"{rule.name}: weight_decay must come from the trainer's arguments, "
-                "and be 0 for an optimiser that has no such setting"
-            )
-
-        def make(groups: Params) -> "Optimizer":
-            """The trainer calls this once it has sharded the model, and for each trial of a search."""
-            names = {ours: theirs for ours, theirs in _TRAINER_NAMES.items() if ours in rule.numbers}
-            return cls(
-                groups, **{ours: getattr(trainer.args, name) for ours, name in names.items()} | settings
-            )
-
-        trainer.optimizer_cls_and_kwargs = make, {}
+        trainers.set_optimizer(trainer, cls, cls._rule, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
             self._prepare(param_group)
-            if len(set(param_group["params"])) < len(param_group["params"]):
-                raise ValueError(f"{self._rule.name}: each param must be listed once, got one of them twice")
+            require_distinct(self._rule.name, param_group["params"])
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
@@ -83,18 +61,23 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        scaler = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        step, work, first = TensorStep(self._rule, self.state, *scaler), [], 0
-        with torch.no_grad():
-            for group in self.param_groups:
-                work.append((self._prepare(group), step.gather(group["params"], first)))
-                first += len(group["params"])
-            if self._recount and not step.is_capturing(work):
-                self._settle()
-            try:
+        step, work, first = TensorStep(self._rule, self.state, *map(vars(self).get, _FROM_SCALER)), [], 0
+        try:
+            with torch.no_grad():
+                for group in self.param_groups:
+                    work.append((self._prepare(group), step.gather(group["params"], first)))
+                    first += len(group["params"])
+                if self._recount and not step.is_capturing(work):
+                    self._settle()
                 step.take(work)
-            finally:
-                self._recount = step.recount or self._recount
+        except (
+            BaseException
+        ):  # the scaler would leave these, and multiply the next step's scale by this one's
+            for name in _FROM_SCALER:
+                vars(self).pop(name, None)
+            raise
+        finally:
+            self._recount = step.recount or self._recount
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -166,14 +149,14 @@ class Optimizer(torch.optim.Optimizer):
                 self.state[param][name] = own
 
     def _has_betas(self) -> bool:
-        return "betas" not in self._rule.settings and all(name in self._rule.numbers for name in _BETAS)
+        return "betas" not in self._rule.settings and {*_BETAS} <= {*self._rule.numbers}
 
     def _prepare(self, group: dict[str, Any]) -> Prepared:
         """Checks a group's settings."""
         rule = self._rule
-        settings = {name: group.get(name, rule.implied.get(name)) for name in rule.settings}
-        known = set(settings)
-        if self._has_betas():
+        settings: dict[str, Any] = {name: group.get(name, rule.implied.get(name)) for name in rule.settings}
+        has_betas = self._has_betas()
+        if has_betas:
             betas = group["betas"]
             if not isinstance(betas, tuple | list) or len(betas) != 2:
                 raise TypeError(f"{rule.name}: betas must be a pair of numbers, got {betas!r}")
@@ -182,12 +165,11 @@ class Optimizer(torch.optim.Optimizer):
                     group.pop(name, beta) for name, beta in zip(_BETAS, betas, strict=True)
                 )
             settings |= zip(_BETAS, group["betas"], strict=True)
-            known.add("betas")
-        for name, implied_by in OPTIMIZER_SWITCHES.items():  # these would be silently ignored
-            if name in group and name not in known and bool(group[name]) != (rule.name in implied_by):
+        for name in OPTIMIZER_SWITCHES.keys() & group.keys() - settings.keys():  # a step would ignore these
+            is_implied = rule.name in OPTIMIZER_SWITCHES[name] or (name == "betas" and has_betas)
+            if bool(group[name]) != is_implied:
                 raise ValueError(
                     f"{rule.name}: a param group has {name}={group[name]!r}, which it does not take"
                 )
-        return rule.prepare(
-            {key: v.item() if isinstance(v, torch.Tensor) else v for key, v in settings.items()}
-        )
+        tensors = {key: v.item() for key, v in settings.items() if type(v) in PLAIN_TENSORS}
+        return rule.prepare(settings | tensors)

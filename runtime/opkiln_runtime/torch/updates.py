@@ -79,7 +79,7 @@ class TensorStep(Step):
             grad = memory.in_memory(op, name, tensor)
             if name in written and (grad is not tensor or tensor.layout is not torch.strided):
                 raise TypeError(f"{op}: {name} must be a plain tensor, whose values are all in its memory")
-            self.batcher(SQUARED_NORM).launcher._in_memory(name, grad)
+            _InPlaceLauncher(SQUARED_NORM)._in_memory(name, grad)  # lets launchers describe its dtype
         return item._replace(grad=grad)
 
     def allocate(self, item: Item, keys: Sequence[str]) -> None:

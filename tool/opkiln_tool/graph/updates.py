@@ -104,7 +104,7 @@ def _idle_state(
     arrays: Mapping[str, Node], results: Sequence[Node], scalars: Sequence[Node], step: Node
 ) -> dict[str, tuple[int, bool]]:
     """The arrays that are neither read nor changed on one side of a condition on the params."""
-    idle = {}
+    idle: dict[str, tuple[int, bool]] = {}
     for index, scalar in enumerate(scalars):
         for truth in (FALSE, TRUE) if scalar.is_condition and step not in walk([scalar]) else ():
             folded = substitute(results, {scalar: truth})

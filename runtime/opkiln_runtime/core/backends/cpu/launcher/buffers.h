@@ -28,7 +28,7 @@ struct DLPackExchangeAPI {
   int (*describe)(Object*, DLTensor*);
 };
 
-constexpr int DL_CPU = 1;
+constexpr int DL_CPU = 1, DL_FLOAT = 2, DL_BFLOAT = 4;
 
 // Reads NumPy's arrays if `parts` is None. Otherwise it is the `native_reader` of the PyTorch launcher.
 class Reader {
@@ -73,10 +73,20 @@ class Reader {
     DLTensor view;
     if ((tensor->type != part(TENSOR) && tensor->type != part(PARAMETER)) || !export_view(tensor, view)) return false;
     if (view.device_kind != DL_CPU || !view.data || (view.rank && !view.strides) || !is_in_memory(tensor, view)) return false;
+    buffer = {view.data + view.offset, scalar_type_of(tensor, view), view.rank, view.shape, view.strides, view.bits / 8};
+    return buffer.scalar_type;
+  }
+
+  // DLPack's code and size tell the floats of 2, 4 and 8 bytes apart, which saves asking the tensor.
+  Object* scalar_type_of(Object* tensor, const DLTensor& view) const {
+    static Object* floats[2][9];
+    Object* other = nullptr;
+    const bool is_float = (view.code == DL_FLOAT || view.code == DL_BFLOAT) && view.bits >= 16 && view.bits <= 64;
+    Object*& known = is_float ? floats[view.code == DL_BFLOAT][view.bits / 8] : other;
+    if (known) return known;
     Object* dtype = PyObject_GetAttr(tensor, part(DTYPE));
-    Object* scalar_type = dtype ? PyDict_GetItem(part(SCALAR_TYPES), dtype) : nullptr;
-    buffer = {view.data + view.offset, scalar_type, view.rank, view.shape, view.strides, view.bits / 8};
-    return Py_DecRef(dtype), scalar_type;
+    known = dtype ? PyDict_GetItem(part(SCALAR_TYPES), dtype) : nullptr;
+    return Py_DecRef(dtype), known;
   }
 
   // PyTorch keeps some negatives as a flag, and gives some zeros a storage at address 0. A storage can also be
