@@ -89,17 +89,35 @@ def scaling() -> Iterator[Row]:
                 y = y.tanh()
         tape.gradient(y, x, x.data)
 
+    def loop(rows: int) -> None:
+        ok.grad(lambda x: sum((row * row).sum() for row in x))(np.ones((rows, 4), np.float32))
+
     x = _normal(81920, 1024)
     for what, small, large in [
         ("elements (gelu, from 8M)", partial(ok.gelu, x[:8192]), partial(ok.gelu, x)),
         ("rows (softmax, from 8192)", partial(ok.softmax, x[:8192]), partial(ok.softmax, x)),
         ("tape length (from 5,000)", partial(chain, 5_000), partial(chain, 50_000)),
+        ("rows of a Python loop on a tape (from 2,000)", partial(loop, 2_000), partial(loop, 20_000)),
     ]:
         small(), large()
         times = race({"small": small, "large": large})
         ratio = times["large"] / times["small"]
         yield f"ten times the {what}: times the time", f"{ratio:.1f}", "about 10", ratio <= 12
     ok.release_memory()
+
+
+def fingerprints() -> Iterator[Row]:
+    def round_trip(source: ok.Tensor) -> None:
+        with ok.GradientTape() as tape:
+            y = source.gelu()
+        tape.gradient(y, source, x)
+
+    x = _normal(2**18)
+    shared, private = ok.Tensor(x, requires_grad=True), ok.Tensor(x.copy(), requires_grad=True)
+    times = race({"shared": partial(round_trip, shared), "private": partial(round_trip, private)})
+    ratio = times["shared"] / times["private"]
+    what = "gelu's round trip at 256K: its time if the tape must fingerprint the input over that if not"
+    yield what, f"{ratio:.2f}", "about 1", ratio <= 1.1
 
 
 def beside_blas() -> Iterator[Row]:
@@ -215,7 +233,8 @@ EXTRAS = {
     function.__name__: function
     for function in (
         *(relu_against_a_copy, fresh_pages, layouts, softmax_from_its_output, scaling, between_pytorchs_ops),
-        *(beside_blas, digits_step, gpt2_step, second_derivatives, cross_entropy_memory, start_up),
+        *(fingerprints, beside_blas, digits_step, gpt2_step, second_derivatives),
+        *(cross_entropy_memory, start_up),
     )
 }
 

@@ -180,3 +180,47 @@ def test_an_update_in_place_reaches_a_bare_array_if_its_own_memory_is_not_saved(
         total = ok.Tensor(array)
         total += w * w
     assert array.tolist() == [1, 4]
+
+
+def test_training_the_params_of_tensors_never_waits(stand_in, cuda):
+    w = ok.Tensor(np.ones(LARGE), requires_grad=True).to("cuda")
+    optimizer = ok.optim.SGD([w], lr=0.25)
+    with stand_in.record() as record:
+        for _ in range(2):
+            with ok.GradientTape() as tape:
+                total = (w * w).sum()
+            optimizer.step(tape.gradient(total, [w]))
+    assert record.syncs == []
+    assert (host(w) == 0.25).all()
+
+
+def test_a_large_value_is_copied_under_graph_capture(cuda):
+    cupy = cuda.xp
+    x, gradient = cupy.asarray(np.ones(LARGE)), ok.grad(lambda x: (x * x).sum())
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        gradient(x)  # compiles
+        stream.begin_capture()
+        captured = gradient(x)
+        graph = stream.end_capture()
+        x[...] = 3
+        graph.launch(stream)
+        assert (captured.get() == 6).all()
+
+
+def test_a_fingerprint_follows_random_views_of_any_dtype(cpu):
+    rng, w = np.random.default_rng(0), cpu.tensor([1.0])
+    passing = ok.custom_gradient(lambda x, _: (x, lambda grad: (grad, None)))
+    for _ in range(60):
+        shape = rng.permutation([rng.choice([1, 3]), rng.choice([2, 7]), rng.choice([5, 300, 20_000])])
+        base = np.zeros(shape, rng.choice(["u1", "u2", "u4", "u8"]))
+        index = tuple(slice(None, None, rng.choice([1, 1, -1, 2])) for _ in shape)
+        view, saved = base[index], base[index].transpose(rng.permutation(3))
+        with ok.GradientTape(persistent=True) as tape:
+            y = passing(w, saved)
+        for place in ((0, 0, 0), (-1, -1, -1), tuple(rng.integers(view.shape))):
+            tape.gradient(y, w)
+            view[place] = 1
+            with changed("<lambda>"):
+                tape.gradient(y, w)
+            view[place] = 0

@@ -40,6 +40,20 @@ inline u64 of_bytes(const char* data, i64 bytes, u64 seed) {
   return of_words((const char*)state, STATE_BYTES, ~seed) + of_words(data, bytes, seed);
 }
 
+// For a view with a step, whose runs are single elements: they are gathered, and hashed as adjacent bytes.
+template <class T>
+inline u64 of_elements(const char* data, i64 stride, i64 count, u64 seed) {
+  constexpr i64 MOST = 8192 / sizeof(T);
+  T gathered[MOST];
+  u64 sum = 0;
+  for (; count > 0; count -= MOST) {
+    const i64 size = lesser(count, MOST);
+    for (T *to = gathered, *end = to + size; to < end; data += stride) __builtin_memcpy(to++, data, sizeof(T));
+    sum += of_bytes((const char*)gathered, size * sizeof(T), seed = mix(seed + 1));
+  }
+  return sum;
+}
+
 // An array as runs of adjacent bytes, cut into pieces of at most a block.
 class Pieces {
  public:
@@ -96,10 +110,24 @@ class Pieces {
       for (i64 axis = first + 1, rest = piece / inner.size; axis < rank; rest /= axes[axis++].size) {
         line += rest % axes[axis].size * axes[axis].stride;
       }
-      for (i64 index = piece % inner.size; index < inner.size && piece < end; index++, piece++) {
-        const i64 bytes = run > BLOCK_BYTES ? lesser(BLOCK_BYTES, run - index * BLOCK_BYTES) : run;
-        total += of_bytes(line + index * inner.stride, bytes, mix(piece));
-      }
+      const i64 index = piece % inner.size, pieces = lesser(inner.size - index, end - piece);
+      total += of_line(line, index, pieces, mix(piece));
+      piece += pieces;
+    }
+    return total;
+  }
+
+  // Of some pieces along the innermost axis.
+  u64 of_line(const char* line, i64 index, i64 pieces, u64 seed) const {
+    const i64 stride = axes[first].stride;
+    line += index * stride;
+    if (run == 2) return of_elements<unsigned short>(line, stride, pieces, seed);
+    if (run == 4) return of_elements<unsigned>(line, stride, pieces, seed);
+    if (run == 8) return of_elements<u64>(line, stride, pieces, seed);
+    u64 total = 0;
+    for (; pieces--; index++, line += stride) {
+      const i64 bytes = run > BLOCK_BYTES ? lesser(BLOCK_BYTES, run - index * BLOCK_BYTES) : run;
+      total += of_bytes(line, bytes, seed = mix(seed + 1));
     }
     return total;
   }
