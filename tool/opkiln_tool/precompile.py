@@ -35,7 +35,7 @@ def builds(package: str, names: Sequence[str] | None, arch: str) -> list[Callabl
     compiler.check_arch(number)
     kernels = [partial(compiler.kernel, *pair, number) for pair in cuda_variants(calls, number)]
     for_the_tape = [partial(fingerprints.cubin, number), *(partial(scatter.cubin, t, number) for t in floats)]
-    return kernels if names else [*kernels, *for_the_tape]
+    return [*kernels, *([] if names else for_the_tape)]
 
 
 def in_parallel(work: Sequence[Callable[[], Path]]) -> Iterator[Path]:
