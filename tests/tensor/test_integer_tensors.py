@@ -70,6 +70,7 @@ def with_updated_indices(x):
         (lambda x: np.sum(((x > 0) + (x > 1)) * x), [1, 0, 1]),
         (lambda x: x[x.argmax() - 1], [0, 1, 0]),
         (lambda x: x[: (x > 0).sum()].sum(), [1, 1, 0]),
+        (lambda x: x[divmod(x.argmax(), 2)[0]], [0, 1, 0]),
         (with_a_counter, [0, 2, -1]),
         (with_an_updated_mask, [0, 1, 2]),
         (with_updated_indices, [1, 2, 1]),

@@ -279,6 +279,9 @@ class TensorBase(Traced):
     def __pos__(self) -> Self:
         return self.astype(self.dtype)
 
+    def __divmod__(self: Any, other: Operand) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __bool__(self) -> bool:
         return bool(to_host(self._data))
 

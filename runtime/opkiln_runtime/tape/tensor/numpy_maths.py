@@ -25,7 +25,7 @@ def widened(function: Callable[..., Tensor], operands: int = 1) -> Callable[...,
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Tensor:
-        if operands == 1 and isinstance(args[0], Traced) and args[0].dtype in (np.float32, np.float64):
+        if operands == 1 and isinstance(x := args[0], Traced) and x._data.dtype in (np.float32, np.float64):
             return function(*args, **options)
         tensors = to_tensors(*args[:operands])
         dtype = dtypes.promote(x.dtype for x in tensors)
@@ -221,7 +221,7 @@ def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: fl
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
-    pair = np.stack(np.broadcast_arrays(a, b))
+    pair: Tensor = np.stack(np.broadcast_arrays(a, b))
     larger = abs(pair.stop_gradient()).max(0)
     scale = np.where(larger > 0, larger, 1)  # so that the squares do not overflow
     return np.where(np.isinf(pair).any(0), np.inf, scale * _root(pair / scale, 0, False))

@@ -53,8 +53,9 @@ def convolve(a: Operand, v: Operand, mode: str = "full") -> Tensor:
     long, short = sorted(map(np.atleast_1d, to_tensors(a, v)), key=len, reverse=True)
     extra = len(short) - 1
     widths = {"full": (extra, extra), "same": (extra - extra // 2, extra // 2), "valid": (0, 0)}
-    if mode not in widths or not long.ndim == short.ndim == 1:
-        raise ValueError(f"convolve: a and v must be vectors and mode one of {[*widths]}, got mode {mode!r}")
+    if mode not in widths or not long.ndim == short.ndim == 1 or not short.size:
+        got = f"shapes {np.shape(a)} and {np.shape(v)}, and mode {mode!r}"
+        raise ValueError(f"convolve: a and v must be non-empty vectors and mode in {[*widths]}, got {got}")
     windows, inside = (
         np.lib.stride_tricks.sliding_window_view(np.pad(x, widths[mode]), len(short))
         for x in (long, np.ones_like(long, bool))

@@ -160,7 +160,7 @@ def _full_like(a: Tensor, fill_value: Operand, dtype: DTypeLike = None) -> Opera
 
 
 def _nansum(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    return np.where(np.isnan(a), 0, a).sum(axis, keepdims)
+    return _sum(np.where(np.isnan(a), 0, a), axis, keepdims)
 
 
 def _nanmean(a: Tensor, axis: Axes, keepdims: bool) -> Tensor:
