@@ -10,6 +10,7 @@ import opkiln as ok
 from cuda_on_host import sass
 from devices import float_type
 from opkiln_runtime.core.backends.cuda import compiler
+from sampling import only
 
 H100 = {"processors": 132, "shared_bytes": 227 << 10}
 # 132 processors with 128 lanes at 1.755 GHz, against 3 TB/s.
@@ -45,7 +46,10 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=CASES, ids=str)
+QUICK = [case for case in CASES if case.op not in ("silu", "swiglu", "rms_norm") and case.width != 128256]
+
+
+@pytest.fixture(params=only(QUICK, CASES), ids=str)
 def case(request, stand_in, cupy, planning):
     if cupy.cuda.Device().compute_capability != "90":
         pytest.skip("the figures are those of sm_90")

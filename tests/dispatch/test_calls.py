@@ -104,7 +104,10 @@ def read_only():
         ),
         (lambda: ok.relu(None), TypeError, "got None"),
         (lambda: ok.relu(X.astype(complex)), TypeError, "got dtype complex128"),
-        (lambda: ok.relu(X.astype(np.longdouble)), TypeError, "relu: x must be float16"),
+        pytest.param(
+            *(lambda: ok.relu(X.astype(np.longdouble)), TypeError, "relu: x must be float16"),
+            marks=pytest.mark.skipif(np.longdouble().itemsize == 8, reason="long double is float64 here"),
+        ),
         (lambda: ok.relu(np.ma.array(X)), TypeError, "got numpy.MaskedArray"),
         (lambda: ok.relu([[1], [1, 2]]), ValueError, "relu: x must be rectangular"),
         (lambda: ok.relu(10**400), ValueError, "relu: x is too large"),

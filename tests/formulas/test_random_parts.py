@@ -114,7 +114,7 @@ def seeds(quick, count):
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, count))]
 
 
-@pytest.mark.parametrize("seed", seeds(30, 400))
+@pytest.mark.parametrize("seed", seeds(12, 400))
 def test_value_and_gradients_of_a_random_formula_on_the_graph(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(sweeps, "_FEW_PIECES", 0)  # so that every pass is merged

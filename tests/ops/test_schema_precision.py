@@ -30,7 +30,8 @@ def variants():
             quick = [pairs[number % len(pairs)]] if number else pairs
             for dtype, device in itertools.product(FLOAT_NAMES, DEVICES):
                 marks = slow_unless((dtype, device) in quick)
-                if name in ACTIVATIONS and device == "cuda":  # only a GPU has the real estimates of exp
+                # A GPU's machine has many cores, and only a GPU has the real errors of exp and division.
+                if device == "cuda" and (dtype == "float32" or name in ACTIVATIONS):
                     marks.append(pytest.mark.gpu_verdict)
                 yield pytest.param(subject.label, dtype, device, marks=marks)
 

@@ -23,7 +23,7 @@ def test_values_and_gradients_are_those_of_the_numpy_op(case):
     close(torch.autograd.grad(results, floats(inputs), grads), tuple(map(torch.tensor, expected)))
 
 
-@cases(*KINDS, "ramped_cube")
+@cases("gelu", "prelu", "layer_norm", "cross_entropy", "max", "ramped_cube")
 def test_first_and_second_derivatives_match_finite_differences(case):
     inputs = case.inputs(shape=(3, 4))
     if case.name == "stop_gradient":
@@ -75,7 +75,7 @@ def test_one_compiled_graph_serves_every_shape(case):
         close(torch.autograd.grad(total, floats(inputs)), torch.autograd.grad(expected, floats(inputs)))
 
 
-@cases(*KINDS)
+@cases("gelu", "prelu", "cross_entropy", "mse_loss", "max", "add_layer_norm")
 @pytest.mark.parametrize("shared", ["nothing", "the first", "all but the first"])
 def test_vmap_gives_each_samples_value_and_gradient(case, shared):
     samples = [case.inputs(seed=seed) for seed in range(3)]

@@ -21,6 +21,10 @@ ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr",
 ONCE |= {"softmax_backward_from_output", "log_softmax_backward_from_output", "min", "geglu", "Adam"}
 ONCE |= {"log_softmax", "logsumexp", "kl_divergence", "rms_norm", "add_rms_norm", "group_norm", "packed_glu"}
 ONCE |= {"linear_log_probs", "linear_cross_entropy"}
+# Plain arithmetic, or functions that an op with a CUDA sample has too. Both targets get the same kernel text.
+CPU_ONLY = {"leaky_relu", "celu", "selu", "log_sigmoid", "softsign", "hardsigmoid", "relu6", "silu", "ndtr"}
+CPU_ONLY |= {"add", "sub", "neg", "abs", "minimum", "clip", "sign", "stop_gradient", "mean", "exp", "cos"}
+CPU_ONLY |= {"huber_loss", "binary_cross_entropy_with_logits", "SGD"}
 
 
 def sample(op):
@@ -30,6 +34,8 @@ def sample(op):
         return set(itertools.product(FLOAT_NAMES, DEVICES))
     if op in ONCE:
         return {("float32", DEVICES[number % 2])}
+    if op in CPU_ONLY:
+        return {("float32", "cpu")}
     pairs = {("float32", "cpu"), (FLOAT_NAMES[number % 4], "cuda")}
     if op in ACTIVATIONS or op == "softmax":
         pairs.add((("float16", "bfloat16", "float64")[number % 3], "cpu"))

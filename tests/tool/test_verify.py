@@ -11,16 +11,17 @@ import numpy as np
 import pytest
 
 from devices import FLOAT_NAMES, float_type
+from opkiln_tool import load
 from opkiln_tool.cli import main
 from opkiln_tool.generate import analyse_schema
 from opkiln_tool.graph.primitives import PRIMITIVES
-from opkiln_tool.loading import load
 from opkiln_tool.verify import samples
 from opkiln_tool.verify.arithmetic import Machine, precise
 from opkiln_tool.verify.check import check
 from opkiln_tool.verify.measure import ulp
 from opkiln_tool.verify.stability import advice
 from opkiln_tool.verify.subjects import subjects
+from sampling import only
 
 HEAD = "schema_version: 1\npackage: mine\nops:\n"
 EVERY_KIND = """\
@@ -69,6 +70,13 @@ def verify(tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_passes_an_op_on_cuda(verify, cuda):
+    status, text = verify(EVERY_KIND, "--op", "star_relu", device="cuda")
+    assert status == 0, text
+    assert re.search(r"star_relu +cuda +float32 +d/dx .* ok ", text)
+
+
+@pytest.mark.slow_on_cuda
 @pytest.mark.parametrize("dtype", ["float32", pytest.param(None, marks=pytest.mark.slow)])
 def test_passes_every_kind_of_entry(verify, device, dtype):
     status, text = verify(EVERY_KIND, dtype=dtype, device=device.name)
@@ -101,7 +109,7 @@ def test_checks_every_dtype_and_choice_unless_told(verify):
         ("x / 2 * (1 + erf(x / sqrt(2)))", "ndtr(x)", "float32"),
         ("1 - sigmoid(x)", "sigmoid(-u)", "float64"),
         ("exp(x) / sum(exp(x))", "softmax(u)", "float32"),
-        ("log(sum(exp(x)))", "logsumexp(u)", "float64"),
+        pytest.param("log(sum(exp(x)))", "logsumexp(u)", "float64", marks=pytest.mark.slow),
     ],
 )
 def test_an_unstable_formula_fails_with_its_input_and_the_stable_form(verify, formula, stable, dtype):
@@ -184,7 +192,7 @@ def test_a_straight_through_backward_is_held_to_its_own_text(verify):
     assert verify(one_op("sign(x)", "grad * (exp(x) - 1)"))[0] == 1
 
 
-@pytest.mark.parametrize("dtype", FLOAT_NAMES)
+@pytest.mark.parametrize("dtype", only(["bfloat16", "float32"], FLOAT_NAMES))
 @pytest.mark.parametrize("formula", ["2 * x", "x - mean(x)"])
 def test_a_kernel_that_is_slightly_off_in_one_place_fails(formula, dtype):
     schema, kind = HEAD + one_op(formula), float_type(dtype)
