@@ -71,9 +71,9 @@ def verify(tmp_path, monkeypatch, capsys):
 
 
 def test_passes_an_op_on_cuda(verify, cuda):
-    status, text = verify(EVERY_KIND, "--op", "star_relu", device="cuda")
+    status, text = verify(EVERY_KIND, "--op", "bias_gelu", device="cuda")
     assert status == 0, text
-    assert re.search(r"star_relu +cuda +float32 +d/dx .* ok\b", text)
+    assert re.search(r"bias_gelu +cuda +float32 +d/dx .* ok\b", text), text
 
 
 @pytest.mark.slow_on_cuda
