@@ -184,6 +184,21 @@ def digits_step() -> Iterator[Row]:
     yield what, f"{ratio:.2f}", "at least 1.5", ratio >= 1.5
 
 
+def many_small_params() -> Iterator[Row]:
+    """The kernels take no time here, so this is the host's work for each param."""
+    ours, theirs = ([torch.ones(8) for _ in range(300)] for _ in range(2))
+    for param in (*ours, *theirs):
+        param.grad = torch.ones(8)
+    steps = {"ours": ok.torch.optim.AdamW(ours).step, "fused": torch.optim.AdamW(theirs, fused=True).step}
+    for step in steps.values():
+        step()
+    torch.testing.assert_close(ours, theirs)
+    times = race(steps)
+    ratio = times["fused"] / times["ours"]
+    what = "AdamW on 300 params of 8 elements, through the bridge: PyTorch's fused time over ours"
+    yield what, f"{ratio:.2f}", "at least 1", ratio >= 1
+
+
 def _alone(task: str, library: str, **environment: str) -> list[float]:
     """The figures that alone.py prints, from a process with the allocator as installed."""
     plain = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
@@ -232,6 +247,7 @@ def start_up() -> Iterator[Row]:
 EXTRAS = {
     function.__name__: function
     for function in (
+        many_small_params,
         *(relu_against_a_copy, fresh_pages, layouts, softmax_from_its_output, scaling, between_pytorchs_ops),
         *(fingerprints, beside_blas, digits_step, gpt2_step, second_derivatives),
         *(cross_entropy_memory, start_up),

@@ -31,6 +31,30 @@ def test_updates_below_half_a_gap_add_up_unless_rounding_at_random_is_off(device
     assert mean_after_training(stochastic_rounding=False) == 1
 
 
+@pytest.mark.parametrize(("dtype", "half_gap"), [("float16", 2**-12), ("bfloat16", 2**-9)])
+def test_roundings_are_unbiased_for_each_element_and_unrelated_to_their_neighbours(dtype, half_gap):
+    params = [np.ones(512, float_type(dtype)) for _ in range(2)]
+    optimizer, grads, fell = ok.optim.SGD(params, lr=half_gap), [param.copy() for param in params], []
+    for _ in range(1024):  # each step ends halfway between two numbers
+        optimizer.step(grads)
+        fell.append(np.array(params) < 1)
+        for param in params:
+            param[:] = 1
+    signs = 2.0 * np.array(fell) - 1
+    assert np.abs(signs.mean(0)).max() < 5 / np.sqrt(1024)
+    for axis, distance in [(0, 1), (0, 2), (1, 1), (2, 1), (2, 2), (2, 16), (2, 256)]:
+        assert abs((signs * np.roll(signs, distance, axis)).mean()) < 5 / np.sqrt(signs.size / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "gap"), [("float16", 2**-11), ("bfloat16", 2**-8)])
+def test_a_float64_gradient_is_rounded_at_random_too(device, dtype, gap):
+    w = device.put(np.ones(4000), float_type(dtype))
+    ok.optim.SGD([w], lr=gap / 4).step([device.put(np.ones(4000))])
+    values = host(w).astype(float)
+    assert set(values) == {1, 1 - gap} and (values < 1).mean() == pytest.approx(0.25, abs=0.03)
+
+
 def test_a_checkpoint_keeps_rounding_at_random_off():
     resumed = ok.optim.SGD([np.ones(1)], lr=1.0)
     resumed.load_state_dict(ok.optim.SGD([np.ones(1)], lr=1.0, stochastic_rounding=False).state_dict())

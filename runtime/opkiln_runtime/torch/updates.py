@@ -26,6 +26,12 @@ class _InPlaceLauncher(TensorLauncher):
     job = Launcher.job
 
 
+@cache
+def _admit(dtype: torch.dtype) -> None:
+    """A launcher describes only tensors of a dtype that has passed its checks."""
+    _InPlaceLauncher(SQUARED_NORM)._in_memory("a tensor", torch.empty(1, dtype=dtype, device="cpu"))
+
+
 def state_dtype(param: torch.Tensor) -> torch.dtype:
     return torch.float64 if param.dtype is torch.float64 else torch.float32
 
@@ -79,7 +85,8 @@ class TensorStep(Step):
             grad = memory.in_memory(op, name, tensor)
             if name in written and (grad is not tensor or tensor.layout is not torch.strided):
                 raise TypeError(f"{op}: {name} must be a plain tensor, whose values are all in its memory")
-            _InPlaceLauncher(SQUARED_NORM)._in_memory(name, grad)  # lets launchers describe its dtype
+        for dtype in (state_dtype(param), grad.dtype, *(tensor.dtype for tensor in written.values())):
+            _admit(dtype)
         return item._replace(grad=grad)
 
     def allocate(self, item: Item, keys: Sequence[str]) -> None:

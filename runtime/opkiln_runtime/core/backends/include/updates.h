@@ -13,7 +13,15 @@ using detail::Element, detail::MODE;
 constexpr int PARAM = 0, GRADIENT = 1, MASTER = OK_READS - 5, SCALE = MASTER + 1, SEED = MASTER + 2, NUMBERING = MASTER + 4;
 constexpr int NEW_PARAM = OK_READS, NEW_MASTER = detail::OPERANDS - 1;
 constexpr int FORMULA_READS = MASTER;
-constexpr int STREAM = 1 << 30;  // no formula has so many streams, so none shares these draws
+
+// MurmurHash3's finaliser. It is a bijection, so an element's draw is as uniform as the offset that each step adds
+// to its index. Philox would take as long as the rest of the update.
+template <class T>
+OK_FN T mix(T bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return bits ^ bits >> 16;
+}
 
 // The gap above 1 in a half-precision type, and its least normal number.
 template <class T>
@@ -31,15 +39,20 @@ OK_FN F binade(F x) {
   return maximum(from_bits(to_bits(x) & to_bits(num(INF))), num(LEAST_NORMAL<T>));
 }
 
-// One of the two numbers that x lies between, with chances that make the mean x. `uniform` is in [0, 1).
+// One of the two numbers that x lies between, with chances that make the mean x.
 // Every step is exact. Inverting the exponent's bits gives 2 / power, with no division.
-template <class T>
-OK_FN F round_at_random(F x, F uniform) {
+template <class T, class Random>
+OK_FN F round_at_random(T, F x, Random bits) {
   const F power = binade<T>(x), twice_inverse = from_bits(to_bits(power) ^ to_bits(num(INF)));
   const F steps = abs(x) * twice_inverse * num(0.5 / EPSILON<T>), below = floor(steps);
-  const F rounded = where(uniform < steps - below, below + num(1), below) * num(EPSILON<T>) * power;
+  const F rounded = where(fraction(bits) < steps - below, below + num(1), below) * num(EPSILON<T>) * power;
   return where(abs(x) < num(INF), copysign(rounded, x), x);
 }
+
+#if !OK_DOUBLE
+// A bfloat16 is the high half of a float, so random bits in the low half carry with just that chance.
+OK_FN F round_at_random(bf16, F x, Bits bits) { return where(x == x, from_bits((to_bits(x) + (bits >> 16)) & 0xffff0000u), x); }
+#endif
 
 // The master weight, unless the param is not its rounding: then the user has written to the param.
 template <class T>
@@ -48,10 +61,10 @@ OK_FN F current(F param, F master) {
   return where(MODE<SEED> == ABSENT ? distance + distance <= unit : distance < unit, master, param);
 }
 
-template <class PlainRow, class PlainAt>
+template <class PlainAt>
 struct AtOf {
-  const PlainRow& row;
   PlainAt& at;
+  u32 offset;  // of the draws, from the step's number and the param's
 
   template <int slot>
   OK_METHOD F load() const {
@@ -66,8 +79,7 @@ struct AtOf {
     constexpr int slot = formula_slot - FORMULA_READS + OK_READS;
     if constexpr (slot == NEW_PARAM && MODE<NEW_MASTER> != ABSENT) store_unless_skipped<NEW_MASTER, MASTER>(value);
     if constexpr (slot == NEW_PARAM && MODE<SEED> != ABSENT) {
-      const F uniform = draw(row.template key<SEED>(), at.template counter<NUMBERING>(), STREAM);
-      value = round_at_random<Element<slot>>(value, uniform);
+      value = round_at_random(Element<slot>{}, value, mix(low_words(at.template counter<NUMBERING>()) + offset));
     }
     // The writes are in the order of the reads, less the gradient. State that the settings leave idle is absent.
     if constexpr (MODE<slot> != ABSENT) store_unless_skipped<slot, slot == NEW_PARAM ? PARAM : slot - NEW_PARAM + 1>(value);
@@ -86,7 +98,7 @@ struct AtOf {
   }
 };
 
-using At = AtOf<ok::Row, ok::At>;
+using At = AtOf<ok::At>;
 
 struct Row {
   ok::Row& row;
@@ -98,8 +110,10 @@ struct Row {
 
   template <class Body>
   OK_METHOD void map(Body body) const {
+    u32 offset = 0;
+    if constexpr (MODE<SEED> != ABSENT) offset = mix(mix(row.key<SEED>().low) + row.key<SEED>().high);
     row.map([&](ok::At& plain) {
-      At at = {row, plain};
+      At at = {plain, offset};
       body(at);
     });
   }

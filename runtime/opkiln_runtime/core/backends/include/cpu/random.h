@@ -66,6 +66,15 @@ OK_COSTLY F draw(Key key, Exact index, int stream) {
   return real(drawn) * num(0x1p-24);
 }
 
+// For a cheaper generator than Philox: the low 32 bits of each index, and a number in [0, 1) from random bits.
+using LaneWords = detail::Vector<u32, LANES>;
+
+OK_FN LaneWords low_words(Counter at) {
+  return u32(at.first + at.is_second * LANES) + detail::counting<LaneWords>() * u32(at.step);
+}
+
+OK_FN F fraction(LaneWords bits) { return detail::convert<F>((detail::Vector<i32, LANES>)(bits >> 8)) * num(0x1p-24); }
+
 OK_FN F draw(Key key, Counter at, int stream) {
   if (!OK_DOUBLE && at.is_dense) return detail::dense_draw(key, at, stream, Counted<detail::DOUBLE_LANES>::Type{});
   return draw(key, exact_range(at.first + at.is_second * LANES, at.step), stream);
