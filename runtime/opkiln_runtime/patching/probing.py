@@ -24,8 +24,8 @@ ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "rdiv", "neg"})
 CASTS = frozenset({"to", "float", "type", "type_as", "dtype", "device", "contiguous"})
 # The allowed functions that CUDA's autocast runs in float32, from ATen/autocast_mode.h.
 _WIDENED = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "layer_norm"}
-if torch.ops.aten.rms_norm.default.has_kernel_for_dispatch_key("AutocastCUDA"):  # from PyTorch 2.12 on
-    _WIDENED.add("rms_norm")
+if torch.ops.aten.rms_norm.default.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA):
+    _WIDENED.add("rms_norm")  # from PyTorch 2.12 on
 _CONSTANTS = (type(None), int, float, str, torch.dtype, BuiltinFunctionType, FunctionType)
 
 
