@@ -1,0 +1,171 @@
+"""A fused function with the rest of PyTorch, and its schema with the generator."""
+
+import pytest
+from fuse_checks import F, agree, fuse, normal, torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import opkiln_tool
+from opkiln_tool.cli import main
+
+
+def gated(x, weight, slope=0.5):
+    centred = x - x.mean(-1, keepdim=True)
+    return torch.tanh(slope * centred) * centred * weight
+
+
+class Gate(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(normal(8))
+
+    def forward(self, x):
+        return gated(x, self.weight)
+
+
+class Method(Gate):
+    forward = fuse(Gate.forward)
+
+
+FUSED = fuse(gated)
+
+
+def calls_in(graph):
+    names = [str(node.target) for node in graph.nodes if node.op == "call_function"]
+    return [name for name in names if "getitem" not in name and "detach" not in name]
+
+
+def test_a_call_runs_no_arithmetic_of_pytorchs_even_under_a_mode_or_with_the_compiler_off():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.namespace)
+            return function(*args, **kwargs or {})
+
+    seen, x, weight = [], normal(3, 8).detach(), normal(8).detach()
+    with Recorder(), torch.compiler.set_stance("force_eager"):
+        y = FUSED(x, weight)
+    assert seen == ["opkiln"]
+    torch.testing.assert_close(y, gated(x, weight))
+
+
+def test_higher_derivatives_and_transforms():
+    x, weight = normal(3, 8), normal(8)
+    func = torch.func
+    for transform in (
+        lambda f: torch.autograd.grad(
+            torch.autograd.grad(f(x, weight).sum(), x, create_graph=True)[0].square().sum(), x
+        ),
+        lambda f: func.jvp(f, (x, weight), (x, weight)),
+        lambda f: func.vmap(f, (1, None))(torch.stack([x, 2 * x], 1), weight),
+        lambda f: func.vmap(func.grad(lambda x, w: f(x, w).sum(), 1), (0, None))(x, weight),
+        lambda f: func.hessian(lambda x: f(x, weight).sum())(x[0]),
+    ):
+        torch.testing.assert_close(transform(FUSED), transform(gated))
+
+
+def test_an_ensemble_of_a_fused_module():
+    module, x, weights = Gate(), normal(3, 8), normal(4, 8)
+
+    def ensemble(module):
+        return torch.vmap(lambda w: torch.func.functional_call(module, {"weight": w}, (x,)))(weights)
+
+    torch.testing.assert_close(ensemble(fuse(module)), ensemble(module))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts([])},
+    ],
+    ids=["whole", "selective"],
+)
+def test_checkpointing(options):
+    agree(gated, normal(3, 8), normal(8), fused=lambda *args: checkpoint(FUSED, *args, **options))
+
+
+def test_inference_mode_and_a_default_device():
+    x, weight = normal(3, 8), normal(8)
+    with torch.inference_mode():
+        agree(gated, x * 1, weight, fused=FUSED)
+    with torch.device("cpu"):
+        agree(gated, x, weight, fused=FUSED)
+    assert FUSED(x.to("meta"), weight.to("meta")).shape == (3, 8)
+
+
+def test_autocast_gives_pytorchs_dtypes():
+    def losses(x, y):
+        return F.mse_loss(x, y, reduction="none"), x * y
+
+    x, y = (normal(8, dtype=torch.bfloat16) for _ in range(2))
+    with torch.autocast("cpu"):
+        agree(losses, x, y, rtol=2e-2, atol=2e-2)
+
+
+def test_fused_functions_call_each_other():
+    def outer(x, weight):
+        return FUSED(x, weight)
+
+    agree(outer, normal(3, 8), normal(8))
+    assert "tanh" in fuse(outer).schema(normal(3, 8), normal(8))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torch_compile_keeps_the_op_and_follows_changes(dynamic):
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph) or graph)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: FUSED(*args), backend=backend, fullgraph=True, dynamic=dynamic)
+    for rows, slope in (3, 0.5), (5, 0.5), (5, 0.25):
+        agree(gated, normal(rows, 8), normal(8), slope, fused=compiled)
+    assert all(name.startswith("opkiln.") for name in calls_in(graphs[0].graph))
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_torch_compile_around_modules_and_methods(backend):
+    torch.compiler.reset()
+    model = torch.nn.Sequential(fuse(Gate()), Method())
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for rows in (3, 5):
+        reference = lambda x: gated(gated(x, model[0].weight), model[1].weight)  # noqa: E731
+        agree(reference, normal(rows, 8), fused=compiled, also=[*model.parameters()])
+
+
+def test_export_and_the_tracers_record_the_op():
+    module, x, other = Gate(), normal(3, 8), normal(5, 8)
+    exported = torch.export.export(fuse(module), (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert any(name.startswith("opkiln.") for name in calls_in(exported.graph))
+    model = torch.nn.Sequential(fuse(module))
+    for traced in exported.module(), torch.fx.symbolic_trace(model), torch.jit.trace(model, x):
+        torch.testing.assert_close(traced(other), module(other))
+
+
+def test_export_keeps_a_branch_on_a_size():
+    class Branching(Gate):
+        def forward(self, x):
+            return gated(x, self.weight) if x.size(0) < 5 else x
+
+    shapes = [{0: torch.export.Dim.AUTO}]
+    exported = torch.export.export(fuse(Branching()), (normal(3, 8),), dynamic_shapes=shapes).module()
+    with pytest.raises((AssertionError, RuntimeError), match=r"4|5"):
+        exported(normal(7, 8))
+
+
+def test_the_schema_has_the_functions_names_and_generates_and_verifies(tmp_path):
+    x, weight = normal(3, 8), normal(8)
+    text = FUSED.schema(x, weight)
+    assert text.endswith("""
+ops:
+  gated:
+    inputs: [x, weight]
+    params: {slope: 0.5}
+    formula:
+      - centred = x - mean(x)
+      - tanh(centred * slope) * centred * weight
+""")
+    agree(gated, x, weight, fused=opkiln_tool.load(text).torch.gated)
+    (path := tmp_path / "ops.yaml").write_text(text)
+    assert main(["generate", str(path), "--out", str(tmp_path)]) == 0
+    assert main(["verify", str(path), "--dtype", "float64", "--device", "cpu"]) == 0

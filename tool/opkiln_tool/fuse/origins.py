@@ -1,0 +1,60 @@
+"""Where in the user's function a node came from, and the error that says so."""
+
+import contextlib
+import contextvars
+import linecache
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f'\n  File "{self.file}", line {self.line}, in {self.function}' + (text and f"\n    {text}")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One call in the user's function."""
+
+    operation: str = "it"
+    frame: Frame | None = None
+    # Its arguments that are numbers, but not literals of the source, each with a name or "".
+    variables: Mapping[float, str] = field(default_factory=dict)
+
+
+current = contextvars.ContextVar("origin", default=Origin())  # noqa: B039 (it is frozen)
+
+
+@contextlib.contextmanager
+def at(origin: Origin) -> Iterator[None]:
+    token = current.set(origin)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+class FuseError(Exception):
+    """No formula can say this. The caller gets it as a NotImplementedError that names the function."""
+
+    def __init__(self, reason: str, origin: Origin | None = None) -> None:
+        origin = origin or current.get()
+        super().__init__(f"cannot fuse {origin.operation}: {reason}{origin.frame or ''}")
+
+
+def users_frame(stack: Iterable[Frame]) -> Frame | None:
+    """The innermost frame that is not a library's, or for a module of PyTorch's own the innermost of all."""
+    frames = [*stack]
+    own = [frame for frame in frames if not any(map(Path(frame.file).is_relative_to, _NOT_THE_USERS))]
+    return next(reversed(own or frames), None)

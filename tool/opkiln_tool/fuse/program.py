@@ -1,0 +1,214 @@
+"""The Python function that stands in for a traced graph: it views the operands, and calls the ops."""
+
+import linecache
+import math
+import threading
+import warnings
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import yaml
+
+from ..loading import load_text
+from ..schema.load import SCHEMA_VERSION
+from ..schema.problems import SchemaError
+from ..schema.read import NamedText, named_text
+from . import private
+from .axes import Dims, flat, resolved, size_of
+from .entry import Entry, Operand, Result
+from .names import Names
+from .nodes import Array, Value
+from .origins import FuseError, Origin
+from .rules.rows import HELPERS
+from .stages import Call, Stages
+from .values import SYMBOLS
+
+_PACKAGE = "fused"
+_lock = threading.Lock()
+
+
+class Program:
+    """`inputs` has the name and the value of each of the graph's. A float may come as a tensor."""
+
+    def __init__(
+        self, name: str, inputs: Sequence[tuple[str, Any]], outputs: Sequence[Any], checks: Sequence[Array]
+    ) -> None:
+        self._name, self._names = name, Names.for_python()
+        self._globals: dict[str, Any] = {"torch": torch, "math": math}
+        self._texts: dict[Array | Value, str] = {}
+        self._symbols: dict[Any, str] = {}
+        self._assigned: dict[str, str] = {}  # the variable that holds each expression
+        self._lines: list[str] = []
+        self._entries: list[Entry] = []
+        self._arguments = [self._take(*item) for item in inputs]
+        for _, item in inputs:
+            if isinstance(item, Array):
+                for index, size in enumerate(item.shape):
+                    self._symbols |= dict.fromkeys(
+                        private.forms_of(size), f"{self._texts[item]}.size({index})"
+                    )
+        self._stages = Stages([output for output in outputs if isinstance(output, Array)])
+        self._op_names = Names.for_ops(len({*map(id, self._stages.calls.values())}))
+        for check in checks:
+            self._text(check)
+        self._lines.append(f"return ({''.join(f'{self._text(output)}, ' for output in outputs).strip()})")
+
+    def schema(self) -> str:
+        """As YAML, with a comment that shows the call."""
+        if not self._entries:
+            raise ValueError(f"{self._name}: with these arguments it computes nothing, so it has no schema")
+        text = yaml.dump(self._data(has_defaults=True), Dumper=_Dumper, sort_keys=False, width=math.inf)
+        return (
+            "".join(f"# {line}\n" for line in ["With ops = fused.torch, the function is:", *self._body()])
+            + text
+        )
+
+    def compiled(self) -> Callable[..., tuple[Any, ...]]:
+        if self._entries:
+            self._globals["ops"] = _ops(named_text(self._data(has_defaults=False)).text)
+        source = "\n".join([f"def run({', '.join(self._arguments)}):", *self._body(), ""])
+        file = f"<fused {self._name} {zlib.crc32(source.encode()):08x}>"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
+        exec(compile(source, file, "exec"), self._globals)
+        run: Callable[..., tuple[Any, ...]] = self._globals["run"]
+        return run
+
+    def _body(self) -> list[str]:
+        return [f"    {line}" for line in self._lines]
+
+    def _data(self, has_defaults: bool) -> dict[str, Any]:
+        ops = {entry.name: entry.fields(has_defaults) for entry in self._entries}
+        helpers = {name: fields for name, fields in HELPERS.items() if f"{name}(" in str(ops)}
+        return {"schema_version": SCHEMA_VERSION, "package": _PACKAGE, "ops": ops | helpers}
+
+    def _take(self, wish: str, item: Any) -> str:
+        name = self._names.new(wish, "x")
+        if isinstance(item, Array):
+            self._texts[item] = name
+        elif isinstance(item, SYMBOLS):
+            text = f"float({name})" if isinstance(item, torch.SymFloat) else name
+            self._symbols |= dict.fromkeys(private.forms_of(item), text)
+        return name
+
+    def _text(self, item: Any) -> str:
+        if isinstance(item, Array):
+            if item not in self._texts:
+                self._texts[item] = self._computed(item)
+            return self._texts[item]
+        if isinstance(item, SYMBOLS):
+            return private.python_text(item, self._symbols)
+        if isinstance(item, list | tuple):
+            return f"[{', '.join(map(self._text, item))}]"
+        if isinstance(item, torch.device) or (isinstance(item, float) and not math.isfinite(item)):
+            return repr(str(item)) if isinstance(item, torch.device) else f"float('{item}')"
+        return repr(item)
+
+    def _computed(self, array: Array) -> str:
+        if array.stage:
+            value = array.stage[array.index]
+            if value not in self._texts:
+                self._call(self._stages.calls[value])
+            return self._texts[value]
+        name = self._names.new(array.name, "t")
+        if array.function is None:
+            self._globals[name] = array.constant
+            return name
+        arguments = [*map(self._text, array.args), *(f"{k}={self._text(v)}" for k, v in array.kwargs.items())]
+        text = f"{private.path_of(array.function)}({', '.join(arguments)})"
+        if private.is_random(array.function) or text not in self._assigned:
+            self._assigned[text] = name
+            self._lines.append(f"{name} = {text}")
+        return self._assigned[text]
+
+    def _key(self, array: Array) -> Hashable:
+        """Random numbers that the kernel may draw itself are not computed just to be compared."""
+        return array if array.function is torch.rand else self._text(array)
+
+    def _call(self, call: Call) -> None:
+        entry = Entry(self._op_names.new(self._name, "fused"), call, self._key, self._stages.is_read_once)
+        self._entries.append(entry)
+        detached = entry.detached()
+        arguments = [
+            self._operand(operand, call.results[0].device, operand.leaf.array in detached)
+            for operand in entry.operands.values()
+        ]
+        arguments += [f"{name}={self._text(value)}" for name, value in entry.params.values()]
+        arguments += [f"dim={entry.dim}"] * entry.takes_dim
+        arguments += [f"reduction={call.reduction!r}"] * bool(call.reduction)
+        names = [self._names.new(value.node.name, "y") for value in call.results]
+        line = f"{', '.join(names)} = ops.{entry.name}({', '.join(arguments)})"
+        device = call.results[0].device.type
+        if entry.has_product and entry.is_autocast:  # the factors have been cast already
+            line = f"with torch.autocast({device!r}, enabled=False): {line}"
+        self._lines.append(line)
+        for name, result, value in zip(names, entry.results, call.results, strict=True):
+            self._texts[value] = name
+            if (text := self._finished(name, result, value)) != name:
+                self._lines.append(f"{name} = {text}")
+
+    def _operand(self, operand: Operand, device: torch.device, is_detached: bool) -> str:
+        array = operand.leaf.array
+        text = self._text(array) + ".detach()" * is_detached
+        if array.device != device:  # PyTorch lets a tensor of rank 0 stay on the CPU
+            text += f".to({self._text(device)})"
+        text = self._viewed(text, operand.leaf.dims, operand.dims)
+        if operand.expanded and operand.expanded != operand.dims:
+            text += f".expand({self._text([*map(size_of, operand.expanded)])})"
+        return text
+
+    def _finished(self, name: str, result: Result, value: Value) -> str:
+        text = self._viewed(name, result.dims, value.dims)
+        if result.dtype != value.dtype:
+            text += f".to({value.dtype})"
+        if value.order and value.order == tuple(sorted(value.order)):
+            text += ".contiguous()"
+        return text + ".detach()" * (
+            value.dtype.is_floating_point and not result.has_gradient and result.name != ""
+        )
+
+    def _viewed(self, text: str, old: Dims, new: Dims) -> str:
+        old, new = tuple(map(resolved, old)), tuple(map(resolved, new))
+        if flat(old) != flat(new):
+            if sorted(map(_identities, old)) != sorted(map(_identities, new)):
+                apart = tuple((axis,) for axis in flat(old))
+                ordered = self._viewed(
+                    self._viewed(text, old, apart), apart, tuple((axis,) for axis in flat(new))
+                )
+                return self._viewed(ordered, tuple((axis,) for axis in flat(new)), new)
+            places = {dim: [at for at, other in enumerate(old) if other == dim] for dim in old}
+            return f"{text}.permute({[places[dim].pop(0) for dim in new]})"
+        for method, shorter, longer in (("unsqueeze", old, new), ("squeeze", new, old)):
+            for at, dim in enumerate(longer):
+                if not dim and shorter == longer[:at] + longer[at + 1 :]:
+                    return f"{text}.{method}({at})"
+        return text if old == new else f"{text}.reshape({self._text([*map(size_of, new)])})"
+
+
+def _identities(dim: Sequence[object]) -> list[int]:
+    return [*map(id, dim)]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a formula as a block of lines, and an op's other fields on one line each."""
+
+    def serialize_node(self, node: yaml.Node, parent: yaml.Node | None, index: Any) -> None:
+        field = getattr(index, "value", None)
+        if isinstance(node, yaml.CollectionNode) and field in ("inputs", "params", "outputs", "loss"):
+            node.flow_style = True
+        super().serialize_node(node, parent, index)
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+
+@lru_cache(maxsize=1024)
+def _ops(schema: str) -> Any:
+    """The PyTorch functions of a schema. A new trace mostly gives the schema of an earlier one."""
+    try:
+        with _lock, warnings.catch_warnings(action="ignore", category=UserWarning):
+            return load_text(NamedText("fused.json", schema)).torch
+    except SchemaError as error:
+        raise FuseError(error.problems[0].message, Origin("it")) from error
