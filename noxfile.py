@@ -50,14 +50,6 @@ def generate_check(session: nox.Session) -> None:
 
 
 @nox.session
-def record_overloads(session: nox.Session) -> None:
-    """For a release: note the overloads that exported PyTorch programs will call."""
-    session.install("-q", "-e", ".", PEERS[0])
-    session.run("python", "tool/record_overloads.py")
-    session.run("opkiln", "generate")
-
-
-@nox.session
 def verify(session: nox.Session) -> None:
     """Run every built-in op against its formula in high precision."""
     session.install("-q", "-e", ".[plot]")

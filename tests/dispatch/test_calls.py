@@ -81,11 +81,11 @@ def test_a_tensor_as_out_comes_back():
 
 
 def test_ever_new_shapes_do_not_pile_up_plans():
-    from opkiln._ops.relu import _KERNELS
+    from opkiln._ops.relu import _TAPE
 
     for size in range(2, 1200):
         assert ok.relu(np.full(size, 2, np.float32))[-1] == 2
-    assert len(_KERNELS.forward.plans) < 1000
+    assert len(_TAPE.arrays.plans) < 1000
 
 
 def read_only():

@@ -1,9 +1,8 @@
-"""`v1/every_name` uses every name that version 1 of the generator can write, and must keep running.
+"""`v1/every_name.yaml` uses every part of the language of 0.1, and must keep its meaning.
 
 Values come from the formulas in NumPy, and derivatives from their central differences.
 """
 
-import importlib
 import math
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import opkiln as ok
 from devices import host
+from opkiln_tool import load
 
 X = np.array([[0.3, 1.7, 0.8], [1.2, 0.6, 2.1]])  # clear of every kink
 Y = np.array([[1.1, -0.4, 0.9], [0.2, 1.3, -0.7]])
@@ -98,10 +98,10 @@ def on_arrays(ops, device, name):
     return function, gradient, [device.put(array) for array in arrays]
 
 
-@pytest.fixture
-def ops(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).with_name("v1"))
-    return importlib.import_module("every_name")
+@pytest.fixture(scope="module")
+def ops():
+    pytest.importorskip("yaml")
+    return load(Path(__file__).with_name("v1") / "every_name.yaml")
 
 
 @pytest.fixture

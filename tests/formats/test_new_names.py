@@ -1,6 +1,5 @@
-"""`v2/new_names` uses the names that version 2 of the generator added, and must keep running."""
+"""`v2/new_names.yaml` uses the parts of the language that 0.2 added, and must keep its meaning."""
 
-import importlib
 import math
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from test_every_name import differences
 
 import opkiln as ok
 from devices import host
+from opkiln_tool import load
 
 X = np.array([[0.3, 0.7, 0.9, 0.1], [0.5, 0.2, 0.6, 0.95]])  # clear of every jump
 W, TARGET = np.array([[0.5, -1.0, 2.0, 1.5], [1.0, 0.25, -0.5, 2.0], [0, 1, 0, -1]]), np.array([2, -1])
@@ -50,10 +50,10 @@ CASES = {
 each_case = pytest.mark.parametrize("name", CASES)
 
 
-@pytest.fixture
-def ops(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).with_name("v2"))
-    return importlib.import_module("new_names")
+@pytest.fixture(scope="module")
+def ops():
+    pytest.importorskip("yaml")
+    return load(Path(__file__).with_name("v2") / "new_names.yaml")
 
 
 def assert_right(name, value, gradients):

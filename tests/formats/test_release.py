@@ -2,7 +2,12 @@
 
 import inspect
 import pickle
+import pickletools
 import pkgutil
+import re
+import subprocess
+import sys
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -163,3 +168,79 @@ def test_an_exported_program_loads_and_has_gradients(torch):
         F.cross_entropy(hidden, target, ignore_index=2, label_smoothing=0.125),
     )
     torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, [x, weight])) for loss in losses])
+
+
+def test_a_program_of_0_2_with_parts_draws_and_products_has_gradients(torch):
+    ot, F = ok.torch, torch.nn.functional
+    program = torch.export.load(SECOND / "program.pt2").module()
+    x = torch.linspace(0.5, 3, 12).reshape(3, 4).requires_grad_()
+    weight, target = torch.linspace(-1, 1, 20).reshape(5, 4).requires_grad_(), torch.tensor([0, -1, 3])
+    (a, b), cos, sin = (F.gelu(x) * (x + 1)).chunk(2, -1), x[:, :2].cos(), x[:, :2].sin()
+    hidden = F.rms_norm(torch.cat([a * cos - b * sin, b * cos + a * sin], -1), [4], eps=0.25)
+    hidden = hidden * ot.dropout(torch.ones(3, 4), 0.25, seed=7)
+    losses = program(x, weight, target), F.cross_entropy(hidden @ weight.T, target, ignore_index=-1)
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, [x, weight])) for loss in losses])
+
+
+def test_the_released_overloads_of_derivatives_run(torch):
+    assert ok.torch
+    text = "".join((folder / "overloads.txt").read_text() for folder in (RELEASE, SECOND))
+
+    def overload(prefix):
+        return attrgetter(re.search(rf"::({prefix}_[0-9a-f]{{8}})", text)[1])(torch.ops.opkiln)
+
+    x, grad, cotangent, third = torch.linspace(-1, 2, 16).reshape(4, 4).unbind()
+    call = ([0.0], None, False, None, "none")
+    found = [
+        *overload("sin.backward2")(x, grad, cotangent, *call, [1, 1]),
+        overload("sin.backward3")(x, grad, cotangent, third, None, *call, [1, 0, 0])[0],
+    ]
+    expected = [-x.sin() * grad * cotangent, x.cos() * cotangent, -x.cos() * grad * cotangent * third]
+    torch.testing.assert_close(found, expected)
+
+    call = ([0.0, 0.0, 0.0, 0.25], [-1], False, None, "none")
+    y, *statistics = overload("layer_norm.forward")(x, third, None, *call, [])
+    *found, _ = overload("layer_norm.backward_saved")(x, third, None, grad, *statistics, *call, [1, 1, 0])
+    expected, pull_back = torch.func.vjp(lambda x, w: torch.layer_norm(x, [4], w, eps=0.25), x, third)
+    torch.testing.assert_close((y, *found), (expected, *pull_back(grad)))
+
+
+USER_PROGRAMS = """
+import sys, torch, frozen_v1.torch
+
+x, weight = torch.linspace(0.5, 3, 12).reshape(3, 4).requires_grad_(), torch.tensor([0.5, 1, 2, 1])
+y = torch.nn.functional.silu(3 * weight * x * x) * x.softmax(-1) + 1
+y = y / y.sum(-1, keepdim=True)
+expected = (y[[0, 2], [0, 3]] ** 2 + (torch.arange(4) * y).mean(-1)[[0, 2]]).mean()
+for file in sys.argv[1:]:
+    loss = torch.export.load(file).module()(x, weight, torch.tensor([0, -1, 3]))
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y, x, retain_graph=True)) for y in (loss, expected)])
+"""
+
+
+def test_programs_with_a_users_ops_run_on_the_regenerated_package(torch, tmp_path):
+    from opkiln_tool.cli import main
+
+    assert main(["generate", str(RELEASE.with_name("v1") / "ops.yaml"), "--out", str(tmp_path)]) == 0
+    files = [folder / "user_program.pt2" for folder in (RELEASE, SECOND)]
+    subprocess.run([sys.executable, "-c", USER_PROGRAMS, *files], cwd=tmp_path, check=True)
+
+
+def test_new_pickles_name_only_public_modules(torch):
+    from opkiln_tool import load, op
+
+    mine = load({"schema_version": 1, "package": "mine", "ops": {"cube": {"formula": "x ** 3"}}})
+    stored = [
+        ok.gelu,
+        ok.gelu_backward,
+        ok.grad,
+        ok.Tensor(1.0),
+        ok.optim.SGD([np.ones(1)], lr=1),
+        ok.torch.gelu,
+    ]
+    stored += [ok.torch.optim.AdamW([torch.ones(1)]), mine, mine.cube, mine.torch.cube, op("2 * x")]
+    data = pickle.dumps(stored)
+    modules = {text for _, text, _ in pickletools.genops(data) if str(text).startswith("opkiln")}
+    assert modules == {"opkiln", "opkiln.optim", "opkiln.torch", "opkiln.torch.optim", "opkiln_tool"}
+    *_, package, cube, _, double = pickle.loads(data)
+    assert package is mine and cube is mine.cube and double(4.0) == 8

@@ -3,8 +3,6 @@
 It follows the generator's programs and the runtime's sweeps. Only the C++ is left out.
 """
 
-import sys
-
 import numpy as np
 from row_reference import draws
 
@@ -52,23 +50,23 @@ class Interpreted:
     def __init__(self, schema):
         analysed = analyse_schema(schema)
         self.analysis = analysed.ops["f"]
-        self.kernels = sys.modules[import_package(emit(analysed)).f.__module__]._KERNELS.spec
+        self.kernels = import_package(emit(analysed))._ops.f._OP.saving
 
     def __call__(self, *inputs, **settings):
-        results = self.run(self.kernels.saving, inputs, **settings)
+        results = self.run(self.kernels.steps[-1], inputs, **settings)
         return results[: len(self.analysis.op.outputs)] or results[0]
 
     def backward(self, *operands, **settings):
         """As the tape runs it, on the values that the forward has saved."""
         *inputs, grad = operands
         grads = grad if self.analysis.op.outputs else [grad]
-        saved = self.run(self.kernels.saving, inputs, **settings)[len(grads) :]
-        return self.run(self.kernels.backward_saved, [*inputs, *grads], saved, **settings)
+        saved = self.run(self.kernels.steps[-1], inputs, **settings)[len(grads) :]
+        return self.run(self.kernels.backward.steps[-1], inputs, [*grads, *saved], **settings)
 
-    def run(self, kernel, arrays, saved=(), seed=0, **params):
+    def run(self, kernel, arrays, others=(), seed=0, **params):
         program, rows = self.analysis.cases[0].programs[kernel.entry.name], len(arrays[0])
         seeds = [float(seed % 2**32), float(seed >> 32), np.arange(rows)] * self.analysis.is_random
-        given = [*arrays, *seeds, *saved]
+        given = [*arrays, *seeds, *others]
         outlines = [Layout(x.shape, x.strides, x.dtype) if np.ndim(x) else x for x in given]
         options = {"sizes": tuple(params[name] for name in self.analysis.size_params)}
         job = Job(Space(kernel, outlines, options), [None] * len(kernel.writes))

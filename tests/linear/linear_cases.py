@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 import opkiln as ok
-from opkiln_runtime.linear import chunks
+from opkiln_runtime.core.ops import chunks
 from opkiln_tool import load
 
 torch = pytest.importorskip("torch")

@@ -17,19 +17,20 @@ from linear_cases import (
 
 import opkiln as ok
 from devices import host
-from opkiln_runtime.linear import chunks, launchers
+from opkiln_runtime.core.ops import chunks
+from opkiln_runtime.tape import launch
 
 
 @pytest.fixture
 def products(monkeypatch):
     """The multiplications of the matrix products so far."""
-    counts, matmul = [], launchers._Arrays.matmul
+    counts, matmul = [], launch._Arrays.matmul
 
     def counted(self, a, b, out=None):
         counts.append(a.size * b.shape[1])
         return matmul(self, a, b, out)
 
-    monkeypatch.setattr(launchers._Arrays, "matmul", counted)
+    monkeypatch.setattr(launch._Arrays, "matmul", counted)
     return counts
 
 

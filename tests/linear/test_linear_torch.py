@@ -14,7 +14,7 @@ from linear_cases import (
 from torch.testing import assert_close
 
 import opkiln as ok
-from opkiln_runtime.torch import linear
+from opkiln_runtime.torch import launch
 
 
 @every_case
@@ -28,9 +28,9 @@ def test_values_and_gradients_are_those_of_pytorch(name, peer, inputs, options, 
 def test_only_the_needed_products_run(learns, count, monkeypatch):
     sizes = []
     for method in ("matmul", "add_product"):
-        original = getattr(linear._Tensors, method)
+        original = getattr(launch._Tensors, method)
         counted = lambda *a, original=original: sizes.append(1) or original(*a)  # noqa: E731
-        monkeypatch.setattr(linear._Tensors, method, counted)
+        monkeypatch.setattr(launch._Tensors, method, counted)
     inputs = [x.requires_grad_(learns == "no_grad" or index in learns) for index, x in enumerate(head())]
     with torch.set_grad_enabled(learns != "no_grad"):
         loss = ok.torch.linear_cross_entropy(*inputs, targets())

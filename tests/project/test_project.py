@@ -37,7 +37,10 @@ def test_imports_run_one_way():
     assert "numpy" in imports("runtime")
     assert not imports("runtime") & {"opkiln", "opkiln_tool"}
     assert "opkiln_runtime" in imports("generated")
-    assert "opkiln_tool" not in imports("generated")
+    importers = [
+        path.name for path in (ROOT / "generated").rglob("*.py") if "opkiln_tool" in path.read_text()
+    ]
+    assert importers == ["_schema.py"]  # when it has something to generate
 
 
 def test_generating_needs_neither_the_generated_package_nor_the_runtime():
@@ -52,7 +55,17 @@ def test_importing_and_calling_load_nothing_heavy():
     at_start = set(python("-c", "import sys; print(*sys.modules)").stdout.split())
     loaded = set(scripts.run("import sys; check(); print(*sys.modules)")[0].split()) - at_start
     assert "opkiln_runtime" in loaded
-    assert not loaded & {"cupy", "cuda", "torch", "jinja2", "jsonschema", "yaml", "mpmath", "ml_dtypes"}
+    assert not loaded & {
+        "opkiln_tool",
+        "cupy",
+        "cuda",
+        "torch",
+        "jinja2",
+        "jsonschema",
+        "yaml",
+        "mpmath",
+        "ml_dtypes",
+    }
 
 
 def test_no_built_in_op_has_a_written_backward():

@@ -249,7 +249,7 @@ X, X3, TARGET = torch.ones(2, 3).double(), torch.ones(2, 3, 3), torch.tensor([0,
         ),
         (lambda: ot.add(X, X.to("meta")), ValueError, "add: y must be on cpu, as x is, got a tensor on meta"),
         (lambda: ot.softmax(X, 2), ValueError, "softmax: dim must be from -2 to 1 for shape (2, 3), got 2"),
-        (lambda: ot.softmax(X, 1.0), TypeError, "softmax: dim must be an integer, got float"),
+        (lambda: ot.softmax(X, 1.0), TypeError, "softmax: dim must be an integer, got 1.0"),
         (lambda: ot.softmax(X, dtype="float32"), TypeError, "softmax: dtype must be PyTorch's float16"),
         (lambda: ot.mse_loss(X, X, reduction=None), ValueError, "mse_loss: reduction must be 'mean'"),
         (

@@ -1,12 +1,13 @@
 """The CUDA side of the bridge: on the stand-in with tensors that only act the part, and on a real GPU."""
 
 import gc
+import importlib
 import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from torch_cases import KINDS, Case, as_tuple, cases, close, floats, torch
+from torch_cases import KINDS, as_tuple, cases, close, floats, torch
 
 import opkiln as ok
 from opkiln_runtime.torch import private, updates
@@ -16,7 +17,6 @@ from opkiln_runtime.torch.layout import to_numpy, to_torch
 pytestmark = pytest.mark.cuda
 
 F, ot = torch.nn.functional, ok.torch
-LAST_DIM = (-1, False, None, "none", ())
 
 
 class CudaTensor:
@@ -60,8 +60,12 @@ class CudaTensor:
         return torch.from_numpy(self.array.get().astype(np.float64)).to(self.dtype)
 
 
-def launch(registered, operands, params=(), settings=LAST_DIM, **options):
-    return registered.launcher.run(tuple(operands), params, None, settings=settings, **options)
+def op_of(name):
+    return importlib.import_module(f"opkiln._ops.{name}")._OP
+
+
+def launch(op, operands, params=(), **options):
+    return op.runner(TensorLauncher).run(tuple(operands), params, None, **options)
 
 
 @pytest.fixture
@@ -104,7 +108,7 @@ def test_a_strided_view_is_read_in_place_on_its_device_and_pytorchs_stream(stand
     view = CudaTensor(gpu.put(x, number)[1:, 3::2].T)
     for _ in range(2):  # planned, then repeated
         with stand_in.record() as record:
-            y = launch(Case("silu").operator.forward, [view])
+            y = launch(op_of("silu"), [view])
         assert [(launch.device, launch.stream) for launch in record.launches] == [
             (number, gpu.streams[number].ptr)
         ]
@@ -116,7 +120,7 @@ def test_a_strided_view_is_read_in_place_on_its_device_and_pytorchs_stream(stand
 
 @pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_launches_follow_pytorchs_stream_as_it_changes(stand_in, gpu):
-    x, forward = CudaTensor(gpu.put(torch.ones(5))), Case("silu").operator.forward
+    x, forward = CudaTensor(gpu.put(torch.ones(5))), op_of("silu")
     streams = [gpu.streams[0], gpu.cupy.cuda.Stream(), gpu.cupy.cuda.Stream.null] * 2
     with stand_in.record() as record:
         for stream in streams:
@@ -127,11 +131,11 @@ def test_launches_follow_pytorchs_stream_as_it_changes(stand_in, gpu):
 
 def test_a_backward_takes_its_temporaries_from_pytorch(stand_in, gpu):
     x, weight = torch.randn(70, 33, requires_grad=True), torch.randn(33, requires_grad=True)
-    grad, operator = torch.randn(70, 33), Case("layer_norm").operator
+    grad, operator = torch.randn(70, 33), op_of("layer_norm").saving
     inputs, incoming = [CudaTensor(gpu.put(x)), CudaTensor(gpu.put(weight)), None], CudaTensor(gpu.put(grad))
 
     with stand_in.record() as record:
-        y, *statistics = launch(operator.forward, inputs, (1e-5,))
+        y, *statistics = launch(operator, inputs, (1e-5,))
         grads = launch(
             operator.backward, [*inputs, incoming, *statistics], (1e-5,), wanted=(True, True, False)
         )
@@ -144,13 +148,9 @@ def test_a_backward_takes_its_temporaries_from_pytorch(stand_in, gpu):
 
 def test_a_loss_counts_its_targets_without_waiting_for_the_device(stand_in, gpu):
     logits, target = torch.randn(4, 9), torch.tensor([8, -100, 0, 3])
-    inputs, operator = (
-        [CudaTensor(gpu.put(logits)), CudaTensor(gpu.put(target))],
-        Case("cross_entropy").operator,
-    )
-    call = (-100.0, 0.0), (-1, False, None, "mean", ())
+    inputs = [CudaTensor(gpu.put(logits)), CudaTensor(gpu.put(target))]
     with stand_in.record() as record:
-        loss, *_ = launch(operator.forward, [*inputs, launch(operator.counter, inputs, *call)], *call)
+        loss = launch(op_of("cross_entropy"), inputs, (-100.0, 0.0), reduction="mean")
     assert record.syncs == []
     close(loss.cpu(), F.cross_entropy(logits, target))
 
@@ -158,7 +158,7 @@ def test_a_loss_counts_its_targets_without_waiting_for_the_device(stand_in, gpu)
 def test_an_empty_tensor_launches_nothing(stand_in, gpu):
     x = CudaTensor(gpu.put(torch.ones(0, 3)))
     with stand_in.record() as record:
-        y = launch(Case("silu").operator.forward, [x])
+        y = launch(op_of("silu"), [x])
     assert y.shape == (0, 3) and record.launches == []
 
 
@@ -168,7 +168,6 @@ def test_an_update_writes_the_param_and_its_state_in_place(gpu):
     param, grad, velocity = (CudaTensor(gpu.put(torch.full((5,), value), 1)) for value in (1.0, 2.0, 4.0))
     call = (param, grad, velocity, *[None] * 5), prepared.scalars(1), (param, velocity, None)
     batcher = updates.TensorStep.batcher(prepared.update.kernel)
-    batcher.launcher._in_memory("the param", param)
     batcher.plan([call])()
     assert (param.cpu().tolist(), velocity.cpu().tolist(), gpu.allocated) == ([-0.5] * 5, [3.0] * 5, [])
 
@@ -176,7 +175,7 @@ def test_an_update_writes_the_param_and_its_state_in_place(gpu):
 def test_tensors_on_two_devices_are_refused(gpu):
     inputs = [CudaTensor(gpu.put(torch.ones(3), number)) for number in range(2)]
     with pytest.raises(ValueError, match="add: y must be on cuda:0, as x is, got a tensor on cuda:1"):
-        launch(Case("add").operator.forward, inputs)
+        launch(op_of("add"), inputs)
 
 
 real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")

@@ -49,15 +49,14 @@ def test_every_registered_op_passes_opcheck(case):
     inputs = case.inputs()
     with Calls() as calls:
         torch.autograd.grad(case.total(*inputs), floats(inputs))
-    operator = case.operator
-    assert [op for op, _ in calls.seen][-2:] == [operator.forward.op, operator.backward.op]
-    for op, arguments in calls.seen:
-        # The count and the statistics come last, and have no gradient.
-        last = len(inputs) + len(operator.forward.kernel.op.results) * (op is operator.backward.op)
-        last *= op in (operator.forward.op, operator.backward.op)
+    assert len(calls.seen) == 2  # the forward that saves residuals, and the backward that reads them
+    with Calls() as plain:
+        torch.func.grad(case.total)(*inputs)
+    for op, arguments in [*calls.seen, *plain.seen]:
+        has_derivative = any(arguments is other for _, other in plain.seen)
         fresh = [
-            a.detach().requires_grad_(a.is_floating_point() and place < last) if torch.is_tensor(a) else a
-            for place, a in enumerate(arguments)
+            a.detach().requires_grad_(has_derivative and a.is_floating_point()) if torch.is_tensor(a) else a
+            for a in arguments
         ]
         assert set(torch.library.opcheck(op, fresh).values()) == {"SUCCESS"}
 

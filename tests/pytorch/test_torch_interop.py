@@ -1,10 +1,11 @@
 """`torch.fx`, tensors as params, and autocast on CUDA."""
 
+import importlib
 import pickle
 from contextlib import contextmanager
 
 import pytest
-from torch_cases import Case, close, torch, user_package
+from torch_cases import close, torch, user_package
 
 import opkiln as ok
 from op_arguments import KEYWORDS
@@ -152,7 +153,7 @@ def test_under_cuda_autocast_each_op_has_the_dtype_of_its_namesake(dtype):
 
 
 def test_a_widened_result_does_not_overflow_and_its_gradient_keeps_the_inputs_dtype(monkeypatch):
-    rules = Case("exp").operator._autocast
+    rules = importlib.import_module("opkiln.torch._ops.exp")._OPERATOR._autocast
     monkeypatch.setitem(rules, "cpu", rules["cuda"])
     x = torch.tensor([12.0], dtype=torch.float16, requires_grad=True)
     with torch.autocast("cpu", torch.float16):

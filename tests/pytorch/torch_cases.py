@@ -1,6 +1,6 @@
 """A call of every built-in op and of a user's ops, on small tensors away from kinks and poles."""
 
-import sys
+import importlib
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -64,13 +64,12 @@ class Case(NamedTuple):
         return partial(getattr(self.package.torch, self.name), **KEYWORDS.get(self.name, {}))
 
     @property
-    def operator(self):
-        operator = sys.modules[self.function.func.__module__]._OPERATOR
-        return next(iter(operator.table.values())) if hasattr(operator, "table") else operator
+    def spec(self):
+        return importlib.import_module(f"{self.package.__name__}._ops.{self.name}")._SPEC
 
     def inputs(self, dtype=torch.float64, shape=(3, 6), seed=0, device="cpu"):
         tensors = []
-        for array in arguments(self.operator.forward.kernel.op, shape, "float64", seed).inputs:
+        for array in arguments(self.spec, shape, "float64", seed).inputs:
             tensor = torch.tensor(array, device=device)
             if tensor.is_floating_point():
                 tensor = tensor.to(dtype).requires_grad_()

@@ -2,9 +2,11 @@
 
 import ast
 
+import numpy as np
 import pytest
 
-from opkiln_tool import SchemaError
+import opkiln as ok
+from opkiln_tool import SchemaError, op
 from opkiln_tool.generate import analyse_schema, generate
 from opkiln_tool.graph.nodes import walk
 from opkiln_tool.schema import limits
@@ -45,15 +47,19 @@ def test_reductions_share_passes_and_a_tape_keeps_what_spares_one(formula, passe
 @pytest.mark.parametrize(
     ("formula", "saved"),
     [
-        ("x + y", "[_rt.like(x), _rt.like(y)]"),
-        ("x * y", "[x if _keys[1] else _rt.like(x), y if _keys[0] else _rt.like(y)]"),
-        ("sin(x) + y", "[x if _keys[0] else _rt.like(x), _rt.like(y)]"),
-        ("sin(x * y)", "[x, y]"),
+        ("x + y", ["", "", ""]),
+        ("x * y", ["y", "x", "xy"]),
+        ("sin(x) + y", ["x", "", "x"]),
+        ("sin(x * y)", ["xy", "xy", "xy"]),
     ],
 )
 def test_a_tape_keeps_only_what_a_wanted_gradient_reads(formula, saved):
-    files = generate(schema(f={"inputs": ["x", "y"], "formula": formula})).files
-    assert f"    _saved = {saved}\n" in files["_ops/f.py"]
+    f = op(formula, inputs=["x", "y"])
+    for learned, expected in zip(["x", "y", "xy"], saved, strict=True):
+        arrays = {name: np.ones(3) for name in "xy"}
+        with ok.GradientTape():
+            f(*(ok.Tensor(array, name in learned) for name, array in arrays.items()))
+            assert "".join(name for name, array in arrays.items() if not array.flags.writeable) == expected
 
 
 @pytest.mark.parametrize(
@@ -200,7 +206,7 @@ def test_generated_code_grows_in_step_with_the_formula(line):
         files = generate(schema(through={"formula": "x", "backward": {"x": "grad * x"}}, f=formula)).files
         return len(list(ast.walk(ast.parse(files["_ops/f.py"])))) + len(files["_cpu/f.cpp"].split())
 
-    assert size(120) < 2.2 * size(60)
+    assert size(480) < 2.2 * size(240)
 
 
 def test_a_value_that_is_used_twice_is_computed_once():

@@ -80,7 +80,7 @@ def test_awkward_names_just_work():
         return ok.grad(lambda x: ok.grad(lambda x: f(x).sum())(x).sum())(x).tolist()
 
     for name in ("float", "isinstance", "Tensor", "ArrayT", "Mixed", "tuple", "self"):
-        assert inspect.getmodule(getattr(ops, name)).__name__.endswith(f"._ops.{name}")
+        assert inspect.getfile(getattr(ops, name)).endswith(f"/_ops/{name}.py")
     assert ok.grad(lambda x: ops.isinstance(ops.Tensor(x)).sum())(x).tolist() == [4, 4]
     assert ops.own(own=x, n=3).tolist() == [3, 6]
     assert ops.inputs(x, *[1] * 29) == 30.5**2
@@ -166,7 +166,7 @@ def test_a_file_name_cannot_leave_its_comment(tmp_path):
     path.write_text(json.dumps(schema({"f": {"formula": "x"}})))
     for text in generate(path).files.values():
         assert re.fullmatch(
-            r"(#|//) schema=[\w%.#/-]+ schema_version=1 generator_version=2", text.split("\n")[1]
+            r"(#|//) schema=[\w%.#/-]+ schema_version=1 generator_version=3", text.split("\n")[1]
         )
 
 

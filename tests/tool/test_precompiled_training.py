@@ -6,6 +6,7 @@ import pytest
 import opkiln as ok
 from opkiln_runtime.core.dispatch.array_launcher import ArrayLauncher
 from opkiln_runtime.core.dispatch.launcher import Launcher
+from opkiln_runtime.core.spec.kernel import Kernel
 from opkiln_tool import load, precompile
 from opkiln_tool.ordinary_calls import PlannedCall, ordinary_calls
 
@@ -72,7 +73,9 @@ def calls(monkeypatch):
     seen = []
 
     def launch(self, operands, params, outs, options):
-        seen.append(PlannedCall(self.kernel, self._outline(operands)[0], options))
+        if not isinstance(self.kernel, Kernel):  # its own calls come back here
+            return self.kernel.compute(self, operands, params, options)
+        seen.append(PlannedCall(self.kernel, self.outline(operands)[0], options))
         return tuple(layout and np.zeros(layout.shape, layout.dtype) for layout in seen[-1].job().results)
 
     monkeypatch.setattr(Launcher, "launch", launch)

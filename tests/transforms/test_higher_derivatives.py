@@ -232,3 +232,25 @@ def test_a_source_that_a_backward_does_not_depend_on_has_no_gradient():
     in_x, in_grad = tape.gradient(dx, sources, np.ones(4))
     assert in_x is None
     assert in_grad.tolist() == (x.data > 0).tolist()
+
+
+@pytest.mark.parametrize("name", ["packed_glu", "several axes"])
+def test_a_graph_that_is_too_large_for_one_kernel_is_cut_into_steps(name, monkeypatch):
+    for budget in ("DEPTH", "ACCESSES"):
+        monkeypatch.setattr(f"opkiln_tool.graph.higher._MOST_{budget}", 1)
+    formula = {"packed_glu": "packed_glu(x)", "several axes": "softmax(x)"}[name]
+    ours, theirs = (
+        opkiln_tool.op(formula, doc="With small kernels."),
+        {"packed_glu": lambda x: F.silu(x[:, :2]) * x[:, 2:]},
+    )
+    x, cotangent = normal(3, 4), normal(3, 4, seed=1)
+    grad = normal(*ours(x).shape, seed=2)
+    launched, launch = [], Launcher.launch
+    monkeypatch.setattr(Launcher, "launch", lambda self, *rest: launched.append(self) or launch(self, *rest))
+    found = ok.vjp(lambda x: ours.backward(x, grad), x)[1](cotangent)[0]
+    assert sum(launcher.kernel.entry.name.startswith("backward2") for launcher in launched) > 1
+    peer = theirs.get(name, lambda x: x.softmax(-1))
+    point = torch.tensor(x), torch.tensor(cotangent)
+    assert_close(
+        found, torch.autograd.functional.vhp(lambda x: (peer(x) * torch.tensor(grad)).sum(), *point)[1], 1e-10
+    )

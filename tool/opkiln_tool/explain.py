@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from opkiln_runtime.core.spec import dtypes
 
-from .emit.bindings import forwarded, is_detached, saved_for
 from .formula_text import formula_text
 from .graph.analysis import Analysis, Case
 from .graph.build import ARITIES
@@ -97,13 +96,13 @@ def _incoming(op: Op, case: Case) -> dict[Node, str]:
 
 
 def _saved(analysis: Analysis, case: Case) -> list[str]:
-    if is_detached(analysis):
+    if analysis.is_detached:
         return ["nothing, since no result has a gradient"]
     if analysis.linear:
         return ["the inputs, never the logits; a mean or a sum keeps its finished gradients too"]
     floats, lines = analysis.float_inputs, []
-    for item in analysis.op.inputs:
-        readers = floats if item not in floats else [floats[index] for index in saved_for(analysis, item)]
+    for slot, item in enumerate(analysis.op.inputs):
+        readers = [other for other, needs in zip(floats, case.needs, strict=True) if slot in needs]
         if len(readers) == len(floats):
             lines.append(item.name)
         elif readers:
@@ -113,7 +112,7 @@ def _saved(analysis: Analysis, case: Case) -> list[str]:
     lines = lines or ["no array"]
     if analysis.is_random:
         lines.append("the seed")
-    if passed := [floats[index].name for index in forwarded(analysis)]:
+    if passed := [floats[index].name for index in analysis.forwarded]:
         lines.append(
             f"The gradient in {' and '.join(passed)} is handed on with no kernel, unless it was broadcast."
         )

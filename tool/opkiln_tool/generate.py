@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .emit import bindings, kernels, package, torch_bindings
+from .emit import bindings, kernels, optimizers, package, steps, torch_bindings
 from .emit.text import header
 from .graph.analysis import Analysis, analyse
-from .graph.higher import higher_kernels
 from .graph.updates import UpdateAnalysis, analyse_update
 from .schema import load
 from .schema.digest import digest
@@ -29,16 +28,17 @@ class Package:
     name: str
     files: dict[str, str]  # by path inside the package's folder
     warnings: list[Problem]
+    digest: str  # of its schema
 
 
-def analyse_schema(source: SchemaSource) -> Analysed:
-    """Reads and analyses a schema. Raises SchemaError with all of its problems."""
+def analyse_schema(source: SchemaSource, only: str | None = None) -> Analysed:
+    """Reads a schema and analyses its entries, or `only` one. Raises SchemaError with all of its problems."""
     schema, problems, broken = load.load_partly(source)
     library = schema if schema.package == BUILTIN_PACKAGE else load.builtin()
     ops: dict[str, Analysis] = {}
     optimizers: dict[str, UpdateAnalysis] = {}
     entries: list[Op | Optimizer] = [*schema.ops.values(), *schema.optimizers.values()]
-    for entry in entries:
+    for entry in (entry for entry in entries if only in (None, entry.name)):
         try:
             if isinstance(entry, Op):
                 ops[entry.name] = analyse(entry, schema, library)
@@ -66,22 +66,25 @@ def emit(analysed: Analysed) -> Package:
     files = package.emit(schema, list(analysed.ops.values()), lines, builtin)
     files |= torch_bindings.emit_package(schema, lines, builtin)
     for name, op in analysed.ops.items():
-        version = digest(schema.ops[name], *op.inlined)
-        lines = header(schema, f"#/ops/{name}", version)
-        files |= torch_bindings.emit_op(op, lines, version)
+        lines = op_header(analysed, name)
+        files |= bindings.emit(op, lines) | steps.emit(op, lines)
+        files |= torch_bindings.emit_op(op, lines, _op_digest(analysed, name))
         programs = [program for case in op.cases for program in case.programs.values()]
-        higher = [[*higher_kernels(op, case)] for case in op.cases]
-        programs += [kernel.program for of_case in higher for kernel in of_case]
-        files |= bindings.emit_op(op, higher, lines)
         files |= kernels.emit(name, lines, op.op.formula, programs)
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
         files |= torch_bindings.emit_optimizer(rule, lines)
         programs = [case.program for case in rule.cases]
-        files |= bindings.emit_optimizer(rule, lines) | kernels.emit(
-            name, lines, rule.optimizer.update, programs
-        )
-    return Package(schema.package, dict(sorted(files.items())), sorted(unused_locals(schema)))
+        files |= optimizers.emit(rule, lines) | kernels.emit(name, lines, rule.optimizer.update, programs)
+    return Package(schema.package, dict(sorted(files.items())), sorted(unused_locals(schema)), digest(schema))
+
+
+def op_header(analysed: Analysed, name: str) -> list[str]:
+    return header(analysed.schema, f"#/ops/{name}", _op_digest(analysed, name))
+
+
+def _op_digest(analysed: Analysed, name: str) -> str:
+    return digest(analysed.schema.ops[name], *analysed.ops[name].inlined)
 
 
 def _not_caused_by(broken: Iterable[str], problems: Iterable[Problem]) -> list[Problem]:

@@ -3,18 +3,15 @@
 Another process cannot import such a package, so its pickles carry the schema, and generate it again.
 """
 
-import atexit
-import hashlib
 import importlib.util
-import os
-import shutil
 import sys
-import tempfile
 import threading
 import warnings
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
+
+from opkiln_runtime.core.cache.store import scratch_folder
 
 from .generate import Package, generate
 from .output import compare, write
@@ -22,7 +19,7 @@ from .schema.names import BUILTIN_PACKAGE
 from .schema.read import NamedText, SchemaSource, named_text
 
 _lock = threading.RLock()
-_schemas: dict[str, NamedText] = {}  # by the name of their package's module
+_generate = lru_cache(maxsize=64)(generate)  # a worker gets the same pickle with each task
 
 
 def load(schema: SchemaSource) -> ModuleType:
@@ -34,14 +31,16 @@ def load(schema: SchemaSource) -> ModuleType:
     return load_text(named_text(schema))
 
 
+load.__module__ = __package__  # the name that pickles hold
+
+
 def load_text(schema: NamedText) -> ModuleType:
     """Warnings point at the caller's caller."""
-    package = generate(schema)
+    package = _generate(schema)
     for problem in package.warnings:
         warnings.warn(str(problem), stacklevel=3)
     module = import_package(package)
     if package.name != BUILTIN_PACKAGE:
-        _schemas[module.__name__] = schema
         _make_picklable(module)
     return module
 
@@ -49,8 +48,7 @@ def load_text(schema: NamedText) -> ModuleType:
 def import_package(package: Package) -> ModuleType:
     if package.name == BUILTIN_PACKAGE:
         return _builtin(package)
-    content = "\0".join(part for item in package.files.items() for part in item)
-    name = f"{package.name.replace('.', '_')}_{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+    name = f"{package.name.replace('.', '_')}_{package.digest[:12]}"
     with _lock:
         if name not in sys.modules:
             _import(name, package)
@@ -58,7 +56,7 @@ def import_package(package: Package) -> ModuleType:
 
 
 def _import(name: str, package: Package) -> None:
-    folder = _scratch_folder() / str(os.getpid()) / name  # forked workers may all write one package at once
+    folder = scratch_folder() / name
     write(package.files, folder)
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     assert spec and spec.loader
@@ -78,13 +76,6 @@ def _builtin(package: Package) -> ModuleType:
     return module
 
 
-@cache
-def _scratch_folder() -> Path:
-    folder, owner = Path(tempfile.mkdtemp(prefix="opkiln-packages-")), os.getpid()
-    atexit.register(lambda: shutil.rmtree(folder, True) if os.getpid() == owner else None)
-    return folder
-
-
 class _ModuleName(str):
     """The name of a module in a loaded package. Unpickling it loads that package.
 
@@ -93,13 +84,15 @@ class _ModuleName(str):
     """
 
     def __reduce__(self) -> tuple[object, ...]:
-        package = self.partition(".")[0]
-        return _restore, (*_schemas[package], self.removeprefix(package))
+        return getattr, (sys.modules[self], "__name__")
 
 
 class _Module(ModuleType):
     def __reduce__(self) -> tuple[object, ...]:
-        return importlib.import_module, (_ModuleName(self.__name__),)
+        parent, _, name = self.__name__.rpartition(".")
+        if parent:
+            return getattr, (sys.modules[parent], name)
+        return load, (importlib.import_module(f"{name}._schema").SCHEMA,)
 
     def __setattr__(self, name: str, value: object) -> None:
         """Python sets a submodule on its parent after importing it, which for `torch` is at its first use."""
@@ -118,7 +111,6 @@ def _make_picklable(module: ModuleType) -> None:
             value.__module__ = _ModuleName(value.__module__)
 
 
-@cache  # a worker gets the same pickle with each task
 def _restore(file: str, text: str, submodule: str) -> str:
-    """Stored pickles call this, so its name and its arguments must stay."""
+    """Pickles of 0.2 call this."""
     return load_text(NamedText(file, text)).__name__ + submodule

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NoReturn
@@ -36,6 +37,9 @@ def op(formula: str | Sequence[str], *, name: str = "op", **fields: object) -> "
         entry["inputs"] = _free_names(keywords_text(data)) or None
     schema = keywords_text(data)
     return Function(load_text(schema), name, schema)
+
+
+op.__module__ = __package__  # the name that pickles hold
 
 
 def _free_names(schema: NamedText) -> list[str]:
@@ -105,12 +109,13 @@ class Function:
         return verify_command.run(arguments) == OK
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (self._package, self._name, *self._schema)
+        entry = importlib.import_module("._schema", self._package.__name__).SCHEMA["ops"][self._name]
+        return functools.partial(op, name=self._name, **entry), ()
 
     def __repr__(self) -> str:
         return f"<opkiln op {self._name}>"
 
 
 def _restore(package: ModuleType, name: str, file: str, text: str) -> Function:
-    """Stored pickles call this, so its name and its arguments must stay."""
+    """Pickles of 0.2 call this."""
     return Function(package, name, NamedText(file, text))

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -14,17 +14,25 @@ import numpy as np
 
 from opkiln_runtime.core.dispatch import plumbing
 from opkiln_runtime.core.jobs.job import Job
-from opkiln_runtime.core.jobs.space import Options, Space
+from opkiln_runtime.core.jobs.space import Options, Space, make_space
+from opkiln_runtime.core.ops.linear import LinearStep
+from opkiln_runtime.core.ops.op import Op
 from opkiln_runtime.core.spec import dtypes
 from opkiln_runtime.core.spec.buffers import AbstractOperand, Layout, dense_strides
-from opkiln_runtime.core.spec.description import Axis, Choices, InputKind, InputSpec, OpSpec, Reduction
+from opkiln_runtime.core.spec.description import (
+    Axis,
+    Choices,
+    InputKind,
+    InputSpec,
+    OpSpec,
+    OutputKind,
+    Reduction,
+)
 from opkiln_runtime.core.spec.dtypes import DType
 from opkiln_runtime.core.spec.hints import Shape
-from opkiln_runtime.core.spec.kernel import Kernel, OpKernels
+from opkiln_runtime.core.spec.kernel import Step
 from opkiln_runtime.core.spec.parts import Rows
-from opkiln_runtime.linear import LinearLaunchers
 from opkiln_runtime.optim.rule import Rule, Update
-from opkiln_runtime.tape.autograd.op_launchers import Launchers
 
 from .row_lengths import accepted_lengths
 
@@ -44,12 +52,15 @@ class PrecompileError(Exception):
 
 
 class PlannedCall(NamedTuple):
-    kernel: Kernel
+    kernel: Step
     operands: Sequence[AbstractOperand]
     options: Options
 
+    def space(self) -> Space:
+        return make_space(self.kernel, self.operands, self.options)
+
     def job(self) -> Job:
-        return Job(Space(self.kernel, self.operands, self.options), [None] * len(self.kernel.writes))
+        return (self.kernel.job_type or Job)(self.space(), [None] * len(self.kernel.writes))
 
 
 def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> Iterator[PlannedCall]:
@@ -60,14 +71,16 @@ def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> I
             if isinstance(value, Rule):
                 for update in value.variants.table.values():
                     yield from _update_calls(update, dtype)
-            for kernels in value.table.values() if isinstance(value, Choices) else [value]:
-                if isinstance(kernels, Launchers):
-                    yield from _op_calls(kernels.spec, dtype, _options(module, kernels.spec.op))
-                elif isinstance(kernels, LinearLaunchers):
-                    # A chunk's rows are not reduced, and its results are at least float32.
-                    each_row = {"reduction": Reduction.NONE, "dtype": dtypes.arithmetic(dtype)}
-                    options = [each | each_row for each in _options(module, kernels.spec.op)]
-                    yield from _op_calls(kernels.spec.rows, dtype, options)
+        built = vars(module).get("_OP")  # an optimiser has none
+        for op in built.table.values() if isinstance(built, Choices) else filter(None, [built]):
+            options, step = _options(module, op.spec), op.steps[-1]
+            if isinstance(step, LinearStep):
+                # A chunk's rows are not reduced, and its results are at least float32.
+                each_row = {"reduction": Reduction.NONE, "dtype": dtypes.arithmetic(dtype)}
+                op, options = step.rows, [each | each_row for each in options]
+            for each in options:
+                for inputs in _inputs(op.steps[-1], dtype, each):
+                    yield from _step_calls(op, inputs, each)
     if not names:
         yield from _plumbing_calls(dtype)
 
@@ -129,52 +142,45 @@ def _options(module: ModuleType, op: OpSpec) -> list[dict[str, Any]]:
     return [{"axis": axis, "reduction": reduction, "sizes": sizes} for axis, reduction, sizes in choices]
 
 
-def _op_calls(kernels: OpKernels, dtype: DType, all_options: Sequence[Options]) -> Iterator[PlannedCall]:
-    for options in all_options:
-        for inputs in _inputs(kernels.forward, dtype, options):
-            yield from _step_calls(kernels, inputs, options)
-
-
-def _step_calls(
-    kernels: OpKernels, inputs: Sequence[AbstractOperand], options: Options
-) -> Iterator[PlannedCall]:
-    """The forwards and backwards on those inputs."""
-
-    def operands(
-        kernel: Kernel, others: Mapping[InputKind, AbstractOperand], grads: Sequence[AbstractOperand] = ()
-    ) -> list[Any]:
-        later = kernel.reads[len(inputs) :]
-        return [
-            *inputs,
-            *(grads[r.result] if r.kind is InputKind.GRAD else others.get(r.kind) for r in later),
+def _planned(
+    op: Op, operands: Sequence[Any], options: Options
+) -> tuple[list[PlannedCall], list[Layout | None]]:
+    """The calls of an op's steps, and what each of those writes, the last step's first."""
+    calls, written = [], list[Layout | None]()
+    for step in op.steps:
+        is_last = step is op.steps[-1]
+        own = {key: value for key, value in options.items() if is_last or key != "wanted"}
+        calls.append(PlannedCall(step, [*operands, *written][: len(step.reads)], own))
+        found = [
+            output and _array(output.placed.shape, output.dtype) for output in calls[-1].space().outputs()
         ]
+        if step.writes[0].kind is OutputKind.COUNT and options["reduction"] is not Reduction.MEAN:
+            found = [None]
+        written = [*found, *written] if is_last else [*written, *found]
+    return calls, written
 
-    others: dict[InputKind, AbstractOperand] = {InputKind.SEED: 0.0}
-    space = Space(kernels.forward, operands(kernels.forward, others), options)
-    others[InputKind.STATISTIC] = _array(space.rows().shape, space.real)
-    if kernels.counter:
-        yield PlannedCall(kernels.counter, operands(kernels.counter, others), options)
-        if space.reduction is Reduction.MEAN:
-            others[InputKind.COUNT] = _array((), space.real)
-    for kernel in (kernels.forward, kernels.saving):
-        yield PlannedCall(kernel, operands(kernel, others), options)
 
-    results = zip(kernels.op.results, space.outputs(), strict=True)
-    grads = [_array(o.placed.shape, o.dtype) if o and write.has_gradient else None for write, o in results]
-    if not any(grads):
+def _step_calls(op: Op, inputs: Sequence[AbstractOperand], options: Options) -> Iterator[PlannedCall]:
+    """The forwards and backwards on those inputs."""
+    operands = [*inputs, *(0.0 if read.kind is InputKind.SEED else None for read in op.reads[len(inputs) :])]
+    yield from _planned(op, operands, options)[0]
+    calls, written = _planned(op.saving, operands, options)
+    yield from calls
+    grads = [y if write.has_gradient else None for write, y in zip(op.writes, written, strict=False)]
+    if not (any(grads) and op.backward and op.saving.backward):
         return
     # The gradient of a sum is one number, which PyTorch hands on with strides of 0.
     spread = [grad and grad._replace(strides=(0,) * len(grad.shape)) for grad in grads]
     first_alone = [grads[0], *[None] * (len(grads) - 1)]
-    everything, *subsets = _wanted(kernels.backward)
+    residuals = written[len(op.writes) : len(op.saving.writes)]
     for upstream in dict.fromkeys(map(tuple, (grads, spread, first_alone))):
-        yield PlannedCall(kernels.backward, operands(kernels.backward, others, upstream), options)
-        for wanted in (everything, *subsets):
-            kernel = kernels.backward_saved
-            yield PlannedCall(kernel, operands(kernel, others, upstream), {**options, "wanted": wanted})
+        yield from _planned(op.backward, [*operands, *upstream], options)[0]
+        for wanted in _wanted(op.backward.steps[-1]):
+            given = [*operands, *upstream, *residuals]
+            yield from _planned(op.saving.backward, given, {**options, "wanted": wanted})[0]
 
 
-def _wanted(backward: Kernel) -> list[tuple[bool, ...]]:
+def _wanted(backward: Step) -> list[tuple[bool, ...]]:
     """All gradients, and those that are left when a target, the weights or the first input is constant."""
     reads = [backward.reads[slot] for slot in backward.differentiated]
     first = tuple(read is reads[0] for read in reads)
@@ -184,7 +190,7 @@ def _wanted(backward: Kernel) -> list[tuple[bool, ...]]:
     return [choice for choice in dict.fromkeys(choices) if any(choice)]
 
 
-def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[AbstractOperand]]:
+def _inputs(forward: Step, dtype: DType, options: Options) -> Iterator[list[AbstractOperand]]:
     op = forward.op
     optional = [slot for slot, read in enumerate(op.inputs) if read.default is not None]
     is_binary = [read.kind for read in op.inputs] == [InputKind.PLAIN] * 2 and not (op.axis or op.loss)
@@ -202,7 +208,7 @@ def _inputs(forward: Kernel, dtype: DType, options: Options) -> Iterator[list[Ab
             yield from ([full[0], 1.0], [full[0], _array(shapes[0][-1:], dtype)])
 
 
-def _input_shapes(forward: Kernel, options: Options) -> Iterator[list[Shape]]:
+def _input_shapes(forward: Step, options: Options) -> Iterator[list[Shape]]:
     op, parts = forward.op, forward.parts
 
     def shape_of(read: InputSpec, shape: Shape, weight_axes: int = 1) -> Shape:

@@ -1,9 +1,7 @@
 """The bridge to PyTorch, and the only part of the runtime that imports it.
 
-A call is checked in checks.py. It reaches launch.py through eager.py, or through registered.py if it is
-being traced or transformed.
-
-The names below are for generated code, and stay as they are for as long as the generator's version is served.
+A call is checked in operators.py. autograd.py adapts an `Op` to autograd, and runs it through launch.py, or
+through registered.py if it is being traced or transformed. The names below are for generated code.
 """
 
 try:
@@ -17,10 +15,10 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
-from .checks import require_values_only
-from .operators import operator
+from ..migrations import overloads
+from . import library
+from .operators import operator, require_values_only
 from .optimizer import Optimizer, Params
-from .released import serve_released
 
 __all__ = [
     "Module",
@@ -30,5 +28,6 @@ __all__ = [
     "dtype",
     "operator",
     "require_values_only",
-    "serve_released",
 ]
+
+library.resolvers.append(overloads.resolve)

@@ -1,97 +1,103 @@
-"""Runs a kernel under `torch.vmap`: once, with the batch as one more leading axis."""
+"""Runs an op under `torch.vmap`: once, with the batch as one more leading axis."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from ..core.jobs.space import Space
+from ..core.jobs.space import Options, Space
+from ..core.ops.op import Op
 from ..core.spec.buffers import ShapeDtype
-from ..core.spec.description import Axis, InputKind
-from ..core.spec.kernel import Kernel
-from .call import Call
-from .layout import common_device, kernel_options, outline, sizes, space_of, to_torch
+from ..core.spec.description import InputKind, Reduction
+from .layout import NOT_TENSORS, common_device, outline, sizes, space_of, to_torch
 
-Run = Callable[[Sequence[Any], Call], Sequence[Any]]
+Run = Callable[[Sequence[Any], Options], Sequence[Any]]
+
+
+class Adapter(Protocol):
+    op: Op
+
+    def __call__(self, operands: Any, params: Any, options: Options) -> tuple[Any, ...]: ...
 
 
 def run(
-    kernel: Kernel, op: Run, size: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call
+    adapter: Adapter,
+    counter: Adapter | None,
+    size: int,
+    dims: Sequence[Any],
+    operands: Sequence[Any],
+    params: Sequence[float],
+    options: Options,
 ) -> list[Any]:
     """The results, with the batch first. `dims` says where each tensor has it, if at all."""
-    batched = batch_first(size, dims, tensors)
-    operands = call.operands(kernel.op, batched)
-    common_device(kernel, operands)
+    op = adapter.op
+    # Even an operand that the samples share gets the axis, so that each has its own gradient of it.
+    batched = [
+        x if type(x) in NOT_TENSORS else x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+        for x, dim in zip(operands, dims, strict=False)
+    ]
+    common_device(op.spec.name, op.reads, batched)
     samples = [
-        ShapeDtype(o.shape[1:], o.dtype) if type(o) is ShapeDtype else o for o in map(outline, operands)
+        ShapeDtype(x.shape[1:], x.dtype) if type(x) is ShapeDtype else x for x in map(outline, batched)
     ]
-    space = space_of(kernel, samples, kernel_options(kernel, call.settings(kernel.op), None))
-    if kernel.op.axis is Axis.GROUPS or any(
-        read.kind in (InputKind.CHANNEL, InputKind.SEED) for read in kernel.reads
-    ):
-        return one_by_one(op, size, batched, call)
+    space = space_of(op.steps[-1], samples, options)
+    if not space.takes_batch:
+        each = ([x if type(x) in NOT_TENSORS else x[index] for x in batched] for index in range(size))
+        results = zip(*(adapter(tuple(sample), params, options) for sample in each), strict=True)
+        return [None if parts[0] is None else torch.stack(parts) for parts in results]
 
-    aligned = list(batched)
-    for slot, read in enumerate(kernel.reads):
-        while read.kind is InputKind.COTANGENT:
-            read = kernel.reads[read.result]
-        if read.kind in (InputKind.PLAIN, InputKind.WEIGHT) and (tensor := batched[slot]) is not None:
-            aligned[slot] = tensor[(slice(None), *[None] * (len(space.shape) + 1 - tensor.ndim))]
-    call = call._replace(dim=[axis + 1 for axis in space.row_axes] if kernel.op.axis else None)
-    results = (
-        op(aligned, call) if call.reduction == "none" else _reduced(kernel, op, size, space, aligned, call)
-    )
-    if not call.wanted:
-        return list(results)
-    floats = [batched[slot] for slot in kernel.differentiated]
-    return [
-        grad.reshape(tensor.shape) if flag and tensor is not None else grad
-        for grad, flag, tensor in zip(results, call.wanted, floats, strict=True)
+    aligned = [
+        x if type(x) in NOT_TENSORS else x[(slice(None), *[None] * space.missing_axes(slot))]
+        for slot, x in enumerate(batched)
     ]
-
-
-def batch_first(size: int, dims: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-    """Even an operand that the samples share gets the axis, so that each has its own gradient of it."""
-    return [
-        None
-        if tensor is None
-        else tensor.expand(size, *tensor.shape)
-        if dim is None
-        else tensor.movedim(dim, 0)
-        for tensor, dim in zip(tensors, dims, strict=False)
-    ]
-
-
-def one_by_one(op: Run, size: int, batched: Sequence[Any], call: Call) -> list[Any]:
-    """For ops in which an axis in front would move the channels, or change the random numbers."""
-    samples = [op([None if t is None else t[index] for t in batched], call) for index in range(size)]
-    return [
-        torch.stack(parts) if not call.wanted or call.wanted[index] else parts[0]
-        for index, parts in enumerate(zip(*samples, strict=True))
-    ]
+    # A tensor of rank 0 has an axis now, and must still not widen the result.
+    options = {**options, **space.batched_options(), "dtype": to_torch(space.dtype)}
+    found: Sequence[Any]
+    if space.reduction is Reduction.NONE:
+        found = adapter(tuple(aligned), params, options)
+    else:
+        found = _reduced(adapter, counter, size, space, aligned, params, options)
+    if not op.differentiated:
+        return [*found]
+    pairs = zip(found, op.differentiated, strict=True)
+    return [None if grad is None else grad.reshape(batched[slot].shape) for grad, slot in pairs]
 
 
 def _reduced(
-    kernel: Kernel, op: Run, size: int, space: Space, tensors: list[Any], call: Call
+    adapter: Adapter,
+    counter: Adapter | None,
+    size: int,
+    space: Space,
+    operands: list[Any],
+    params: Sequence[float],
+    options: Options,
 ) -> Sequence[Any]:
     """A kernel would reduce over the batch too, so it runs unreduced, and each sample is reduced here."""
-    kinds = [read.kind for read in kernel.reads]
-    shape, real = sizes(space.unreduced().shape), to_torch(space.real)
-    divisor: Any = 1  # of the kernel that counts, and of a sum
-    if InputKind.COUNT in kinds:
-        count, tensors[kinds.index(InputKind.COUNT)] = tensors[kinds.index(InputKind.COUNT)], None
-        if call.reduction == "mean":
-            divisor = math.prod(shape) if count is None else count
-    unreduced = call._replace(reduction="none")
-    if call.wanted:
-        slot = kinds.index(InputKind.GRAD)
-        grad = tensors[slot]
-        tensors[slot] = (grad.to(real) / divisor).reshape(size, *[1] * len(shape)).expand(size, *shape)
-        results = [*op(tensors, unreduced)]
-        if slot in kernel.differentiated and call.wanted[index := kernel.differentiated.index(slot)]:
-            results[index] = (results[index].reshape(size, math.prod(shape)).sum(1) / divisor).to(grad.dtype)
-        return results
-    losses, *statistics = op(tensors, unreduced._replace(dtype=real))
-    total = losses.reshape(size, math.prod(shape)).sum(1) / divisor
-    return [total.to(to_torch(space.dtype)) if InputKind.COUNT in kinds else total, *statistics]
+    op, shape, real = adapter.op, sizes(space.unreduced().shape), to_torch(space.real)
+    options = {**options, "reduction": Reduction.NONE.value, "dtype": real}
+
+    def total(each: torch.Tensor) -> torch.Tensor:
+        return each.reshape(size, math.prod(shape)).sum(1)
+
+    divisor: Any = math.prod(shape) if space.reduction is Reduction.MEAN else 1
+    if counter and space.reduction is Reduction.MEAN:
+        inputs = [x if type(x) in NOT_TENSORS else x.detach() for x in operands[: len(counter.op.reads)]]
+        divisor = total(counter(tuple(inputs), params, {**options, "wanted": (True,)})[0])
+    if not op.differentiated:
+        [losses] = adapter(tuple(operands), params, options)
+        return [(total(losses) / divisor).to(to_torch(space.result_dtype(op.writes[0])))]
+
+    # Each term of a derivative has one factor with the loss's shape: `grad`, or a cotangent of its gradient.
+    grads = {
+        slot: grad
+        for slot, (read, grad) in enumerate(zip(op.reads, operands, strict=True))
+        if read.kind is InputKind.GRAD and grad is not None
+    }
+    for slot, grad in grads.items():
+        operands[slot] = (grad.to(real) / divisor).reshape(size, *[1] * len(shape)).expand(size, *shape)
+    pairs = zip(adapter(tuple(operands), params, options), op.differentiated, strict=True)
+    return [
+        (total(found) / divisor).to(grads[slot].dtype) if slot in grads and found is not None else found
+        for found, slot in pairs
+    ]

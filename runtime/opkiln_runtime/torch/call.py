@@ -1,12 +1,15 @@
-"""What a registered op takes beside its tensors."""
+"""A call's numbers and options as a `torch.library` op takes them.
+
+A launcher takes options as a dict, with the keys that arrays have. On tensors its `dtype` is PyTorch's.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ..core.jobs.space import Options
 from ..core.spec.description import Axis, OpSpec, whole_number
-from .layout import Settings
 
 SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"
 
@@ -17,35 +20,52 @@ class Call(NamedTuple):
     keepdim: bool
     dtype: torch.dtype | None
     reduction: str
-    wanted: list[bool]  # a backward's; otherwise empty. `torch.jit.trace` takes no list of bools.
+    wanted: list[bool]  # empty for all. `torch.jit.trace` takes no list of bools.
 
-    def operands(self, op: OpSpec, tensors: Sequence[Any]) -> list[Any]:
-        """The tensors, with the inputs that are numbers in their places."""
-        operands = list(tensors)
+    def unpack(
+        self, op: OpSpec, tensors: Sequence[Any]
+    ) -> tuple[tuple[Any, ...], tuple[float, ...], Options]:
+        """The operands, the params and the options."""
+        operands, params = list(tensors), tuple(self.numbers[len(op.inputs) :])
         for slot, read in enumerate(op.inputs):
             if tensors[slot] is None and read.default is None:
                 operands[slot] = self.numbers[slot]
-        return operands
-
-    def params(self, op: OpSpec) -> tuple[float, ...]:
-        return tuple(self.numbers[len(op.inputs) :])
-
-    def settings(self, op: OpSpec) -> Settings:
         dim = None if self.dim is None else tuple(self.dim)
         one = dim[0] if dim and len(dim) == 1 and op.axis is not Axis.ANY else dim
-        return one, self.keepdim, self.dtype, self.reduction, size_params(op, self.params(op))
+        options = options_of(op, params, one, self.keepdim, self.dtype, self.reduction)
+        if self.wanted:
+            options["wanted"] = tuple(map(bool, self.wanted))
+        return tuple(operands), params, options
 
 
-def size_params(op: OpSpec, params: Sequence[float]) -> tuple[int, ...]:
-    return tuple([whole_number(op.name, name, params[op.params.index(name)]) for name in op.size_params])
-
-
-def describe(
-    inputs: Sequence[Any], params: Sequence[float], settings: Settings, wanted: Sequence[bool] = ()
+def pack(
+    op: OpSpec, operands: Sequence[Any], params: Sequence[float], options: Options
 ) -> tuple[list[Any], Call]:
-    """The arguments of a registered op. Each input is a tensor, a float or None."""
-    dim, keepdim, dtype, reduction, _ = settings
-    tensors = [None if isinstance(value, float) else value for value in inputs]
-    numbers = [value if isinstance(value, float) else 0.0 for value in inputs]
-    dims = None if dim is None else list(dim) if isinstance(dim, tuple) else [dim]
-    return tensors, Call([*numbers, *params], dims, keepdim, dtype, reduction, list(wanted))
+    """Each operand is a tensor, a float or None. Dynamo traces this."""
+    tensors = [None if isinstance(value, float) else value for value in operands]
+    numbers = [value if isinstance(value, float) else 0.0 for value in operands[: len(op.inputs)]]
+    dim = options.get("axis")
+    return tensors, Call(
+        [*numbers, *[float(param) for param in params]],
+        None if dim is None else list(dim) if isinstance(dim, tuple) else [dim],
+        options.get("keepdims", False),
+        options.get("dtype"),
+        options.get("reduction", "none"),
+        list(options.get("wanted", ())),
+    )
+
+
+def options_of(
+    op: OpSpec, params: Sequence[float], dim: Any, keepdim: bool, dtype: torch.dtype | None, reduction: str
+) -> dict[str, Any]:
+    options: dict[str, Any] = {"axis": dim} if op.axis else {}
+    if keepdim:
+        options["keepdims"] = True
+    if dtype is not None:
+        options["dtype"] = dtype
+    if op.loss:
+        options["reduction"] = reduction
+    if op.size_params:
+        sizes = [whole_number(op.name, name, params[op.params.index(name)]) for name in op.size_params]
+        options["sizes"] = tuple(sizes)
+    return options

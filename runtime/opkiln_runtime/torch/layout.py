@@ -3,90 +3,51 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
-from ..core.jobs.space import Options, Space
+from ..core.dispatch.arguments import check_dtype
+from ..core.dispatch.arrays import require_one_device
+from ..core.jobs.space import Options, Space, make_space
 from ..core.spec import dtypes
 from ..core.spec.buffers import ShapeDtype
-from ..core.spec.description import Axis, InputKind, Reduction
+from ..core.spec.description import InputSpec
 from ..core.spec.dtypes import DType
-from ..core.spec.kernel import Kernel
+from ..core.spec.kernel import Step
 from . import private
 
-_INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 NOT_TENSORS = frozenset({type(None), float, ShapeDtype})  # what else an operand may be
 
-# A call's dim, keepdim, dtype, reduction and size params: a plain tuple, since every eager call makes one.
-Settings = tuple[int | tuple[int, ...] | None, bool, torch.dtype | None, str, tuple[int, ...]]
-Wanted = tuple[bool, ...] | None
-ELEMENTWISE: Settings = (None, False, None, Reduction.NONE.value, ())
-
-
-class ResultLayout(NamedTuple):
-    shape: tuple[Any, ...]
-    order: list[int]  # the axes as they lie in memory, slowest first
-    dtype: torch.dtype
-
-    def empty(self, device: torch.device) -> torch.Tensor:
-        return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
-
 
 @cache
 def to_numpy(dtype: torch.dtype) -> DType:
     parsed = dtypes.parse(str(dtype).removeprefix("torch."))  # imports ml_dtypes only for bfloat16
-    assert parsed is not None
-    return parsed
+    return np.dtype(object) if parsed is None else parsed
 
 
 def to_torch(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
-def kernel_options(kernel: Kernel, settings: Settings, wanted: Wanted = None) -> Options:
-    dim, keepdim, dtype, reduction, size_params = settings
-    options: dict[str, Any] = {"axis": dim} if kernel.op.axis else {}
-    if keepdim:
-        options["keepdims"] = True
-    if dtype is not None:
-        options["dtype"] = to_numpy(dtype)
-    if kernel.op.loss:
-        options["reduction"] = reduction
-    if size_params:
-        options["sizes"] = size_params
-    if wanted:
-        options["wanted"] = tuple(map(bool, wanted))
-    return options
-
-
-def common_device(kernel: Kernel, operands: Sequence[Any]) -> torch.device:
-    """Checks that the kernel can read each tensor, and that they are all in one place."""
-    name = kernel.op.name
-    tensors = [pair for pair in zip(kernel.reads, operands, strict=True) if type(pair[1]) not in NOT_TENSORS]
+def common_device(op: str, reads: Sequence[InputSpec], operands: Sequence[Any]) -> torch.device:
+    """Checks that a kernel can read each tensor, and that they are all in one place."""
+    tensors = [pair for pair in zip(reads, operands, strict=False) if type(pair[1]) not in NOT_TENSORS]
     if not tensors:
-        raise TypeError(f"{name}: at least one input must be a torch.Tensor, got only numbers")
-    first, device = tensors[0][0].name, tensors[0][1].device
+        raise TypeError(f"{op}: at least one input must be a torch.Tensor, got only numbers")
     for read, tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested:
             got = "a nested tensor" if tensor.is_nested else tensor.layout
-            raise TypeError(f"{name}: {read.name} must be a dense tensor, got {got}")
-        if read.kind is InputKind.INDEX and tensor.dtype not in _INTEGERS:
-            raise TypeError(f"{name}: {read.name} must hold integer indices, got dtype {tensor.dtype}")
-        if tensor.dtype not in (*FLOATS, *FLOAT8, *_INTEGERS, torch.bool):
-            raise TypeError(
-                f"{name}: {read.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, "
-                f"got dtype {tensor.dtype}"
-            )
-        if tensor.device != device:
-            raise ValueError(
-                f"{name}: {read.name} must be on {device}, as {first} is, got a tensor on {tensor.device}"
-            )
+            raise TypeError(f"{op}: {read.name} must be a dense tensor, got {got}")
+        check_dtype(op, read, to_numpy(tensor.dtype), tensor.dtype)
+    require_one_device(op, "a tensor", [(read.name, tensor.device) for read, tensor in tensors])
+    first, device = tensors[0][0].name, tensors[0][1].device
     if device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(f"{name}: {first} must be on the CPU or on CUDA, got a tensor on {device}")
+        raise ValueError(f"{op}: {first} must be on the CPU or on CUDA, got a tensor on {device}")
     return device
 
 
@@ -115,9 +76,12 @@ def outline(value: Any) -> Any:
     return ShapeDtype(tuple(map(_comparable, value.shape)), to_numpy(value.dtype))
 
 
-def space_of(kernel: Kernel, outlines: Sequence[Any], options: Options) -> Space:
+def space_of(step: Step, outlines: Sequence[Any], options: Options) -> Space:
+    """Any operands that the outlines stop short of are absent."""
+    if isinstance(dtype := options.get("dtype"), torch.dtype):
+        options = {**options, "dtype": to_numpy(dtype)}
     try:
-        return Space(kernel, outlines, options)
+        return make_space(step, [*outlines, *[None] * (len(step.reads) - len(outlines))], options, True)
     except ValueError as error:
         raise ValueError(str(error).replace(": axis must", ": dim must")) from None
 
@@ -127,38 +91,22 @@ def sizes(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(size.symbol if type(size) is _Symbolic else size for size in shape)
 
 
-def result_layouts(kernel: Kernel, operands: Sequence[Any], options: Options) -> list[ResultLayout | None]:
-    outlines = [outline(value) for value in operands]
-    space = space_of(kernel, outlines, options)
+def empty_results(step: Step, operands: Sequence[Any], options: Options) -> Any:
+    """What `run` gives, without the values: for fake tensors, and those on the meta device."""
+    device = common_device(step.op.name, step.reads, operands)
+    space = space_of(step, [*map(outline, operands)], options)
     strides = [None if type(v) in NOT_TENSORS else [*map(_comparable, v.stride())] for v in operands]
-    order = memory_order(space, strides)
-    return [
+    results = tuple(
         output
-        and ResultLayout(
+        and torch.empty_permuted(
             sizes(output.placed.shape),
-            [output.placed.axes.index(axis) for axis in order if axis in output.placed.axes],
-            to_torch(output.dtype),
+            space.result_order(output.placed, strides),
+            dtype=to_torch(output.dtype),
+            device=device,
         )
         for output in space.outputs()
-    ]
-
-
-def memory_order(space: Space, operand_strides: Sequence[Sequence[Any] | None]) -> Sequence[int]:
-    """As in PyTorch, a reduction's results are contiguous, and others follow the first full operand.
-
-    Those of an op with parts or groups follow it too, as those of slices and of `group_norm` do there.
-    """
-    axes = range(len(space.shape))
-    if space.op.axis not in (None, Axis.GROUPS) and not space.kernel.parts:
-        return axes
-    for given, placed in zip(operand_strides, space.places, strict=True):
-        if given is not None and placed == space.whole:
-            strides = space.spread(placed, given)
-            moving = [axis for axis in axes if space.shape[axis] != 1]
-            if not any(strides[axis] < 1 for axis in moving):
-                ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
-                return [next(ranked) if axis in moving else axis for axis in axes]
-    return axes
+    )
+    return results if len(results) > 1 else results[0]
 
 
 def _comparable(size: Any) -> Any:
@@ -198,6 +146,9 @@ class _Symbolic:
 
     def __gt__(self, other: object) -> bool:
         return self._guards.guard_or_false(self.symbol > sizes([other])[0])
+
+    def __abs__(self) -> "_Symbolic":
+        return self  # it is a size or a stride
 
     def __neg__(self) -> Any:
         return _comparable(-self.symbol)

@@ -5,7 +5,7 @@ These are fixed here, and not looked up in PyTorch, so that upgrading PyTorch ch
 
 from enum import Enum, auto
 
-from ..core.spec.kernel import Kernel
+from ..core.spec.kernel import Step
 
 # Functions of `torch.nn.functional` that work along dims. Above rank 2 they may not default to the last.
 ALONG_DIMS = frozenset(
@@ -47,13 +47,15 @@ _CUDA_AUTOCAST: dict[str, Autocast | None] = {
 }
 
 
-def autocast_rules(kernel: Kernel) -> dict[str, Autocast]:
+def autocast_rules(step: Step) -> dict[str, Autocast]:
     """By device type. With no namesake, a loss is float32, and on CUDA so is an op along a dim.
 
     An op that takes parts of rows keeps its dtype, as slices and `cat` do.
     """
-    op = kernel.op
+    op = step.op
+    if step.multiplies_matrices:  # as `F.linear` does
+        return dict.fromkeys(("cpu", "cuda"), Autocast.LOWER)
     if op.loss:
         return {"cpu": Autocast.FLOAT32, "cuda": Autocast.FLOAT32}
-    rule = _CUDA_AUTOCAST.get(op.name, Autocast.FLOAT32 if op.axis and not kernel.parts else None)
+    rule = _CUDA_AUTOCAST.get(op.name, Autocast.FLOAT32 if op.axis and step.has_whole_rows else None)
     return {"cuda": rule} if rule else {}

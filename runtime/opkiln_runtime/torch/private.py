@@ -30,6 +30,7 @@ functorch_is_active = torch._C._are_functorch_transforms_active
 is_zero_tensor = methodcaller("_is_zerotensor")
 library_path: str = torch._C.__file__
 map_tensors = torch.utils._pytree.tree_map_only
+OpOverloadPacket: Any = torch._ops.OpOverloadPacket
 version_of = attrgetter("_version")  # counts a tensor's changes in place
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 

@@ -6,17 +6,17 @@ input has, unless rows run along that axis: then it is gathered.
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.jobs.space import AxisMap, Space
+from ..core.jobs.space import AxisMap, Options, Space
 from ..core.spec.buffers import dense_strides
 from ..core.spec.description import OpSpec, Reduction
 from . import private
-from .call import size_params
-from .layout import Settings, to_torch
+from .autograd import Params, TorchOp
+from .layout import common_device, outline, space_of, to_torch
 from .sharding import is_sharded
 
 Axes = Sequence[int | None]  # for each dim of the mesh, the axis of the call's space that it shards
@@ -24,52 +24,36 @@ Axes = Sequence[int | None]  # for each dim of the mesh, the axis of the call's 
 _SCALAR = AxisMap((), ())
 
 
-class PlainOperator(Protocol):
-    """An op on plain tensors."""
-
-    def locate(self, inputs: Sequence[Any], settings: Settings) -> tuple[Space, Sequence[AxisMap]]: ...
-
-    def count(self, inputs: Sequence[Any], params: Sequence[float], settings: Settings) -> Tensor | None: ...
-
-    def call_registered(
-        self, inputs: Sequence[Any], seeds: Sequence[Any], params: Sequence[float], settings: Settings
-    ) -> Any: ...
-
-
 @private.disable_dynamo
-def call_sharded(
-    operator: PlainOperator,
-    op: OpSpec,
-    inputs: Sequence[Any],
-    seeds: Sequence[Any],
-    params: Sequence[float],
-    settings: Settings,
-) -> Any:
-    mesh = _common_mesh(op, inputs)
-    dim, keepdim, dtype, reduction, _ = settings
-    space, places = operator.locate(inputs, (dim, keepdim, dtype, reduction, size_params(op, params)))
+def call_sharded(op: TorchOp, operands: Sequence[Any], params: Params, options: Options) -> tuple[Any, ...]:
+    spec = op.op.spec
+    inputs, rest = operands[: len(spec.inputs)], operands[len(spec.inputs) :]
+    mesh = _common_mesh(spec, inputs)
+    common_device(spec.name, spec.inputs, inputs)
+    space = space_of(op.op.steps[-1], [*map(outline, inputs)], options)
+    places = space.places[: len(inputs)]
     axes = [_sharded_axis(space, inputs, places, mesh_dim) for mesh_dim in range(mesh.ndim)]
-    if seeds:  # a draw depends on its element's index in the whole tensor
-        axes, seeds = [None] * mesh.ndim, _seeds_of_first_rank(seeds, mesh)
-    shards = [_shard(value, placed, mesh, axes) for value, placed in zip(inputs, places, strict=True)]
+    if spec.seed:  # a draw depends on its element's index in the whole tensor
+        axes, rest = [None] * mesh.ndim, _seeds_of_first_rank(rest, mesh)
+    shards = (
+        *(_shard(value, placed, mesh, axes) for value, placed in zip(inputs, places, strict=True)),
+        *rest,
+    )
     if space.reduction is Reduction.NONE or all(axis is None for axis in axes):
-        results = operator.call_registered(shards, seeds, params, settings)
-        if type(results) is not tuple:
-            return _as_dtensor(results, space.result(0), mesh, axes)
+        results = op(shards, params, options)
         return tuple(_as_dtensor(part, space.result(index), mesh, axes) for index, part in enumerate(results))
 
     # The shards' losses are summed in a dtype that does not overflow, and divided only then.
-    wide = torch.float32 if space.dtype.itemsize < 4 else dtype
-    part = operator.call_registered(shards, seeds, params, (dim, keepdim, wide, Reduction.SUM.value, ()))
+    wide = {"dtype": torch.float32} if space.dtype.itemsize < 4 else {}
+    [part] = op(shards, params, {**options, **wide, "reduction": Reduction.SUM.value})
     loss = _as_dtensor(part, _SCALAR, mesh, axes)
-    if space.reduction is Reduction.MEAN:
-        count = operator.count(shards, params, settings)
-        if count is None:
-            loss = loss / math.prod(space.unreduced().shape)
-        else:  # if every result is ignored, the loss is NaN and its gradients are 0
-            total = _as_dtensor(count, _SCALAR, mesh, axes)
-            loss = loss / total.clamp(min=1) + 0 / total
-    return loss.to(to_torch(next(output.dtype for output in space.outputs() if output)))
+    if space.reduction is Reduction.MEAN and op.op.counter is None:
+        loss = loss / math.prod(space.unreduced().shape)
+    elif space.reduction is Reduction.MEAN:  # if every result is ignored, it is NaN and its gradients are 0
+        with torch.no_grad():
+            total = _as_dtensor(op.find("counter")(shards, params, options)[0], _SCALAR, mesh, axes)
+        loss = loss / total.clamp(min=1) + 0 / total
+    return (loss.to(to_torch(space.result_dtype(spec.results[0]))),)
 
 
 def _common_mesh(op: OpSpec, inputs: Sequence[Any]) -> Any:

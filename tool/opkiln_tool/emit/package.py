@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..graph.analysis import Analysis
+from ..schema.dump import dump
 from ..schema.model import Schema
 from .signature import Signature, Words
 from .text import render
@@ -21,6 +22,8 @@ def emit(schema: Schema, analyses: Sequence[Analysis], header: list[str], builti
     files = {
         "__init__.py": render("package.py", w=Words(schema.ops), exported=exported, **values),
         "_ops/__init__.py": render("header.py", **values),
+        "_steps/__init__.py": render("header.py", **values),
+        "_schema.py": render("schema", data=dump(schema), **values),
         "py.typed": render("header.py", **values),
     }
     if schema.optimizers:

@@ -2,18 +2,19 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from ..schema.model import Schema
+from ..schema.model import Choice, Schema
 from .wrapping import WIDTH, wrap_code
 
 if TYPE_CHECKING:
     import jinja2
 
-GENERATOR_VERSION = 2
+# Raise it, here and in the runtime, in any release that changes generated code or what that code calls.
+GENERATOR_VERSION = 3
 
 
 @cache
@@ -33,6 +34,7 @@ def _templates() -> "jinja2.Environment":
     )
     environment.filters.update(
         literal=literal,
+        source=_source,
         ascii=ascii_line,
         commas=", ".join,
         lines=lines,
@@ -76,6 +78,19 @@ def literal(value: str | float | bool | None) -> str:
         return '"' + ascii_line(value).replace('"', '\\"') + '"'
     text = repr(value)
     return text.replace("inf", "_rt.INF").replace("nan", "_rt.NAN")
+
+
+def _source(data: object) -> str:
+    """JSON data as Python source."""
+    if isinstance(data, dict):
+        return "{" + ", ".join(f"{literal(key)}: {_source(item)}" for key, item in data.items()) + "}"
+    return f"[{', '.join(map(_source, data))}]" if isinstance(data, list) else literal(data)  # type: ignore[arg-type]
+
+
+def choice_key(choices: Mapping[str, Choice]) -> str:
+    """A case's key in the runtime's `Choices`."""
+    values = [*map(literal, choices.values())]
+    return values[0] if len(values) == 1 else pack(values)
 
 
 def pack(items: Iterable[str]) -> str:

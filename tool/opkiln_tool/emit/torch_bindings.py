@@ -4,7 +4,6 @@ from ..graph.analysis import Analysis
 from ..graph.opcodes import Opcode
 from ..graph.updates import UpdateAnalysis
 from ..schema.model import Axis, Input, InputKind, Schema
-from . import torch_released
 from .bindings import choice_subscript, fill_bounds, formula_lines
 from .signature import Argument, Signature, Words, optimizer_options, param_argument, reduction_argument
 from .text import literal, pack, render
@@ -15,10 +14,8 @@ _VERSION_DIGITS = 16
 
 def emit_package(schema: Schema, header: list[str], builtin: bool) -> dict[str, str]:
     values = {"header": header, "schema": schema, "builtin": builtin}
-    released = torch_released.emit(schema, header) if builtin else {}
     files = {
-        **released,
-        "torch/__init__.py": render("torch_package.py", has_released=bool(released), **values),
+        "torch/__init__.py": render("torch_package.py", **values),
         "torch/_ops/__init__.py": render("header.py", **values),
     }
     if schema.optimizers:
@@ -66,7 +63,6 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
             *(f"{option.name.removeprefix('_')}={option.name}" for option in (*options, *native.seed)),
         ],
         version=literal(digest[:_VERSION_DIGITS]),
-        reads=_reads(analysis),
     )
     return {f"torch/_ops/{op.name}.py": text}
 
@@ -134,15 +130,3 @@ def _options(analysis: Analysis, words: Words) -> list[Argument]:
     if op.loss:
         options.append(reduction_argument(words))
     return options
-
-
-def _reads(analysis: Analysis) -> list[str]:
-    """For each gradient, the slots of the inputs that it reads under any choice."""
-    return [
-        pack(
-            str(slot)
-            for slot, item in enumerate(analysis.op.inputs)
-            if any(item.name in case.reads[index] for case in analysis.cases)
-        )
-        for index in range(len(analysis.float_inputs))
-    ]

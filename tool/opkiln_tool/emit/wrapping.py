@@ -25,6 +25,9 @@ def _wrap(line: str) -> list[str]:
     margin = " " * (len(line) - len(line.lstrip()))
     items = [line[start + 1 : end].strip() for start, end in zip(marks, marks[1:], strict=False)]  # noqa: RUF007
     head = line[: marks[0] + 1]
+    together = f"{margin}    {line[marks[0] + 1 : marks[-1]]}"
+    if len(together) <= WIDTH and not head.lstrip().startswith("from "):  # linters want one import a line
+        return [head, together, margin + line[marks[-1] :]]
     # A comma would make a tuple of a subscript, or of an expression in parentheses.
     keeps_meaning = len(items) > 1 or re.search(r"\w\($|[^\w\])]\[$|\{$", head)
     inner = [

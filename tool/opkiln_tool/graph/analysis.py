@@ -17,7 +17,7 @@ from .implied import completed, spreading_slots
 from .linear import Linear
 from .liveness import index_checks
 from .movement import lengths_in
-from .nodes import FALSE, PARAMS, Node, leaf, make, meet, walk, where
+from .nodes import PARAMS, Node, leaf, make, meet, walk, where
 from .opcodes import Opcode
 from .passes import depths, statistics
 from .programs import OutputSpec, Program, Role, lower_for_kernels, make_program, seed_operands
@@ -36,7 +36,7 @@ class Case:
     names: Mapping[Node, str]
     programs: Mapping[Role, Program]  # always a forward and a backward
     statistics: tuple[Node, ...]  # per-row values that the forward saves for backward_saved
-    reads: tuple[frozenset[str], ...]  # the inputs that each gradient reads
+    needs: tuple[tuple[int, ...], ...]  # the slots of the inputs that each gradient reads, at any order
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,25 @@ class Analysis:
         return tuple(
             param.name for param in self.op.params if param.name in used or param.name == self.op.groups
         )
+
+    @property
+    def counts(self) -> bool:
+        """Whether a step counts the results that a loss does not ignore."""
+        return Role.COUNT in self.cases[0].programs
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether no result has a gradient."""
+        if all(dtype and not dtype.has_gradient for dtype in self.op.result_dtypes):
+            return True
+        results = (result for case in self.cases for result in case.results)
+        return not (self.op.backward or self.op.loss) and all(y.op == Opcode.STOP_GRADIENT for y in results)
+
+    @property
+    def forwarded(self) -> tuple[int, ...]:
+        """The slots of the inputs whose gradient is the incoming gradient itself."""
+        slots = range(0 if self.op.outputs or self.op.loss or self.axis else len(self.op.inputs))
+        return tuple(slot for slot in slots if all(c.gradients[slot].op == Opcode.GRAD for c in self.cases))
 
     @property
     def spreading(self) -> tuple[int, ...]:
@@ -173,14 +192,14 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
     pairs = zip(results, op.result_dtypes, strict=True)
     stored = [exact(result) if dtype and dtype.is_wide_integer else result for result, dtype in pairs]
     checks = index_checks(results, inputs)
-    counted = [] if forward.ignored is FALSE else [where(forward.ignored, 0, 1)]
+    counted = [where(forward.ignored, 0, 1)] if op.loss and op.loss.ignore else []
     roots = [*stored, *results, *derived, *counted, *checks.values()]
     if max(depths(walk(roots)).values()) >= limits.PASSES:
         refuse(builder, op, f"it or its gradient takes more than {limits.PASSES} passes over a row; split it")
 
     guarded, final = lower_for_kernels(list(dict.fromkeys(roots)), has_parts)
     names = {final[node]: name for node, name in reversed(locals_.items()) if node in final}
-    checks = {index: final[check] for index, check in checks.items()}
+    conditions, checks = checks.values(), {index: final[check] for index, check in checks.items()}
     saved = statistics([final[node] for node in stored], [final[node] for node in derived])
     outputs = zip(op.outputs or ("result",), stored, grads, strict=True)
     forward_writes = [OutputSpec(name, final[node], grad.length) for name, node, grad in outputs]
@@ -192,20 +211,17 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
 
     ranges = (node for node in walk(results) if node.op == Opcode.IN_ROW and node.args[0].op == Opcode.INDEX)
     classes = {inputs.index(node.args[0]): node.value for node in ranges}
-    seed = seed_operands(has_parts) if is_random else []
-    backward_reads = [*inputs, *grads, *counts, *seed]
+    operands = [*inputs, *(seed_operands(has_parts) if is_random else []), *([] if counted else counts)]
+    found = counts if counted else []  # by the step before
     kernels = {
-        Role.FORWARD: ([*inputs, *counts, *seed], forward_writes, checks),
-        Role.BACKWARD: (backward_reads, backward_writes, checks),
+        Role.FORWARD: ([*operands, *found], forward_writes, checks),
+        Role.BACKWARD: ([*operands, *grads, *found], backward_writes, checks),
     }
     if saved:
-        kernels[Role.BACKWARD_SAVED] = ([*backward_reads, *saved], backward_writes, {})
+        kernels[Role.BACKWARD_SAVED] = ([*operands, *grads, *saved, *found], backward_writes, {})
     if counted:
-        kernels[Role.COUNT] = (
-            [*inputs, *seed],
-            [OutputSpec("count", final[counted[0]], grads[0].length)],
-            {},
-        )
+        kernels[Role.COUNT] = (operands, [OutputSpec("count", final[counted[0]], grads[0].length)], {})
+    read = [set(walk([gradient, *counted, *conditions])) for gradient in derived]
     return Case(
         choices=choices,
         suffix=suffix,
@@ -214,9 +230,9 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
         gradients=tuple(guarded[node] for node in derived),
         names={guarded[node]: name for node, name in reversed(locals_.items()) if node in guarded},
         programs={
-            role: make_program(role + suffix, forward.params, names, *operands, classes)
-            for role, operands in kernels.items()
+            role: make_program(role + suffix, forward.params, names, *table, classes)
+            for role, table in kernels.items()
         },
         statistics=saved,
-        reads=tuple(frozenset(x.value for x in {*inputs}.intersection(walk([g]))) for g in derived),
+        needs=tuple(tuple(slot for slot, x in enumerate(inputs) if x in nodes) for nodes in read),
     )

@@ -103,11 +103,6 @@ class Program:
         per_row = {node for node in self.nodes if not node.length}
         return [node for node in walk(self.roots(pass_), per_row) if is_access(node)]
 
-    def needs(self, write: OutputSpec) -> tuple[int, ...]:
-        """The slots of the operands on which that write or a check depends."""
-        reached = set(walk([write.node, *self.checks.values()], set(self.reads)))
-        return tuple(slot for slot, node in enumerate(self.reads) if node in reached)
-
     @property
     def unread(self) -> tuple[int, ...]:
         """The slots of the operands on which no write and no check depends."""
@@ -149,6 +144,16 @@ def _element_index(row: Node, length: Node) -> Node:
 
 
 def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
+    """As `lower_steps`, and then turns movements into loads."""
+    guarded, final = lower_steps(roots, has_parts)
+    if has_parts:
+        accesses = Accesses()
+        moved = {root: accesses.push_down(final[root]) for root in roots}
+        final = {node: accesses.image(image) for node, image in final.items()} | moved
+    return guarded, final
+
+
+def lower_steps(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node], dict[Node, Node]]:
     """Two maps of the nodes: to the graph that is guarded against inf * 0, and to the lowered one."""
     guarded = guard_products(roots)
     *seed, numbering = seed_operands(has_parts)
@@ -166,8 +171,4 @@ def lower_for_kernels(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node
     final = {node: node for node in walk(roots)}
     for stage in stages:
         final = {node: stage[image] for node, image in final.items() if image in stage}
-    if has_parts:
-        accesses = Accesses()
-        moved = {root: accesses.push_down(final[root]) for root in roots}
-        final = {node: accesses.image(image) for node, image in final.items()} | moved
     return guarded, final

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opkiln_runtime.core.dispatch.array_launcher import ArrayLauncher
 from opkiln_runtime.core.spec.dtypes import DType
 
 from ..schema.model import Optimizer
@@ -92,21 +93,28 @@ class Runner:
     ) -> dict[str, list[Array]]:
         """The kernels of an op over `linear`, on chosen logits, since a product would spread their NaN."""
         subject = self.subject
-        kernels = importlib.import_module(f"{self.package.__name__}._ops.{subject.entry.name}")._KERNELS
+        op = importlib.import_module(f"{self.package.__name__}._ops.{subject.entry.name}")._OP
         choices = tuple(subject.choices.values())
-        rows = (kernels[choices if len(choices) > 1 else choices[0]] if choices else kernels).rows
-        op, arrays = rows.spec.op, [self._put(values, self.dtype) for values in inputs.values()]
-        params = [settings[name] for name in op.params]
-        options = {"sizes": tuple(int(settings[name]) for name in op.size_params)} if op.size_params else {}
-        options |= {"reduction": settings["reduction"]} if op.loss else {}
-        count = [rows.count(arrays, params, **options)] if op.loss else []
-        results, statistics = rows.forward_saving((*arrays, *count), params, **options)
-        routes = {"": (rows.backward, ()), "with saved values": (rows.backward_saved, statistics)}
+        rows = (op[choices if len(choices) > 1 else choices[0]] if choices else op).steps[0].rows
+        spec, arrays = rows.spec, [self._put(values, self.dtype) for values in inputs.values()]
+        arrays += [None] * (len(rows.reads) - len(arrays))
+        params = [settings[name] for name in spec.params]
+        options = (
+            {"sizes": tuple(int(settings[name]) for name in spec.size_params)} if spec.size_params else {}
+        )
+        options |= {"reduction": settings["reduction"]} if spec.loss else {}
+        written = _listed(rows.saving.runner(ArrayLauncher).run(tuple(arrays), params, None, **options))
+        results, residuals = written[: len(rows.writes)], written[len(rows.writes) :]
+        routes = {"": (rows.backward, []), "with saved values": (rows.saving.backward, residuals)}
         found = {}
         for route, (backward, saved) in routes.items():
-            operands = (*arrays, *self._incoming(grads), *count, *saved)
-            gradients = backward.run(operands, params, None, **options) if subject.differentiated else ()
-            found[route] = [*map(_host, [*_listed(results), *_listed(gradients)])]
+            operands = (*arrays, *self._incoming(grads), *saved)
+            gradients = (
+                backward.runner(ArrayLauncher).run(operands, params, None, **options)
+                if subject.differentiated
+                else ()
+            )
+            found[route] = [*map(_host, [*results, *_listed(gradients)])]
         return found
 
     def _incoming(self, grads: Sequence[Array]) -> tuple[Array, ...]:

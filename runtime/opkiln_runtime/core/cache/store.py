@@ -12,6 +12,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 from .folder import folder, note_stored
@@ -111,9 +112,6 @@ def _store(root: Path, entry: str, name: str, content: bytes) -> Path:
 
 
 def _private_folder(error: OSError) -> Path:
-    import shutil
-    import tempfile
-
     global _private
     with _lock:
         if _private is None:
@@ -123,7 +121,22 @@ def _private_folder(error: OSError) -> Path:
                 RuntimeWarning,
                 stacklevel=2,
             )
-            private, owner = Path(tempfile.mkdtemp(prefix="opkiln-")), os.getpid()
-            atexit.register(lambda: shutil.rmtree(private, True) if os.getpid() == owner else None)
-            _private = private
+            _private = scratch_folder()
     return _private
+
+
+def scratch_folder() -> Path:
+    """A new private folder, which is deleted when this process ends, or the one that it was forked from."""
+    import tempfile
+
+    return Path(tempfile.mkdtemp(dir=_scratch_root()))
+
+
+@cache
+def _scratch_root() -> str:
+    import shutil
+    import tempfile
+
+    path, owner = tempfile.mkdtemp(prefix="opkiln-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(path, True) if os.getpid() == owner else None)
+    return path

@@ -9,6 +9,7 @@ import numpy as np
 from ..spec import dtypes
 from ..spec.buffers import ShapeDtype
 from ..spec.description import InputKind, InputSpec, OpSpec, as_number, kind_of, whole_number
+from ..spec.dtypes import DType
 from ..spec.hints import Array
 from .arrays import is_array, is_cupy
 
@@ -39,13 +40,18 @@ def plain_operand(op: str, read: InputSpec, value: Any, on_gpu: bool = False) ->
         raise TypeError(
             f"{op}: {read.name} must be a NumPy or CuPy array, a Tensor or a number, got {kind_of(value)}"
         )
-    if read.kind is InputKind.INDEX and value.dtype.kind not in "iu":
-        raise TypeError(f"{op}: {read.name} must hold integer indices, got dtype {value.dtype}")
-    if not dtypes.is_loadable(value.dtype):
-        raise TypeError(
-            f"{op}: {read.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, got dtype {value.dtype}"
-        )
+    check_dtype(op, read, value.dtype, value.dtype)
     return value if value.dtype.isnative else value.astype(value.dtype.type)
+
+
+def check_dtype(op: str, read: InputSpec, dtype: DType, shown: object) -> None:
+    """`shown` is the dtype as the caller's library has it."""
+    if read.kind is InputKind.INDEX and dtype.kind not in "iu":
+        raise TypeError(f"{op}: {read.name} must hold integer indices, got dtype {shown}")
+    if not dtypes.is_loadable(dtype):
+        raise TypeError(
+            f"{op}: {read.name} must be {dtypes.FLOAT_NAMES}, integer or boolean, got dtype {shown}"
+        )
 
 
 def _is_masked(value: Any) -> bool:
@@ -81,7 +87,7 @@ def plain_options(op: OpSpec, options: Mapping[str, Any]) -> dict[str, Any]:
     plain = dict(options)
     for name, value in options.items():
         if name == "axis" and value is not None:
-            plain[name] = _plain_axes(op.name, value)
+            plain[name] = plain_axes(op.name, name, value)
         elif name == "sizes":
             plain[name] = tuple(
                 whole_number(op.name, *pair) for pair in zip(op.size_params, value, strict=True)
@@ -96,8 +102,8 @@ def plain_options(op: OpSpec, options: Mapping[str, Any]) -> dict[str, Any]:
             if not isinstance(value, tuple | list):
                 raise TypeError(f"{op.name}: wanted must be a tuple of bools, got {kind_of(value)}")
             plain[name] = tuple(map(bool, value))
-        elif name == "reduction" and not (isinstance(value, str) and value in ("mean", "sum", "none")):
-            raise ValueError(f"{op.name}: reduction must be 'mean', 'sum' or 'none', got {value!r}")
+        elif name == "reduction":
+            check_reduction(op.name, value)
         elif name == "dtype" and value is not None:
             dtype = dtypes.parse(value)
             if dtype is None or not dtypes.is_float(dtype):
@@ -106,9 +112,17 @@ def plain_options(op: OpSpec, options: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _plain_axes(op: str, value: Any) -> int | tuple[int, ...]:
-    several = isinstance(value, tuple | list)
+# Dynamo traces these two, so they have tuples of types and no unions.
+
+
+def check_reduction(op: str, value: Any) -> None:
+    if not (isinstance(value, str) and value in ("mean", "sum", "none")):
+        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', got {value!r}")
+
+
+def plain_axes(op: str, name: str, value: Any, may_be_several: bool = True) -> int | tuple[int, ...]:
+    several = may_be_several and isinstance(value, (tuple, list))
     axes = value if several else [value]
-    if any(isinstance(a, bool) or not hasattr(a, "__index__") or np.ndim(a) for a in axes):
-        raise TypeError(f"{op}: axis must be an integer, got {value!r}")
-    return tuple(map(operator.index, axes)) if several else operator.index(value)
+    if any(isinstance(a, bool) or not hasattr(a, "__index__") or getattr(a, "ndim", 0) for a in axes):
+        raise TypeError(f"{op}: {name} must be an integer, got {value!r}")
+    return tuple([operator.index(axis) for axis in axes]) if several else operator.index(value)

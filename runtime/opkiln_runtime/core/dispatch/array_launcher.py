@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.cpu import native
-from ..jobs.space import Options, Space
+from ..jobs.space import Options
 from ..spec.buffers import HOST, Buffer, Layout, ShapeDtype, dense_strides, is_broadcast
 from ..spec.description import as_number
 from ..spec.dtypes import is_float8
@@ -65,7 +65,7 @@ class ArrayLauncher(Launcher):
         names = [*(read.name for read in kernel.reads), *["out"] * len(outs)]
         common_device(kernel.op.name, zip(names, (*operands, *outs), strict=True))
         if out is not None:
-            outputs = Space(kernel, operands, options).outputs()
+            outputs = self.space(operands, options).outputs()
             check_outs(kernel.op.name, outs, [o and ShapeDtype(o.placed.shape, o.dtype) for o in outputs])
         direct = [array if self._can_write_directly(array) else None for array in outs]
         results = self.fill(outs, self.launch(tuple(map(_readable, operands)), params, direct, options))

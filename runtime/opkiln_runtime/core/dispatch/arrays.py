@@ -1,7 +1,7 @@
 """What NumPy's and CuPy's arrays have in common, and where each lives. This never imports CuPy."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -40,16 +40,16 @@ def device_name(device: int) -> str:
 
 
 def common_device(op: str, named: Iterable[tuple[str, object]]) -> int:
-    first: tuple[str, int] | None = None
-    for name, value in named:
-        if is_array(value):
-            first = first or (name, device_of(value))
-            if device_of(value) != first[1]:
-                raise ValueError(
-                    f"{op}: {name} must be on {device_name(first[1])}, as {first[0]} is, "
-                    f"got an array on {device_name(device_of(value))}"
-                )
-    return HOST if first is None else first[1]
+    devices = [(name, device_of(value)) for name, value in named if is_array(value)]
+    require_one_device(op, "an array", [(name, device_name(device)) for name, device in devices])
+    return devices[0][1] if devices else HOST
+
+
+def require_one_device(op: str, noun: str, devices: Sequence[tuple[str, object]]) -> None:
+    for name, device in devices:
+        if device != devices[0][1]:
+            first, expected = devices[0]
+            raise ValueError(f"{op}: {name} must be on {expected}, as {first} is, got {noun} on {device}")
 
 
 class _Anywhere:

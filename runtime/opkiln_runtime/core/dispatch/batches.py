@@ -75,7 +75,7 @@ class Batcher:
             outs = out if type(out) is tuple else (out,)
             whole_key = launcher._describe((*operands, *outs), options)[0]
             plan = launcher._plan(whole_key, operands, outs, options)
-            layouts = launcher._outline(operands[:2])[0] if self._updated else []
+            layouts = launcher.outline(operands[:2])[0] if self._updated else []
             spans = [span(each.shape, each.strides, each.dtype.itemsize) for each in layouts if each.bytes]
             member = _Member(*plan[:3], structs.pack(*spans), spans, plan)
             self._members[key] = self._members[whole_key] = member

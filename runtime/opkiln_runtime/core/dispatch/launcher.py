@@ -16,30 +16,32 @@ from ..backends import cpu
 from ..backends.cpu import native, structs
 from ..backends.executable import Executable
 from ..jobs.job import Job
-from ..jobs.space import Options, Space
+from ..jobs.space import Options, Space, make_space
 from ..spec.buffers import HOST, AbstractOperand, Buffer, Layout, ShapeDtype
 from ..spec.description import InputKind, OutputKind
 from ..spec.hints import Array
-from ..spec.kernel import Kernel
+from ..spec.kernel import Kernel, Step
 from . import anomaly
+from .library import Library
 from .plan import Allocator, Plan, find_hazards, overlaps
 from .size_classes import classify, has_free_rows, resizer
 
-_MOST_PLANS = 512  # for each launcher; a plan is a few hundred bytes
+_MOST_PLANS = 512  # for each launcher
 _ABSENT, _NUMBER, _LIKE, _BUFFER = range(4)  # `Tag` in launcher/calls.h
 _NUMBERS = (float, int)
+_UNWATCHED = (OutputKind.STATISTIC, OutputKind.TEMPORARY, OutputKind.COPY)  # by `detect_anomaly`
 _BYTE = np.dtype(np.uint8)
 
 Values = list[Any]  # an address or a number for each operand
 
 
 class Launcher(ABC):
-    """Launches one kernel. A subclass adapts it to a library's arrays."""
+    """Launches one step. A subclass adapts it to a library's arrays."""
 
     # How launcher/buffers.h reads arrays that are not NumPy's.
     native_reader: ClassVar[tuple[object, ...] | None] = None
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Step) -> None:
         self.kernel = kernel
         self.plans: dict[object, Plan] = {}
         self.no_outs = (None,) * len(kernel.writes)
@@ -74,15 +76,24 @@ class Launcher(ABC):
     def stream(self, device: int) -> int | None:
         return None
 
+    def library(self, operands: Sequence[Any]) -> Library:
+        """The operands' library and device."""
+        raise NotImplementedError
+
+    def space(self, operands: Sequence[AbstractOperand], options: Options) -> Space:
+        return make_space(self.kernel, operands, options)
+
     def job(
         self, operands: Sequence[AbstractOperand], outs: Sequence[Layout | None], options: Options
     ) -> Job:
-        return Job(Space(self.kernel, operands, options), outs)
+        return (self.kernel.job_type or Job)(self.space(operands, options), outs)
 
     def launch(
         self, operands: Sequence[Any], params: Sequence[float], outs: Sequence[Any], options: Options
     ) -> tuple[Any, ...]:
         """Runs the kernel on checked arguments. Gives a result or None for each of `outs`."""
+        if not isinstance(self.kernel, Kernel):
+            return self.fill(outs, self.kernel.compute(self, operands, params, options))  # type: ignore[attr-defined]
         key, values = self._describe((*operands, *outs), options)
         plan = self.plans.get(key) or self._plan(key, operands, outs, options)
         if overlaps(plan.hazards, values):
@@ -149,7 +160,7 @@ class Launcher(ABC):
             words += map(id, map(type, value if type(value) is tuple else (value,)))
         return (_words("q", words).tobytes(), tuple(options), *options.values()), values
 
-    def _outline(self, arguments: Sequence[Any]) -> tuple[list[Any], int, tuple[tuple[int, int, int], ...]]:
+    def outline(self, arguments: Sequence[Any]) -> tuple[list[Any], int, tuple[tuple[int, int, int], ...]]:
         """The arguments as planning sees them, their device, and each array's slot, device and alignment."""
         outlines, device, arrays = list(arguments), HOST, []
         for slot, value in enumerate(arguments):
@@ -164,7 +175,7 @@ class Launcher(ABC):
         return outlines, device, tuple(arrays)
 
     def _plan(self, key: object, operands: Sequence[Any], outs: Sequence[Any], options: Options) -> Plan:
-        outlines, device, arrays = self._outline((*operands, *outs))
+        outlines, device, arrays = self.outline((*operands, *outs))
         reads, given = outlines[: len(operands)], outlines[len(operands) :]
         job = self.job(reads, given, options)
         if device == HOST:
@@ -191,7 +202,7 @@ class Launcher(ABC):
 
     def _from_size_class(self, key: object, operands: Sequence[Any], options: Options) -> Plan | None:
         """The plan of a call with no `out`, if another call in its size class has passed the checks."""
-        reads, device, arrays = self._outline(operands)
+        reads, device, arrays = self.outline(operands)
         if device == HOST or not (size_class := classify(self.kernel.reads, reads)):
             return None
         plan = self.plans.get((size_class.key, arrays, self._describe((), options)[0]))
@@ -216,7 +227,7 @@ class Launcher(ABC):
 
     def _keep(self, key: object, plan: Plan) -> Plan:
         if len(self.plans) >= _MOST_PLANS:
-            self.plans.clear()
+            self.plans.pop(next(iter(self.plans)), None)  # the oldest
         self.plans[key] = plan
         return plan
 
@@ -254,7 +265,7 @@ class Launcher(ABC):
 
     def _check_finite(self, results: Sequence[Array]) -> None:
         for write, result in zip(self.kernel.writes, results, strict=True):
-            if result is not None and write.kind not in (OutputKind.STATISTIC, OutputKind.COPY):
+            if result is not None and write.kind not in _UNWATCHED:
                 what = "gradient" if write.kind is OutputKind.GRADIENT else "result"
                 anomaly.check(self.kernel.op.name, what, [self.to_numpy(result)])
 

@@ -11,17 +11,15 @@ from ..spec.kernel import Kernel, Source
 from .array_launcher import ArrayLauncher
 
 
-def _launcher(source: Source, *names: str, is_batched: bool = False) -> ArrayLauncher:
+def _kernel(source: Source, *names: str, is_batched: bool = False) -> Kernel:
     inputs = [InputSpec(name) for name in names]
     op = OpSpec(source.stem, str(Path(source.folder, "_ops", source.stem)), inputs, [])
-    return ArrayLauncher(
-        Kernel(op, source.entry, inputs, [OutputSpec(OutputKind.COPY)], is_batched=is_batched)
-    )
+    return Kernel(op, source.entry, inputs, [OutputSpec(OutputKind.COPY)], is_batched=is_batched)
 
 
-_COPY, _ADD = _launcher(COPY, "x"), _launcher(ADD, "x", "y")
-SQUARED_NORM = _launcher(SQUARE, "x", is_batched=True).kernel
-KERNELS = (_COPY.kernel, _ADD.kernel, SQUARED_NORM)
+SQUARED_NORM = _kernel(SQUARE, "x", is_batched=True)
+KERNELS = (_kernel(COPY, "x"), _kernel(ADD, "x", "y"), SQUARED_NORM)
+_COPY, _ADD = map(ArrayLauncher, KERNELS[:2])
 
 
 def convert(array: Array, dtype: DType, out: Array | None = None) -> Array:

@@ -17,7 +17,7 @@ from ..spec.buffers import AbstractOperand, Layout, ShapeDtype, dense_strides
 from ..spec.description import Entry, InputKind, InputSpec, OutputKind, Reduction
 from ..spec.dtypes import FLOAT64, DType, c_name
 from ..spec.hints import Shape
-from ..spec.kernel import Source
+from ..spec.kernel import Kernel, Source
 from .space import Output, Space, with_size
 from .sweeps import Sweeps, plan_sweeps
 
@@ -114,11 +114,9 @@ def make_loop(
 
 
 class Job:
-    def __init__(
-        self, space: Space, outs: Sequence[Layout | None], order: Sequence[int] | None = None
-    ) -> None:
-        """`order` lists the results' axes in memory, slowest first. By default it follows the operands."""
+    def __init__(self, space: Space, outs: Sequence[Layout | None]) -> None:
         kernel, operands, outputs = space.kernel, space.operands, space.outputs()
+        assert isinstance(kernel, Kernel)
         source = kernel.source
         self.space = space
         self.defaults = [self._default(read) or 0.0 for read in kernel.reads]  # for operands that are None
@@ -128,8 +126,7 @@ class Job:
         # A per-row output must not alias an input, which may be broadcast. Nor may an output with parts.
         self.allows_in_place = not (kernel.parts or any(output and output.per_row for output in outputs))
         self._first_temporary = len(operands) + len(outputs)
-        self._order = self._memory_order(operands)
-        self._result_order = self._order if order is None else order
+        self._strides = [value.strides if isinstance(value, Layout) else None for value in operands]
 
         views = [
             self._read(slot, *pair) for slot, pair in enumerate(zip(kernel.reads, operands, strict=True))
@@ -139,7 +136,7 @@ class Job:
         )
         self._divisor = next(counts, None) if kernel.writes[0].kind is OutputKind.RESULT else None
         # A call then has one variant, whether or not its caller has kept the operands that it does not need.
-        for slot in kernel.unread([*map(bool, outputs)]):
+        for slot in (*kernel.entry.unread, *kernel.unneeded([*map(bool, outputs)])):
             views[slot] = None
         pairs = zip(outputs, outs, strict=True)
         views += [self._write(slot, *pair) for slot, pair in enumerate(pairs, len(operands))]
@@ -153,7 +150,7 @@ class Job:
             # A kernel with no pass over a row reads nothing in it, and an empty row has nothing to read.
             for slot, read in enumerate(kernel.reads):
                 views[slot] = views[slot] if read.per_row or read.kind is InputKind.SEED else None
-        others = [axis for axis in self._order if axis not in rows]
+        others = [axis for axis in space.memory_order(self._strides) if axis not in rows]
         loop = make_loop(source, space.real, shape, views, others, rows if space.op.axis else None)
         self.loops.append(loop._replace(sweeps=sweeps))
 
@@ -194,19 +191,6 @@ class Job:
             strides = (*[0] * loop.run_axes, *strides[loop.run_axes :], 0)
         return View(slot, loop.real, strides, view.per_row, length=view.length)
 
-    def _memory_order(self, operands: Sequence[AbstractOperand]) -> list[int]:
-        """The space's axes from slowest to fastest, as in the first operand that is not broadcast."""
-        space, shape = self.space, self.space.shape
-        order = list(range(len(shape)))
-        for value, placed in zip(operands, space.places, strict=True):
-            if isinstance(value, Layout) and placed == space.whole:
-                strides = space.spread(placed, value.strides)
-                if all(strides[axis] for axis in order if shape[axis] > 1):
-                    moving = sorted((a for a in order if shape[a] > 1), key=lambda a: -abs(strides[a]))
-                    order = [moving.pop(0) if shape[axis] > 1 else axis for axis in order]
-                    break
-        return order
-
     def _default(self, read: InputSpec) -> float | None:
         if read.kind is InputKind.COUNT and self.space.reduction is Reduction.MEAN:
             return float(math.prod(self.space.unreduced().shape))
@@ -230,7 +214,7 @@ class Job:
             self.results.append(None)
             return None
         space, (placed, dtype, per_row, unreduced) = self.space, output
-        order = [placed.axes.index(axis) for axis in self._result_order if axis in placed.axes]
+        order = space.result_order(placed, self._strides)
         buffer = Layout(placed.shape, dense_strides(placed.shape, dtype.itemsize, order), dtype)
         self.results.append(buffer)
         strides = space.spread(placed, buffer.strides if out is None or not buffer.bytes else out.strides)

@@ -10,7 +10,7 @@ from ..spec import dtypes
 from ..spec.description import Axis, InputKind, InputSpec, OutputKind, OutputSpec, Reduction
 from ..spec.dtypes import DType
 from ..spec.hints import Shape
-from ..spec.kernel import Kernel
+from ..spec.kernel import Step
 from ..spec.parts import Measures, Parts, Rows, Size, Window
 
 Options: TypeAlias = Mapping[str, Any]  # a call's axis, keepdims, dtype, reduction, sizes and wanted
@@ -42,7 +42,9 @@ class Space:
     Of an operand it reads only `shape` and `dtype`.
     """
 
-    def __init__(self, kernel: Kernel, operands: Sequence[Any], options: Options):
+    def __init__(self, kernel: Step, operands: Sequence[Any], options: Options, as_pytorch: bool = False):
+        """`as_pytorch` chooses PyTorch's rules for promotion and for memory order over NumPy's."""
+        self._as_pytorch = as_pytorch
         self.kernel, self.op, self.operands, self._options = kernel, kernel.op, operands, options
         pairs = list(zip(kernel.reads, operands, strict=True))
         plain = {read.name: value for read, value in pairs if read.kind is InputKind.PLAIN}
@@ -54,6 +56,9 @@ class Space:
 
         given = [value.dtype for value in plain.values() if hasattr(value, "dtype")]
         self.has_floats = any(map(dtypes.is_float, given))
+        with_axes = [value.dtype for value in plain.values() if getattr(value, "shape", ())]
+        if as_pytorch and any(map(dtypes.is_float, with_axes)):  # then a tensor of rank 0 widens nothing
+            given = with_axes
         self.input_dtype = dtypes.promote(given)
         asked = options.get("dtype")
         self.dtype: DType = self.input_dtype if asked is None else np.dtype(dtypes.parse(asked))
@@ -69,7 +74,7 @@ class Space:
             self.places.append(self._place(read, value))
 
         others = [value.dtype for value in operands if hasattr(value, "dtype")]
-        others += [self._result_dtype(result) for result in self.op.results]
+        others += [self.result_dtype(result) for result in self.op.results]
         longest = self.op.longest_float32_row
         if longest is not None and any(length > longest for length in (self.width, *self.lengths)):
             others.append(dtypes.FLOAT64)
@@ -105,6 +110,43 @@ class Space:
             spread[1] += spread[2] * self.shape[2]
         return tuple(spread)
 
+    def memory_order(self, operand_strides: Sequence[Sequence[Any] | None]) -> list[int]:
+        """The axes from slowest to fastest, as in the first operand that is not broadcast."""
+        axes = range(len(self.shape))
+        moving = [axis for axis in axes if self.shape[axis] != 1]
+        for given, placed in zip(operand_strides, self.places, strict=False):
+            if given is not None and placed == self.whole:
+                strides = [*map(abs, self.spread(placed, given))]
+                if not any(strides[axis] < 1 for axis in moving):
+                    ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
+                    return [next(ranked) if axis in moving else axis for axis in axes]
+        return [*axes]
+
+    def result_order(self, placed: AxisMap, operand_strides: Sequence[Sequence[Any] | None]) -> list[int]:
+        """A new array's own axes, slowest first. In PyTorch a reduction's results are contiguous."""
+        own = range(len(placed.axes))
+        if self._as_pytorch and self.op.axis not in (None, Axis.GROUPS) and not self.kernel.parts:
+            return [*own]
+        order = self.memory_order(operand_strides)
+        return sorted(own, key=lambda axis: order.index(placed.axes[axis]))
+
+    @property
+    def takes_batch(self) -> bool:
+        """Whether a new first axis, as `vmap` adds, leaves the channels and the draws alone."""
+        has_channels = any(read.kind is InputKind.CHANNEL for read in self.op.inputs)
+        return not (has_channels or self.op.seed or self.op.axis is Axis.GROUPS)
+
+    def missing_axes(self, slot: int) -> int:
+        """How many axes of length 1 an operand needs between such an axis and its own."""
+        read = self.kernel.reads[slot]
+        kind = self.op.inputs[read.result].kind if read.kind is InputKind.COTANGENT else read.kind
+        is_broadcast = kind in (InputKind.PLAIN, InputKind.WEIGHT)
+        return len(self.shape) - len(self.places[slot].shape) if is_broadcast else 0
+
+    def batched_options(self) -> Options:
+        """The options that change with such an axis."""
+        return {"axis": tuple(axis + 1 for axis in self.row_axes)} if self.op.axis else {}
+
     def outputs(self) -> list[Output | None]:
         """One for each of the kernel's writes. None for a gradient that is not computed."""
         writes, wanted = self.kernel.writes, self._options.get("wanted")
@@ -118,9 +160,11 @@ class Space:
         match write.kind:
             case OutputKind.RESULT:
                 unreduced = None if self.reduction is Reduction.NONE else self.unreduced(write.slot)
-                return Output(self.result(write.slot), self._result_dtype(write), write.per_row, unreduced)
+                return Output(self.result(write.slot), self.result_dtype(write), write.per_row, unreduced)
             case OutputKind.STATISTIC:
                 return Output(self.rows(), self.real, per_row=True)
+            case OutputKind.TEMPORARY:
+                return Output(self.full(write.slot), self.real)
             case OutputKind.COUNT:
                 return Output(self.result(0), self.real, write.per_row, self.unreduced())
             case OutputKind.UPDATE:
@@ -140,7 +184,7 @@ class Space:
                 return Output(self.places[write.slot], self.input_dtype) if is_alone else None
         assert_never(write.kind)
 
-    def _result_dtype(self, write: OutputSpec) -> DType:
+    def result_dtype(self, write: OutputSpec) -> DType:
         return np.dtype(dtypes.parse(write.dtype)) if write.dtype else self.dtype
 
     def _trailing(self, shape: Shape) -> AxisMap:
@@ -257,6 +301,8 @@ class Space:
                 placed, why = self.result(read.result), "that of the result"
             case InputKind.COTANGENT:
                 placed, why = self.places[read.result], "that of the gradient"
+            case InputKind.TEMPORARY:
+                placed, why = self.full(read.result), "that of its rows"
             case InputKind.STATE:
                 placed, why = self.whole, "that of the param"
             case _:
@@ -278,6 +324,10 @@ class Space:
                 f"{name} must have length 1 or {self.whole.shape[1]} ({x}.shape[1]), got shape {shape}"
             )
         return AxisMap(shape, self.whole.axes[1:2])
+
+
+def make_space(step: Step, operands: Sequence[Any], options: Options, as_pytorch: bool = False) -> Space:
+    return (step.space_type or Space)(step, operands, options, as_pytorch)
 
 
 def with_size(shape: Shape, axis: int, size: Size) -> Shape:

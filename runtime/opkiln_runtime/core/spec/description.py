@@ -1,11 +1,9 @@
-"""How a generated module describes its op to the runtime.
-
-Packages that users have generated call these, so their arguments change only with the generator's version.
-"""
+"""How a generated module describes its op to the runtime."""
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +11,7 @@ import numpy as np
 from .sources import schema_hash
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class InputKind(StrEnum):
@@ -24,9 +23,10 @@ class InputKind(StrEnum):
     INDEX = "index"
     ROW = "row"
     GRAD = "grad"  # the gradient of a result
-    COTANGENT = "cotangent"  # the gradient of a gradient, with the shape of the operand that both belong to
+    COTANGENT = "cotangent"  # the gradient of an input's gradient, which has that input's shape
     COUNT = "count"  # what a loss divides by
     STATISTIC = "statistic"  # a per-row value that the forward saved
+    TEMPORARY = "temporary"  # whole rows that an earlier step wrote
     STATE = "state"  # an optimiser's array, with its param's shape
     SEED = "seed"  # 32 bits of a seed
     NUMBERING = "numbering"  # has no memory: its value is the element's index in C order, or the row's
@@ -56,7 +56,7 @@ class InputSpec(NamedTuple):
     broadcast: bool = True
     per_row: bool = False  # it has one value for each row
     optional: bool = False  # it may be None, even with no default
-    result: int = 0  # the index of the result whose gradient it is; for a cotangent, its operand's slot
+    result: int = 0  # a grad's result, a cotangent's input, or the index of a temporary's length
 
 
 class OutputKind(Enum):
@@ -64,6 +64,7 @@ class OutputKind(Enum):
 
     RESULT = auto()
     STATISTIC = auto()
+    TEMPORARY = auto()
     COUNT = auto()
     GRADIENT = auto()  # of an input, or in a higher derivative of any operand
     UPDATE = auto()  # the new value of an input
@@ -74,7 +75,7 @@ class OutputSpec(NamedTuple):
     """An operand that a kernel writes."""
 
     kind: OutputKind
-    slot: int = 0  # the index of a result, or the input that a gradient or an update belongs to
+    slot: int = 0  # a result's index, the operand of a gradient or an update, or a temporary's length
     per_row: bool = False
     dtype: str | None = None  # if the schema fixes it
 
@@ -100,7 +101,7 @@ class Entry(NamedTuple):
     terms: int  # the most reductions that one pass makes at once
     unread: tuple[int, ...]  # the slots of the operands that it ignores
     merged: int = 0  # how many fewer passes its CUDA source has
-    needs: tuple[tuple[int, ...], ...] = ()  # the inputs that each gradient reads, if they differ
+    needs: tuple[tuple[int, ...], ...] = ()  # in a backward, the inputs that each gradient reads
 
 
 class OpSpec:
@@ -118,6 +119,7 @@ class OpSpec:
         spreading: Sequence[int] = (),
         has_argmax: bool = False,
         computes_indices: bool = False,
+        seed: Sequence[InputSpec] = (),
     ) -> None:
         """`file` is the op's module, and `axis` is None if it is elementwise.
 
@@ -129,6 +131,32 @@ class OpSpec:
         self.axis, self.loss, self.longest_float32_row = axis, loss, longest_float32_row
         self.spreading, self.has_argmax = spreading, has_argmax
         self.checks_indices = computes_indices or any(read.kind is InputKind.INDEX for read in inputs)
+        self.seed = seed  # the operands that follow the inputs, if it draws random numbers
+
+    @cached_property
+    def grads(self) -> list[InputSpec]:
+        """What a backward reads for each result."""
+        name = "upstream" if "grad" in (*(read.name for read in self.inputs), *self.params) else "grad"
+        several = len(self.results) > 1
+        return [
+            InputSpec(f"{name}[{k}]" if several else name, InputKind.GRAD, None, True, y.per_row, several, k)
+            for k, y in enumerate(self.results)
+        ]
+
+    @cached_property
+    def gradients(self) -> list[OutputSpec]:
+        """What a backward writes."""
+        floats = [(slot, read) for slot, read in enumerate(self.inputs) if read.kind is not InputKind.INDEX]
+        return [OutputSpec(OutputKind.GRADIENT, slot, read.per_row) for slot, read in floats]
+
+    @property
+    def count(self) -> list[InputSpec]:
+        """What a loss divides by. If that is None, it is the number of results."""
+        return [InputSpec("count", InputKind.COUNT, per_row=self.results[0].per_row, optional=True)]
+
+    @property
+    def counted(self) -> list[OutputSpec]:
+        return [OutputSpec(OutputKind.COUNT, per_row=self.results[0].per_row)]
 
     def check_grads(self, grads: Any) -> Sequence[Any]:
         if not isinstance(grads, tuple | list):
@@ -181,15 +209,22 @@ class Choices(Generic[T]):
     """What to run for each value, or tuple of values, of an op's params that have choices."""
 
     def __init__(self, op: str, names: Sequence[str], table: Mapping[Any, T]) -> None:
-        self._op, self._names, self.table = op, names, table
+        self._op, self.names, self.table = op, names, table
+
+    def map(self, function: Callable[[tuple[Any, ...], T], U]) -> "Choices[U]":
+        """`function` gets the choices as a tuple, and what the table has for them."""
+        table = {
+            key: function(key if type(key) is tuple else (key,), item) for key, item in self.table.items()
+        }
+        return Choices(self._op, self.names, table)
 
     def __getitem__(self, key: Any) -> T:
         try:
             return self.table[key]
         except (KeyError, TypeError):
             pass
-        several = len(self._names) > 1
-        for index, (name, value) in enumerate(zip(self._names, key if several else [key], strict=True)):
+        several = len(self.names) > 1
+        for index, (name, value) in enumerate(zip(self.names, key if several else [key], strict=True)):
             known = list(dict.fromkeys(choice[index] if several else choice for choice in self.table))
             if not isinstance(value, str | int) or value not in known:
                 raise ValueError(f"{self._op}: {name} must be {' or '.join(map(repr, known))}, got {value!r}")

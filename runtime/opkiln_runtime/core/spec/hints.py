@@ -1,9 +1,7 @@
 """The types in generated signatures."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
-
-ArrayT = TypeVar("ArrayT")  # in packages of generator version 1
+from typing import Any, TypeAlias
 
 # CuPy has no type information, so whatever may be a CuPy array is Any.
 Array: TypeAlias = Any

@@ -1,6 +1,7 @@
-"""A kernel's table of operands: what it reads and what it writes. Operands are known by slot, reads first."""
+"""One step of an op: what it reads and what it writes. Operands are known by slot, reads first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,27 @@ class Source(NamedTuple):
         return path, sources.read(path, self.schema_hash)
 
 
-class Kernel:
+class Step:
+    """A `Kernel`, or a step that the array library computes, with a method `compute`."""
+
+    parts: Parts | None = None
+    # What checks a call's shapes and what plans its loops, if not `Space` and `Job`.
+    space_type: Any = None
+    job_type: Any = None
+    has_whole_rows = True  # its inputs' rows have one length
+    multiplies_matrices = is_batched = False
+    why_no_derivative = "this op has first derivatives in reverse mode, and no others"
+
+    def __init__(self, op: OpSpec, reads: Sequence[InputSpec], writes: Sequence[OutputSpec]) -> None:
+        self.op, self.reads, self.writes = op, reads, writes
+        self.differentiated = [write.slot for write in writes if write.kind is OutputKind.GRADIENT]
+
+    def unneeded(self, is_written: Sequence[bool]) -> set[int]:
+        """The slots of the inputs whose values those writes do not need."""
+        return set()
+
+
+class Kernel(Step):
     def __init__(
         self,
         op: OpSpec,
@@ -37,45 +58,24 @@ class Kernel:
         is_batched: bool = False,
     ) -> None:
         """A kernel that `is_batched` is called on many arrays at a time, through a `Batcher`."""
-        self.op, self.entry, self.reads, self.writes, self.parts = op, entry, reads, writes, parts
-        self.is_batched = is_batched
-        self.differentiated = [write.slot for write in writes if write.kind is OutputKind.GRADIENT]
+        super().__init__(op, reads, writes)
+        self.entry, self.parts, self.is_batched, self.has_whole_rows = entry, parts, is_batched, not parts
 
-    def unread(self, is_written: Sequence[bool]) -> set[int]:
-        """The slots of the operands that those writes do not depend on."""
-        needs = self.entry.needs
-        needed = {slot for slots, flag in zip(needs, is_written, strict=False) if flag for slot in slots}
-        return {*self.entry.unread, *(slot for slots in needs for slot in slots if slot not in needed)}
+    def with_writes(self, more: Sequence[OutputSpec]) -> "Kernel":
+        """The same code, with operands for the values that it can write after its results."""
+        return Kernel(self.op, self.entry, self.reads, [*self.writes, *more], self.parts)
+
+    def unneeded(self, is_written: Sequence[bool]) -> set[int]:
+        if not self.entry.needs:
+            return set()
+        needed = compress(self.entry.needs, is_written)
+        return set(range(len(self.op.inputs))).difference(*needed)
 
     @property
     def source(self) -> Source:
         op, folder = self.op, str(Path(self.op.file).parent.parent)
         is_update = any(write.kind is OutputKind.UPDATE for write in self.writes)
         return Source(folder, op.name, self.entry, len(self.reads), len(op.params), op.schema_hash, is_update)
-
-
-class Higher(NamedTuple):
-    """The kernel of a higher derivative."""
-
-    entry: Entry
-    flows: Sequence[Sequence[int]]  # for each write, the indices of the last cotangents that reach it
-    parts: Parts | None = None
-
-
-class OpKernels(NamedTuple):
-    """The kernels of one op, for one value of each param that has choices."""
-
-    forward: Kernel
-    backward: Kernel
-    saving: Kernel  # a forward that also writes per-row values, which save `backward_saved` a pass or two
-    backward_saved: Kernel
-    counter: Kernel | None  # finds what a loss's mean divides by
-    gradients: Sequence[Callable[[Any], Any]]  # the backward again from differentiable ops
-    higher: Sequence[Higher] = ()  # from the second derivative on, as far as there are kernels
-
-    @property
-    def op(self) -> OpSpec:
-        return self.forward.op
 
 
 # What include/updates.h reads after the formula's own operands. Each is None while its option is off.

@@ -2,7 +2,6 @@
 
 import operator
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,19 +46,3 @@ def seed_operands(op: str, seed: Any) -> tuple[float, float, None]:
     if type(seed) is not int or not 0 <= seed < 2**64:
         seed = checked_seed(op, seed)
     return float(seed & 0xFFFFFFFF), float(seed >> 32), None
-
-
-def philox_bits(key: Sequence[Any], stream: int, index: Any) -> Any:
-    """The 32 bits that the kernels draw at each index, on the int64 arrays of NumPy, CuPy or PyTorch."""
-    word = 0xFFFFFFFF
-    (low, high), (a, b, c, d) = key, (index >> 2 & word, index >> 34, stream + 0 * index, 0)
-    for _ in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57  # they wrap into the sign, which the masks undo
-        a, b, c, d = (
-            (second >> 32 ^ b ^ low) & word,
-            second & word,
-            (first >> 32 ^ d ^ high) & word,
-            first & word,
-        )
-        low, high = low + 0x9E3779B9, high + 0xBB67AE85
-    return sum(bits * (index & 3 == lane) for lane, bits in enumerate((a, b, c, d)))

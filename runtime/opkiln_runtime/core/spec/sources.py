@@ -4,34 +4,9 @@ A module's schema hash is noted when it is imported. Its sources are read much l
 """
 
 import os
-import sys
 from pathlib import Path
 
-GENERATOR_VERSIONS = (1, 2)  # those whose packages this runtime can serve
-
 _HEADER_BYTES = 4096
-_package_hashes: dict[str, bytes] = {}
-
-
-def require_generator(package: str, version: int) -> None:
-    """A generated package calls this before it imports its ops."""
-    if version not in GENERATOR_VERSIONS:
-        newer = version > max(GENERATOR_VERSIONS)
-        raise ImportError(
-            f"{package} was made by version {version} of opkiln's generator, which this opkiln cannot run; "
-            + ("upgrade opkiln, or " if newer else "")
-            + "run `opkiln generate` on its schema again"
-        )
-    names = vars(sys.modules[package])
-    current = schema_hash(names["__file__"])
-    if _package_hashes.get(package, current) != current:
-        # `importlib.reload` runs only `__init__`, which would find the old ops.
-        for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
-            del sys.modules[name]
-            names.pop(name.removeprefix(f"{package}."), None)
-        for name in names.get("__all__", ()):
-            names.pop(name, None)
-    _package_hashes[package] = current
 
 
 def schema_hash(module: str) -> bytes:

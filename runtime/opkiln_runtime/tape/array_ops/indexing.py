@@ -45,7 +45,9 @@ def take(x: Any, index: Any) -> Any:
                 # CuPy wraps an index that is out of range. To raise, the host would have to wait for the GPU.
                 for _, _, is_outside in _outside(shape, parts, is_cupy):
                     nan = full(data, (), np.nan, data.dtype)
-                    result = namespace(data).where(is_outside.any(), nan, result)
+                    result = (
+                        namespace(data).where(is_outside.any(), nan, result).astype(data.dtype, copy=False)
+                    )
 
     if not arrays:
         return viewed("indexing", x, result, functools.partial(_take_backward, shape, parts))

@@ -14,7 +14,7 @@ def follow(matrices: set[object], call: Record, result: Array) -> None:
     if OPERAND not in matrices and matrices.isdisjoint(call.inputs):
         return
     matrices.discard(OPERAND)
-    has_axes = [bool(getattr(value, "shape", ())) for value in call.saved]
+    has_axes = [bool(getattr(value, "shape", ())) for value in call.saved[: len(call.inputs)]]
     is_product = (call.name == "mul" and all(has_axes)) or (call.name == "pow" and has_axes[0])
     if is_product or result.ndim not in (0, 2):
         raise TypeError(

@@ -17,22 +17,7 @@ from .backprop import Keys, Record
 from .collector import LONG_TAPE, FullCollectionPause
 from .traced import Traced, data_of, is_recording, open_tapes, traced
 
-_IMMUTABLE = frozenset({float, int, bool, type(None)})
-_PLAIN = _IMMUTABLE | {np.ndarray}
-
-
-def snapshot(value: Any) -> Any:
-    """An operand as a tape may keep it: a Tensor's array, and a copy of a list."""
-    if isinstance(value, Traced):
-        return data_of(value)
-    if type(value) in _PLAIN:
-        return value
-    return copy.deepcopy(value) if isinstance(value, list | tuple) and not hasattr(value, "dtype") else value
-
-
-def frozen(setting: Any) -> Any:
-    """A copy of a param or a list of axes, which the caller may change before the backward."""
-    return setting if type(setting) in _IMMUTABLE else copy.deepcopy(setting)
+_PLAIN = frozenset({np.ndarray, float, int, bool, type(None)})
 
 
 def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any], Keys | None]:
@@ -46,7 +31,9 @@ def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any]
             recorded = recorded or value._key is not None
         else:
             if type(value) not in _PLAIN:
-                value, has_matrix = snapshot(value), has_matrix or isinstance(value, np.matrix)
+                has_matrix = has_matrix or isinstance(value, np.matrix)
+                if isinstance(value, list | tuple) and not hasattr(value, "dtype"):
+                    value = copy.deepcopy(value)  # the caller may change it before the backward
             arrays.append(value)
             keys.append(None)
     if not (recorded and is_recording()):
@@ -91,24 +78,6 @@ def record(
             if len(tape._records) % LONG_TAPE == 0:
                 tape._pause = tape._pause or FullCollectionPause()
     return tensors
-
-
-def forwarding(backward: Callable[..., Any], slots: Sequence[int]) -> Callable[..., Any]:
-    """Wraps a backward so that the inputs in `slots` get `grad` itself, unless they were broadcast."""
-
-    def forwarded(grad: Any, wanted: tuple[bool, ...], *saved: Any) -> Any:
-        passed, rest = [], list(wanted)
-        for slot in slots:
-            if wanted[slot] and saved[slot].shape == grad.shape:
-                passed.append(slot)
-                rest[slot] = False
-        grads = backward(grad, tuple(rest), *saved) if True in rest else (None,) * len(rest)
-        grads = list(grads) if type(grads) is tuple else [grads]
-        for slot in passed:
-            grads[slot] = grad
-        return grads
-
-    return forwarded
 
 
 class GradientTape(Block):

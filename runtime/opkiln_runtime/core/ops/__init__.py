@@ -1,0 +1,1 @@
+"""An op: a list of steps, whose derivative is another op."""
