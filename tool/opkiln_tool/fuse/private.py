@@ -87,6 +87,12 @@ def in_order(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
+def positional(function: Any, rest: Sequence[Any]) -> list[Any]:
+    """Of the arguments after the first, those that may be given by position."""
+    pairs = zip(function._schema.arguments[1:], rest, strict=True)
+    return [value for argument, value in pairs if not argument.kwarg_only]
+
+
 def is_composite(function: Any) -> bool:
     """Whether it is only a call of others, which autograd sees."""
     return bool(function._can_decompose())
@@ -231,6 +237,10 @@ _SETTINGS = {
     "replay_side_effects": True,
     "record_runtime_overhead": False,
 }
+# Dynamo traces with the stack of function modes put aside. PyTorch 2.11 sees to that itself.
+_FUNCTION_MODES: Any = torch_function_mode_stack_state_mgr
+if "torch_function_mode_stack_state_mgr" in convert_frame.trace_frame.__code__.co_names:
+    _FUNCTION_MODES = contextlib.nullcontext()
 TracingError = exc.TorchDynamoException
 
 
@@ -293,7 +303,7 @@ def trace(code: types.CodeType, frame: dict[str, Any], backend: Callable[[fx.Gra
         dynamo_utils.chromium_event_timed("fuse", reset_event_log_on_exit=True, log_pt2_compile_event=True),
     ):
         try:
-            with torch_function_mode_stack_state_mgr:
+            with _FUNCTION_MODES:
                 output = convert_frame.compile_frame(
                     code, scope, frame, vars(builtins), (), compile_graph, True, set()
                 )

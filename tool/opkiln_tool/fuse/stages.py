@@ -16,7 +16,7 @@ from . import private
 from .axes import Axis, are_apart, flat, holds, size_of
 from .layout import Layout, TwoRowsError, row_steps
 from .nodes import Along, Array, Leaf, Node, Value, free_axes, rewritten, walk
-from .values import leaf, spread, unrounded
+from .values import along, leaf, spread, unrounded
 
 
 @dataclass
@@ -85,9 +85,17 @@ def _loss(value: Value) -> Call | None:
         return None
     if scalings and holds(size_of(total.row) == 0):
         return None
-    [terms] = rewritten([value.node], {total: total.args[0]})
-    values = [Value(node, total.dims, value.dtype, value.device) for node in (terms, *total.args[1:])]
-    return Call(_laid_out(values), [value], total.loss)
+    [inner] = rewritten([value.node], {total: total.args[0]})
+    values = [Value(node, total.dims, value.dtype, value.device) for node in (inner, *total.args[1:])]
+    layout = _laid_out(values)
+    if layout.row and not layout.is_per_row(terms := layout.values[0]):
+        if len(values) > 1:
+            return None
+        # The generator takes an input that spreads a per-row value over the row of a loss for a mistake.
+        terms = terms.viewed((axis,) for axis in flat(terms.dims))
+        row = [index for index, (axis,) in enumerate(terms.dims) if axis in layout.row]
+        layout = _laid_out([along(f"{total.loss}(a)", terms, row)])
+    return Call(layout, [value], total.loss)
 
 
 def _laid_out(values: Sequence[Value]) -> Layout:

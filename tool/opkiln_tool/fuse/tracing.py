@@ -78,7 +78,7 @@ class Memory:
         return replace(value, array=self.viewed(base.array)) if base.array else value
 
     def viewed(self, array: Array) -> Array:
-        return array.view([*self.like.shape], self.function, *self.args)
+        return array.view([*self.like.shape], self.function, *private.positional(self.function, self.args))
 
     def write(self, value: Value) -> None:
         if self.is_argument:
