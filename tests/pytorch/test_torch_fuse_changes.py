@@ -3,14 +3,17 @@
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import math
 import pickle
 import re
+import weakref
 
 import pytest
 from fuse_checks import F, agree, fuse, normal, ops_of, torch
 
+import opkiln
 from opkiln_tool.fuse import captures, program
 
 nn = torch.nn
@@ -21,9 +24,9 @@ FACTOR, OFFSET = 2.5, torch.ones(8, dtype=torch.float64)
 def made(monkeypatch):
     """Counts the traces, and the schemas that differ."""
     counts = {"traces": 0, "schemas": set()}
-    trace, ops = captures.trace, program._ops
+    trace, ops = captures._trace, program._ops
     monkeypatch.setattr(
-        captures, "trace", lambda *args: counts.update(traces=counts["traces"] + 1) or trace(*args)
+        captures, "_trace", lambda *args: counts.update(traces=counts["traces"] + 1) or trace(*args)
     )
     monkeypatch.setattr(program, "_ops", lambda schema: counts["schemas"].add(schema) or ops(schema))
     return counts
@@ -286,6 +289,8 @@ REFUSED = [
     ),
     (lambda x: x.to(torch.uint8) + 200, "`add`: arithmetic in torch.uint8 wraps"),
     (lambda x: (2 * x).to(torch.float8_e5m2).double() * x, "`to`: only a result can be rounded to float8"),
+    (lambda x: x.view(torch.int64) * x, "`view`: no formula"),
+    (lambda x: opkiln.torch.sign(x) * x, "`sign.*`: it is a fused op already"),
     (branch, "this line: it branches on a tensor's value; write torch.where"),
     (printing, "this line: .*print"),
 ]
@@ -307,6 +312,38 @@ def test_a_refusal_names_the_operation_and_the_line_and_changes_nothing(function
 def test_a_backward_of_the_users_is_not_lost_under_a_transform():
     with pytest.raises(NotImplementedError, match=re.escape("autograd.Function")):
         torch.vmap(fuse(lambda x: Rounding.apply(x)))(normal(3, 8))
+
+
+def test_what_no_grad_hides_from_a_backward_is_not_hidden_from_forward_mode():
+    def untracked(x):
+        with torch.no_grad():
+            y = x * 1
+        return x * y
+
+    x, fused = normal(8), fuse(untracked)
+    agree(untracked, x, fused=fused)
+    with pytest.raises(NotImplementedError, match="forward mode differentiates through no_grad"):
+        torch.func.jvp(fused, (x,), (x,))
+
+
+def test_a_refusal_leaves_no_block_open():
+    def summing(x):
+        with torch.autocast("cpu"), torch.no_grad():
+            return x.cumsum(0)
+
+    with pytest.raises(NotImplementedError):
+        fuse(summing)(normal(8))
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
+def test_a_trace_keeps_no_module_or_tensor_alive():
+    module, x = Norm(), normal(2, 3, 8)
+    fuse(module)(x)
+    references = [*map(weakref.ref, [module, module.weight, x])]
+    del module, x
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
 
 
 def test_a_functions_own_errors_are_its_own():

@@ -63,13 +63,16 @@ def test_higher_derivatives_and_transforms():
         torch.testing.assert_close(transform(FUSED), transform(gated))
 
 
-def test_an_ensemble_of_a_fused_module():
+def test_a_batch_of_weights_in_a_module_or_a_closure():
     module, x, weights = Gate(), normal(3, 8), normal(4, 8)
 
     def ensemble(module):
         return torch.vmap(lambda w: torch.func.functional_call(module, {"weight": w}, (x,)))(weights)
 
     torch.testing.assert_close(ensemble(fuse(module)), ensemble(module))
+    torch.testing.assert_close(
+        torch.vmap(lambda w: fuse(lambda x: gated(x, w))(x))(weights), ensemble(module)
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,3 +172,16 @@ ops:
     (path := tmp_path / "ops.yaml").write_text(text)
     assert main(["generate", str(path), "--out", str(tmp_path)]) == 0
     assert main(["verify", str(path), "--dtype", "float64", "--device", "cpu"]) == 0
+
+
+def test_a_schema_works_out_from_its_params_and_its_width_what_python_did():
+    def scores(gain, x, limit=3.0, mix=0.25):
+        return (x * x.shape[-1] ** -0.5).clamp(-limit, limit).softmax(-1) * (1 - mix) * gain
+
+    op = opkiln_tool.load(fuse(scores).schema(normal(8), normal(3, 8))).torch.scores
+    agree(
+        lambda *args: scores(*args, 0.2, 0.5),
+        normal(5),
+        normal(2, 5),
+        fused=lambda *args: op(*args, limit=0.2, mix=0.5),
+    )

@@ -283,6 +283,11 @@ SHORT = {
     "triangle": lambda square: square.exp().tril(),
     "expanded": lambda w: w.expand(3, 8) * 2,
     "sum of an expanded dim": lambda rows: rows[:, None].expand(3, 8).sum(-1),
+    "position in a transposed tensor": lambda x: (y := x.transpose(1, 2).flatten(1) * 2, y.argmax(1)),
+    "pick from a transposed tensor": lambda x, target: (
+        x.sin() * x.permute(0, 2, 1).flatten(1).gather(1, target[:, None] * 4)[..., None]
+    ),
+    "unbiased variance of a part": lambda x: x[..., 1:].std(-1),
     "class weights": lambda w, target, rows: w[target - 3] * rows,
     "other operand": lambda x, y: x.mean(-1, keepdim=True) * y,
     "weighted rows": lambda logits, rows, alpha: (logits * alpha).logsumexp(-1) * rows * alpha,

@@ -10,8 +10,7 @@ import torch
 from torch import fx, nn
 
 from . import private
-from .captures import Traces, inside_a_graph, trace
-from .program import Program
+from .captures import Traces, inside_a_graph, schema
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -47,7 +46,7 @@ class Fused:
         functools.update_wrapper(self, function, updated=())
         self._name = name = _name_of(function)
         self._call = torch.compiler.disable(Traces.of(function).call)
-        self._inside_a_graph = lambda graph: inside_a_graph(name, graph)
+        self._inside_a_graph = lambda graph: inside_a_graph(name, function, graph)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -59,16 +58,7 @@ class Fused:
 
     def schema(self, /, *args: Any, **kwargs: Any) -> str:
         """The schema of the op that a call with these arguments runs, as YAML for `opkiln generate`."""
-        texts: list[str] = []
-
-        def note(program: Program) -> Callable[..., None]:
-            texts.append(program.schema())
-            return lambda *inputs: None
-
-        trace(self._name, {"function": self.__wrapped__, "args": args, "kwargs": kwargs}, note)
-        if not texts:
-            raise ValueError(f"{self._name}: with these arguments it computes nothing, so it has no schema")
-        return texts[0]
+        return schema(self._name, self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

@@ -1,5 +1,6 @@
 """Has Dynamo trace a function, and keeps each trace for the calls that pass its guards."""
 
+import contextlib
 import re
 import types
 import weakref
@@ -11,7 +12,8 @@ from torch import Tensor, fx
 
 from . import private
 from .origins import Frame, FuseError, Origin, users_frame
-from .program import Program
+from .program import Graph, function_of, schema_of
+from .stand_ins import with_plain_tensors
 from .tracing import Source, translate
 
 Arguments = tuple[Any, ...]
@@ -38,7 +40,8 @@ def _enter(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> A
 
 class Traces:
     def __init__(self) -> None:
-        self._kept: tuple[Trace, ...] = ()
+        # Without forward mode and with it, on which Dynamo has no guard.
+        self._kept: list[tuple[Trace, ...]] = [(), ()]
 
     @staticmethod
     def of(function: Callable[..., Any]) -> "Traces":
@@ -48,57 +51,88 @@ class Traces:
 
     def call(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         frame = {"function": function, "args": args, "kwargs": kwargs}
-        if private.is_eager():
-            return self._find(name, frame).run(function, args, kwargs)
+        try:
+            found = self._find(name, frame) if private.is_eager() else self._find_unobserved(name, frame)
+        except private.TracingError as error:
+            failure = error
+        else:
+            return found.run(function, args, kwargs)
+        raise _refusal(name, frame, failure) from failure
+
+    def _find_unobserved(self, name: str, frame: dict[str, Any]) -> Trace:
         is_transformed = private.is_transformed()
         with private.unobserved():
-            found = self._find(name, _with_plain_tensors(frame, is_transformed))
+            found = self._find(
+                name, with_plain_tensors(frame, is_transformed), private.forward_mode_is_active()
+            )
         if torch.compiler.is_compiling():
             found.guards.hand_on(frame)
-        return found.run(function, args, kwargs)
+        return found
 
-    def _find(self, name: str, frame: dict[str, Any]) -> Trace:
-        kept = self._kept
+    def _find(self, name: str, frame: dict[str, Any], is_forward_mode: bool = False) -> Trace:
+        kept = self._kept[is_forward_mode]
         for found in kept:
             if found.check(frame) and not found.guards.is_stale:
                 if found is kept[0]:
                     return found
                 break
         else:
-            traced = trace(name, frame, Program.compiled)
-            found = Trace(traced.guards.guard_manager.root.check, traced.guards, traced.function)
-        self._kept = found, *[other for other in kept if other is not found][: _MOST_TRACES - 1]
+            found = _trace(name, frame, function_of)
+        self._kept[is_forward_mode] = (
+            found,
+            *[other for other in kept if other is not found][: _MOST_TRACES - 1],
+        )
         return found
 
 
-def trace(name: str, frame: dict[str, Any], finish: Callable[[Program], Any]) -> private.Traced:
+def schema(name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> str:
+    frame, texts = {"function": function, "args": args, "kwargs": kwargs}, [""]
+
+    def note(graph: Graph) -> Callable[..., None]:
+        texts.append(schema_of(graph))
+        return lambda *inputs: None
+
+    try:
+        _trace(name, frame, note)
+    except private.TracingError as error:
+        raise _refusal(name, frame, error) from error
+    if not texts[-1]:
+        raise ValueError(f"{name}: with these arguments it computes nothing, so it has no schema")
+    return texts[-1]
+
+
+def _trace(name: str, frame: dict[str, Any], finish: Callable[[Graph], Any]) -> Trace:
     def backend(graph: fx.GraphModule) -> Any:
         placeholders = graph.graph.find_nodes(op="placeholder")
         names = [_input_name(private.origin_of(node), frame["function"]) for node in placeholders]
         floats = {index: private.example(item) for index, item in _float_inputs(graph)}
-        return finish(
-            translate(graph, [*map(private.example, placeholders)], floats, _source(name, names, graph))
-        )
+        source = _source(name, frame["function"], names, graph)
+        return finish(translate(graph, [*map(private.example, placeholders)], floats, source))
 
+    with _refusing(name):
+        run, guards = private.trace(_enter.__code__, frame, backend)
+    return Trace(guards.checker(), guards, run)
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
     try:
-        return private.trace(_enter.__code__, frame, backend)
+        yield
     except FuseError as error:
         raise NotImplementedError(f"{name}: {error}") from error.__cause__
-    except private.TracingError as error:
-        failure = error
-    if private.is_users_mistake(failure):
-        _enter(**frame)  # raises it as PyTorch would
-    raise NotImplementedError(f"{name}: {_refusal(failure)}") from failure
 
 
-def _refusal(error: Exception) -> FuseError:
-    frame = users_frame(Frame(item.filename, item.lineno, item.name) for item in private.stack_of(error))
+def _refusal(name: str, frame: dict[str, Any], error: Exception) -> NotImplementedError:
+    """Where Dynamo gave up. If that was at a mistake, the function itself raises, as it would unfused."""
+    if private.is_users_mistake(error):
+        _enter(**frame)
+    line = users_frame(Frame(item.filename, item.lineno, item.name) for item in private.stack_of(error))
     summary, *details = str(error).strip().splitlines()
-    explanation = next((line.partition(": ")[2] for line in details if "Explanation: " in line), summary)
+    explanation = next((text.partition(": ")[2] for text in details if "Explanation: " in text), summary)
     reason = f"{explanation.rstrip('.')}; do that outside the fused function"
     if re.search(r"data.dependent", summary, re.IGNORECASE):
         reason = _BRANCH
-    return FuseError(reason, Origin("this line", frame))
+    return NotImplementedError(f"{name}: {FuseError(reason, Origin('this line', line))}")
 
 
 def _float_inputs(graph: fx.GraphModule) -> Iterator[tuple[int, fx.Node]]:
@@ -112,11 +146,13 @@ def _float_inputs(graph: fx.GraphModule) -> Iterator[tuple[int, fx.Node]]:
                 yield from ((index, item) for at, item in inner if user.args[2 + at] is placeholder)
 
 
-def _source(name: str, inputs: Sequence[str], graph: fx.GraphModule) -> Source:
+def _source(name: str, function: Any, inputs: Sequence[str], graph: fx.GraphModule) -> Source:
     codes = [code for code in private.traced_code() if code is not _enter.__code__]
     constants = [code.co_consts for code in codes] or [(node.args, node.kwargs) for node in graph.graph.nodes]
     literals = {item for item in private.leaves(constants) if type(item) in (int, float)}
-    return Source(name, inputs, literals, {local for code in codes for local in code.co_varnames})
+    own = getattr(function, "__code__", None)
+    parameters = own.co_varnames[: own.co_argcount + own.co_kwonlyargcount] if own else ()
+    return Source(name, inputs, parameters, literals, {local for code in codes for local in code.co_varnames})
 
 
 def _input_name(origin: str, function: Any) -> str:
@@ -132,46 +168,12 @@ def _input_name(origin: str, function: Any) -> str:
             for index, name in enumerate(names):
                 origin = re.sub(rf"^L(\['function'\])?{re.escape(path)}\[{index}\]", f"L.{name}", origin)
     if ".size()" in origin or ".stride()" in origin:
-        return "n"
+        return ""
     words = re.findall(r"[^\W\d]\w*", origin)
     return str(next((word for word in reversed(words) if word != "cell_contents"), ""))
 
 
-def _with_plain_tensors(frame: dict[str, Any], is_transformed: bool) -> dict[str, Any]:
-    """The arguments as Dynamo can trace and guard them. The trace then runs on the real ones.
-
-    Under a transform any float tensor may be differentiated, and Dynamo drops the backward of an
-    `autograd.Function` whose inputs require no gradient.
-    """
-    copies: dict[int, Any] = {}
-
-    def plain(item: Any) -> Any:
-        if id(item) not in copies:
-            if isinstance(item, torch.nn.Module):
-                copies[id(item)] = copy = object.__new__(type(item))
-                vars(copy).update({name: plain(value) for name, value in vars(item).items()})
-            elif not isinstance(item, Tensor | torch.SymInt | torch.SymFloat):
-                copies[id(item)] = _mapped(plain, item)
-            elif not isinstance(item, Tensor):
-                return private.hint(item)
-            elif is_transformed or not private.is_plain(item):
-                sizes, strides = ([*map(private.hint, numbers)] for numbers in (item.shape, item.stride()))
-                copy = torch.empty_strided(sizes, strides, dtype=item.dtype, device=item.device)
-                copies[id(item)] = copy.requires_grad_(
-                    item.requires_grad or (is_transformed and item.is_floating_point())
-                )
-        return copies.get(id(item), item)
-
-    return {**frame, "args": plain(frame["args"]), "kwargs": plain(frame["kwargs"])}
-
-
-def _mapped(change: Callable[[Any], Any], item: Any) -> Any:
-    if type(item) in (list, tuple):
-        return type(item)(map(change, item))
-    return {key: change(value) for key, value in item.items()} if type(item) is dict else item
-
-
-def inside_a_graph(name: str, graph: fx.GraphModule) -> Callable[..., Any]:
+def inside_a_graph(name: str, function: Any, graph: fx.GraphModule) -> Callable[..., Any]:
     """What a fused function's graph becomes when another trace of Dynamo's holds it."""
 
     def run(*inputs: Any) -> Any:
@@ -184,11 +186,8 @@ def inside_a_graph(name: str, graph: fx.GraphModule) -> Callable[..., Any]:
         key = [(item.shape, item.stride()) if isinstance(item, Tensor) else item for item in inputs], floats
         if last.get("key") != key:
             names = [re.sub(r"^[lg]_", "", node.name) for node in graph.graph.find_nodes(op="placeholder")]
-            try:
-                with private.unobserved():
-                    program = translate(graph, inputs, floats, _source(name, names, graph)).compiled()
-            except FuseError as error:
-                raise NotImplementedError(f"{name}: {error}") from error.__cause__
+            with _refusing(name), private.unobserved():
+                program = function_of(translate(graph, inputs, floats, _source(name, function, names, graph)))
             last.update(key=key, program=program)
         return last["program"](*inputs)
 

@@ -1,16 +1,16 @@
 """Writes one op as a schema entry, and says how its operands and results line up with its space."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from . import private
-from .axes import Dim, Dims, flat, resolved
-from .formula import Formula, Term, arguments
+from .axes import Dim, Dims, flat, resolved, size_of
+from .formula import Formula, Term, arguments, as_formula
 from .names import Names
 from .nodes import Along, Array, Leaf, Node, Number, Product, Value, walk
 from .origins import FuseError
@@ -38,13 +38,19 @@ class Result:
     has_gradient: bool
 
 
-class Entry:
-    """`key` tells equal arrays apart from others. `is_read_once` says so of all ops together."""
+class Context(NamedTuple):
+    """What an entry needs to know of the whole function."""
 
-    def __init__(
-        self, name: str, call: Call, key: Callable[[Array], Hashable], is_read_once: Callable[[Array], bool]
-    ) -> None:
-        self._call, self._layout, self._key = call, call.layout, key
+    key: Callable[[Array], Hashable]  # is the same for equal arrays
+    is_read_once: Callable[[Array], bool]
+    # For a schema that a user will keep, the function's own numbers. Its params then have defaults, and what
+    # Python works out from them is in the formula. Otherwise Python works that out, in float64.
+    numbers: Sequence[tuple[str, Any]] | None
+
+
+class Entry:
+    def __init__(self, name: str, call: Call, context: Context) -> None:
+        self._call, self._layout, self._key, self._numbers = call, call.layout, context.key, context.numbers
         self._roots = [value.node for value in self._layout.values]
         self._nodes = walk(self._roots)
         self._space = self._layout.space()
@@ -55,7 +61,7 @@ class Entry:
         self.params: dict[Hashable, tuple[str, Any]] = {}  # each one's name and number
 
         self._kinds = self._input_kinds()
-        self._drawn = self._drawn_in_kernel(is_read_once)
+        self._drawn = self._drawn_in_kernel(context.is_read_once)
         self._line_up()
         self.results = self._results()
         self._lines, self._ignore = self._write_formula()
@@ -84,8 +90,7 @@ class Entry:
         is_ambiguous = any(operand.kind in ("index", "weight") for operand in self.operands.values())
         return not is_pinned or (is_ambiguous and not self._layout.has_parts)
 
-    def fields(self, has_defaults: bool) -> dict[str, Any]:
-        """Without defaults, the fields stay the same whatever the params' values are."""
+    def fields(self) -> dict[str, Any]:
         kinds = {"factor": "plain"}
         inputs = [
             {"name": item.name, "kind": kinds.get(item.kind, item.kind)} for item in self.operands.values()
@@ -94,7 +99,7 @@ class Entry:
             "inputs": [item["name"] if item["kind"] == "plain" else item for item in inputs]
         }
         if self.params:
-            fields["params"] = {name: _default(value, has_defaults) for name, value in self.params.values()}
+            fields["params"] = {name: self._default(value) for name, value in self.params.values()}
         is_usual = not self.is_autocast or self.has_product
         dtypes = [
             {}
@@ -172,14 +177,17 @@ class Entry:
         )
 
     def _line_up(self) -> None:
-        leaves = sorted((leaf for leaf in self._kinds if leaf not in self._drawn), key=self._rank)
+        leaves = sorted(
+            (leaf for leaf in self._kinds if leaf not in self._drawn), key=lambda leaf: leaf.array.position
+        )
         for leaf in leaves:
             key = self._operand_key(leaf)
             if key not in self.operands:
                 self.operands[key] = Operand(self._names.new(leaf.array.name, "x"), leaf, self._kinds[leaf])
         plain = [operand for operand in self.operands.values() if operand.kind == "plain"]
+        plain.sort(key=lambda operand: -len(operand.leaf.dims))
         if not self.has_product:  # leading dims of size 1 that no input has would only cost views
-            rank = max(len(operand.leaf.dims) for operand in plain)
+            rank = len(plain[0].leaf.dims)
             while len(self._space) > rank and not self._space[0]:
                 self._space = self._space[1:]
         for operand in self.operands.values():
@@ -195,10 +203,8 @@ class Entry:
 
     def _span(self, plain: list[Operand], lefts: list[Operand]) -> None:
         """The plain inputs must broadcast to the whole space. Those of a loss must each have its shape."""
-        first, needed = (
-            [*lefts, *plain][0],
-            self._axes_beside_parts().difference(*(self._layout.row,) * len(lefts)),
-        )
+        first = [*lefts, *plain][0]
+        needed = self._axes_beside_parts().difference(self._layout.row if lefts else ())
         spanning = [first] if self._call.reduction else [*lefts, *plain]
         if not needed <= {*flat(dim for operand in spanning for dim in operand.dims)}:
             whole = self._per_row(self._space) if lefts else self._placed((*needed, *flat(first.dims)))
@@ -210,14 +216,6 @@ class Entry:
                 if operand.kind == "weight" or not self._call.reduction:
                     while len(operand.dims) > len(operand.leaf.dims) and not operand.dims[0]:
                         operand.dims = operand.dims[1:]
-
-    def _rank(self, leaf: Leaf) -> tuple[bool, int]:
-        """The order of the inputs: a plain one of full rank first, and then as the function has them."""
-        candidates = [
-            node for node, kind in self._kinds.items() if kind == "plain" and node not in self._drawn
-        ]
-        first = max(candidates, key=lambda node: (len(node.dims), -node.array.position), default=None)
-        return self.has_product or leaf is not first, leaf.array.position
 
     def _operand_key(self, leaf: Any) -> Hashable:
         return self._identity(leaf), self._kinds[leaf]
@@ -267,11 +265,9 @@ class Entry:
         formula, terms = Formula(self._names), dict[Node, Term]()
 
         def term_of(node: Node) -> Term:
-            return (
-                terms[node]
-                if node in terms
-                else formula.term(self._atom(node), is_unique=node in self._drawn)
-            )
+            if node not in terms:
+                terms[node] = formula.term(self._atom(node), is_unique=node in self._drawn)
+            return terms[node]
 
         for node in self._nodes:
             if not isinstance(node, Leaf | Number):
@@ -296,10 +292,33 @@ class Entry:
             return "rand()" if node in self._drawn else self.operands[self._operand_key(node)].name
         if not node.is_param:
             return _literal(node.value)
-        key = private.expression(node.value) if private.symbols(node.value) else node
+        return self._spelt_out(node.value) or self._param(node.name, node.value, node)
+
+    def _param(self, wish: str, value: Any, key: Hashable = None) -> str:
+        key = private.expression(value) if private.symbols(value) else key
         if key not in self.params:
-            self.params[key] = self._names.new(node.name, "c"), node.value
+            self.params[key] = self._names.new(wish, "c"), value
         return self.params[key][0]
+
+    def _spelt_out(self, value: Any) -> str:
+        """The number in terms of the function's own and the row's width, if a formula can say it so."""
+        if self._numbers is None or not (symbols := private.symbols(value)):
+            return ""
+        width = size_of(self._layout.row) if not self._layout.has_parts else 1
+        known = dict.fromkeys(private.forms_of(width), "width")
+        own = [(name, number) for name, number in self._numbers if symbols & private.symbols(number)]
+        placeholders = {form: "width" for _, number in own for form in private.forms_of(number)}
+        if not as_formula(private.python_text(value, placeholders | known)):
+            return ""
+        known |= {
+            form: self._param(name, number) for name, number in own for form in private.forms_of(number)
+        }
+        return as_formula(private.python_text(value, known), known.values())
+
+    def _default(self, value: Any) -> float:
+        """One that the op never uses only tells the generator whether the param is a whole number."""
+        is_float, value = isinstance(value, float | torch.SymFloat), private.hint(value)
+        return value + 0 if self._numbers is not None and math.isfinite(value) else 0.5 if is_float else 1
 
 
 def _outside_steps(roots: Iterable[Node]) -> list[Node]:
@@ -315,14 +334,6 @@ def _differentiated(roots: Iterable[Node]) -> list[Leaf]:
 
 
 def _literal(value: float) -> str:
-    return (
-        "inf - inf"
-        if math.isnan(value)
-        else repr(int(value) if isinstance(value, bool) else value).removesuffix(".0")
-    )
-
-
-def _default(value: Any, is_given: bool) -> float:
-    """The generator takes a param with a whole default to be a whole number."""
-    is_float, value = isinstance(value, float | torch.SymFloat), private.hint(value)
-    return value + 0 if is_given and math.isfinite(value) else 0.5 if is_float else 1
+    if math.isnan(value):
+        return "inf - inf"
+    return repr(int(value) if isinstance(value, bool) else value).removesuffix(".0")

@@ -1,8 +1,9 @@
 """From steps to the lines of a formula. A step gets a line if it has a name, is read twice, or is long."""
 
 import ast
+import re
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -29,6 +30,13 @@ def arguments(form: str, given: Sequence[T]) -> dict[str, T]:
     """Those that the form reads, by their names in it."""
     read = _names_in(form)
     return {argument_name(index): value for index, value in enumerate(given) if argument_name(index) in read}
+
+
+def as_formula(python: str, names: Iterable[str] = ("width",)) -> str:
+    """An expression of SymPy's printing in the formula language, or "" if it needs more than these names."""
+    text = re.sub(r"\bmath\.|\b(torch\.sym_)?float(?=\()|\.0\b", "", python).replace("(-1)*", "-")
+    text = ast.unparse(ast.parse(text)).replace("+ -", "- ")
+    return text if {*_names_in(text)} <= {*names, "sqrt", "exp", "log", "floor", "ceil", "abs"} else ""
 
 
 class Formula:

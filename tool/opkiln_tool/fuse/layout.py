@@ -1,5 +1,6 @@
 """Finds the row of the one op that computes some values, and the space that it runs over."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import combinations, filterfalse
@@ -71,7 +72,16 @@ class Layout:
         placed = {*flat(space)}
         if self.has_parts:
             placed.update(self.row if placed.intersection(self.row) else self.row[1:])
-        return (*((axis,) for axis in needed if axis not in placed), *space)
+        space = [*((axis,) for axis in needed if axis not in placed), *space]
+        for row in self._counted_rows():
+            ordered = iter(row)
+            space = [(next(ordered),) if {*dim} & {*row} else dim for dim in space]
+        return tuple(space)
+
+    def _counted_rows(self) -> set[Dim]:
+        """A position in a row of several axes depends on their order."""
+        counting = [node for node in self.steps if node.index_kind or re.search(r"\barg(max|min)", node.form)]
+        return {node.row for node in counting if len(node.row) > 1 and not self.has_parts}
 
     def _is_along_row(self, part: Along) -> bool:
         whole = [node for node in row_steps([value.node for value in self.values]) if not node.is_part]
@@ -86,7 +96,7 @@ class Layout:
                     are_apart(ours, theirs) for ours in node.row for theirs in self.row
                 )
             else:
-                fits = {*node.row} == {*first.row}
+                fits = {*node.row} == {*first.row} and len(self._counted_rows()) < 2
             if isinstance(node, Product) and not (fits and len(node.row) == 1):
                 raise TwoRowsError(_NOT_A_LOSS, node.origin)
             if not fits:

@@ -3,14 +3,14 @@
 import contextlib
 import contextvars
 import linecache
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-_NOT_THE_USERS = (Path(torch.__file__).parent, Path(__file__).parent)
+# The folders of PyTorch, of a generated package's functions for it, and of opkiln.
+_NOT_THE_USERS = (f"{torch.__path__[0]}/", "/torch/_ops/", "/opkiln_runtime/", "/opkiln_tool/")
 
 
 class Frame(NamedTuple):
@@ -29,7 +29,8 @@ class Origin:
 
     operation: str = "it"
     frame: Frame | None = None
-    # Its arguments that are numbers, but not literals of the source, each with a name or "".
+    numbers: Sequence[float] = ()  # among its arguments
+    # Those of them that are not literals of the source, each with a name or "".
     variables: Mapping[float, str] = field(default_factory=dict)
 
 
@@ -56,5 +57,5 @@ class FuseError(Exception):
 def users_frame(stack: Iterable[Frame]) -> Frame | None:
     """The innermost frame that is not a library's, or for a module of PyTorch's own the innermost of all."""
     frames = [*stack]
-    own = [frame for frame in frames if not any(map(Path(frame.file).is_relative_to, _NOT_THE_USERS))]
+    own = [frame for frame in frames if not any(folder in frame.file for folder in _NOT_THE_USERS)]
     return next(reversed(own or frames), None)

@@ -5,7 +5,7 @@ import contextlib
 import re
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
@@ -44,7 +44,9 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def name_of(function: Any) -> str:
-    return str(function._schema.name.partition("::")[2])
+    """Only ATen's go by their bare names. A view as another dtype is no `view`, since it changes the values."""
+    name = str(function._schema.name).removeprefix("aten::")
+    return "view_as_dtype" if function is torch.ops.aten.view.dtype else name
 
 
 def path_of(function: Any) -> str:
@@ -156,10 +158,11 @@ def _given_symbols(size: Any) -> set[Any]:
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
-    """Its dims, slowest first, if it has several and none is expanded."""
+    """Its dims, slowest first, or None if there is only one order."""
     sizes, strides = [*map(hint, tensor.shape)], [*map(hint, tensor.stride())]
     moving = [dim for dim, size in enumerate(sizes) if size != 1]
-    if len(moving) < 2 or any(strides[dim] == 0 for dim in moving):
+    moving = [dim for dim in moving if strides[dim]]
+    if len(moving) < 2:
         return None
     ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
     return tuple(next(ranked) if dim in moving else dim for dim in range(len(sizes)))
@@ -250,6 +253,11 @@ class Guards(CheckFunctionManager):
     def invalidate(self, obj_str: str) -> None:
         self.is_stale = True
 
+    def checker(self) -> Callable[[Mapping[str, Any]], bool]:
+        """Whether a call with these locals passes."""
+        check: Callable[[Mapping[str, Any]], bool] = self.guard_manager.root.check
+        return check
+
     def hand_on(self, frame: Mapping[str, Any]) -> None:
         """Checks the guards on sizes again, on symbolic sizes, so that whoever is tracing keeps them."""
         scope = {**symbolic_shapes.SYMPY_INTERP, "L": frame, "G": self.guard_manager.global_scope["G"]}
@@ -271,13 +279,10 @@ class _TorchWithPlainFloats(types.ModuleType):
         return getattr(torch, name)
 
 
-class Traced(NamedTuple):
-    function: Callable[..., Any]  # does what the traced one did, around a call of the graph's stand-in
-    guards: Guards
-
-
-def trace(code: types.CodeType, frame: dict[str, Any], backend: Callable[[fx.GraphModule], Any]) -> Traced:
-    """Dynamo's trace of a function with these locals. `backend` gives the stand-in for the graph, if any.
+def trace(
+    code: types.CodeType, frame: dict[str, Any], backend: Callable[[fx.GraphModule], Any]
+) -> tuple[Callable[..., Any], Guards]:
+    """Dynamo's trace of a function with these locals. It calls what `backend` makes of the graph, if any.
 
     `torch.compile` would run the function unfused after eight traces, under a mode, or if it is turned off.
     """
@@ -319,7 +324,7 @@ def trace(code: types.CodeType, frame: dict[str, Any], backend: Callable[[fx.Gra
                 if name.startswith("___module_torch_") and scope[name] is torch
             }
         )
-    return Traced(types.FunctionType(output.bytecode, scope), guards)
+    return types.FunctionType(output.bytecode, scope), guards
 
 
 def _is_read_as_float(placeholder: fx.Node) -> bool:

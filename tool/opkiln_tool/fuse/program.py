@@ -1,13 +1,15 @@
 """The Python function that stands in for a traced graph: it views the operands, and calls the ops."""
 
+import json
 import linecache
 import math
+import re
 import threading
 import warnings
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 import yaml
@@ -15,10 +17,10 @@ import yaml
 from ..loading import load_text
 from ..schema.load import SCHEMA_VERSION
 from ..schema.problems import SchemaError
-from ..schema.read import NamedText, named_text
+from ..schema.read import NamedText
 from . import private
 from .axes import Dims, flat, resolved, size_of
-from .entry import Entry, Operand, Result
+from .entry import Context, Entry, Operand, Result
 from .names import Names
 from .nodes import Array, Value
 from .origins import FuseError, Origin
@@ -30,62 +32,72 @@ _PACKAGE = "fused"
 _lock = threading.Lock()
 
 
-class Program:
-    """`inputs` has the name and the value of each of the graph's. A float may come as a tensor."""
+class Graph(NamedTuple):
+    """A traced function."""
 
-    def __init__(
-        self, name: str, inputs: Sequence[tuple[str, Any]], outputs: Sequence[Any], checks: Sequence[Array]
-    ) -> None:
-        self._name, self._names = name, Names.for_python()
-        self._globals: dict[str, Any] = {"torch": torch, "math": math}
+    name: str
+    inputs: Sequence[tuple[str, Any]]  # each with its name: arrays, sizes and other numbers
+    outputs: Sequence[Any]
+    checks: Sequence[Array]  # of indices, which PyTorch makes
+
+
+def schema_of(graph: Graph) -> str:
+    """As YAML, under a comment that shows the call."""
+    program = _Program(
+        graph, [(name, item) for name, item in graph.inputs if name and isinstance(item, SYMBOLS)]
+    )
+    if not program.entries:
+        return ""
+    comment = [f"With ops = {_PACKAGE}.torch, the function is:", *program.body()]
+    text: str = yaml.dump(program.schema(), Dumper=_Dumper, sort_keys=False, width=math.inf)
+    return "".join(f"# {line}\n" for line in comment) + text
+
+
+def function_of(graph: Graph) -> Callable[..., tuple[Any, ...]]:
+    """It takes the graph's inputs. A float may come as a tensor of rank 0."""
+    program = _Program(graph)
+    scope = {**program.constants, "torch": torch, "math": math}
+    if program.entries:
+        scope["ops"] = _ops(json.dumps(program.schema(), indent=2))
+    source = "\n".join([f"def run({', '.join(program.arguments)}):", *program.body(), ""])
+    file = f"<fused {graph.name} {zlib.crc32(source.encode()):08x}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
+    exec(compile(source, file, "exec"), scope)
+    return cast(Callable[..., tuple[Any, ...]], scope["run"])
+
+
+class _Program:
+    def __init__(self, graph: Graph, numbers: Sequence[tuple[str, Any]] | None = None) -> None:
+        self._name, self._names = graph.name, Names.for_python()
         self._texts: dict[Array | Value, str] = {}
         self._symbols: dict[Any, str] = {}
         self._assigned: dict[str, str] = {}  # the variable that holds each expression
         self._lines: list[str] = []
-        self._entries: list[Entry] = []
-        self._arguments = [self._take(*item) for item in inputs]
-        for _, item in inputs:
-            if isinstance(item, Array):
-                for index, size in enumerate(item.shape):
-                    self._symbols |= dict.fromkeys(
-                        private.forms_of(size), f"{self._texts[item]}.size({index})"
-                    )
-        self._stages = Stages([output for output in outputs if isinstance(output, Array)])
+        self.constants: dict[str, Any] = {}
+        self.entries: list[Entry] = []
+        self.arguments = [self._take(*item) for item in graph.inputs]
+        arrays = [item for _, item in graph.inputs if isinstance(item, Array)]
+        for array in reversed(arrays):
+            for index, size in enumerate(array.shape):
+                self._symbols |= dict.fromkeys(private.forms_of(size), f"{self._texts[array]}.size({index})")
+        self._may_be_permuted = not all(array.is_in_order for array in arrays)
+        self._stages = Stages([output for output in graph.outputs if isinstance(output, Array)])
+        self._context = Context(self._key, self._stages.is_read_once, numbers)
         self._op_names = Names.for_ops(len({*map(id, self._stages.calls.values())}))
-        for check in checks:
+        for check in graph.checks:
             self._text(check)
-        self._lines.append(f"return ({''.join(f'{self._text(output)}, ' for output in outputs).strip()})")
+        self._lines.append(f"return ({''.join(f'{self._text(item)}, ' for item in graph.outputs).strip()})")
 
-    def schema(self) -> str:
-        """As YAML, with a comment that shows the call."""
-        if not self._entries:
-            raise ValueError(f"{self._name}: with these arguments it computes nothing, so it has no schema")
-        text = yaml.dump(self._data(has_defaults=True), Dumper=_Dumper, sort_keys=False, width=math.inf)
-        return (
-            "".join(f"# {line}\n" for line in ["With ops = fused.torch, the function is:", *self._body()])
-            + text
-        )
-
-    def compiled(self) -> Callable[..., tuple[Any, ...]]:
-        if self._entries:
-            self._globals["ops"] = _ops(named_text(self._data(has_defaults=False)).text)
-        source = "\n".join([f"def run({', '.join(self._arguments)}):", *self._body(), ""])
-        file = f"<fused {self._name} {zlib.crc32(source.encode()):08x}>"
-        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
-        exec(compile(source, file, "exec"), self._globals)
-        run: Callable[..., tuple[Any, ...]] = self._globals["run"]
-        return run
-
-    def _body(self) -> list[str]:
+    def body(self) -> list[str]:
         return [f"    {line}" for line in self._lines]
 
-    def _data(self, has_defaults: bool) -> dict[str, Any]:
-        ops = {entry.name: entry.fields(has_defaults) for entry in self._entries}
+    def schema(self) -> dict[str, Any]:
+        ops = {entry.name: entry.fields() for entry in self.entries}
         helpers = {name: fields for name, fields in HELPERS.items() if f"{name}(" in str(ops)}
         return {"schema_version": SCHEMA_VERSION, "package": _PACKAGE, "ops": ops | helpers}
 
     def _take(self, wish: str, item: Any) -> str:
-        name = self._names.new(wish, "x")
+        name = self._names.new(wish, "x" if isinstance(item, Array) else "n")
         if isinstance(item, Array):
             self._texts[item] = name
         elif isinstance(item, SYMBOLS):
@@ -114,7 +126,7 @@ class Program:
             return self._texts[value]
         name = self._names.new(array.name, "t")
         if array.function is None:
-            self._globals[name] = array.constant
+            self.constants[name] = array.constant
             return name
         arguments = [*map(self._text, array.args), *(f"{k}={self._text(v)}" for k, v in array.kwargs.items())]
         text = f"{private.path_of(array.function)}({', '.join(arguments)})"
@@ -128,8 +140,8 @@ class Program:
         return array if array.function is torch.rand else self._text(array)
 
     def _call(self, call: Call) -> None:
-        entry = Entry(self._op_names.new(self._name, "fused"), call, self._key, self._stages.is_read_once)
-        self._entries.append(entry)
+        entry = Entry(self._op_names.new(self._name, "fused"), call, self._context)
+        self.entries.append(entry)
         detached = entry.detached()
         arguments = [
             self._operand(operand, call.results[0].device, operand.leaf.array in detached)
@@ -163,11 +175,14 @@ class Program:
         text = self._viewed(name, result.dims, value.dims)
         if result.dtype != value.dtype:
             text += f".to({value.dtype})"
-        if value.order and value.order == tuple(sorted(value.order)):
-            text += ".contiguous()"
-        return text + ".detach()" * (
-            value.dtype.is_floating_point and not result.has_gradient and result.name != ""
+        is_permuted = self._may_be_permuted or re.search(
+            r"permute|transpose|aten\.t\.", "".join([*self._lines, text])
         )
+        if is_permuted and value.order and value.order == tuple(sorted(value.order)):
+            text += ".contiguous()"
+        if result.name and result.dtype.is_floating_point and not result.has_gradient:
+            text += ".detach()"  # the op's other results have one
+        return text
 
     def _viewed(self, text: str, old: Dims, new: Dims) -> str:
         old, new = tuple(map(resolved, old)), tuple(map(resolved, new))

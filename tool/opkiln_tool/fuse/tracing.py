@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from . import origins, private
 from .nodes import Array, Leaf, Number, Value
 from .origins import Frame, FuseError, Origin, users_frame
-from .program import Program
+from .program import Graph
 from .rules import RULES, decomposition
 from .rules.elementwise import COMPARISONS, cast
 from .rules.views import written_through
@@ -21,6 +21,8 @@ from .values import SYMBOLS, called, filled, fits_float32, leaf, step
 
 ADVICE = {
     "_local_scalar_dense": "it reads a tensor's value into Python; keep the value a tensor",
+    "_native_batch_norm_legit": "in training it writes to its running statistics; call it outside",
+    "opkiln": "it is a fused op already; call it outside, or write it with PyTorch's functions",
     "_assert_async": "it checks a tensor's values; check them outside",
     "autograd_function_apply": (
         "an autograd.Function has a backward of its own; write it as in x + (x.round() - x).detach(), "
@@ -42,6 +44,7 @@ class Source(NamedTuple):
 
     name: str
     inputs: Sequence[str]  # a name for each of the graph's
+    parameters: Sequence[str]  # of the function
     literals: Container[float]  # the numbers in its text
     variables: Container[str]  # the names of its locals
 
@@ -97,7 +100,7 @@ class _Translator(private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._memories: dict[int, tuple[Tensor, Memory]] = {}
-        self._had_grad = torch.is_grad_enabled()
+        self.had_grad = torch.is_grad_enabled()
         self._last = ""  # the name of the last operation
         self.stops_gradients = False  # by `no_grad`
         self.checks: list[Array] = []  # of indices, which PyTorch makes
@@ -116,16 +119,18 @@ class _Translator(private.DispatchMode):
         name, kwargs = private.name_of(function), kwargs or {}
         if function.namespace == "prim" or name.startswith(("sym_", "is_")):
             return function(*args, **kwargs)
-        if torch.is_grad_enabled() > self._had_grad:
+        if torch.is_grad_enabled() > self.had_grad:
             raise FuseError(
                 "it runs with gradients turned on, and the call has them off; turn them on outside"
             )
+        if kwargs.get("generator"):
+            raise FuseError("it draws from a generator of yours; draw outside, and pass the numbers in")
         if name == "clone" and origins.current.get().operation == "`dropout`":
             return args[0]  # as it is in evaluation, unless it is traced
         if name.startswith("lift_fresh"):
             return self._constant(args[0])
         traced_as, last, self._last = decomposition(function), self._last, name
-        if private.is_composite(function) and not (traced_as or name in RULES or name in _SOURCES):
+        if private.is_composite(function) and not traced_as:
             with self:
                 return function.decompose(*args, **kwargs)
         if private.writes(function) and not traced_as:
@@ -133,7 +138,7 @@ class _Translator(private.DispatchMode):
         if name == "_assert_async" and (condition := self.memory(args[0]).read().array):
             return self.checks.append(condition.view((), function, *args[1:]))
         if not (name in RULES or name in _SOURCES or traced_as or _is_on_integers(args)):
-            raise FuseError(ADVICE.get(name, _UNKNOWN))
+            raise FuseError(ADVICE.get(name) or ADVICE.get(function.namespace, _UNKNOWN))
         result = function(*args, **kwargs)
         results = [*result] if isinstance(result, tuple | list) else [result]
         if not all(isinstance(item, Tensor) and private.is_static(item) for item in results):
@@ -167,8 +172,6 @@ class _Translator(private.DispatchMode):
         args, kwargs = private.map_only(Tensor, lambda tensor: self.memory(tensor).read(), (args, kwargs))
         values = [item for item in private.leaves((args, kwargs)) if isinstance(item, Value)]
         if name in _SOURCES:
-            if kwargs.get("generator"):
-                raise FuseError("it draws from a generator of yours; draw outside, and pass the numbers in")
             if values:  # only its shape counts
                 options = {"dtype": result.dtype, "device": result.device}
                 return [
@@ -217,7 +220,7 @@ class _Translator(private.DispatchMode):
         target, pure = args[0], private.out_of_place(function)
         if pure is None or not isinstance(target, Tensor):
             raise FuseError(
-                "it writes to a tensor in a way that cannot be followed; compute a new tensor instead"
+                ADVICE.get(private.name_of(function), "it writes to `out`; use its result instead")
             )
         with self:
             result = pure(*args, **kwargs)
@@ -226,13 +229,14 @@ class _Translator(private.DispatchMode):
             self.bind(target, self.memory(result))
         else:
             old = memory.root.read()
-            memory.write(cast(target, self.memory(result).read()))
+            new = self.memory(result).read()
+            memory.write(new if new.dtype == target.dtype else cast(target, new))
             if self._is_in_no_grad() and not memory.root.is_untracked and old.dtype.is_floating_point:
                 memory.root.value = step(_WITH_OLD_GRADIENT, memory.root.read(), old)
         return function(*args, **kwargs)
 
     def _is_in_no_grad(self) -> bool:
-        return self._had_grad > torch.is_grad_enabled()
+        return self.had_grad > torch.is_grad_enabled()
 
     def _outside_autograd(self, memory: Memory) -> Memory:
         self.stops_gradients = True
@@ -274,6 +278,18 @@ class _Interpreter(fx.Interpreter):
         self._source, self._translator = source, translator
         self._inputs = dict(zip(graph.graph.find_nodes(op="placeholder"), source.inputs, strict=True))
 
+    def run(self, *args: Any, **options: Any) -> Any:
+        try:
+            return super().run(*args, **options)
+        except BaseException:  # the graph has `with` blocks as plain calls, so those that are open stay so
+            for node, value in reversed(self.env.items()):
+                if (
+                    isinstance(value, torch.autocast | torch.inference_mode)
+                    and not node.users.keys() & self.env
+                ):
+                    value.__exit__(None, None, None)
+            raise
+
     def run_node(self, node: fx.Node) -> Any:
         if node.op in ("placeholder", "get_attr", "output"):
             return super().run_node(node)
@@ -292,14 +308,17 @@ class _Interpreter(fx.Interpreter):
 
     def _origin(self, node: fx.Node) -> Origin:
         variables: dict[float, str] = {}
-        for item in private.leaves((node.args, node.kwargs)):
+        items: list[Any] = []
+        fx.node.map_aggregate((node.args, node.kwargs), items.append)
+        for item in items:
             if isinstance(item, fx.Node) and isinstance(self.env[item], (float, int, *SYMBOLS)):
                 variables[private.hint(self.env[item])] = self._number_name(item)
             elif type(item) in (int, float) and item not in self._source.literals:
                 variables.setdefault(item, "")
+        numbers = [*variables, *(item for item in items if type(item) in (int, float))]
         found = re.findall(r'File "(.*)", line (\d+), in (.*)', node.meta.get("stack_trace") or "")
         frame = users_frame(Frame(file, int(line), function) for file, line, function in found)
-        return Origin(f"`{getattr(node.target, '__name__', node.target)}`", frame, variables)
+        return Origin(f"`{getattr(node.target, '__name__', node.target)}`", frame, numbers, variables)
 
     def _number_name(self, node: Any) -> str:
         given = self._inputs.get(node.args[0] if node.target == "item" else node)
@@ -319,7 +338,7 @@ class _Interpreter(fx.Interpreter):
 
 def translate(
     graph: fx.GraphModule, examples: Sequence[Any], floats: Mapping[int, Any], source: Source
-) -> Program:
+) -> Graph:
     """`examples` are like the graph's inputs. `floats` has the number that each of some of them holds."""
     translator = _Translator()
     inputs, fakes = [], []
@@ -330,18 +349,22 @@ def translate(
                 with origins.at(Origin(f"`{name}`")):
                     _check(item)
                 fake = torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device)
-                item = Array([*fake.shape], fake.dtype, fake.device, name, position=position)
+                item = Array([*fake.shape], fake.dtype, fake.device, name)
+                item.position = [*source.parameters, *source.inputs].index(name)
+                item.is_in_order = [*(order := private.memory_order(fake) or ())] == sorted(order)
                 translator.bind(fake, Memory(item, is_argument=True))
             inputs.append((name, item))
             fakes.append(fake)
         with translator:
             results = _Interpreter(graph, source, translator).run(*fakes)
+        if torch.is_grad_enabled() != translator.had_grad:
+            raise FuseError("it is left changed; use a `with` block", Origin("the mode of autograd"))
         if translator.stops_gradients and private.forward_mode_is_active():
             raise FuseError(
                 "forward mode differentiates through no_grad; write detach()", Origin("`no_grad`")
             )
         outputs = _outputs(translator, results)
-    return Program(source.name, inputs, outputs, translator.checks)
+    return Graph(source.name, inputs, outputs, translator.checks)
 
 
 def _outputs(translator: _Translator, results: Sequence[Any]) -> list[Any]:

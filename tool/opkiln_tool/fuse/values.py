@@ -1,5 +1,6 @@
 """What the rules build values with."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -41,12 +42,15 @@ def unrounded(dtype: torch.dtype) -> torch.dtype:
 
 def number(value: Any, name: str = "") -> Number:
     """A literal of the source stays one. Any other number is a param, so that a new one compiles nothing."""
-    variables = origins.current.get().variables
+    origin = origins.current.get()
+    variables = origin.variables
     if isinstance(value, complex):
         raise FuseError("a formula has no complex numbers")
     if isinstance(value, SYMBOLS):
         is_param, name = True, variables.get(private.hint(value)) or name
     else:
+        if isinstance(value, float) and value not in origin.numbers:  # `rms_norm` rounds its eps
+            value = next((given for given in origin.numbers if ctypes.c_float(given).value == value), value)
         # PyTorch may have worked a float out from a variable, as it does 1 - p.
         is_derived = bool(variables) and isinstance(value, float) and value not in (0, 1)
         is_param = math.isfinite(value) and (value in variables or is_derived)

@@ -44,7 +44,6 @@ FORMS = {
     "logical_or": "a or b",
     "logical_xor": "(a != 0) != (b != 0)",
     "where": "where(a, b, c)",
-    "masked_fill": "where(b, c, a)",
     "clamp_min": "clip(a, b, None)",
     "clamp_max": "clip(a, None, b)",
     "hardtanh": "where(a <= b, b, where(a >= c, c, a))",
@@ -163,24 +162,20 @@ def cast(like: Any, a: Value, *options: Any) -> Value:
     return Value(a.node, a.dims, new, like.device)
 
 
-def _draws(like: torch.Tensor, generator: Any = None) -> Value:
+def _draws(like: torch.Tensor) -> Value:
     """Numbers in [0, 1). The kernel draws them where it can, and otherwise PyTorch does."""
-    if generator is not None:
-        raise FuseError(
-            "a kernel cannot draw from a generator of yours; draw outside, and pass the numbers in"
-        )
     options = {"dtype": torch.float32, "device": like.device}
     array = Array([*like.shape], torch.float32, like.device, "uniform", torch.rand, [[*like.shape]], options)
     return replace(leaf(array), array=None)
 
 
 def _uniform(like: torch.Tensor, a: Value, low: float, high: float, generator: Any) -> Value:
-    return step("b + (c - b) * a", _draws(like, generator), low, high, dtype=like.dtype)
+    return step("b + (c - b) * a", _draws(like), low, high, dtype=like.dtype)
 
 
 def _bernoulli(like: torch.Tensor, a: Value, *rest: Any) -> Value:
-    *p, generator = rest
-    return step("a < b", _draws(like, generator), *(p or [a]), dtype=like.dtype)
+    """The last of the rest is the generator. Without a number before it, `a` has the probabilities."""
+    return step("a < b", _draws(like), *(rest[:-1] or [a]), dtype=like.dtype)
 
 
 def _dropout(results: Any, a: Value, p: float, train: bool | None) -> tuple[Value, Value]:
@@ -205,10 +200,6 @@ def _constant(value: int, like: torch.Tensor, *args: Any) -> Value:
     return filled(like, literal(value))
 
 
-def _copy(like: torch.Tensor, old: Value, new: Any, *options: Any) -> Value:
-    return _full(0, like, new)
-
-
 RULES: dict[str, Callable[..., Any]] = {
     **{name: partial(pointwise, form) for name, form in FORMS.items()},
     **{name: partial(_bitwise, FORMS[logical]) for name, logical in _BITWISE.items()},
@@ -225,7 +216,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "log_sigmoid_forward": lambda results, a: [step("log_sigmoid(a)", a)] * 2,
     "logit": _logit,
     "nan_to_num": _nan_to_num,
-    **dict.fromkeys(["_to_copy", "convert_element_type", "clone"], cast),
+    **dict.fromkeys(["_to_copy", "prims::convert_element_type", "clone"], cast),
     **dict.fromkeys(["rand", "rand_like"], lambda like, *options: _draws(like)),
     "uniform": _uniform,
     "bernoulli": _bernoulli,
@@ -236,5 +227,8 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["full", "full_like", "fill"], partial(_full, 1)),
     "new_full": partial(_full, 2),
     "scalar_tensor": partial(_full, 0),
-    "copy": _copy,
+    "copy": lambda like, old, new, non_blocking: _full(0, like, new),
+    "masked_fill": lambda like, a, mask, fill: pointwise(
+        "where(a, b, c)", like, mask, _full(0, like, fill), a
+    ),
 }

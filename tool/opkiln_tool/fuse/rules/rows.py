@@ -16,11 +16,13 @@ from .elementwise import cast
 from .views import reshaped
 
 _NORMALISED = "(a - mean(a)) * rsqrt(var(a) + b)"
+_CORRECTED = "var(a) * (len(a) / maximum(len(a) - b, 0))"
 # What a step along a row comes to where the row is one element. Any other gives the element itself.
 _OF_ONE_ELEMENT = {
     "softmax(a)": "exp(a - a)",
     "log_softmax(a)": "a - a",
-    "var(a)": "a - a",
+    "var(a)": "(a - a) ** 2",
+    _CORRECTED: "(a - a) ** 2 / maximum(1 - b, 0)",
     _NORMALISED: "(a - a) * rsqrt(b)",
     "argmax(a)": "a < a",
     "argmin(a)": "a < a",
@@ -31,10 +33,6 @@ _NO_REDUCTION, _MEAN = 0, 1  # ATen's codes
 def _dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.dims))
     return [index % len(x.dims) for index in listed if x.dims]
-
-
-def _count(x: Value, dims: Sequence[int]) -> Any:
-    return size_of(flat(x.dims[index] for index in dims))
 
 
 def _row_step(
@@ -77,11 +75,10 @@ def _extreme(name: str, like: Any, x: Value, dim: int | None = None, keepdim: bo
 
 
 def _variance(x: Value, dims: Sequence[int], correction: Any) -> Value:
-    variance, correction = _row_step("var(a)", x, dims), 1 if correction is None else correction
+    correction = 1 if correction is None else correction
     if type(correction) in (int, float) and correction == 0:
-        return variance
-    count = replace(number(_count(x, dims), "count"), is_param=True)
-    return step("a * (b / maximum(b - c, 0))", variance, count, correction)
+        return _row_step("var(a)", x, dims)
+    return _row_step(_CORRECTED, x, dims, number(correction, "correction"))
 
 
 def _root(squares: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...schema import limits
-from .. import private
+from .. import origins, private
 from ..axes import Dim, Dims, Size, holds, identify, new_dim, new_part, regrouped, resolved, size_of
 from ..nodes import Along, Value, argument_name
 from ..origins import FuseError
@@ -76,7 +76,8 @@ def sliced(x: Value, index: int, start: Size, stop: Size, stride: Size, length: 
     stride = int(stride)
     form = f"a[{'b' * ('b' in ends)}:{'c' * ('c' in ends)}{f':{stride}' * (stride != 1)}]"
     args = [ends.get(letter) or literal(0) for letter in "bc"]
-    is_literal = not any(end.is_param for end in ends.values())
+    given = origins.current.get().numbers
+    is_literal = holds(length == 1) or all(not end.is_param and end.value in given for end in ends.values())
     if not is_literal and stride == 1 and (part := _equal_part(size_of(source), start or 0, length)):
         form, args = "split(a, {})[{}]".format(*part), []
     x, target = spread(x, [index % len(x.dims)]), new_part(source, length)
@@ -162,22 +163,12 @@ def _reshape(like: torch.Tensor, x: Value, *options: Any) -> Value:
     return reshaped(x, like.shape)
 
 
-RESHAPES = [
-    "view",
-    "_unsafe_view",
-    "_reshape_alias",
-    "alias",
-    "squeeze",
-    "unsqueeze",
-    "split_dim",
-    "collapse_view",
-    "view_of",
-]
+RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "alias", "squeeze", "unsqueeze")
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(["permute", "transpose", "t"], _transpose),
     "expand": _expand,
-    "broadcast_in_dim": _broadcast_in_dim,
+    "prims::broadcast_in_dim": _broadcast_in_dim,
     "detach": lambda like, x: step("stop_gradient(a)", x),
     "slice": _slice,
     "select": _select,
