@@ -288,6 +288,7 @@ SHORT = {
         x.sin() * x.permute(0, 2, 1).flatten(1).gather(1, target[:, None] * 4)[..., None]
     ),
     "unbiased variance of a part": lambda x: x[..., 1:].std(-1),
+    "index of each row": lambda logits, target: logits.log_softmax(-1)[torch.arange(len(target)), target - 6],
     "class weights": lambda w, target, rows: w[target - 3] * rows,
     "other operand": lambda x, y: x.mean(-1, keepdim=True) * y,
     "weighted rows": lambda logits, rows, alpha: (logits * alpha).logsumexp(-1) * rows * alpha,

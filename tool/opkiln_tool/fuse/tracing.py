@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from . import origins, private
+from .axes import holds
 from .nodes import Array, Leaf, Number, Value
 from .origins import Frame, FuseError, Origin, users_frame
 from .program import Graph
@@ -23,6 +24,7 @@ ADVICE = {
     "_local_scalar_dense": "it reads a tensor's value into Python; keep the value a tensor",
     "_native_batch_norm_legit": "in training it writes to its running statistics; call it outside",
     "opkiln": "it is a fused op already; call it outside, or write it with PyTorch's functions",
+    "index": "a formula has no such indexing; use gather or torch.where, or index outside",
     "_assert_async": "it checks a tensor's values; check them outside",
     "autograd_function_apply": (
         "an autograd.Function has a backward of its own; write it as in x + (x.round() - x).detach(), "
@@ -135,6 +137,8 @@ class _Translator(private.DispatchMode):
                 return function.decompose(*args, **kwargs)
         if private.writes(function) and not traced_as:
             return self._in_place(function, args, kwargs)
+        if name == "index" and not self._picks_from_rows(*args):
+            traced_as = None
         if name == "_assert_async" and (condition := self.memory(args[0]).read().array):
             return self.checks.append(condition.view((), function, *args[1:]))
         if not (name in RULES or name in _SOURCES or traced_as or _is_on_integers(args)):
@@ -203,6 +207,18 @@ class _Translator(private.DispatchMode):
         is_copy = name in _COPIES and result.is_floating_point()
         is_copy = is_exact or (is_ready and (is_copy or isinstance(found.node, Number)))
         return [replace(found, array=called(result, function, *args, **kwargs) if is_copy else None)]
+
+    def _picks_from_rows(self, x: Tensor, indices: Sequence[Tensor | None]) -> bool:
+        *rows, index = indices
+        if index is None or index.dtype == torch.bool or len(indices) != x.ndim or x.ndim > 2:
+            return False
+        return all(
+            row is not None
+            and getattr(self.memory(row).read().array, "function", None) is torch.ops.aten.arange.default
+            and holds(row.size(0) == x.size(0))
+            and row.shape == index.shape
+            for row in rows
+        )
 
     def _constant(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor` makes."""

@@ -73,12 +73,10 @@ def _rrelu(
     return F.leaky_relu(x, (low + high) / 2)
 
 
-def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """`table[labels]`, for a table of rank 1, such as the weights of classes."""
-    index = indices[0]
-    if x.ndim != 1 or index is None or index.dtype == torch.bool:
-        raise FuseError("of indexing by tensors, a formula has only that of a vector; use gather")
-    index = torch.where(index < 0, index + x.size(0), index).long()
+def _index(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """`table[labels]`, such as the weights of classes, and `rows[arange(len(rows)), labels]`."""
+    index = indices[-1]
+    index = torch.where(index < 0, index + x.size(-1), index).long()
     return x.expand(*index.shape, -1).gather(-1, index[..., None])[..., 0]
 
 
