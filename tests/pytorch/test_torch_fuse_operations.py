@@ -204,11 +204,21 @@ def in_place(x, w):
     return y + view.sum(-1, keepdim=True)
 
 
+def writes_through_views(x):
+    y = x.clone()
+    y[:, 0] = 1
+    y.transpose(0, 1)[1] *= 2
+    return y.unsqueeze_(0)
+
+
 def untracked(x):
     with torch.no_grad():
         scale = x.abs().amax(-1, keepdim=True)
         scale += 1
-    return x / scale + x.data
+    y = x / scale
+    with torch.no_grad():
+        y.clamp_(-0.3, 0.3)
+    return y * x + x.data
 
 
 def causal_softmax(square):
@@ -263,7 +273,7 @@ OTHERS += [
     rotate_unbound,
     gate,
 ]
-OTHERS += [modulations_from_a_table, untracked, causal_softmax, elementwise_losses]
+OTHERS += [modulations_from_a_table, writes_through_views, untracked, causal_softmax, elementwise_losses]
 SHORT = {
     "dynamic tanh": lambda x, alpha, w, b: torch.tanh(alpha * x) * w + b,
     "softmax of dim 1": lambda x: (x.softmax(1), x.log_softmax(1), F.softmin(x, 1)),
@@ -289,6 +299,10 @@ SHORT = {
     ),
     "unbiased variance of a part": lambda x: x[..., 1:].std(-1),
     "index of each row": lambda logits, target: logits.log_softmax(-1)[torch.arange(len(target)), target - 6],
+    "dot products": lambda x, y: torch.einsum("btd,btd->bt", x, y),
+    "two heads": lambda x, y, head: F.kl_div(
+        F.linear(x, head).log_softmax(-1), F.linear(y, head).softmax(-1), reduction="sum"
+    ),
     "class weights": lambda w, target, rows: w[target - 3] * rows,
     "other operand": lambda x, y: x.mean(-1, keepdim=True) * y,
     "weighted rows": lambda logits, rows, alpha: (logits * alpha).logsumexp(-1) * rows * alpha,
@@ -311,7 +325,10 @@ SHORT = {
 }
 SEVERAL_OPS = {
     "z loss": z_loss,
-    "sequences": sequence_log_probs,
+    "two losses": lambda logits, other, target: (
+        F.kl_div(logits.log_softmax(1), other.softmax(1), reduction="batchmean")
+        + F.cross_entropy(logits, target)
+    ),
     "response norm": response_norm,
     "two shapes": lambda x, logits, w: (F.rms_norm(x, [8], w), F.rms_norm(logits, [8], w)),
     "smoothed": lambda logits, target, w: F.cross_entropy(

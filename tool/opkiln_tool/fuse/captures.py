@@ -128,7 +128,9 @@ def _refusal(name: str, frame: dict[str, Any], error: Exception) -> NotImplement
         _enter(**frame)
     line = users_frame(Frame(item.filename, item.lineno, item.name) for item in private.stack_of(error))
     summary, *details = str(error).strip().splitlines()
-    explanation = next((text.partition(": ")[2] for text in details if "Explanation: " in text), summary)
+    explanation = (
+        next((text.partition(": ")[2] for text in details if "Explanation: " in text), "") or summary
+    )
     reason = f"{explanation.rstrip('.')}; do that outside the fused function"
     if re.search(r"data.dependent", summary, re.IGNORECASE):
         reason = _BRANCH

@@ -9,7 +9,7 @@ import torch
 
 from ..schema import limits
 from .axes import Axis, Dim, Dims, are_apart, flat, identify_if_possible, resolved, size_of
-from .nodes import Along, Leaf, Node, Product, Value, free_axes, rewritten, walk
+from .nodes import Along, Leaf, Node, Product, Value, free_axes, rewritten, row_steps, walk
 from .origins import FuseError
 
 _SECOND_ROW = "it runs along other dims than {}, and a kernel has one row; fuse the two parts separately"
@@ -20,11 +20,6 @@ _NOT_A_LOSS = (
 
 class TwoRowsError(FuseError):
     """No one op computes these values, though several may."""
-
-
-def row_steps(roots: Sequence[Node]) -> list[Along]:
-    """The steps that need a row. A slice does not, since the inputs can be sliced instead."""
-    return [node for node in walk(roots) if isinstance(node, Along) and node.bounds is None]
 
 
 class Layout:

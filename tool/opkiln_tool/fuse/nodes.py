@@ -127,6 +127,11 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: Fals
     return [*order]
 
 
+def row_steps(roots: Sequence[Node]) -> list[Along]:
+    """The steps that need a row. A slice does not, since the inputs can be sliced instead."""
+    return [node for node in walk(roots) if isinstance(node, Along) and node.bounds is None]
+
+
 def free_axes(roots: Iterable[Node]) -> dict[Node, set[Axis]]:
     """The axes that each node varies along."""
     found: dict[Node, set[Axis]] = {}

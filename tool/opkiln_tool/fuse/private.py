@@ -78,6 +78,8 @@ def out_of_place(function: Any) -> Callable[..., Any] | None:
     name = name_of(function)
     if name == "bernoulli_":
         return lambda x, p=0.5, **options: torch.ops.aten.bernoulli.p(x, p, **options)
+    if name == "exponential_":  # it is never 0
+        return lambda x, rate=1.0, **options: -torch.log1p(-torch.rand_like(x).clamp_min(2**-25)) / rate
     if name == "normal_":
         return lambda x, mean=0.0, std=1.0, **options: torch.randn_like(x, **options) * std + mean
     return getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None

@@ -14,8 +14,8 @@ import torch
 
 from . import private
 from .axes import Axis, are_apart, flat, holds, size_of
-from .layout import Layout, TwoRowsError, row_steps
-from .nodes import Along, Array, Leaf, Node, Value, free_axes, rewritten, walk
+from .layout import Layout, TwoRowsError
+from .nodes import Along, Array, Leaf, Node, Value, free_axes, rewritten, row_steps, walk
 from .values import along, leaf, spread, unrounded
 
 

@@ -242,13 +242,12 @@ class _Translator(private.DispatchMode):
             result = pure(*args, **kwargs)
         memory = self.memory(target)
         if private.changes_view(function) and not memory.is_argument:
-            self.bind(target, self.memory(result))
-        else:
-            old = memory.root.read()
-            new = self.memory(result).read()
-            memory.write(new if new.dtype == target.dtype else cast(target, new))
-            if self._is_in_no_grad() and not memory.root.is_untracked and old.dtype.is_floating_point:
-                memory.root.value = step(_WITH_OLD_GRADIENT, memory.root.read(), old)
+            self.bind(function(*args, **kwargs), self.memory(result))
+            return target
+        old, new = memory.root.read(), self.memory(result).read()
+        memory.write(new if new.dtype == target.dtype else cast(target, new))
+        if self._is_in_no_grad() and not memory.root.is_untracked and old.dtype.is_floating_point:
+            memory.root.value = step(_WITH_OLD_GRADIENT, memory.root.read(), old)
         return function(*args, **kwargs)
 
     def _is_in_no_grad(self) -> bool:

@@ -84,6 +84,12 @@ def _dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1)
 
 
+def _batched_dots(x: Tensor, y: Tensor) -> Tensor:
+    if not (holds(x.size(1) == 1) or holds(y.size(2) == 1)):
+        raise FuseError("a formula has no product of batches of matrices; compute it outside")
+    return _dot(x[:, :, None], y.mT[:, None])
+
+
 def _margins(
     x: Tensor,
     target: Tensor,
@@ -111,6 +117,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "rrelu_with_noise": _rrelu,
     "dot": _dot,
     "mv": _dot,
+    "bmm": _batched_dots,
     "multi_margin_loss": _margins,
 }
 

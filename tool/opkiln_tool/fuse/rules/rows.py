@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..axes import flat, holds, identify, size_of
-from ..nodes import Along, Leaf, Product, Value
+from ..axes import flat, holds, identify, resolved, size_of
+from ..nodes import Along, Leaf, Product, Value, row_steps
 from ..origins import FuseError
 from ..values import along, array_of, filled, fits_float32, leaf, literal, number, spread, step
 from .elementwise import cast
@@ -40,11 +40,20 @@ def _row_step(
 ) -> Value:
     if not any(x.dims[index] for index in dims):
         return step(_OF_ONE_ELEMENT.get(form, "a"), x, *more, dtype=fields.get("dtype"))
+    if form in ("sum(a)", "mean(a)", "max(a)", "min(a)") and (inner := _inner_row(x, dims)):
+        x = _row_step(form, x, inner)
     if form in ("sum(a)", "mean(a)") and len(dims) == len(x.dims) and x.dtype.is_floating_point:
         fields["loss"] = form.removesuffix("(a)")
     if not x.dtype.is_floating_point:
         fields["needs_float64"] = not fits_float32(x) or (form == "sum(a)" and x.node.dtype != torch.bool)
     return along(form, x, dims, *more, keeps=keeps, **fields)
+
+
+def _inner_row(x: Value, dims: Sequence[int]) -> list[int]:
+    """Those of the dims that an earlier step runs along, if there are others too. They are reduced first."""
+    rows = {axis for node in row_steps([x.node]) for axis in resolved(node.target)}
+    inner = [index for index in dims if x.dims[index] and rows.issuperset(resolved(x.dims[index]))]
+    return inner if any(x.dims[index] for index in dims if index not in inner) else []
 
 
 def _result(like: torch.Tensor, value: Value) -> Value:
@@ -238,6 +247,8 @@ def _logits_loss(like: Any, x: Value, target: Value, weight: Any, pos_weight: An
 
 
 def _product(like: torch.Tensor, left: Value, right: Value) -> Value:
+    if not right.dims[1]:  # a dot product for each row
+        return _reduce("sum(a)", like, step("a * b", left, right.viewed(right.dims[::-1])), [1])
     factors = [
         x.node if isinstance(x.node, Leaf) and x.node.dtype == x.dtype and spread(x) is x
         else leaf(array_of(x), x.dims).node
