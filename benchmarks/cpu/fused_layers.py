@@ -2,7 +2,7 @@
 
     python benchmarks/cpu/fused_layers.py [--write] [--only WORD]
 
-The contenders take turns, and each is given its best time. A first call runs in a new process with empty caches.
+The contenders take turns, and each is given its best time. A first call has a new process and empty caches.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from timing import race
 
 LARGE, SMALL = layers(tokens=256, width=1024), layers(tokens=2, width=8)
 FIRST_CALL, SMALL_CALLS = "Dynamic Tanh", ["Dynamic Tanh", "adaptive layer norm (DiT)"]
-COMPILERS = {"compile": lambda function: torch.compile(function, dynamic=False), "fuse": lambda f: ot.fuse(f)}
+COMPILERS = {"compile": lambda function: torch.compile(function, dynamic=False), "fuse": ot.fuse}
 
 
 def tensors(function: Callable[..., Any], shapes: list[tuple[int, ...]]) -> list[torch.Tensor]:
@@ -130,7 +130,7 @@ def main() -> None:
     if options.only is not None:
         return print(layers_table([title for title in LARGE if options.only.lower() in title.lower()]))
     with tempfile.TemporaryDirectory() as folder:
-        # Inductor keeps its precompiled headers in the temporary folder. This process goes on with these caches.
+        # Inductor keeps its precompiled headers in the temporary folder. The layers then reuse these caches.
         os.environ.update(TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=folder, OPKILN_CACHE_DIR=f"{folder}/opkiln")
         tempfile.tempdir = folder
         first = {name: first_call(name) for name in COMPILERS}

@@ -193,10 +193,11 @@ def test_with_no_gpu_nothing_runs_and_nothing_passes(tmp_path):
 # Their references are written in mpmath, or they test YAML itself.
 NEED_MORE = {"test_formula_language", "test_random_formulas", "test_special_functions", "test_textbook"}
 NEED_MORE |= {"test_draws", "test_parts", "test_positions", "test_random_parts", "test_result_dtypes"}
-NEED_MORE |= {"test_generated_text", "test_verify_language", "test_torch_fuse_interop"}
+NEED_MORE |= {"test_generated_text", "test_verify_language"}
 NEED_MORE |= {"test_numpy_functions"}  # SciPy's are among them
 # They need transformers.
 NEED_MORE |= {f"test_torch_patch_{name}" for name in ("families", "fsdp", "language_models")}
+NEED_MORE |= {"test_torch_fuse_transformers"}
 # Of precision, the bridge, the optimisers and the benchmark.
 SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "follow_pytorchs_stream"]
 SAMPLE += ["test_a_clipped_step_reaches", "test_the_command_prints_its_tables"]

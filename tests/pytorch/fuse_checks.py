@@ -2,11 +2,10 @@
 
 import pytest
 
+import opkiln
+
 torch = pytest.importorskip("torch")
-
-from opkiln_tool.fuse import fuse  # noqa: E402
-
-F = torch.nn.functional
+F, fuse = torch.nn.functional, opkiln.torch.fuse
 
 
 def normal(*shape, dtype=torch.float64):
@@ -38,6 +37,5 @@ def agree(function, *args, fused=None, also=(), **tolerances):
 
 def ops_of(function, *args):
     """The entries of the schema that it runs."""
-    import yaml
-
+    yaml = pytest.importorskip("yaml")
     return [*yaml.safe_load(fuse(function).schema(*args))["ops"].values()]

@@ -2,11 +2,10 @@
 
 import pytest
 from fuse_checks import F, agree, fuse, normal, torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import opkiln_tool
-from opkiln_tool.cli import main
+
+checkpointing = pytest.importorskip("torch.utils.checkpoint")
 
 
 def gated(x, weight, slope=0.5):
@@ -36,7 +35,7 @@ def calls_in(graph):
 
 
 def test_a_call_runs_no_arithmetic_of_pytorchs_even_under_a_mode_or_with_the_compiler_off():
-    class Recorder(TorchDispatchMode):
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             seen.append(function.namespace)
             return function(*args, **kwargs or {})
@@ -79,12 +78,17 @@ def test_a_batch_of_weights_in_a_module_or_a_closure():
     "options",
     [
         {"use_reentrant": False},
-        {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts([])},
+        {
+            "use_reentrant": False,
+            "context_fn": lambda: checkpointing.create_selective_checkpoint_contexts([]),
+        },
     ],
     ids=["whole", "selective"],
 )
 def test_checkpointing(options):
-    agree(gated, normal(3, 8), normal(8), fused=lambda *args: checkpoint(FUSED, *args, **options))
+    agree(
+        gated, normal(3, 8), normal(8), fused=lambda *args: checkpointing.checkpoint(FUSED, *args, **options)
+    )
 
 
 def test_inference_mode_and_a_default_device():
@@ -169,9 +173,27 @@ ops:
       - tanh(centred * slope) * centred * weight
 """)
     agree(gated, x, weight, fused=opkiln_tool.load(text).torch.gated)
+    main = pytest.importorskip("opkiln_tool.cli").main
     (path := tmp_path / "ops.yaml").write_text(text)
     assert main(["generate", str(path), "--out", str(tmp_path)]) == 0
     assert main(["verify", str(path), "--dtype", "float64", "--device", "cpu"]) == 0
+
+
+def test_the_schemas_op_runs_on_cupy(cuda):
+    x, weight = normal(3, 8), normal(8)
+    ops = opkiln_tool.load(FUSED.schema(x, weight))
+    y = ops.gated(*(cuda.xp.asarray(tensor.detach().numpy()) for tensor in (x, weight)))
+    torch.testing.assert_close(torch.from_numpy(y.get()), gated(x, weight))
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
+def test_on_a_gpu():
+    x, weight = (normal(*shape).detach().cuda().requires_grad_() for shape in [(3, 8), (8,)])
+    agree(gated, x, weight, fused=FUSED)
+    agree(gated, x, weight, torch.tensor(0.3), fused=FUSED)  # a tensor of rank 0 may stay on the CPU
+    with torch.autocast("cuda"):
+        agree(gated, x.half(), weight.half(), fused=FUSED, rtol=2e-2, atol=2e-2)
 
 
 def test_a_schema_works_out_from_its_params_and_its_width_what_python_did():

@@ -1,17 +1,21 @@
-"""PyTorch's private names are in one file, and one that only saves time may be missing."""
+"""PyTorch's private names are in one file of each package, and one that only saves time may be missing."""
 
+import importlib.util
 import re
 from pathlib import Path
 
+import pytest
 from torch_cases import torch
 
 import scripts
 from opkiln_runtime.torch import private
 
 
-def test_no_other_file_has_a_private_name():
+@pytest.mark.parametrize("package", ["opkiln_runtime.torch", "opkiln_tool.fuse"])
+def test_no_other_file_has_a_private_name(package):
     pattern = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]|\._is_zerotensor")
-    files = [path for path in Path(private.__file__).parent.glob("*.py") if pattern.search(path.read_text())]
+    folder = Path(importlib.util.find_spec(package).origin).parent
+    files = [path for path in folder.rglob("*.py") if pattern.search(path.read_text())]
     assert [path.name for path in files] == ["private.py"]
 
 

@@ -4,6 +4,7 @@
 """The package's ops on PyTorch's tensors, with their gradients. Nothing is copied."""
 
 import collections.abc as _abc
+import typing as _typing
 
 import opkiln_runtime.torch as _bridge
 from opkiln_runtime import patching as _patching
@@ -128,6 +129,7 @@ __all__ = [
     "expm1",
     "floor",
     "floor_divide",
+    "fuse",
     "geglu",
     "gelu",
     "group_norm",
@@ -194,6 +196,20 @@ __all__ = [
     "where",
     "xlogy",
 ]
+
+if _typing.TYPE_CHECKING:
+    from opkiln_tool.fuse import fuse
+else:
+
+    def fuse(function):
+        """A PyTorch function, method or module, with its forward in one kernel and its backward in another.
+
+        A call raises NotImplementedError if no formula can say the function. ``schema(*args)`` on the result
+        gives its op as YAML, for ``opkiln generate``.
+        """
+        from opkiln_tool.fuse import fuse  # imports the generator and Dynamo
+
+        return fuse(function)
 
 
 def patch(

@@ -9,11 +9,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from torch.fx.experimental.symbolic_shapes import guard_or_false as holds
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .origins import FuseError
 
-Size: TypeAlias = Any  # an int or a SymInt. `holds` compares them, and has Dynamo guard the outcome.
+Size: TypeAlias = Any  # an int or a SymInt
+holds = guard_or_false  # whether a comparison of sizes is true. Dynamo then guards the outcome.
 
 
 class Axis:

@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import fx, nn
@@ -12,21 +12,27 @@ from torch import fx, nn
 from . import private
 from .captures import Traces, inside_a_graph, schema
 
-T = TypeVar("T", bound=Callable[..., Any])
+M = TypeVar("M", bound=nn.Module)
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def fuse(function: T) -> T:
+@overload
+def fuse(function: M) -> M: ...  # type: ignore[overload-overlap]
+@overload
+def fuse(function: Callable[P, R]) -> "Fused[P, R]": ...
+def fuse(function: Any) -> Any:
     """The function, the method or the module, with its forward in one kernel and its backward in another."""
-    if isinstance(function, Fused | _FusedModule):
+    if isinstance(function, Fused | _Method | _FusedModule):
         return function
     if isinstance(function, nn.Module):
-        return cast(T, _fused_module(function))
+        return _fused_module(function)
     if isinstance(function, types.MethodType):
-        return cast(T, Fused(function.__func__).__get__(function.__self__))
+        return _Method(Fused(function.__func__), function.__self__)
     if isinstance(function, type) or not callable(function):
         got = f"the class {function.__name__}" if isinstance(function, type) else type(function).__name__
         raise TypeError(f"fuse: expected a function, a method or a module, got {got}")
-    return cast(T, Fused(function))
+    return Fused(function)
 
 
 def _name_of(function: Callable[..., Any]) -> str:
@@ -37,23 +43,24 @@ def _name_of(function: Callable[..., Any]) -> str:
     return str(scopes[-1] if name == "forward" and scopes and scopes[-1].isidentifier() else name)
 
 
-class Fused:
+class Fused(Generic[P, R]):
     """A fused function."""
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = name = _name_of(function)
-        self._call = torch.compiler.disable(Traces.of(function).call)
+        self._call: Callable[..., R] = private.disable_dynamo(Traces.of(function).call)
         self._inside_a_graph = lambda graph: inside_a_graph(name, function, graph)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_dynamo_compiling():
-            return private.traced_apart(self._inside_a_graph, self.__wrapped__, *args, **kwargs)
+            result: R = private.traced_apart(self._inside_a_graph, self.__wrapped__, *args, **kwargs)
+            return result
         if private.is_fx_tracing():
             for proxy in (item for item in private.leaves((args, kwargs)) if isinstance(item, fx.Proxy)):
-                return proxy.tracer.create_proxy("call_function", self, args, kwargs)
+                return cast(R, proxy.tracer.create_proxy("call_function", self, args, kwargs))
         return self._call(self._name, self.__wrapped__, args, kwargs)
 
     def schema(self, /, *args: Any, **kwargs: Any) -> str:
@@ -75,7 +82,7 @@ class Fused:
 
 
 class _Method:
-    def __init__(self, function: Fused, instance: object) -> None:
+    def __init__(self, function: Fused[..., Any], instance: object) -> None:
         self.__func__, self.__self__ = function, instance
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,17 +101,17 @@ class _FusedModule:
 
     __slots__ = ()
     _original: nn.Module
-    _fused: Fused
+    _fused: ClassVar[Fused[..., Any]]
 
     def schema(self, /, *args: Any, **kwargs: Any) -> str:
-        return type(self)._fused.schema(self, *args, **kwargs)
+        return str(type(self)._fused.schema(self, *args, **kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return fuse, (self._original,)
 
 
 @functools.cache
-def _fused_class(base: type[nn.Module]) -> type:
+def _fused_class(base: Any) -> Any:
     fused = Fused(base.forward)
 
     @functools.wraps(base.forward)  # `Trainer` and `torch.export` read its signature
@@ -120,7 +127,7 @@ def _fused_module(module: nn.Module) -> nn.Module:
         raise TypeError(
             f"fuse: this {type(module).__name__} has had its forward replaced; fuse that function instead"
         )
-    fused: nn.Module = object.__new__(_fused_class(type(module)))
+    fused: nn.Module = object.__new__(_fused_class(cast(Any, type(module))))
     object.__setattr__(fused, "__dict__", vars(module))
     object.__setattr__(fused, "_original", module)
     return fused

@@ -17,8 +17,9 @@ from .origins import FuseError
 from .rules.elementwise import DROPOUT
 from .stages import Call
 
-_STORED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_STORED += (torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64)
+# The dtypes that a kernel stores as PyTorch would. It saturates float8, and gives that no gradient.
+_STORED = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_STORED |= {torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64}
 
 
 @dataclass

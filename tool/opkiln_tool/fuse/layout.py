@@ -58,9 +58,10 @@ class Layout:
         else:
             dims = wide[0].dims
         needed = dict.fromkeys([*flat(self.values[0].dims), *self.row])
-        space = [
-            part for dim in dims for part in [(axis,) for axis in resolved(dim) if axis in needed] or [()]
-        ]
+        space: list[Dim] = []
+        for dim in dims:
+            kept: list[Dim] = [(axis,) for axis in resolved(dim) if axis in needed]
+            space += kept or [()]
         leaves = [node for node in walk(value.node for value in self.values) if isinstance(node, Leaf)]
         if not any(len(leaf.dims) == len(space) for leaf in leaves) and not wide:
             space = [*filter(None, space)]

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 import torch._dynamo
 from torch import Tensor, fx
@@ -31,20 +31,21 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from opkiln_runtime.torch.private import forward_mode_is_active, is_eager
 
-__all__ = ["forward_mode_is_active", "is_eager"]
+__all__ = ["TorchDispatchMode", "forward_mode_is_active", "is_eager"]
 
-DispatchMode: Any = TorchDispatchMode
+disable_dynamo: Callable[..., Any] = torch.compiler.disable
 map_only: Callable[..., Any] = _pytree.tree_map_only
 leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 # Under Dynamo, `traced_apart(wrap, function, *args)` calls `wrap(graph of function)(*inputs of that graph)`.
 traced_apart: Callable[..., Any] = dynamo_bypassing_wrapper
-_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_set_tracing_state = vars(torch._C)["_set_tracing_state"]
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # ATen's operations
 
 
 def name_of(function: Any) -> str:
-    """Only ATen's go by their bare names. A view as another dtype is no `view`, since it changes the values."""
+    """Only ATen's go by their bare names. A view as another dtype changes the values, so it is no `view`."""
     name = str(function._schema.name).removeprefix("aten::")
     return "view_as_dtype" if function is torch.ops.aten.view.dtype else name
 
@@ -54,7 +55,7 @@ def path_of(function: Any) -> str:
 
 
 def higher_order_name(target: Any) -> str:
-    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else ""
+    return str(target.__name__) if isinstance(target, torch._ops.HigherOrderOperator) else ""
 
 
 def is_view(function: Any) -> bool:
@@ -111,13 +112,13 @@ def decomposition(function: Any) -> Callable[..., Any] | None:
 
 def hint(number: Any) -> Any:
     """Its value in the traced call. A size that depends on data has none, and counts as large."""
-    if not isinstance(number, _SYMBOLS):
+    if not isinstance(number, SYMBOLS):
         return number
     return 2**20 + 1 if number.node.hint is None else number.node.hint
 
 
 def has_hint(number: Any) -> bool:
-    return not isinstance(number, _SYMBOLS) or number.node.hint is not None
+    return not isinstance(number, SYMBOLS) or number.node.hint is not None
 
 
 def expression(number: Any) -> Any:
@@ -125,12 +126,12 @@ def expression(number: Any) -> Any:
 
 
 def symbols(number: Any) -> set[Any]:
-    return set(number.node.expr.free_symbols) if isinstance(number, _SYMBOLS) else set()
+    return set(number.node.expr.free_symbols) if isinstance(number, SYMBOLS) else set()
 
 
 def forms_of(number: Any) -> list[Any]:
     """The expressions that stand for it: its own, and the one that guards have since shown it to equal."""
-    forms = [number.node._expr, number.node.expr] if isinstance(number, _SYMBOLS) else []
+    forms = [number.node._expr, number.node.expr] if isinstance(number, SYMBOLS) else []
     return [form for form in forms if not form.is_number]
 
 
@@ -180,7 +181,7 @@ def unobserved() -> Iterator[None]:
     """Hides what runs from every mode, transform and tracer, bar the mode that sets the default device."""
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
     tracer = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    _set_tracing_state(None)
     kept = [mode for mode in modes if isinstance(mode, DeviceContext)]
     try:
         for mode in kept:
@@ -192,7 +193,7 @@ def unobserved() -> Iterator[None]:
             torch._C._pop_torch_function_stack()
         for mode in modes:
             torch._C._push_on_torch_function_stack(mode)
-        torch._C._set_tracing_state(tracer)
+        _set_tracing_state(tracer)
 
 
 def is_fx_tracing() -> bool:
@@ -217,7 +218,7 @@ def has_values(tensor: Tensor) -> bool:
 def faking(examples: Sequence[Any]) -> Iterator[None]:
     """New tensors are fake, and may have the examples' symbolic sizes."""
     numbers = (n for item in examples for n in (item.shape if isinstance(item, Tensor) else [item]))
-    shapes = next((n.node.shape_env for n in numbers if isinstance(n, _SYMBOLS)), None)
+    shapes = next((n.node.shape_env for n in numbers if isinstance(n, SYMBOLS)), None)
     mode = FakeTensorMode(shape_env=shapes or symbolic_shapes.ShapeEnv(), allow_non_fake_inputs=True)
     has_grad = torch.is_grad_enabled()
     # Inference mode would hand over composite operations whole.
@@ -246,6 +247,7 @@ _SETTINGS = {
 _FUNCTION_MODES: Any = torch_function_mode_stack_state_mgr
 if "torch_function_mode_stack_state_mgr" in convert_frame.trace_frame.__code__.co_names:
     _FUNCTION_MODES = contextlib.nullcontext()
+_compile_frame: Callable[..., Any] = convert_frame.compile_frame
 TracingError = exc.TorchDynamoException
 
 
@@ -262,7 +264,7 @@ class Guards(CheckFunctionManager):
 
     def hand_on(self, frame: Mapping[str, Any]) -> None:
         """Checks the guards on sizes again, on symbolic sizes, so that whoever is tracing keeps them."""
-        scope = {**symbolic_shapes.SYMPY_INTERP, "L": frame, "G": self.guard_manager.global_scope["G"]}
+        scope = {**symbolic_shapes.SYMPY_INTERP, "L": frame, **(self.guard_manager.global_scope or {})}
         guards = self.guard_manager.root.get_epilogue_lambda_guards()
         for part in (
             text.partition("#")[0].strip() for guard in guards for text in guard.verbose_code_parts()
@@ -304,15 +306,22 @@ def trace(
     with (
         convert_frame.compile_lock,
         torch._dynamo.config.patch(settings),
-        shapes_config.patch(use_duck_shape=False),
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         dynamo_utils.get_metrics_context(),
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
         dynamo_utils.chromium_event_timed("fuse", reset_event_log_on_exit=True, log_pt2_compile_event=True),
     ):
         try:
             with _FUNCTION_MODES:
-                output = convert_frame.compile_frame(
-                    code, scope, frame, vars(builtins), (), compile_graph, True, set()
+                output = _compile_frame(
+                    code,
+                    scope,
+                    frame,
+                    vars(builtins),
+                    (),
+                    compile_graph,
+                    one_graph=True,
+                    restart_reasons=set(),
                 )
         except exc.BackendCompilerFailed as error:
             raise error.inner_exception from error.inner_exception.__cause__

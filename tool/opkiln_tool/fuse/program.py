@@ -12,7 +12,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
-import yaml
 
 from ..loading import load_text
 from ..schema.load import SCHEMA_VERSION
@@ -26,7 +25,6 @@ from .nodes import Array, Value
 from .origins import FuseError, Origin
 from .rules.rows import HELPERS
 from .stages import Call, Stages
-from .values import SYMBOLS
 
 _PACKAGE = "fused"
 _lock = threading.Lock()
@@ -43,14 +41,15 @@ class Graph(NamedTuple):
 
 def schema_of(graph: Graph) -> str:
     """As YAML, under a comment that shows the call."""
+    from .yaml_text import as_yaml  # a call needs no PyYAML
+
     program = _Program(
-        graph, [(name, item) for name, item in graph.inputs if name and isinstance(item, SYMBOLS)]
+        graph, [(name, item) for name, item in graph.inputs if name and isinstance(item, private.SYMBOLS)]
     )
     if not program.entries:
         return ""
     comment = [f"With ops = {_PACKAGE}.torch, the function is:", *program.body()]
-    text: str = yaml.dump(program.schema(), Dumper=_Dumper, sort_keys=False, width=math.inf)
-    return "".join(f"# {line}\n" for line in comment) + text
+    return "".join(f"# {line}\n" for line in comment) + as_yaml(program.schema())
 
 
 def function_of(graph: Graph) -> Callable[..., tuple[Any, ...]]:
@@ -100,7 +99,7 @@ class _Program:
         name = self._names.new(wish, "x" if isinstance(item, Array) else "n")
         if isinstance(item, Array):
             self._texts[item] = name
-        elif isinstance(item, SYMBOLS):
+        elif isinstance(item, private.SYMBOLS):
             text = f"float({name})" if isinstance(item, torch.SymFloat) else name
             self._symbols |= dict.fromkeys(private.forms_of(item), text)
         return name
@@ -110,7 +109,7 @@ class _Program:
             if item not in self._texts:
                 self._texts[item] = self._computed(item)
             return self._texts[item]
-        if isinstance(item, SYMBOLS):
+        if isinstance(item, private.SYMBOLS):
             return private.python_text(item, self._symbols)
         if isinstance(item, list | tuple):
             return f"[{', '.join(map(self._text, item))}]"
@@ -204,19 +203,6 @@ class _Program:
 
 def _identities(dim: Sequence[object]) -> list[int]:
     return [*map(id, dim)]
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes a formula as a block of lines, and an op's other fields on one line each."""
-
-    def serialize_node(self, node: yaml.Node, parent: yaml.Node | None, index: Any) -> None:
-        field = getattr(index, "value", None)
-        if isinstance(node, yaml.CollectionNode) and field in ("inputs", "params", "outputs", "loss"):
-            node.flow_style = True
-        super().serialize_node(node, parent, index)
-
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        super().increase_indent(flow, False)
 
 
 @lru_cache(maxsize=1024)

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from . import private
-from .values import SYMBOLS
 
 
 def with_plain_tensors(frame: dict[str, Any], is_transformed: bool) -> dict[str, Any]:
     copies: dict[int, Any] = {}
 
     def plain(item: Any) -> Any:
-        if isinstance(item, SYMBOLS):
+        if isinstance(item, private.SYMBOLS):
             return private.hint(item)
         if id(item) not in copies:
             copies[id(item)] = item  # for whatever leads back to it
@@ -34,9 +33,9 @@ def with_plain_tensors(frame: dict[str, Any], is_transformed: bool) -> dict[str,
         if type(item) is dict:
             return {key: plain(value) for key, value in item.items()}
         if isinstance(item, torch.nn.Module):
-            copy = object.__new__(type(item))
-            vars(copy).update(plain(vars(item)))
-            return copy
+            module = object.__new__(type(item))
+            vars(module).update(plain(vars(item)))
+            return module
         if isinstance(item, types.FunctionType) and (item.__closure__ or item.__defaults__):
             cells = tuple(types.CellType(*map(plain, _contents(cell))) for cell in item.__closure__ or ())
             copy = types.FunctionType(item.__code__, item.__globals__, None, plain(item.__defaults__), cells)

@@ -18,7 +18,7 @@ from .program import Graph
 from .rules import RULES, decomposition
 from .rules.elementwise import COMPARISONS, cast
 from .rules.views import written_through
-from .values import SYMBOLS, called, filled, fits_float32, leaf, step
+from .values import called, filled, fits_float32, leaf, step
 
 ADVICE = {
     "_local_scalar_dense": "it reads a tensor's value into Python; keep the value a tensor",
@@ -75,7 +75,7 @@ class Memory:
             return leaf(self.value) if isinstance(self.value, Array) else self.value
         base = self.base.read()
         with origins.at(self.origin):
-            value = RULES[private.name_of(self.function)](self.like, base, *self.args)
+            value: Value = RULES[private.name_of(self.function)](self.like, base, *self.args)
             if value.node is not base.node:
                 value.node.name = value.node.name or self.name
             if self.is_untracked:
@@ -98,9 +98,9 @@ class Memory:
             )
 
 
-class _Translator(private.DispatchMode):
+class _Translator(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._memories: dict[int, tuple[Tensor, Memory]] = {}
         self.had_grad = torch.is_grad_enabled()
         self._last = ""  # the name of the last operation
@@ -326,7 +326,7 @@ class _Interpreter(fx.Interpreter):
         items: list[Any] = []
         fx.node.map_aggregate((node.args, node.kwargs), items.append)
         for item in items:
-            if isinstance(item, fx.Node) and isinstance(self.env[item], (float, int, *SYMBOLS)):
+            if isinstance(item, fx.Node) and isinstance(self.env[item], (float, int, *private.SYMBOLS)):
                 variables[private.hint(self.env[item])] = self._number_name(item)
             elif type(item) in (int, float) and item not in self._source.literals:
                 variables.setdefault(item, "")

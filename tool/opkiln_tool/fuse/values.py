@@ -13,7 +13,6 @@ from .axes import Dim, Dims, flat, holds, identify, new_dim, resolved
 from .nodes import Along, Array, Leaf, Node, Number, Value, free_axes
 from .origins import FuseError
 
-SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 FLOAT32_WHOLES = 2**24
 
 
@@ -46,7 +45,7 @@ def number(value: Any, name: str = "") -> Number:
     variables = origin.variables
     if isinstance(value, complex):
         raise FuseError("a formula has no complex numbers")
-    if isinstance(value, SYMBOLS):
+    if isinstance(value, private.SYMBOLS):
         is_param, name = True, variables.get(private.hint(value)) or name
     else:
         if isinstance(value, float) and value not in origin.numbers:  # `rms_norm` rounds its eps

@@ -99,7 +99,7 @@ def _margins(
     reduction: int = 1,
 ) -> Tensor:
     """`multi_margin_loss`. PyTorch's decomposition indexes the weight."""
-    rows, index = torch.atleast_2d(x), target.reshape(-1, 1)
+    rows, index = x.reshape(-1, x.size(-1)), target.reshape(-1, 1)
     terms = F.relu(margin - rows.gather(1, index) + rows) ** int(p)
     if weight is not None:
         terms = terms * weight.expand_as(rows).gather(1, index)

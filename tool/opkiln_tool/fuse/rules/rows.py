@@ -204,7 +204,7 @@ def _nll_loss(results: Any, x: Value, target: Value, weight: Any, reduction: int
     loss = step("-a", picked)
     if isinstance(x.node, Along) and x.node.form == "log_softmax(a)" and x.node.row == flat([x.dims[dim]]):
         logits, form = replace(x, node=x.node.args[0]), "-pick(log_softmax(a), b)"
-        fields = {"last_axis_form": "cross_entropy(a, b, c)", "index_kind": "index"}
+        fields: dict[str, Any] = {"last_axis_form": "cross_entropy(a, b, c)", "index_kind": "index"}
         loss = along(form, logits, [dim], target, ignored.node.args[1], **fields)
     every = range(len(x.dims))
     if weight is not None:
