@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..core.dispatch import guards
+import numpy as np
+
 from ..core.dispatch.arrays import like
 from ..core.ops.op import Flags, Op, as_tuple
 from ..core.spec.description import Choices
@@ -13,7 +15,8 @@ from .autograd.tape import record, unwrap
 from .autograd.traced import Traced, any_tensor, wrap
 from .launch import TapeLauncher
 
-_IMMUTABLE = frozenset({float, int, bool, str, type(None)})
+_IMMUTABLE = frozenset({float, int, bool})
+_MOST_BACKWARDS = 256
 
 
 def on_tape(cls: type[Traced], op: Op | Choices[Op], **facts: Any) -> Any:
@@ -31,107 +34,126 @@ class TapeOp:
 
         No gradient flows through an op that `is_detached`, so it is not recorded: 0 * inf would give NaN.
         """
-        self._cls, self.op, self._name = cls, op, name
-        self._forwarded, self._is_detached = forwarded, is_detached
+        self.cls, self.op, self._name = cls, op, name
+        self.forwarded, self._is_detached = forwarded, is_detached
         self.arrays = op.runner(TapeLauncher)
         self._saving = self.arrays if op.saving is op else op.saving.runner(TapeLauncher)
-        self._operands, self._results = len(op.reads), len(op.writes)
+        self._results = len(op.writes)
         self._without_gradient = [index for index, write in enumerate(op.writes) if not write.has_gradient]
-        # Residuals that are gradients are scaled in place, so a second backward finds them again.
-        self._spends = op.saving is not op and bool(op.saving.differentiated)
-        self._unsaved: dict[Flags, list[int]] = {}
+        self._backwards: dict[tuple[Any, ...], _Backward] = {}  # by the operands' needs and the options
         self._derivatives: dict[Op, TapeOp] = {}
-        self._gradients = self._gradients  # type: ignore[method-assign]  # so that records share one object
-        if first := op.saving.backward:
-            self._first, self._slots = first.runner(TapeLauncher), first.differentiated
-        self._is_first_order = first is not None
 
     @cached_property
     def backward(self) -> "TapeOp":
         assert self.op.backward
-        return self._derivative(self.op.backward)
+        return self.adapted(self.op.backward)
+
+    def adapted(self, derivative: Op) -> "TapeOp":
+        if derivative not in self._derivatives:
+            self._derivatives[derivative] = TapeOp(self.cls, derivative, f"{derivative.spec.name}_backward")
+        return self._derivatives[derivative]
 
     def record(self, operands: Sequence[Any], params: tuple[Any, ...], out: Any, **options: Any) -> Any:
         """Runs the op on Tensors, and records it on the open tapes."""
         saved, keys = unwrap(self._name, operands, out)
         if keys is None or self._is_detached:
-            return wrap(self._cls, self.arrays.run(tuple(saved), params, out, **options))
-        needed = tuple(map(bool, keys))
-        if self._spends:
-            options["wanted"] = self.op.saving.wanted(needed)
-        result = self._saving.run(tuple(saved), params, None, **options)
+            return wrap(self.cls, self.arrays.run(tuple(saved), params, out, **options))
+        needed, op = (True,) if len(keys) == 1 else tuple(map(bool, keys)), self.op
+        if op.spends_residuals:
+            options["wanted"] = op.saving.wanted(needed)
+        result, residuals = self._saving.run(tuple(saved), params, None, **options), ()
+        if op.saving is not op:
+            count = self._results
+            result, residuals = result[:count] if count > 1 else result[0], result[count:]
 
-        unsaved = self._unsaved.get(needed)
-        for slot in self._unsaved.setdefault(needed, self.op.unsaved(needed)) if unsaved is None else unsaved:
+        try:
+            backward = self._backwards[(needed, *options.values()) if options else needed]
+        except (KeyError, TypeError):
+            backward = self._plan(needed, options)
+        for slot in backward.unsaved:
             saved[slot] = like(saved[slot])
-        if self._saving is not self.arrays:
-            residuals = result[self._results :]
-            result = result[: self._results] if self._results > 1 else result[0]
-            for residual in residuals:
-                if residual is not None:
-                    guards.note_private(residual)
-            saved += [[residuals]] if self._spends else residuals
-        if options:
-            options = {key: _frozen(value) for key, value in options.items() if key != "wanted"}
-        saved += _frozen(params) if params else params, options
+        for param in params:
+            if type(param) not in _IMMUTABLE:
+                params = copy.deepcopy(params)  # the caller may change an array before the backward
+        # No other code can reach the residuals, and inside a tuple they are not guarded.
+        saved.append((params, [residuals] if op.spends_residuals else residuals))
         if self._results == 1 and result is not None:
-            return record(self._cls, self._name, keys, result, saved, self._gradients)
-        return self._record_several(keys, as_tuple(result), saved)
+            return record(self.cls, self._name, keys, result, saved, backward.gradients)
+        return self._record_several(keys, as_tuple(result), saved, backward)
 
-    def _record_several(self, keys: Any, results: tuple[Any, ...], saved: Sequence[Any]) -> Any:
+    def _plan(self, needed: Flags, options: dict[str, Any]) -> "_Backward":
+        backward = _Backward(self, needed, copy.deepcopy(options))
+        if len(self._backwards) > _MOST_BACKWARDS:
+            self._backwards.clear()
+        with suppress(TypeError):  # such as a list of axes
+            self._backwards[(needed, *options.values()) if options else needed] = backward
+        return backward
+
+    def _record_several(self, keys: Any, results: tuple[Any, ...], saved: Any, backward: "_Backward") -> Any:
         """A gradient that was not wanted is None. Another result stands in for it in the record."""
         some = next((result for result in results if result is not None), None)
         if some is None:
             return results if len(results) > 1 else None
         arrays = tuple([some if result is None else result for result in results])
-        tensors = record(self._cls, self._name, keys, arrays, saved, self._gradients)
+        tensors = record(self.cls, self._name, keys, arrays, saved, backward.gradients)
         for index in self._without_gradient:
             tensors[index]._key = None
         return tuple([None if y is None else tensor for y, tensor in zip(results, tensors, strict=True)])
 
-    def _gradients(self, grad: Any, needed: Flags, *saved: Any) -> Any:
-        """The backward of each of this op's records."""
-        count, grads, params, options = self._operands, as_tuple(grad), saved[-2], saved[-1]
-        if self._is_first_order and not (isinstance(grad, Traced) or (grads is grad and any_tensor(*grads))):
-            residuals = saved[count:-2]
-            if self._spends:
-                options = {**options, "overwrite": True}
-                residuals = residuals[0].pop() if residuals[0] else (None,) * len(self._slots)
-            run, slots, operands = self._first.run, self._slots, saved[:count] + grads + residuals
-            if count == 1 and not self._forwarded:
-                return run(operands, params, None, **options)
-        elif derivative := self.op.derivative(grads, needed):
-            op, slots, operands = (
-                self._derivative(derivative),
-                derivative.differentiated,
-                saved[:count] + grads,
-            )
-            run = op.record if any_tensor(*grads) else op.arrays.run
-        else:
-            return (None,) * count
 
-        found: list[Any] = [None] * count
-        wanted = needed if len(slots) == count else tuple([needed[slot] for slot in slots])
-        for slot in self._forwarded:
+class _Backward:
+    """What the records of an op share, if they have the same options and need the same gradients."""
+
+    def __init__(self, owner: TapeOp, needed: Flags, options: dict[str, Any]) -> None:
+        self._owner, self._options, self.unsaved = owner, options, owner.op.unsaved(needed)
+        self._first = owner.op.saving.backward  # None if the op is itself a derivative
+        self._runner = self._first and self._first.runner(TapeLauncher)
+        self._calls: dict[Flags, dict[str, Any]] = {}  # the options of the first derivative
+        # One object for all the records, which leaves the garbage collector fewer to walk.
+        self.gradients = self._forwarding if owner.forwarded else self._gradients
+
+    def _gradients(self, grad: Any, needed: Flags, *saved: Any) -> Any:
+        """A gradient or None for each operand."""
+        grads, op = grad if type(grad) is tuple else (grad,), self._first
+        params, residuals = saved[-1]
+        is_recorded = type(grad) is not np.ndarray and any_tensor(*grads)
+        if op and self._runner and not is_recorded:
+            options = self._calls.get(needed)
+            if options is None:
+                options = self._calls[needed] = self._first_options(op, needed)
+            if type(residuals) is list:
+                residuals = residuals.pop() if residuals else (None,) * len(op.writes)
+            results = self._runner.run(saved[:-1] + grads + residuals, params, None, **options)
+        elif op := self._owner.op.derivative(grads, needed):
+            adapted = self._owner.adapted(op)
+            options = {**self._options, "wanted": op.wanted(needed)}
+            results = (adapted.record if is_recorded else adapted.arrays.run)(
+                saved[:-1] + grads, params, None, **options
+            )
+        else:
+            return (None,) * len(needed)
+        if len(op.writes) == len(needed):
+            return results
+        found: list[Any] = [None] * len(needed)
+        for index, result in enumerate(results if type(results) is tuple else (results,)):
+            found[op.differentiated[index]] = result
+        return tuple(found)
+
+    def _forwarding(self, grad: Any, needed: Flags, *saved: Any) -> Any:
+        rest, passed = [*needed], []
+        for slot in self._owner.forwarded:
             if needed[slot] and saved[slot].shape == grad.shape:
-                found[slot], wanted = grad, (*wanted[:slot], False, *wanted[slot + 1 :])
-        if True in wanted:
-            results = run(operands, params, None, **options, wanted=wanted)
-            if len(slots) == count and not self._forwarded:
-                return results
-            for slot, result in zip(slots, as_tuple(results), strict=True):
-                if result is not None:
-                    found[slot] = result
+                rest[slot] = False
+                passed.append(slot)
+        found = (
+            [*as_tuple(self._gradients(grad, tuple(rest), *saved))] if True in rest else [None] * len(rest)
+        )
+        for slot in passed:
+            found[slot] = grad
         return found
 
-    def _derivative(self, op: Op) -> "TapeOp":
-        if op not in self._derivatives:
-            self._derivatives[op] = TapeOp(self._cls, op, f"{op.spec.name}_backward")
-        return self._derivatives[op]
-
-
-def _frozen(setting: Any) -> Any:
-    """A copy of a param or a list of axes, which the caller may change before the backward."""
-    if type(setting) is tuple:
-        return setting if _IMMUTABLE.issuperset(map(type, setting)) else tuple(map(_frozen, setting))
-    return setting if type(setting) in _IMMUTABLE else copy.deepcopy(setting)
+    def _first_options(self, op: Op, needed: Flags) -> dict[str, Any]:
+        options = {**self._options, "wanted": op.wanted(needed)}
+        if all(options["wanted"]):  # a call with no options is faster
+            del options["wanted"]
+        return {**options, "overwrite": True} if self._owner.op.spends_residuals else options

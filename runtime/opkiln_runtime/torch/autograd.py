@@ -22,8 +22,8 @@ from .layout import NOT_TENSORS, PLAIN_TENSORS, to_numpy
 from .private import is_eager
 from .registered import register
 
-# Below this many elements, a backward that is one kernel either way finds its residuals again faster than
-# the forward allocates and saves them.
+# Below this many elements, a backward that needs no step of its own to find the residuals does so faster
+# than the forward allocates and saves them.
 FEWEST_FOR_RESIDUALS = 8192
 
 Operands = tuple[Any, ...]
@@ -61,10 +61,9 @@ class TorchOp:
         self._without_gradient = [i for i, write in enumerate(self.plain.op.writes) if not write.has_gradient]
         kinds = enumerate(read.kind for read in op.spec.inputs)
         self._may_be_numbers = [slot for slot, kind in kinds if kind is InputKind.PLAIN and len(op.reads) > 1]
-        # Residuals that are gradients are scaled in place, so a second backward finds them again.
-        self._spends = plain is not None and bool(op.differentiated)
-        self._has_small_residuals = bool(op.backward) and len(op.backward.steps) == 1  # type: ignore[union-attr]
-        self._has_small_residuals &= not op.saving.differentiated
+        self._spends = plain is not None and plain.op.spends_residuals
+        needs_no_step = op.backward is not None and len(op.backward.steps) == len(op.steps)
+        self._has_small_residuals = needs_no_step and not op.spends_residuals
         self._kin: dict[str, TorchOp] = {}
         self._savings: dict[Flags, _Saving] = {}
 

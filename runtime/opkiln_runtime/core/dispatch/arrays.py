@@ -14,7 +14,8 @@ from ..spec.hints import Array, Shape
 
 def like(value: Any) -> Any:
     """What a tape keeps of an operand that no gradient reads."""
-    return tuple.__new__(ShapeDtype, (value.shape, value.dtype)) if is_array(value) else value
+    has_layout = type(value) is np.ndarray or is_array(value)
+    return tuple.__new__(ShapeDtype, (value.shape, value.dtype)) if has_layout else value
 
 
 def is_cupy(value: object) -> bool:

@@ -5,10 +5,9 @@ Python may raise KeyboardInterrupt before the first line of `__exit__`, where no
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable
-from types import TracebackType
+from types import MethodType, TracebackType
 from typing import TYPE_CHECKING
 
 
@@ -19,7 +18,7 @@ class _WatchedExit:
     def __get__(self, block: "Block | None", owner: type) -> Callable[..., None]:
         if block is None:
             return self._function
-        bound = functools.partial(self._function, block)
+        bound = MethodType(self._function, block)
         if not block._is_open:
             block._statement = weakref.ref(bound, block._abandon)
         return bound

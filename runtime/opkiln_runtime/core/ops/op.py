@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Any, Protocol
 
 from ..dispatch.launcher import Launcher
-from ..spec.description import OutputKind, Reduction
+from ..spec.description import OutputKind
 from ..spec.kernel import Step
 
 Flags = tuple[bool, ...]
@@ -52,6 +52,8 @@ class Op:
         self.writes = [*last.writes, *temporaries] if keeps else last.writes
         self.differentiated = last.differentiated
         self.backward, self.saving, self.counter = backward, saving or self, counter
+        # Residuals that are gradients are scaled in place, so a second backward must find them again.
+        self.spends_residuals = saving is not None and bool(saving.differentiated)
         self._keeps, self._higher, self._path = keeps, higher, path
         self._derivatives: dict[Path, Op | None] = {}
         self._launchers: dict[type[Launcher], list[Launcher]] = {}
@@ -105,15 +107,19 @@ class _Steps:
         self._last, self._keeps = launchers[-1], keeps
         self.run: Callable[..., Any] = self._run
 
-    def _run(self, operands: tuple[Any, ...], params: Sequence[Any], out: Any, **options: Any) -> Any:
-        chosen = {"wanted": options.pop("wanted")} if "wanted" in options else {}
+    def _run(
+        self, operands: tuple[Any, ...], params: Sequence[Any], out: Any, wanted: Any = None, **options: Any
+    ) -> Any:
         values = operands
         for launcher, reads, is_count in self._earlier:
-            if is_count and not (isinstance(how := options["reduction"], str) and how == Reduction.MEAN):
+            if is_count and not (isinstance(how := options["reduction"], str) and how == "mean"):
                 values += (None,)  # only a mean divides by it
             else:
-                values += as_tuple(launcher.run(values[:reads], params, None, **options))
-        results = self._last.run(values, params, out, **options, **chosen)
+                written = launcher.run(values[:reads], params, None, **options)
+                values += written if type(written) is tuple else (written,)
+        if wanted is not None:
+            options["wanted"] = wanted
+        results = self._last.run(values, params, out, **options)
         return as_tuple(results) + values[len(operands) :] if self._keeps else results
 
 

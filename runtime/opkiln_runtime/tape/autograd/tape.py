@@ -17,6 +17,7 @@ from .backprop import Keys, Record
 from .collector import LONG_TAPE, FullCollectionPause
 from .traced import Traced, data_of, is_recording, open_tapes, traced
 
+_new = object.__new__  # as `traced` does, without the cost of its call
 _PLAIN = frozenset({np.ndarray, float, int, bool, type(None)})
 
 
@@ -26,7 +27,8 @@ def unwrap(op: str, operands: Sequence[Any], out: Any = None) -> tuple[list[Any]
     recorded = has_matrix = False
     for value in operands:
         if isinstance(value, Traced):
-            arrays.append(data_of(value))
+            is_small = type(value._data) is np.ndarray and value._data.nbytes <= guards.SMALL_ON_HOST
+            arrays.append(value._data if is_small else data_of(value))
             keys.append(value._key)
             recorded = recorded or value._key is not None
         else:
@@ -64,8 +66,9 @@ def record(
         first, outputs = result[0], tuple([object() for _ in result])
         tensors: Any = tuple([traced(cls, array, key) for array, key in zip(result, outputs, strict=True)])
     else:
-        first, outputs = result, (object(),)
-        tensors = traced(cls, result, outputs[0])
+        first, tensors = result, _new(cls)
+        tensors._data, tensors._key = result, (key := object())
+        outputs = (key,)
     saved = tuple(saved)  # unlike a list, a tuple of arrays is not walked by the garbage collector
     guard = guards.hold(first, saved, captured) if saved or captured else None
     site = anomaly.call_site() if anomaly.open_blocks and anomaly.is_watching() else None
@@ -153,7 +156,7 @@ class GradientTape(Block):
             if is_nested:
                 seed = grad if isinstance(grad, Traced) else traced(cls, seed)
             if grad is not None:
-                given.append(data_of(seed))
+                given.append(data_of(seed) if is_nested else seed)
             key = target._key
             grads[key] = backprop.add(grads[key], seed) if key in grads else seed
         _pause = FullCollectionPause() if len(self._records) >= LONG_TAPE else None
