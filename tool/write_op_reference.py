@@ -46,7 +46,8 @@ def plot(path: Path) -> None:
     names = [
         name
         for name, op in builtin().ops.items()
-        if len(op.inputs) == 1 and "axis" not in inspect.signature(getattr(ok, name)).parameters
+        if len(op.inputs) == 1
+        and {"axis", "seed"}.isdisjoint(inspect.signature(getattr(ok, name)).parameters)
     ]
     figure, x = Figure((11, 1.5 * -(-len(names) // 7)), layout="constrained"), np.linspace(-7, 7, 561)
     for index, name in enumerate(names):
