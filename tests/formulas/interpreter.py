@@ -11,6 +11,7 @@ from opkiln_runtime.core.jobs.space import Space
 from opkiln_runtime.core.spec.buffers import Layout
 from opkiln_runtime.core.spec.parts import COVERS, POSITION
 from opkiln_tool.generate import analyse_schema, emit
+from opkiln_tool.graph.accesses import TERM_NUMBER
 from opkiln_tool.graph.nodes import walk
 from opkiln_tool.loading import import_package
 
@@ -19,11 +20,30 @@ UFUNCS |= {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equ
 UFUNCS |= {"ne": "not_equal", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
 UFUNCS |= {"exp_negative": "exp", "expm1_negative": "expm1", "div_normal": "divide"}
 UFUNCS |= {"exact": "asarray", "real": "asarray"}
+
+
+def element(row, positions, length):
+    places = np.clip(np.nan_to_num(positions), 0, max(length - 1, 0)).astype(int)
+    return 1.0 * np.take_along_axis(row, np.atleast_2d(places), 1) if length else np.zeros(())
+
+
+def scattered(node, known, rows):
+    count, length = map(int, computed(node.args[2:], known))
+    terms = computed(node.args[:2], known | {TERM_NUMBER: np.arange(float(count))})
+    values, positions = (np.broadcast_to(part, (rows, count)) for part in terms)
+    sums, inside = np.zeros((rows, length)), (positions >= 0) & (positions < length)
+    np.add.at(sums, (inside.nonzero()[0], positions[inside].astype(int)), values[inside])
+    return sums
+
+
 STEPS = {
     "given": lambda _: np.True_,
     "fma": lambda a, b, c: a * b + c,
     "rsqrt": lambda x: x**-0.5,
     "zero_where_zero": lambda u, z: np.where((z == 0) & (u == u), 0, u),
+    "elements": lambda row: row,
+    "element": element,
+    "exact_element": element,
     "key": lambda low, high: int(low) + (int(high) << 32),
 }
 IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
@@ -79,6 +99,8 @@ class Interpreted:
 
         with np.errstate(all="ignore"):
             for number, step in enumerate(program.schedule.passes):
+                for node in (node for node in step.before if node.op == "scattered"):
+                    known[node] = scattered(node, known, rows)
                 terms = [np.zeros((len(step.reductions), rows, 0))]
                 for sweep in plan.sweeps:
                     for piece in (piece for piece in sweep.pieces if piece.number == number):

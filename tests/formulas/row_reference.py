@@ -76,6 +76,7 @@ def evaluate_row(lines, values, functions, draw):
         "argmax": along(lambda v: np.argmax(v.real)),
         "argmin": along(lambda v: np.argmin(v.real)),
         "pick": lambda v, k: along(lambda row: row[k] if k < len(row) else np.nan)(v),
+        "gather": lambda v, i: along(lambda row: row[i] if len(row) else np.nan * i)(v),
         "rand": lambda: draw(width),
         "int8": lambda v: np.clip(np.rint(np.real(v)), -128, 127),
     }

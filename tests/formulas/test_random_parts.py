@@ -40,6 +40,11 @@ SHAPES = [
     *["sin({0})", "tanh({0})", "({0} * r)", "({0} / (1 + len({1})))", "where({0} > 0.1, sqrt({0}), {1})"],
     *["({0} * sum({1}))", "({0} - mean({0}))", "max({0})", "({0} * pick({1}, k))", "sum({0} * {1})"],
     *["({0} * argmax({1}))", "where(position == argmin({0}), x, 0)", "({0} + int8(90 * {0} + 0.01))"],
+    *["gather(concat({0}, {1}, r), (position * position + k) % (len({0}) + 1))"] * 2,
+    *[
+        "gather(concat(1, {0}, 2)[::2], position[1:] % (1 + len({0}) // 2))",
+        "pick(concat({0}, r), argmax(concat({0})))",
+    ],
     *[f"{name}({{0}})" for name in HELPERS],
 ]
 

@@ -30,6 +30,10 @@ ops:
     formula:
       - total = sum(linear(h, w)[:n] ** 2)
       - top = argmax(linear(h, w))
+  top_k_loss:
+    inputs: [h, w, {name: words, kind: indices}, probs]
+    loss: {ignore: words < 0}
+    formula: -probs * gather(log_softmax(linear(h, w)), words)
 """
 BATCH, TOKENS, WIDTH, CLASSES = 2, 7, 6, 37
 
@@ -84,6 +88,18 @@ def best(h, w, n):
     return (h @ w.T)[..., :n].square().sum(-1), (h @ w.T).argmax(-1)
 
 
+def top_words():
+    """One row has none, another has some, and the rest repeat one."""
+    words = targets()[..., None] * torch.tensor([1, 2, 1]) % CLASSES
+    words[0, 2], words[1, 3, 1:] = -100, -100
+    return words
+
+
+def top_k_loss(h, w, words, probs, reduction="mean"):
+    losses = -probs * (h @ w.T).log_softmax(-1).gather(-1, words.clamp(min=0)) * (words >= 0)
+    return losses if reduction == "none" else losses.sum() / (words >= 0).sum()
+
+
 def _case(name, peer, inputs, label="", **options):
     return pytest.param(name, peer, inputs, options, id=f"{name} {label}".strip())
 
@@ -101,6 +117,14 @@ every_case = pytest.mark.parametrize(
         # The teacher's rows and the shift are each broadcast along one leading axis.
         _case("distil", distil, [*head(), normal(TOKENS, 3), normal(CLASSES, 3), normal(BATCH, 1, CLASSES)]),
         _case("best", best, head(), n=4),
+        _case("top_k_loss", top_k_loss, [*head(), top_words(), normal(BATCH, TOKENS, 3)]),
+        _case(
+            "top_k_loss",
+            top_k_loss,
+            [*head(), top_words(), normal(BATCH, TOKENS, 3)],
+            "none",
+            reduction="none",
+        ),
     ],
 )
 

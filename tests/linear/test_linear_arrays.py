@@ -9,14 +9,19 @@ from linear_cases import (
     cross_entropy,
     every_case,
     head,
+    normal,
     package_of,
     targets,
+    top_k_loss,
+    top_words,
+    torch,
     use_small_chunks,
     with_gradients,
 )
 
 import opkiln as ok
 from devices import host
+from opkiln_runtime.core.dispatch.array_launcher import ArrayLauncher
 from opkiln_runtime.core.ops import chunks
 from opkiln_runtime.tape import launch
 
@@ -68,6 +73,19 @@ def test_an_ignored_row_adds_nothing_whatever_it_holds(device, monkeypatch):
     assert dbias is None
     for ours, theirs in zip((dh, dw), gradients, strict=True):
         np.testing.assert_allclose(host(ours) * np.cos(loss.item()), theirs, rtol=1e-9, atol=1e-13)
+
+
+def test_gathered_results_take_no_second_buffer_of_logits(device, monkeypatch):
+    """The gradient of the logits overwrites them. A call that could not would copy it back."""
+    use_small_chunks(monkeypatch)
+    monkeypatch.setattr(ArrayLauncher, "assign", None)
+    inputs = [*head(), top_words(), normal(3)]
+    h, w = (x.requires_grad_() for x in inputs[:2])
+    expected = torch.autograd.grad(top_k_loss(*inputs), (h, w))
+    arrays = [device.put(x.detach().numpy()) for x in inputs]
+    found = package_of("top_k_loss").top_k_loss_backward(*arrays, 1.0, wanted=(True, True, False))
+    for ours, theirs in zip(found, expected, strict=False):
+        np.testing.assert_allclose(host(ours), theirs, rtol=1e-9, atol=1e-13)
 
 
 def test_loss_scaling_reaches_float16_gradients_before_they_are_rounded(device):

@@ -10,6 +10,7 @@ from opkiln_tool import SchemaError, load
     ("fields", "message"),
     [
         ({"formula": "linear(h, w)"}, "each result of an op over linear must be one value for each row"),
+        ({"formula": "gather(linear(h, w), position)"}, "or as long as an input of kind: indices"),
         ({"formula": "sum(linear(2 * h, w))"}, r"two of the op's inputs as they are.* got 2 \* h"),
         (
             {"formula": "sum(linear(h, w)) + sum(h)"},

@@ -26,6 +26,9 @@ ops:
     params: {n: 2}
     loss: true
     formula: sum(x[:n]) * w
+  chosen:
+    inputs: [x, {name: words, kind: indices}]
+    formula: gather(log_softmax(x), words)
 """
 
 
@@ -104,6 +107,27 @@ def test_vmap_gives_each_samples_gradient(ours, theirs, shapes):
         return torch.vmap(gradient, (0, *[None] * len(rest)))(*inputs)
 
     close(per_sample(ours), per_sample(theirs))
+
+
+def test_gather_under_compile_vmap_and_a_second_derivative():
+    ours, generator = user().chosen, torch.Generator().manual_seed(0)
+
+    def theirs(x, words):
+        return x.log_softmax(-1).gather(-1, words.expand(len(x), -1))
+
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for width, count, stance in [(6, 9, "default"), (7, 4, "fail_on_recompile")]:
+        [x], words = leaves((3, width)), torch.randint(width, (3, count), generator=generator)
+        with torch.compiler.set_stance(stance):
+            found = with_gradients(lambda x, words=words: compiled(x, words), [x])
+        close(found, with_gradients(lambda x, words=words: theirs(x, words), [x]))
+
+    def per_sample(function):
+        return torch.vmap(torch.func.grad(lambda *a: function(*a).sin().sum()), (None, 0))(x, words[:2])
+
+    close(per_sample(ours), per_sample(theirs))
+    assert torch.autograd.gradgradcheck(lambda x: ours(x, words), [x])
 
 
 def test_results_keep_the_layout_of_attention_heads_and_of_channels_last():

@@ -139,6 +139,8 @@ CHOICE = {"how": {"default": "fast", "choices": ["fast", "exact"]}}
         ("exp(x, 2)", "exp takes (x), got 2 arguments"),
         ("pick(x)", "pick takes 2 arguments"),
         ("pick(x, mean(x))", "must be one whole number for each row"),
+        ("gather(x, x)", "must be a row of whole numbers"),
+        ("gather(x, argmax(x))", "for one index, use pick"),
         ("pick(x, position)", "must be one whole number for each row"),
         ("pick(x, labell)", 'unknown name "labell"'),
         ("softmax(x, axis=0)", "it runs along the caller's rows"),

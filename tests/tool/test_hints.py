@@ -9,7 +9,18 @@ from opkiln_tool.graph.hints import _SPELLED_OUT, missing_function
 from opkiln_tool.schema.load import builtin
 
 KNOWN = {*ARITIES, *builtin().ops}
-SAME = {"absolute", "fabs", "amax", "amin", "rint", "clamp", "detach", "gather", "sgn"}
+SAME = {
+    "absolute",
+    "fabs",
+    "amax",
+    "amin",
+    "rint",
+    "clamp",
+    "detach",
+    "take_along_axis",
+    "take_along_dim",
+    "sgn",
+}
 SAME |= {"expit", "log_expit", "logsigmoid", "remainder", "gammaln", "psi"}
 SAME |= {"arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"}
 

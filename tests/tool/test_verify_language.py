@@ -39,6 +39,12 @@ ADDITIONS = {
         "outputs": ["y", "peak"],
         "formula": ["peak = max(x) * gain", "y = (x - peak) * w"],
     },
+    "gather": {
+        "inputs": ["x", {"name": "ids", "kind": "indices"}, "p"],
+        "loss": True,
+        "formula": "-sum(p * gather(log_softmax(x), ids))",
+    },
+    "beside_the_peak": {"params": {"n": 1}, "formula": "pick(x, argmax(x) + n) * var(x)"},
     "argmax": {"formula": "argmax(x * 0.3)", "dtype": "int64"},
     "float8": {"formula": "x * 0.3", "dtype": "float8_e4m3fn"},
     "int32": {"formula": "x * 0.3", "dtype": "int32"},
@@ -75,7 +81,9 @@ def sampled(names, quick):
             )
 
 
-@pytest.mark.parametrize(("name", "dtype"), [*sampled(ADDITIONS, {"quantize", "draws", "float8", "argmax"})])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*sampled(ADDITIONS, {"quantize", "draws", "float8", "argmax", "gather"})]
+)
 def test_each_addition_passes(name, dtype):
     assert not failures(ADDITIONS[name], dtype=float_type(dtype))
 

@@ -41,6 +41,7 @@ _INFIX = ARITHMETIC | {
 # Formulas do not write these: inf * 0, whole numbers and broadcasting are handled for them.
 _IMPLICIT = {Opcode.ZERO_WHERE_ZERO, Opcode.CUSTOM_VJP, Opcode.EXACT, Opcode.REAL, Opcode.WHOLE, Opcode.FOLD}
 _PUT_NOTE = "# put(v, n, start, step) is a row of n zeros, with v at [start::step]."
+_SCATTER_NOTE = "# scatter(v, indices, n) is a row of n zeros, with each element of v added at its index."
 
 
 def formula_text(
@@ -66,6 +67,8 @@ def formula_text(
     ]
     if any(node.op == Opcode.PUT for node in order):
         notes.append(_PUT_NOTE)
+    if any(node.op == Opcode.SCATTER for node in order):
+        notes.append(_SCATTER_NOTE)
     return [*notes, *(f"{line.name} = {line.text}" for line in lines)], texts
 
 
@@ -103,6 +106,8 @@ def _in_formula_words(node: Node, args: list[Node]) -> Node:
         case Opcode.PUT:
             bounds = _number(node.value.whole), _number(node.value.start)
             return intern(Opcode.PUT, (args[0], *bounds), node.value, node.axes)
+        case Opcode.SCATTER:
+            return intern(Opcode.SCATTER, (*args, _number(node.value)), node.value, node.axes)
         case Opcode.ADD:
             return _joined(remake(node, args))
         case Opcode.WHERE if args[2] is ZERO:

@@ -196,7 +196,7 @@ def _inputs(forward: Step, dtype: DType, options: Options) -> Iterator[list[Abst
     is_binary = [read.kind for read in op.inputs] == [InputKind.PLAIN] * 2 and not (op.axis or op.loss)
     for shapes in _input_shapes(forward, options):
         full: list[AbstractOperand] = [
-            _array(shape, np.int64 if read.kind is InputKind.INDEX else dtype)
+            _array(shape, np.int64 if read.kind.is_integer else dtype)
             for read, shape in zip(op.inputs, shapes, strict=True)
         ]
         yield full

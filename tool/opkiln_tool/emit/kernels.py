@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..graph.accesses import TERM_NUMBER
 from ..graph.nodes import DType, Node, is_query, walk
 from ..graph.opcodes import Opcode
 from ..graph.passes import Online, Pass, Rescale, Weight
@@ -118,7 +119,7 @@ class _Writer:
         program = self.program
         loops = []
         for number, pass_ in enumerate(program.schedule.passes):
-            loops.append(self.loop(number, pass_))
+            loops += [*self.scatters(pass_), self.loop(number, pass_)]
             if pass_.online:
                 loops.append(self.online_sums(number, pass_, pass_.online))
         after = self.per_row(program.schedule.after)
@@ -141,6 +142,17 @@ class _Writer:
         code = split(lines, (line.name for line in lines if line.node in nodes), self.chunk_names)
         self.known |= dict.fromkeys(line.node for line in code if isinstance(line, Assignment))
         return code
+
+    def scatters(self, pass_: Pass) -> Iterator[_Loop]:
+        """Those among the per-row values before a pass. Each is a loop over its terms."""
+        for place, node in enumerate(pass_.before):
+            if node.op == Opcode.SCATTERED:
+                before = self.per_row([*pass_.before[:place], *node.args[2:]])
+                loads = {TERM_NUMBER: "at.exact_position<0>()"}
+                lines, (value, position, count, length) = self.printer.block(node.args, self.known, loads)
+                self.known[node] = None
+                opening = f"const auto {self.printer.name(node)} = row.scatter({count}, {length}, "
+                yield _Loop(before, opening, [*lines], [f"return Term{{{value}, {position}}};"], ");")
 
     def loop(self, number: int, pass_: Pass) -> _Loop:
         program, name = self.program, f"pass{number + 1}"

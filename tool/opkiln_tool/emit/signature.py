@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..graph.analysis import Analysis
-from ..schema.model import Axis, Choice, Input, InputKind, Optimizer, Param
+from ..schema.model import Axis, Choice, Input, Optimizer, Param
 from .python import AMBIGUOUS
 from .text import literal
 
@@ -99,7 +99,7 @@ class Signature:
         self._mixed = f"{words['Mixed']}[{self.array}]"
         products = analysis.linear.products if analysis.linear else ()
         self.factors = [op.inputs[slot] for pair in products for slot in pair]
-        self.floats = [item.name for item in op.inputs if item.kind is not InputKind.INDEX]
+        self.floats = [item.name for item in op.inputs if not item.kind.is_integer]
         self.inputs = [self._input(item) for item in op.inputs]
         # A param that a loss compares with its targets is a class index, and reads best as one.
         ignore = op.loss.ignore if op.loss else None
@@ -119,7 +119,7 @@ class Signature:
         return not self.op.outputs or any(self._mixed in item.type for item in self.inputs)
 
     def _input(self, item: Input) -> Argument:
-        if item.kind is InputKind.INDEX:
+        if item.kind.is_integer:
             return Argument(item.name, "_rt.Operand")
         if item.default is not None:
             return Argument(item.name, f"{self._mixed} | None", "None")

@@ -59,7 +59,10 @@ class Sizes:
         passes = ", ".join(self._pass(program, pass_) for pass_ in program.schedule.passes)
         numbers = pack(str(self.index(node.value)) for node in program.sizes)
         classes = (f"{slot}: {self.index(length)}" for slot, length in program.classes.items())
-        return f"_rt.Parts({function}, passes=[{passes}], sizes={numbers}, classes={{{', '.join(classes)}}})"
+        fields = f"passes=[{passes}], sizes={numbers}, classes={{{', '.join(classes)}}}"
+        if scatters := [node.value for node in program.nodes if node.op == Opcode.SCATTERED]:
+            fields += f", scatters={[(self.index(count), self.index(whole)) for count, whole in scatters]}"
+        return f"_rt.Parts({function}, {fields})"
 
     def _pass(self, program: Program, pass_: Pass) -> str:
         def access(slot: object, path: Path) -> str:
@@ -72,7 +75,10 @@ class Sizes:
             for n in program.accesses(pass_)
         ]
         stores = [access(slot, ()) for slot in program.stored_slots(pass_)]
-        return f"_rt.Pass({self.index(pass_.length)}, [{', '.join(loads + stores)}])"
+        read = walk(program.roots(pass_), {node for node in program.nodes if not node.length})
+        gathers = [program.reads.index(node.args[0]) for node in read if node.op == Opcode.ELEMENTS]
+        more = f", gathers={gathers}" if gathers else ""
+        return f"_rt.Pass({self.index(pass_.length)}, [{', '.join(loads + stores)}]{more})"
 
     def body(self, arguments: Iterable[str]) -> list[str]:
         """The body of a function from the inputs' lengths and the size params to the sizes and windows."""

@@ -57,7 +57,7 @@ class Analysis:
 
     @property
     def float_inputs(self) -> tuple[Input, ...]:
-        return tuple(item for item in self.op.inputs if item.kind is not InputKind.INDEX)
+        return tuple(item for item in self.op.inputs if not item.kind.is_integer)
 
     @property
     def size_params(self) -> tuple[str, ...]:
@@ -126,7 +126,7 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
 
     # Building shows the op's parts, products, dtypes and limits. They change its graph, which is built again.
     built = [*_build_cases(builder, op, has_parts=False)]
-    has_parts, products = builder.moves > 0, None
+    has_parts, products = builder.moves > 0 or any(item.kind is InputKind.INDICES for item in op.inputs), None
     written, op = op, completed(builder, op, [case.forward for case in built])
     if builder.products:
         op, products = linear.cut(builder, op)
@@ -173,7 +173,7 @@ def _derive(op: Op, forward: Forward, counts: Sequence[Node]) -> list[Node]:
     flows = [Flow(make(Opcode.GIVEN, grad) if op.outputs else kept, grad) for grad in grads]
     if op.loss:
         flows = [Flow(kept, where(make(Opcode.GIVEN, *counts), grads[0] / counts[0], grads[0]))]
-    floats = {item.name: forward.inputs[item.name] for item in op.inputs if item.kind is not InputKind.INDEX}
+    floats = {item.name: forward.inputs[item.name] for item in op.inputs if not item.kind.is_integer}
     found = gradients(forward.values, flows, [grad.length for grad in grads], [*floats.values()])
     by_name = dict(zip(floats, found, strict=True))
     for name, formula in forward.written.items():

@@ -42,13 +42,14 @@ from .primitives import PRIMITIVES
 _ROW_FUNCTIONS: dict[str, int | None] = dict.fromkeys(
     [*REDUCTIONS, "mean", "var", "argmax", "argmin", "len"], 1
 )
-_ROW_FUNCTIONS |= {"pick": 2, "split": 2, "interleave": 2, "concat": None}
+_ROW_FUNCTIONS |= {"pick": 2, "gather": 2, "split": 2, "interleave": 2, "concat": None}
 ARITIES = {str(name): len(primitive.rules) for name, primitive in PRIMITIVES.items() if primitive.public}
 FUNCTIONS = {**ARITIES, "where": 3, "rand": 0, "linear": 2, **_ROW_FUNCTIONS}
 
 _ARRAYS = (Opcode.INPUT, Opcode.CHANNEL, Opcode.STATE, Opcode.GRAD, Opcode.ARGUMENT)
 _PAIRWISE = {"max": "maximum", "min": "minimum"}
 _AN_INDEX = "one whole number for each row (an input of kind: index, or an argmax, for example)"
+_INDICES = "a row of whole numbers (an input of kind: indices, for example)"
 
 
 def scope_of(builder: Builder, owner: Op | None, values: Mapping[str, Value], length: Node = WIDTH) -> Scope:
@@ -160,7 +161,7 @@ class Scope(Expressions):
 
     def row_function(self, name: str, trees: Sequence[ast.expr]) -> Value:
         self.builder.along_rows = True
-        if name in ("split", "concat", "interleave"):
+        if name in ("split", "concat", "interleave", "gather"):
             self.builder.moves += 1
         first = self.number(trees[0])
         length = first.length or self.length
@@ -181,6 +182,8 @@ class Scope(Expressions):
                 return whole_numbers.first_extreme(Opcode(name.removeprefix("arg")), first, length)
             case "pick":
                 return self.pick(first, length, trees[1])
+            case "gather":
+                return self.gather(first, length, trees[1])
             case "split":
                 known = len(self.builder.problems)
                 parts = self.count(trees[1], "the number of parts", limits.SPLIT_PARTS)
@@ -200,7 +203,20 @@ class Scope(Expressions):
         picked = reduction(
             Opcode.SUM, where(whole_numbers.compare(Opcode.EQ, position(length), index), row, 0), length
         )
-        return picked + where(whole_numbers.in_row(index, length), 0, math.nan)
+        return picked + where(whole_numbers.in_row(index, length), 0, whole_numbers.OUT_OF_RANGE)
+
+    def gather(self, row: Node, length: Node, tree: ast.expr) -> Node:
+        indices = self.number(tree)
+        if indices is UNKNOWN:
+            return UNKNOWN
+        if self.callers and (self.callers[0].axes or self.callers[0].state):
+            return self.problem(tree, 'an op with "axes" or "state" cannot gather')
+        if not _are_indices(indices):
+            hint = "; for one index, use pick" if _is_index(indices) else ""
+            return self.problem(
+                tree, f"gather's second argument must be {_INDICES}, got {ast.unparse(tree)}{hint}"
+            )
+        return movement.gather(row, indices, length)
 
     def inline(self, tree: ast.Call, op: Op, in_library: bool) -> Value:
         builder, schema = self.builder, self.builder.library if in_library else self.schema
@@ -322,6 +338,8 @@ class Scope(Expressions):
                     self.check_limit(given, op, slot, number)
                 elif slot.kind is InputKind.INDEX and not _is_index(number):
                     self.problem(given, f'{op.name} needs {_AN_INDEX} as "{slot.name}"')
+                elif slot.kind is InputKind.INDICES and not _are_indices(number):
+                    self.problem(given, f'{op.name} needs {_INDICES} as "{slot.name}"')
         return values if len(values) == len(slots) and len(self.builder.problems) == known else None
 
     def check_limit(self, tree: ast.expr, op: Op, param: Param, value: Node) -> None:
@@ -331,18 +349,22 @@ class Scope(Expressions):
 
 def runs_along_rows(op: Op) -> bool:
     """Whether the op has rows whatever its formula says."""
-    return op.axis is not Axis.ONE or any(item.kind.is_per_row for item in op.inputs)
+    return op.axis is not Axis.ONE or any(item.kind.is_per_row or item.kind.is_integer for item in op.inputs)
 
 
 def _is_index(value: Node) -> bool:
     return not value.length and whole_numbers.whole_sources(value) is not None
 
 
+def _are_indices(value: Node) -> bool:
+    return bool(value.length) and whole_numbers.whole_sources(value) is not None
+
+
 def _argument(name: str, value: Node, axes: Axes | None) -> Node:
     """A leaf that stands for a value. That of an index is one too."""
     if _is_index(value):
         return leaf(Opcode.ARGUMENT, name, value.axes, DType.WHOLE)
-    return leaf(Opcode.ARGUMENT, name, axes or value.axes)
+    return leaf(Opcode.ARGUMENT, name, axes or value.axes, DType.WHOLE if _are_indices(value) else None)
 
 
 def _mean(value: Node, length: Node) -> Node:

@@ -21,11 +21,13 @@ from .movement import (
     fold,
     masked,
     moved_condition,
+    row_sum,
     source_length,
     transposed,
     transposed_condition,
 )
 from .nodes import (
+    BY_INDEX,
     FALSE,
     MOVEMENTS,
     ONE,
@@ -150,7 +152,7 @@ def gradients(
         elif cut.op in REDUCTIONS:
             spread(cut.args[0], flow if cut.op == Opcode.SUM else _shared_by_ties(cut, flow), cut.value)
         elif cut.op in MOVEMENTS:
-            for index, arg in enumerate(cut.args):
+            for index, arg in enumerate(cut.args[:1] if cut.op in BY_INDEX else cut.args):
                 spread(arg, _transposed(cut, index, flow), source_length(cut, index))
         else:
             spread(cut, flow, cut.length)
@@ -175,7 +177,7 @@ def _folded(flow: Flow, length: Node, target: Node) -> Flow:
 
 
 def _transposed(node: Node, index: int, flow: Flow) -> Flow:
-    return Flow(transposed_condition(node, index, flow.live), transposed(node, index, flow.value))
+    return Flow(transposed_condition(node, index, flow.live), transposed(node, index, flow.value, flow.live))
 
 
 def custom_vjp_gradient(node: Node, index: int, flow: Flow) -> Flow:
@@ -215,7 +217,7 @@ def apply_written(formula: Node, incoming: Mapping[Node, Flow], values: Mapping[
         elif node.op == Opcode.SUM and node in reads_grad:
             flow = Flow(anywhere(parts[0].live), value)
         elif node.op in MOVEMENTS and node in reads_grad:
-            flow = Flow(moved_condition(node, [part.live for part in parts]), value)
+            flow = Flow(moved_condition(value, [part.live for part in parts]), value)
         else:
             flow = NOTHING if node is ZERO else Flow(TRUE, value)
         flows[node], plain[node] = flow, flow.masked() if node in reads_grad else value
@@ -303,7 +305,7 @@ def _shared_by_ties(extreme: Node, flow: Flow) -> Flow:
 
 def _row_total(flow: Flow, length: Node) -> Flow:
     if flow.live.length:
-        return Flow(anywhere(flow.live), reduction(Opcode.SUM, flow.masked(), length))
+        return Flow(anywhere(flow.live), row_sum(flow.masked(), length))
     # Per-row factors move outside the sum, so that it can run in the pass that computes them.
     inside, outside = _factor(flow.value)
     total = outside * (size(length) if inside is ONE else reduction(Opcode.SUM, inside, length))

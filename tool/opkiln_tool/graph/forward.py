@@ -51,7 +51,9 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
 
 
 def _leaf(item: Input, length: Node) -> Node:
-    if item.kind is InputKind.INDEX:
-        return leaf(Opcode.INDEX, item.name, PER_ROW, DType.WHOLE)
+    if item.kind.is_integer:
+        return leaf(
+            Opcode.INDEX, item.name, PER_ROW if item.kind.is_per_row else Axes(True, length), DType.WHOLE
+        )
     axes = PER_ROW if item.kind is InputKind.ROW else Axes(True, length)
     return leaf(Opcode.CHANNEL if item.kind is InputKind.CHANNEL else Opcode.INPUT, item.name, axes)

@@ -22,7 +22,7 @@ _OTHER_NAMES = {
     "swish": "silu",
     "log_expit": "log_sigmoid",
     "detach": "stop_gradient",
-    "gather": "pick",
+    **dict.fromkeys(["take_along_axis", "take_along_dim"], "gather"),
     "remainder": "mod",
     "gammaln": "lgamma",
     "psi": "digamma",

@@ -10,11 +10,12 @@ guard costs more than the product.
 import math
 from collections.abc import Sequence
 
-from .nodes import MOVEMENTS, REDUCTIONS, ZERO, Node, make, remake, rewrite
+from .nodes import BY_INDEX, MOVEMENTS, REDUCTIONS, ZERO, Node, make, remake, rewrite
 from .opcodes import Opcode
 from .primitives import PRIMITIVES
 
 _CHOICES = {
+    **dict.fromkeys(BY_INDEX, slice(1)),
     Opcode.WHERE: slice(1, None),
     Opcode.MINIMUM: slice(None),
     Opcode.MAXIMUM: slice(None),
@@ -57,7 +58,7 @@ def _vanishes(node: Node, vanishing: set[Node]) -> bool:
     if node.op in (Opcode.ADD, Opcode.SUB):
         # A sum of params, such as 1 - smoothing, can be exactly 0 too.
         return all(marks) or (node.is_uniform and any(marks))
-    if node.op == Opcode.PUT:
+    if node.op in (Opcode.PUT, Opcode.SCATTER):
         return True
     if node.op in (Opcode.MUL, *MOVEMENTS, *_CHOICES):
         return any(marks[_CHOICES.get(node.op, slice(None))])

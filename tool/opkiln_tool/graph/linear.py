@@ -39,16 +39,18 @@ def cut(builder: Builder, op: Op) -> tuple[Op, Linear]:
 
 def check(builder: Builder, op: Op, forwards: Sequence[Forward]) -> None:
     """`forwards` has the row op's graph for each case."""
+    indices = [item.name for item in op.inputs if item.kind is InputKind.INDICES]
     for forward in forwards:
         nodes = walk([*forward.results, *forward.written.values()])
         for name in (
             node.value for node in nodes if node.op == Opcode.INPUT and node.value in builder.factors
         ):
             refuse(builder, op, f'"{name}" is an input of linear, and cannot be used outside it')
-        if any(grad.length for grad in forward.grads):
-            refuse(
-                builder, op, "each result of an op over linear must be one value for each row, such as a sum"
-            )
+        for length in filter(None, (grad.length for grad in forward.grads)):
+            measured = {node.value for node in walk([length]) if node.op == Opcode.LENGTH}
+            if measured.isdisjoint(indices) or not measured.isdisjoint(builder.products.values()):
+                wanted = "one value for each row, such as a sum, or as long as an input of kind: indices"
+                refuse(builder, op, f"each result of an op over linear must be {wanted}")
         if any(node.op == Opcode.RANDOM for node in nodes):
             refuse(builder, op, "an op over linear cannot use rand()")
         if any(

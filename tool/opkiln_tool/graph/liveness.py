@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .movement import any_onto, transposed_condition
+from .movement import any_onto, anywhere, transposed_condition
 from .nodes import FALSE, MOVEMENTS, TRUE, Node, make, remake, walk, where
 from .opcodes import Opcode
 from .primitives import PRIMITIVES
@@ -46,7 +46,9 @@ def index_checks(roots: Sequence[Node], inputs: Sequence[Node]) -> dict[Node, No
         for node, live in _liveness(roots).items():
             if node.op == Opcode.IN_ROW:
                 owner = node.args[0] if node.args[0].op == Opcode.INDEX else first
-                checks[owner] = checks.get(owner, TRUE) & (node | ~live)
+                checks[owner] = checks.get(owner, TRUE) & (
+                    ~anywhere(~node & live) if node.length else node | ~live
+                )
     return checks
 
 

@@ -1,9 +1,13 @@
 """Steps that move elements along a row. Each has another as its transpose, and so as its gradient.
 
-take   the elements in a window                 transposes to put
-put    zeros, with a value in a window          transposes to take
-join   a row whose windows each hold a value    transposes to a take for each
-fold   the sum over a broadcast of length 1     is the transpose of that broadcast
+take     the elements in a window                 transposes to put
+put      zeros, with a value in a window          transposes to take
+join     a row whose windows each hold a value    transposes to a take for each
+fold     the sum over a broadcast of length 1     is the transpose of that broadcast
+gather   the elements at some indices             transposes to scatter
+scatter  zeros, with a value added at each index  transposes to gather
+
+A scatter skips an index that is out of range. A gather gives any value for one, so it is always masked.
 
 Lengths and bounds are nodes too. They are known once a call's shapes are, and the runtime computes them.
 """
@@ -13,6 +17,7 @@ from functools import partial, reduce
 from typing import NamedTuple, cast
 
 from .nodes import (
+    BY_INDEX,
     FALSE,
     ONE,
     TRUE,
@@ -32,6 +37,7 @@ from .nodes import (
     where,
 )
 from .opcodes import Opcode
+from .whole_numbers import OUT_OF_RANGE, exact, in_row, is_within
 
 
 class Window(NamedTuple):
@@ -75,6 +81,10 @@ def fold(value: Node, length: Node, target: Node) -> Node:
     return intern(Opcode.FOLD, (value,), (length, target), Axes(True, target))
 
 
+def _by_index(op: Opcode, value: Node, indices: Node, whole: Node) -> Node:
+    return intern(op, (value, indices), whole, Axes(True, indices.length if op == Opcode.GATHER else whole))
+
+
 def windows_of(node: Node) -> Sequence[Window]:
     """For each argument of a take, a put or a join, its window."""
     windows: Sequence[Window] = node.value if node.op == Opcode.JOIN else [node.value]
@@ -86,6 +96,8 @@ def lengths_in(roots: Iterable[Node]) -> list[Node]:
     found: list[Node | None] = []
     for node in walk(roots):
         found += [node.length, node.value if node.op == Opcode.SIZE else None]
+        if node.op in BY_INDEX:
+            found.append(node.value)
         if node.op == Opcode.WHOLE:  # an argmax or an argmin
             found.append(make(Opcode.NONEMPTY, node.args[0].value))
         if node.op in (Opcode.TAKE, Opcode.PUT, Opcode.JOIN):
@@ -123,6 +135,10 @@ def interleave(first: Node, second: Node) -> Node:
     return _join([first, second], [Window(const(start), 2, count, 2 * count) for start in (0, 1)])
 
 
+def gather(value: Node, indices: Node, whole: Node) -> Node:
+    return where(in_row(indices, whole), _by_index(Opcode.GATHER, value, exact(indices), whole), OUT_OF_RANGE)
+
+
 # Transposes
 
 
@@ -130,37 +146,42 @@ def source_length(node: Node, index: int) -> Node:
     """The length to which a movement broadcasts its argument at that index."""
     if node.op == Opcode.FOLD:
         return cast(Node, node.value[0])
+    if node.op in BY_INDEX:
+        return cast(Node, node.value) if node.op == Opcode.GATHER and not index else length_of(node.args[1])
     window = windows_of(node)[index]
     return window.whole if node.op == Opcode.TAKE else window.size
 
 
-def transposed(node: Node, index: int, value: Node) -> Node:
+def transposed(node: Node, index: int, value: Node, live: Node) -> Node:
     """A value that lies along a movement's result, moved back to lie along its argument at that index."""
     if node.op == Opcode.TAKE:
         return value if value is ZERO else put(value, node.value)
+    if node.op == Opcode.GATHER:  # a value that is not live must not be added to one that is
+        return _by_index(Opcode.SCATTER, masked(value, live), node.args[1], node.value)
     if node.op == Opcode.FOLD or not value.length:
         return value
+    if node.op == Opcode.SCATTER:
+        return _by_index(Opcode.GATHER, value, node.args[1], node.value)
     return take(value, windows_of(node)[index])
 
 
 def transposed_condition(node: Node, index: int, condition: Node) -> Node:
-    if node.op == Opcode.TAKE:
-        return _put_condition(condition, node.value)
-    if node.op == Opcode.FOLD:
+    if node.op == Opcode.FOLD or condition is FALSE or (node.op == Opcode.GATHER and index):
         return condition
+    if node.op in (Opcode.TAKE, Opcode.GATHER):
+        return make(Opcode.NE, transposed(node, index, where(condition, 1, 0), TRUE), 0)
+    if node.op == Opcode.SCATTER:
+        moved = make(Opcode.NE, transposed(node, index, where(condition, 1, 0), TRUE), 0)
+        return is_within(node.args[1], node.value) & moved
     return _take_condition(condition, windows_of(node)[index])
 
 
-def _put_condition(condition: Node, window: Window) -> Node:
-    return FALSE if condition is FALSE else make(Opcode.NE, put(where(condition, 1, 0), window), 0)
-
-
-def _inside(condition: Node) -> tuple[Node, Window] | None:
-    """The arguments of `_put_condition`, if that made the condition."""
+def _inside(condition: Node) -> tuple[Node, Node] | None:
+    """For a condition that a put or a scatter has moved, the one that it was given, and that movement."""
     moved = condition.args[0] if condition.op == Opcode.NE and condition.args[1] is ZERO else None
-    if moved is None or moved.op != Opcode.PUT:
+    if moved is None or moved.op not in (Opcode.PUT, Opcode.SCATTER):
         return None
-    return make(Opcode.NE, moved.args[0], 0), moved.value
+    return make(Opcode.NE, moved.args[0], 0), moved
 
 
 def _take_condition(condition: Node, window: Window) -> Node:
@@ -170,7 +191,7 @@ def _take_condition(condition: Node, window: Window) -> Node:
         return reduce(
             partial(make, condition.op), (_take_condition(c, window) for c in _terms(condition, condition.op))
         )
-    if (inside := _inside(condition)) and inside[1] == window:
+    if (inside := _inside(condition)) and inside[1].value == window:
         return inside[0]
     return make(Opcode.NE, take(where(condition, 1, 0), window), 0)
 
@@ -187,7 +208,7 @@ def _terms(node: Node, op: Opcode) -> list[Node]:
 
 
 def masked(value: Node, condition: Node) -> Node:
-    """The value where the condition holds, and 0 elsewhere. A sum of puts needs no mask for that."""
+    """The value where the condition holds, and 0 elsewhere. A sum of puts and scatters needs no mask."""
     return value if _is_zero_outside(value, condition) else where(condition, value, 0)
 
 
@@ -195,25 +216,42 @@ def _is_zero_outside(value: Node, condition: Node) -> bool:
     if condition is TRUE:
         return True
     parts = dict.fromkeys(filter(None, map(_inside, _terms(condition, Opcode.OR))))
-    return all(
-        term.op == Opcode.PUT
-        and any(window == term.value and _is_zero_outside(term.args[0], inner) for inner, window in parts)
-        for term in _terms(value, Opcode.ADD)
-    )
+
+    def is_moved_as(term: Node, inner: Node, moved: Node) -> bool:
+        if (term.op, term.value, term.args[1:]) != (moved.op, moved.value, moved.args[1:]):
+            return False
+        is_masked = term.op == Opcode.SCATTER and term.args[0].args[::2] == (inner, ZERO)
+        return is_masked or _is_zero_outside(term.args[0], inner)
+
+    terms = (-term if term.op == Opcode.NEG else term for term in _terms(value, Opcode.ADD))
+    return all(any(is_moved_as(term, *part) for part in parts) for term in terms)
 
 
 def moved_condition(node: Node, conditions: Sequence[Node]) -> Node:
     """Conditions on a movement's arguments, moved as they are."""
+    conditions = conditions[:1] if node.op in BY_INDEX else conditions
     if all(condition is FALSE for condition in conditions):
         return FALSE
-    if node.op != Opcode.PUT and all(condition is TRUE for condition in conditions):
+    if node.op not in (Opcode.PUT, Opcode.SCATTER) and all(condition is TRUE for condition in conditions):
         return TRUE
-    moved = intern(node.op, tuple(where(c, 1, 0) for c in conditions), node.value, node.axes)
-    return make(Opcode.NE, moved, 0)
+    flags = (*(where(c, 1, 0) for c in conditions), *node.args[len(conditions) :])
+    return make(Opcode.NE, intern(node.op, flags, node.value, node.axes), 0)
+
+
+def row_sum(value: Node, length: Node) -> Node:
+    """That of a scatter runs over its indices, which are usually far fewer than its elements."""
+    if value.op == Opcode.NEG and value.args[0].op == Opcode.SCATTER:
+        return -row_sum(-value, length)
+    if value.op == Opcode.SCATTER and value.value is length:
+        terms, indices = value.args
+        return reduction(Opcode.SUM, where(is_within(indices, length), terms, 0), length_of(indices))
+    return reduction(Opcode.SUM, value, length)
 
 
 def anywhere(condition: Node) -> Node:
     """Whether the condition holds for any element of the row."""
+    if (inside := _inside(condition)) and inside[1].op == Opcode.SCATTER:
+        return row_sum(inside[1], inside[1].value) > 0
     return (
         reduction(Opcode.MAX, where(condition, 1, 0), condition.length) > 0 if condition.length else condition
     )

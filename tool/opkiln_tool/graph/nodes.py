@@ -25,9 +25,11 @@ _QUERIES = (
     Opcode.KEY,
     Opcode.COUNTER,
     Opcode.ACCESS,
+    Opcode.ELEMENTS,
 )
 PARAMS = frozenset({Opcode.PARAM, Opcode.NONZERO_PARAM})
-MOVEMENTS = (Opcode.TAKE, Opcode.PUT, Opcode.JOIN, Opcode.FOLD)
+BY_INDEX = (Opcode.GATHER, Opcode.SCATTER)  # their arguments are a row and its indices
+MOVEMENTS = (Opcode.TAKE, Opcode.PUT, Opcode.JOIN, Opcode.FOLD, *BY_INDEX)
 _CONDITIONS = {
     *COMPARISONS,
     Opcode.AND,
@@ -57,6 +59,7 @@ KEEP_WHOLE = {
     Opcode.WHERE,
     Opcode.TAKE,
     Opcode.JOIN,
+    Opcode.GATHER,
 }
 
 
@@ -65,7 +68,7 @@ class DType(Enum):
     REAL = auto()  # in the call's precision
     WHOLE = auto()  # a whole number, held as a REAL
     EXACT = auto()  # a whole number, held in float64 whatever the call's precision
-    BITS = auto()  # the random generator's key or counter
+    BITS = auto()  # the random generator's key or counter, or where a row is in memory
 
 
 class Axes(NamedTuple):
@@ -85,6 +88,7 @@ class Node:
     """An operation on `args`, or a leaf.
 
     `value` is a leaf's name or number, a reduction's length, a movement's windows or a written backward.
+    For a gather or a scatter it is the length of the row that is indexed.
     """
 
     op: Opcode
@@ -167,7 +171,7 @@ def _dtype(op: Opcode, args: tuple[Node, ...]) -> DType:
         return DType.BOOL
     if op in (Opcode.KEY, Opcode.COUNTER):
         return DType.BITS
-    given = {arg.dtype for arg in args} - {DType.BOOL}
+    given = {arg.dtype for arg in (args[:1] if op in BY_INDEX else args)} - {DType.BOOL}
     if op == Opcode.EXACT or (DType.EXACT in given and op not in (Opcode.DRAW, Opcode.REAL)):
         return DType.EXACT
     return DType.WHOLE if op == Opcode.WHOLE or (op in KEEP_WHOLE and given == {DType.WHOLE}) else DType.REAL

@@ -100,6 +100,8 @@ class Opcode(StrEnum):
     PUT = auto()
     JOIN = auto()
     FOLD = auto()
+    GATHER = auto()
+    SCATTER = auto()
 
     # Lengths of rows
     LENGTH = auto()
@@ -125,6 +127,7 @@ class Opcode(StrEnum):
     ACCESS = auto()
     COVERS = auto()
     EXACT_POSITION = auto()
+    ELEMENTS = auto()
 
     # Steps that appear only in kernels
     FMA = auto()
@@ -133,3 +136,6 @@ class Opcode(StrEnum):
     LOG1P_UNIT = auto()
     ZERO_WHERE_ZERO = auto()
     DRAW = auto()
+    ELEMENT = auto()
+    EXACT_ELEMENT = auto()
+    SCATTERED = auto()

@@ -164,6 +164,8 @@ def lower_steps(roots: Sequence[Node], has_parts: bool) -> tuple[dict[Node, Node
             return intern(Opcode.DRAW, (make(Opcode.KEY, *seed), at), node.value, node.axes)
         if node.op == Opcode.IN_ROW and (has_parts or args[0].op != Opcode.INDEX):
             return is_within(args[0], node.value)
+        if node.op == Opcode.EXACT:  # its argument may have been a leaf, in an inlined op's written backward
+            return exact(args[0])
         return remake(node, args)
 
     stages = [guarded, rewrite([guarded[root] for root in roots], in_kernel_terms)]

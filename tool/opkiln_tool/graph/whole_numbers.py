@@ -14,12 +14,14 @@ from .nodes import (
     PARAMS,
     REDUCTIONS,
     TRUE,
+    UNIFORM,
     WIDTH,
     ZERO,
     DType,
     Node,
     const,
     intern,
+    leaf,
     make,
     position,
     reduction,
@@ -32,6 +34,9 @@ from .opcodes import Opcode
 
 _COUNTS = {Opcode.POSITION, Opcode.INDEX, Opcode.WIDTH, Opcode.SIZE, Opcode.WHOLE}
 _ROUNDINGS = {Opcode.FLOOR, Opcode.ROUND, Opcode.FLOOR_DIVIDE, Opcode.SIGN}
+_NO_SOURCES = (DType.BOOL, DType.EXACT)  # what only chooses a value: conditions, and a gather's indices
+# What an index that is out of range gives on CUDA. It leaves a whole number whole.
+OUT_OF_RANGE = leaf(Opcode.CONST, math.nan, UNIFORM, DType.WHOLE)
 FLOAT32_WHOLES = 2**24
 _INTEGER_BITS = {ResultDType.INT8: 8, ResultDType.INT32: 32, ResultDType.INT64: 64}
 # The bits of the fraction, the least normal exponent and the largest value.
@@ -55,10 +60,10 @@ def whole_sources(value: Node) -> set[Opcode] | None:
 
     def is_source(node: Node) -> bool:
         is_rounded_float = node.op in _ROUNDINGS and node.dtype is not DType.WHOLE
-        return is_rounded_float or node.op not in (*KEEP_WHOLE, *REDUCTIONS)
+        return is_rounded_float or node.dtype in _NO_SOURCES or node.op not in (*KEEP_WHOLE, *REDUCTIONS)
 
     stop = set(filter(is_source, walk([value])))
-    sources = [node for node in walk([value], stop) if node in stop and not node.is_condition]
+    sources = [node for node in walk([value], stop) if node in stop and node.dtype not in _NO_SOURCES]
     is_whole = all(node.dtype is DType.WHOLE or node.op in _ROUNDINGS for node in sources)
     return {node.op for node in sources} if is_whole else None
 
@@ -69,7 +74,7 @@ def exact(value: Node) -> Node:
     done: dict[Node, Node] = {}
     for node in walk([value], sources):
         if node in sources:
-            done[node] = node if node.is_condition else make(Opcode.EXACT, node)
+            done[node] = node if node.dtype in _NO_SOURCES else make(Opcode.EXACT, node)
         else:
             done[node] = _exact_step(node, [done[arg] for arg in node.args])
     return done[value]
@@ -136,6 +141,8 @@ def in_row(index: Node, length: Node) -> Node:
 
 def is_within(index: Node, length: Node) -> Node:
     """`in_row`, as comparisons."""
+    if index.dtype is DType.EXACT:
+        return make(Opcode.GE, index, exact(ZERO)) & (index < exact(size(length)))
     return make(Opcode.GE, index, 0) & compare(Opcode.LT, index, size(length))
 
 

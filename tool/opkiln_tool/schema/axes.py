@@ -54,6 +54,8 @@ def _kind_fault(op: Op, item: Input) -> str:
     name = quoted(item.name)
     if item.kind is InputKind.CHANNEL and (op.axes or op.state):
         return f'{name} cannot be of kind: channel here; make it a weight, and name its axis in "axes"'
+    if item.kind is InputKind.INDICES and (op.axes or op.state):
+        return f'{name} cannot be of kind: indices in an op with "axes" or "state"'
     if item.kind.is_per_row and (op.axes or op.state) and not op.row:
         return f'{name} has one value for each row, so the op needs "axes" and a "row"'
     if item.kind.is_per_row and op.row in op.axes_of(item.name):

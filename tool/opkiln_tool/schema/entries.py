@@ -199,7 +199,7 @@ def _check_inputs(op: Op, report: Report) -> None:
             op.inputs[0].location, "an op needs a plain input with no default, to give the result its shape"
         )
     for item in op.inputs:
-        if item.kind is InputKind.INDEX and item.default is not None:
+        if item.kind.is_integer and item.default is not None:
             report(item.location, f"the index {quoted(item.name)} cannot have a default")
         if not item.broadcast and (item.kind is not InputKind.PLAIN or item.default is not None):
             report(item.location, "broadcast: false is for a plain input with no default")
@@ -259,7 +259,7 @@ def _check_backward(op: Op, written: dict[str, DataNode], report: Report) -> Non
         if name not in kinds:
             hint = suggestion(name, kinds) or f"; the inputs are {', '.join(map(quoted, kinds))}"
             report(node.key_location, f'"backward" names {quoted(name)}, which is not an input{hint}')
-        elif kinds[name] is InputKind.INDEX:
+        elif kinds[name].is_integer:
             report(node.key_location, f"the index {quoted(name)} has no gradient")
         else:
             _check_assigns(op.backward[name][:-1], "every line but the last must assign", report)

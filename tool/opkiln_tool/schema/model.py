@@ -20,6 +20,12 @@ class InputKind(StrEnum):
     CHANNEL = "channel"
     INDEX = "index"
     ROW = "row"
+    INDICES = "indices"
+
+    @property
+    def is_integer(self) -> bool:
+        """Such an input has no gradient."""
+        return self in (InputKind.INDEX, InputKind.INDICES)
 
     @property
     def is_per_row(self) -> bool:

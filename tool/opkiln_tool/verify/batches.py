@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from opkiln_runtime.core.spec.description import Reduction
 from opkiln_runtime.core.spec.dtypes import DType
 
+from ..graph.liveness import index_checks
 from ..graph.nodes import WIDTH, walk
 from ..graph.opcodes import Opcode
 from ..schema.model import Input, InputKind, Op
@@ -86,7 +88,9 @@ class Batch:
 def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:
     found = [batch for recipe in _recipes(subject, dtype) if (batch := make_batch(subject, dtype, recipe))]
     if subject.axis and not found:
-        raise NoCallError("found no lengths of rows that its slices and joins accept")
+        raise NoCallError(
+            "found no lengths of rows that its slices and joins accept, with every index in range"
+        )
     yield from found
 
 
@@ -142,7 +146,7 @@ def make_batch(subject: Subject, dtype: DType, recipe: Recipe) -> Batch | None:
     inputs: dict[str, Array] = {}
     for item in subject.inputs:
         own = row_shape if item.kind.is_per_row else _shape_of(subject, item, full(lengths[item.name]))
-        if item.kind is InputKind.INDEX:
+        if item.kind.is_integer:
             inputs[item.name] = _indices(random, subject, item, math.prod(own), known, settings).reshape(own)
         else:
             inputs[item.name] = None if item in absent else _floats(random, subject, item, own, dtype, recipe)
@@ -154,7 +158,26 @@ def make_batch(subject: Subject, dtype: DType, recipe: Recipe) -> Batch | None:
         grads.append(stored(random.normal(size=own), own_dtype) if flag else np.zeros(own))
     if recipe.reduction is not Reduction.NONE:
         grads = [np.array(-1.5)]
-    return Batch(recipe, shape, math.prod(row_shape), inputs, grads, settings)
+    return _in_range(subject, Batch(recipe, shape, math.prod(row_shape), inputs, grads, settings))
+
+
+def _in_range(subject: Subject, batch: Batch) -> Batch | None:
+    """Where an index that the formula computes is out of range, the row takes the inputs of another."""
+    checks = index_checks([*subject.results.values()], [*subject.leaves.values()]).values()
+
+    def valid_rows() -> Array:
+        leaves = {**batch.settings, **{item.name: batch.as_rows(item) for item in subject.inputs}}
+        run = subject.evaluation(Machine(np.float64), leaves, batch.matrix)
+        return reduce(np.logical_and, (run.widened(run.value(check), None)[:, 0] for check in checks))
+
+    if not checks or (valid := valid_rows()).all():
+        return batch
+    for item in subject.inputs if valid.any() else ():
+        values = batch.inputs[item.name]
+        if values is not None and (item.kind.is_per_row or values.ndim == len(batch.shape)):
+            rows = values.reshape(batch.rows, -1)
+            rows[~valid] = rows[valid.argmax()]
+    return batch if valid_rows().all() else None
 
 
 def _shape_of(subject: Subject, item: Input, full: tuple[int, ...]) -> tuple[int, ...]:
@@ -190,9 +213,8 @@ def _indices(
 ) -> Array:
     """Classes, and now and then a number that the loss ignores."""
     leaf = subject.leaves[item.name]
-    picks = [
-        lengths[node.value] for node in subject.nodes if node.op == Opcode.IN_ROW and node.args[0] is leaf
-    ]
+    ranges = (node for node in subject.nodes if node.op == Opcode.IN_ROW)
+    picks = [lengths[node.value] for node in ranges if leaf in walk(node.args)]
     count = min(picks, default=lengths[subject.leaves[subject.first.name].length])
     indices = random.integers(0, count, rows)
     indices[:2] = 0, count - 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph.derive import Flow, apply_written, live_leaf
 from ..graph.movement import Window, source_length, windows_of
-from ..graph.nodes import COMPARISONS, MOVEMENTS, REDUCTIONS, WIDTH, DType, Node, walk
+from ..graph.nodes import BY_INDEX, COMPARISONS, MOVEMENTS, REDUCTIONS, WIDTH, DType, Node, walk
 from ..graph.opcodes import Opcode
 from ..graph.primitives import PRIMITIVES
 from .arithmetic import Arithmetic, Array
@@ -135,13 +135,29 @@ class Evaluation:
     def _move(self, node: Node, rows: list[Array]) -> Array:
         if node.op == Opcode.FOLD:
             return sum_to(rows[0], self.shape(node.length))
+        if node.op in BY_INDEX:
+            return self._by_index(node.op, rows[0], node)
         if node.op == Opcode.TAKE:
             return rows[0][..., self._lengths.positions(node.value)]
         return self._put(rows, windows_of(node))
 
+    def _by_index(self, op: Opcode, values: Array, node: Node) -> Array:
+        """Gathers or scatters at the node's indices. One that is out of range is left out of a scatter."""
+        indices = self.widened(self.value(node.args[1]), node.args[1].length).astype(np.float64)
+        inside = (indices >= 0) & (indices < self._lengths[node.value])
+        places = (*np.indices(indices.shape)[:-1], np.where(inside, indices, 0).astype(np.int64))
+        if op == Opcode.GATHER:
+            return values[places]
+        sums = self._zeros(values, node.value)
+        np.add.at(sums, tuple(axis[inside] for axis in places), values[inside])
+        return sums
+
+    def _zeros(self, like: Array, length: Node) -> Array:
+        shape = self.shape(length)
+        return np.zeros(shape, bool) if like.dtype == bool else self.m.cast(np.zeros(shape))
+
     def _put(self, parts: Sequence[Array], windows: Sequence[Window]) -> Array:
-        shape = self.shape(windows[0].whole)
-        whole = np.zeros(shape, bool) if parts[0].dtype == bool else self.m.cast(np.zeros(shape))
+        whole = self._zeros(parts[0], windows[0].whole)
         for part, window in zip(parts, windows, strict=True):
             whole[..., self._lengths.positions(window)] = part
         return whole
@@ -191,6 +207,8 @@ class Evaluation:
                 for arg, window in zip(node.args, windows_of(node), strict=True):
                     positions = self._lengths.positions(window)
                     yield arg, gradient[..., positions], live[..., positions]
+            case Opcode.GATHER:
+                yield node.args[0], *(self._by_index(Opcode.SCATTER, part, node) for part in (gradient, live))
             case Opcode.FOLD:
                 yield node.args[0], self.widened(gradient, source_length(node, 0)), live
             case _:

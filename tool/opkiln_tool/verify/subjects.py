@@ -19,6 +19,7 @@ from ..graph.movement import lengths_in
 from ..graph.nodes import (
     FALSE,
     FULL,
+    PARAMS,
     REDUCTIONS,
     UNIFORM,
     WIDTH,
@@ -66,7 +67,7 @@ class Subject:
 
     @property
     def floats(self) -> list[Input]:
-        return [item for item in self.inputs if item.kind is not InputKind.INDEX]
+        return [item for item in self.inputs if not item.kind.is_integer]
 
     @property
     def first(self) -> Input:
@@ -149,12 +150,17 @@ class Subject:
         found = accepted_lengths(measure, len(names), width, is_partial, [*map(names.index, absent)])
         return dict(zip(names, found, strict=True)) if found else None
 
+    def evaluation(
+        self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...], indices: Array = None
+    ) -> Evaluation:
+        lengths = {name: np.shape(v)[-1] if np.ndim(v) else v for name, v in leaves.items()}
+        return Evaluation(m, leaves, shape, lengths if self.has_parts else None, indices)
+
     def evaluate(
         self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...], indices: Array = None
     ) -> tuple[list[Array], Evaluation]:
         """Each quantity, before any sum over a broadcast input or a loss."""
-        lengths = {name: np.shape(v)[-1] if np.ndim(v) else v for name, v in leaves.items()}
-        run = Evaluation(m, leaves, shape, lengths if self.has_parts else None, indices)
+        run = self.evaluation(m, leaves, shape, indices)
         found = [run.value(node) for node in self.results.values()]
         if not self.grads:
             return [np.broadcast_to(values, shape) for values in found], run
@@ -178,7 +184,10 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     builder = Builder(schema, schema if builtin else load.builtin(), entry.subject)
     if isinstance(entry, Op):
         analysis = analysed.ops[name]
-        settings = settings_of(builder, analysis.op, analysis.size_params)
+        ranges = [node for case in analysis.cases for node in walk(case.results) if node.op == Opcode.IN_ROW]
+        reductions = {node for node in walk(ranges) if node.op in REDUCTIONS}
+        offsets = [node.value for node in walk(ranges, reductions) if node.op in PARAMS]
+        settings = settings_of(builder, analysis.op, [*analysis.size_params, *offsets])
         yield from (_op(analysis, case, builtin, settings) for case in analysis.cases)
     else:
         yield from (
@@ -240,7 +249,7 @@ def _flat_inputs(subject: Subject) -> list[str]:
     for item in subject.inputs:
         sizes = random.permutation(np.geomspace(1e-6, 1e4, rows))[:, None]
         spread = random.normal(size=(rows, lengths.get(item.name, 1))) * sizes
-        leaves[item.name] = random.integers(0, 2, (rows, 1)) if item.kind is InputKind.INDEX else spread
+        leaves[item.name] = random.integers(0, 2, spread.shape) if item.kind.is_integer else spread
     width = lengths[subject.first.name]
     known = Lengths({WIDTH.value: width, **settings, **lengths})
     leaves |= {grad.value: random.normal(size=(rows, known[grad.length])) for grad in subject.grads}

@@ -21,7 +21,7 @@ def plain_operand(op: str, read: InputSpec, value: Any, on_gpu: bool = False) ->
     if type(value) is ShapeDtype:
         return ShapeDtype(value.shape, np.dtype(value.dtype.type))
     if type(value) in (float, int, bool) or (on_gpu and isinstance(value, np.generic)):
-        if read.kind is not InputKind.INDEX:
+        if not read.kind.is_integer:
             return as_number(op, read.name, value)
         value = np.asarray(value)
     elif (
@@ -34,7 +34,7 @@ def plain_operand(op: str, read: InputSpec, value: Any, on_gpu: bool = False) ->
         value = _from_list(op, read, value)
     elif isinstance(value, np.generic | np.ndarray) and not _is_masked(value):
         value = np.asarray(value)
-    elif isinstance(value, int | float) and read.kind is not InputKind.INDEX:
+    elif isinstance(value, int | float) and not read.kind.is_integer:
         return as_number(op, read.name, value)
     elif not is_cupy(value):
         raise TypeError(
@@ -46,7 +46,7 @@ def plain_operand(op: str, read: InputSpec, value: Any, on_gpu: bool = False) ->
 
 def check_dtype(op: str, read: InputSpec, dtype: DType, shown: object) -> None:
     """`shown` is the dtype as the caller's library has it."""
-    if read.kind is InputKind.INDEX and dtype.kind not in "iu":
+    if read.kind.is_integer and dtype.kind not in "iu":
         raise TypeError(f"{op}: {read.name} must hold integer indices, got dtype {shown}")
     if not dtypes.is_loadable(dtype):
         raise TypeError(
@@ -64,7 +64,7 @@ def _from_list(op: str, read: InputSpec, values: Sequence[Any]) -> Array:
         array = np.array(values)
     except ValueError:
         raise ValueError(f"{op}: {read.name} must be rectangular, got lists of different lengths") from None
-    if read.kind is InputKind.INDEX:
+    if read.kind.is_integer:
         return array if array.size else array.astype(np.int64)
     return array.astype(np.float64) if dtypes.is_loadable(array.dtype) else array
 

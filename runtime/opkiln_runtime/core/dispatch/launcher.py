@@ -18,7 +18,7 @@ from ..backends.executable import Executable
 from ..jobs.job import Job
 from ..jobs.space import Options, Space, make_space
 from ..spec.buffers import HOST, AbstractOperand, Buffer, Layout, ShapeDtype
-from ..spec.description import InputKind, OutputKind
+from ..spec.description import OutputKind
 from ..spec.hints import Array
 from ..spec.kernel import Kernel, Step
 from . import anomaly
@@ -247,7 +247,7 @@ class Launcher(ABC):
         _workspace = self._complete(plan, values)
         bad_slot = plan.executable.run(values, params, self.stream(plan.device))
         if bad_slot is not None:
-            if self.kernel.reads[bad_slot].kind is not InputKind.INDEX:
+            if not self.kernel.reads[bad_slot].kind.is_integer:
                 raise ValueError(
                     f"{self.kernel.op.name}: an index that its formula computes is outside the row"
                 )

@@ -123,8 +123,8 @@ class Job:
         self.results: list[Layout | None] = []
         self.temporaries: list[Layout] = []
         self.loops: list[Loop] = []  # a backend runs them in order, and `partial_sums` adds to them
-        # A per-row output must not alias an input, which may be broadcast. Nor may an output with parts.
-        self.allows_in_place = not (kernel.parts or any(output and output.per_row for output in outputs))
+        # A per-row output must not alias an input, which may be broadcast.
+        self.allows_in_place = not any(output and output.per_row for output in outputs)
         self._first_temporary = len(operands) + len(outputs)
         self._strides = [value.strides if isinstance(value, Layout) else None for value in operands]
 
@@ -145,6 +145,7 @@ class Job:
             views = [view if view and view.length != 0 else None for view in views]
             lengths = {slot: view.length for slot, view in enumerate(views) if view and view.length}
             sweeps = plan_sweeps(space, lengths)
+            self.allows_in_place &= sweeps.allows_in_place
             shape = with_size(shape, rows[0], max(lengths.values(), default=1))
         elif space.op.axis and not (source.entry.passes and space.width):
             # A kernel with no pass over a row reads nothing in it, and an empty row has nothing to read.

@@ -50,7 +50,8 @@ class Space:
         plain = {read.name: value for read, value in pairs if read.kind is InputKind.PLAIN}
         self.lengths: list[Size] = []  # with parts: the results' lengths, and then all others
         self.windows: list[Window] = []
-        self.whole, self.shape, self.row_axes = self._layout(plain)
+        indices = {read.name: value for read, value in pairs if read.kind is InputKind.INDICES}
+        self.whole, self.shape, self.row_axes = self._layout(plain | indices)
         self.keepdims: bool = options.get("keepdims", False)
         self.reduction = Reduction(options.get("reduction", Reduction.NONE))
 
@@ -140,7 +141,7 @@ class Space:
         """How many axes of length 1 an operand needs between such an axis and its own."""
         read = self.kernel.reads[slot]
         kind = self.op.inputs[read.result].kind if read.kind is InputKind.COTANGENT else read.kind
-        is_broadcast = kind in (InputKind.PLAIN, InputKind.WEIGHT)
+        is_broadcast = kind in (InputKind.PLAIN, InputKind.WEIGHT, InputKind.INDICES)
         return len(self.shape) - len(self.places[slot].shape) if is_broadcast else 0
 
     def batched_options(self) -> Options:
@@ -293,7 +294,7 @@ class Space:
         match read.kind:
             case InputKind.CHANNEL:
                 return self._place_channel(read.name, shape)
-            case InputKind.PLAIN | InputKind.WEIGHT:
+            case InputKind.PLAIN | InputKind.WEIGHT | InputKind.INDICES:
                 if broadcast(shape, full) != full:
                     raise self._refuse(f"{read.name} must broadcast to shape {full}, got shape {shape}")
                 return self._trailing(shape)

@@ -78,6 +78,8 @@ class Sweeps(NamedTuple):
     sweeps: list[Sweep]
     sizes: list[int]
     accesses: int  # the most that a pass has
+    scatters: list[tuple[int, int]]  # how many terms each adds, and to a row of what length
+    allows_in_place: bool  # each element that is stored depends on no other of an input as long as its row
 
     def defines(self) -> dict[str, str]:
         """What a kernel is compiled for. It does not depend on the lengths, only on how they relate."""
@@ -117,6 +119,7 @@ def plan_sweeps(space: Space, lengths: Mapping[int, int]) -> Sweeps:
     parts, reads = space.kernel.parts, len(space.kernel.reads)
     assert parts
     sweeps: dict[tuple[int, int], Sweep] = {}
+    moved: set[int] = set()  # the lengths of the operands that a storing pass does not take in order
     stores = [[slot for slot, *_ in pass_.accesses if slot >= reads] for pass_ in parts.passes]
     first_storing = sum(not slots for slots in stores)
     for number, pass_ in enumerate(parts.passes):
@@ -126,11 +129,24 @@ def plan_sweeps(space: Space, lengths: Mapping[int, int]) -> Sweeps:
         pieces = [*itertools.islice(cutter.pieces(range(space.lengths[pass_.length])), _MOST_PIECES + 1)]
         if len(pieces) > _MOST_PIECES:
             raise ValueError(f"{space.op.name}: its slices cut a row into more than {_MOST_PIECES} pieces")
+        if stores[number]:
+            moved |= {lengths[slot] for slot in pass_.gathers if slot in lengths}
+            moved |= {
+                lengths[s.slot] for at, streams in pieces for s in streams if s and _is_moved(s, at, lengths)
+            }
         for positions, streams in cutter.merged(pieces) if len(pieces) > _FEW_PIECES else pieces:
             key = stage, len(positions)
             sweeps.setdefault(key, Sweep(*key, [])).pieces.append(Piece(number, streams))
     accesses = max((len(pass_.accesses) for pass_ in parts.passes), default=0)
-    return Sweeps([*sweeps.values()], [space.lengths[index] for index in parts.sizes], accesses)
+    sizes = [space.lengths[index] for index in parts.sizes]
+    scatters = [(space.lengths[count], space.lengths[whole]) for count, whole in parts.scatters]
+    in_place = moved.isdisjoint(length for slot, length in lengths.items() if slot >= reads)
+    return Sweeps([*sweeps.values()], sizes, accesses, scatters, in_place)
+
+
+def _is_moved(stream: Stream, positions: range, lengths: Mapping[int, int]) -> bool:
+    is_whole_row = (stream.step, stream.offset, len(positions)) == (1, 0, lengths.get(stream.slot))
+    return stream.slot in lengths and not is_whole_row
 
 
 _Cut = tuple[range, tuple[Stream | None, ...]]  # a piece's positions in its pass, and its streams

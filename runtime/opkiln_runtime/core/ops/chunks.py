@@ -49,20 +49,20 @@ class Chunks:
         self._blas_dtypes = [*map(library.blas_dtype, space.product_dtypes)]
         self._leading: Shape = (1, *space.shape[:-1])  # so that even a lone row has an axis
         self._rows = math.prod(self._leading)
-        self._kept = self._find_kept()
+        self._counted = self._find_counted()
 
     def forward(self, wanted: Sequence[int]) -> tuple[list[Array], Totals]:
         """The results, and the gradients in the `wanted` slots for a `grad` of 1."""
         library, space = self._library, self._space
         dtypes = [space.result_dtype(result) for result in space.op.results]
-        results = [library.full(space.shape[:-1], 0, dtype) for dtype in dtypes]
+        results = [library.full(space.unreduced(index).shape, 0, dtype) for index, dtype in enumerate(dtypes)]
         totals, weights = self._new_totals(wanted), self._weights()
         grad = self._per_row(library.full((), 1, space.real)) if totals else None
         op = self._step.rows.saving if totals else self._step.rows
         for chunk in self._chunks(weights, totals):
             found = self._run(op, chunk.operands)
             for result, values in zip(results, found, strict=False):
-                result.reshape(self._rows)[chunk.rows] = values
+                self._by_row(result)[chunk.rows] = values
             if grad is not None:
                 self._add_gradients(op, chunk, weights, totals, [grad[chunk.rows], *found[len(results) :]])
         if space.reduction is Reduction.NONE:
@@ -94,27 +94,32 @@ class Chunks:
         outs = (*outs, *launcher.no_outs[len(outs) :])
         return launcher.launch(operands, self._params, outs, self._options | options)
 
-    def _find_kept(self) -> Array | None:
-        """1 or 0 for each row, if the loss may ignore some."""
+    def _by_row(self, array: Array) -> Array:
+        """A view of an unreduced result, or of its gradient, with one leading axis."""
+        return array.reshape(self._rows, *array.shape[len(self._leading) - 1 :])
+
+    def _find_counted(self) -> Array | None:
+        """How many of each row's results count, if the loss may ignore some."""
         library, counter = self._library, self._step.rows.counter
         if counter is None:
             return None
         zero = library.full((), 0, self._space.real)
         operands = [library.module.broadcast_to(zero, logits.shape) for logits in self._space.logits]
         operands += [self._inputs[slot] for slot in self._step.others]
-        return self._run(counter, operands)[0].reshape(self._rows)
+        counted = self._by_row(self._run(counter, operands)[0])
+        return counted.sum(1) if counted.ndim > 1 else counted
 
     def divisor(self) -> Any:
         if self._space.reduction is not Reduction.MEAN:
             return 1
-        return self._rows if self._kept is None else self._kept.sum()
+        return math.prod(self._space.unreduced().shape) if self._counted is None else self._counted.sum()
 
     def _per_row(self, grad: Array) -> Array:
         """The gradient of each row's result."""
         if self._space.reduction is Reduction.NONE:
-            return grad.reshape(self._rows)
-        share = self._library.cast(grad, self._space.real).reshape(1) / self.divisor()
-        return self._library.module.broadcast_to(share, (self._rows,))
+            return self._by_row(grad)
+        share = self._library.cast(grad, self._space.real) / self.divisor()
+        return self._by_row(self._library.module.broadcast_to(share, self._space.unreduced().shape))
 
     def _weights(self) -> list[Array]:
         pairs = zip(self._step.products, self._blas_dtypes, strict=True)
@@ -124,7 +129,7 @@ class Chunks:
         return {slot: self._library.full(self._inputs[slot].shape, 0, self._space.real) for slot in wanted}
 
     def _chunks(self, weights: Sequence[Array], totals: Totals) -> Iterator[_Chunk]:
-        library, kept = self._library, self._kept
+        library, kept = self._library, self._counted
         todo = library.arange(self._rows)
         if kept is not None and library.on_host:  # on a GPU, counting the rows would wait for it
             todo = todo[kept != 0]

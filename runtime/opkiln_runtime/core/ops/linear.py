@@ -56,6 +56,7 @@ class LinearStep(Step):
         super().__init__(op, reads, writes)
         self.rows, self.products, self.space_type = rows, products, LinearSpace
         self.others = [slot for slot in range(len(op.inputs)) if not any(slot in pair for pair in products)]
+        self.parts = rows.steps[-1].parts  # a result may be a row, with a length of its own
         self.is_backward = len(reads) > len(op.inputs)
 
     def compute(

@@ -15,13 +15,14 @@ U = TypeVar("U")
 
 
 class InputKind(StrEnum):
-    """What a kernel reads. The first five are the schema's kinds of input."""
+    """What a kernel reads. The first six are the schema's kinds of input."""
 
     PLAIN = "plain"
     WEIGHT = "weight"
     CHANNEL = "channel"
     INDEX = "index"
     ROW = "row"
+    INDICES = "indices"
     GRAD = "grad"  # the gradient of a result
     COTANGENT = "cotangent"  # the gradient of an input's gradient, which has that input's shape
     COUNT = "count"  # what a loss divides by
@@ -30,6 +31,10 @@ class InputKind(StrEnum):
     STATE = "state"  # an optimiser's array, with its param's shape
     SEED = "seed"  # 32 bits of a seed
     NUMBERING = "numbering"  # has no memory: its value is the element's index in C order, or the row's
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (InputKind.INDEX, InputKind.INDICES)
 
 
 class Axis(StrEnum):
@@ -130,7 +135,7 @@ class OpSpec:
         self.inputs, self.results, self.params, self.size_params = inputs, results, params, size_params
         self.axis, self.loss, self.longest_float32_row = axis, loss, longest_float32_row
         self.spreading, self.has_argmax = spreading, has_argmax
-        self.checks_indices = computes_indices or any(read.kind is InputKind.INDEX for read in inputs)
+        self.checks_indices = computes_indices or any(read.kind.is_integer for read in inputs)
         self.seed = seed  # the operands that follow the inputs, if it draws random numbers
 
     @cached_property
@@ -146,7 +151,7 @@ class OpSpec:
     @cached_property
     def gradients(self) -> list[OutputSpec]:
         """What a backward writes."""
-        floats = [(slot, read) for slot, read in enumerate(self.inputs) if read.kind is not InputKind.INDEX]
+        floats = [(slot, read) for slot, read in enumerate(self.inputs) if not read.kind.is_integer]
         return [OutputSpec(OutputKind.GRADIENT, slot, read.per_row) for slot, read in floats]
 
     @property

@@ -23,6 +23,7 @@ class Pass(NamedTuple):
 
     length: int  # an index into the lengths
     accesses: Sequence[tuple[int, ...]]
+    gathers: Sequence[int] = ()  # the slots that it reads at positions which it computes
 
 
 class Parts(NamedTuple):
@@ -30,6 +31,7 @@ class Parts(NamedTuple):
     passes: Sequence[Pass]
     sizes: Sequence[int]  # the lengths that the kernel's arithmetic reads
     classes: Mapping[int, int]  # for the slot of an index, the length of the row that it indexes
+    scatters: Sequence[tuple[int, int]] = ()  # the lengths of each one's terms and of its row
 
 
 class Rows:

@@ -96,6 +96,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
     vectors = entry.keeps * loop.runs * (width if across else -(-width // lanes))
     segments = -(-width // _SEGMENT) if width > _SEGMENT else 0
     row_bytes = (vectors + segments * entry.passes * entry.terms) * vector_bytes
+    row_bytes += sum(8 * (length + 1) for _, length in loop.sweeps.scatters) if loop.sweeps else 0
     packed, scratch = _packed(loop, operands, size if across else size[::-1], 0 if shares_rows else row_bytes)
 
     # The numbering's step from lane to lane. Then the sweeps' numbers, or else the shape of a row's runs and

@@ -7,13 +7,17 @@ result that is summed over rows has its own sums in shared memory.
 from collections.abc import Container
 from dataclasses import replace
 
+import numpy as np
+
 from ...jobs.job import Loop, View
 from ...jobs.sweeps import Spacing, Stream
+from ...spec.buffers import Layout
 from ..modes import Mode
 from .geometry import WARP, Planner
-from .steps import Block, Step
+from .steps import Block, Step, ceil_div
 
 _MANY_SUMS = 16  # with more streams of sums, a block must be able to do with one team's
+_BUCKET_BYTES, _LONGEST_SCATTER = 20, 1 << 30  # as in include/cuda/gather.h
 
 
 class SweepPlanner(Planner):
@@ -56,6 +60,9 @@ class SweepPlanner(Planner):
             for stream, spacing in sweep.streams.items()
         ]
 
+    def _is_worth_splitting(self, block: Block) -> bool:
+        return not self.sweeps.scatters and super()._is_worth_splitting(block)
+
     def _share(self) -> int:
         return 2 if self.pack > 1 else 4
 
@@ -70,6 +77,8 @@ class SweepPlanner(Planner):
 
     def _teams(self, share: int) -> Block:
         block = super()._teams(share)
+        # Every block of a row adds up all of a scatter's terms, so its own share is at least as long.
+        block.chunk = max([block.chunk, *(min(count, self.width) for count, _ in self.sweeps.scatters)])
         sets = sum(self._sets_of_sums(slot) for slot, mode in enumerate(self.modes) if mode == Mode.ADD)
         if sets > _MANY_SUMS:
             return replace(block, team_size=max(block.team_size, WARP), teams=1, across=False)
@@ -81,4 +90,20 @@ class SweepPlanner(Planner):
         strides = [one._replace(grid=(0, *one.grid[1:])) for one in step.launches[0].strides]
         wide = "".join(f"{int(flag)}," for flag in self._wide(self.pack))
         parts = tuple((self.sweeps.defines() | {"WIDE": wide}).items())
-        return step.extended(strides, self.sweeps.numbers(), edges=False, parts=parts)
+        numbers = self.sweeps.numbers()
+        if self.sweeps.scatters:
+            step = self._with_tables(step, numbers)
+        return step.extended(strides, numbers, edges=False, parts=parts)
+
+    def _with_tables(self, step: Step, numbers: list[int]) -> Step:
+        """Puts the tables of include/cuda/gather.h after the partial terms, and adds their `numbers`."""
+        job, launch, scatters = self.job, step.launches[0], self.sweeps.scatters
+        if (longest := max(map(max, scatters))) > _LONGEST_SCATTER:
+            limit = f"on CUDA, the gradient of gather takes rows of at most {_LONGEST_SCATTER} elements"
+            raise ValueError(f"{job.space.op.name}: {limit}, got {longest}")
+        job.allows_in_place &= launch.splits == 1  # one block could store where another has yet to gather
+        start = 0 if step.partials is None else ceil_div(job.temporaries.pop().bytes, 16) * 16
+        buckets = 1 << max(3, *(count - 1 for count, _ in scatters)).bit_length()
+        size = start + len(scatters) * launch.blocks * launch.teams * buckets * _BUCKET_BYTES
+        numbers += start, buckets
+        return step._replace(partials=job.temporary(Layout((size,), (1,), np.dtype(np.uint8))))

@@ -104,4 +104,19 @@ struct Part {
   }
 };
 
+// One term of a scatter, and the position to which it is added.
+struct Term {
+  F value;
+  Exact position;
+};
+
+// The row of an operand that is absent or does not vary along it.
+struct Repeated {
+  F value;
+  Exact whole;
+};
+
+OK_FN F element(Repeated row, Exact, Exact) { return row.value; }
+OK_FN Exact exact_element(Repeated row, Exact, Exact) { return row.whole; }
+
 }  // namespace ok

@@ -14,6 +14,7 @@
 
 #include "cpu/results.h"
 #ifdef OK_SWEEPS
+#include "cpu/gather.h"
 #include "cpu/sweeps.h"
 #endif
 
@@ -51,7 +52,7 @@ class Row {
   OK_METHOD void seek(const Tile& tile, i64 row, Places<places...>) {
     cursor.first = row == 0;
     cursor.rows = tile.rows - row < LANES ? int(tile.rows - row) : LANES;
-    passes = 0;
+    passes = 0, scattered = (double*)scratch;
     (seek_operand<places>(tile, row), ...);
     if (detail::HAS_SEGMENTS && only_pass >= 0) {
       scratch = (F*)(tile.data[detail::OPERANDS] + row * tile.step[detail::OPERANDS]);
@@ -138,6 +139,23 @@ class Row {
   template <int index>
   OK_METHOD Exact exact_size() const {
     return exact_num(cursor.numbers[detail::SIZE_AT<index>]);
+  }
+
+  template <int slot>
+  OK_METHOD auto elements() const {
+    if constexpr (detail::MODE<slot> == VECTOR) {
+      return (const detail::Element<slot>*)cursor.data[slot];
+    } else {
+      return Repeated{load<slot>(), exact_load<slot>()};
+    }
+  }
+
+  // Adds up `count` terms in their order, in a row of that length in scratch memory.
+  template <class Body>
+  OK_LOOP const double* scatter(Exact count, Exact length, Body body) {
+    double* const sums = scattered;
+    scattered += detail::scatter(sums, count, length, body);
+    return sums;
   }
 
   template <int pass, class... Reducers, class Body>
@@ -381,6 +399,7 @@ class Row {
   Real params[OK_PARAMS + 1];
   const double* exact_params;
   F* scratch;
+  double* scattered;  // where the next scatter goes
   int passes, only_pass;
   bool is_large;
 };

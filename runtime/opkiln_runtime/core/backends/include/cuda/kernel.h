@@ -8,6 +8,7 @@
 
 #define OK_KERNEL static __device__ __forceinline__ void
 
+#include "cuda/gather.h"
 #include "cuda/online.h"
 #include "cuda/sums.h"
 #include "cuda/sweeps.h"
@@ -151,6 +152,22 @@ class Row {
     return load<operand>();
   }
 
+  template <int slot>
+  OK_METHOD auto elements() const {
+    if constexpr (detail::IS_LOADED<slot>) {
+      return Elements<detail::Element<slot>>{(const char*)cursor.start<slot>(), cursor.launch.strides[slot].along};
+    } else {
+      return Repeated{load<slot>(), exact_load<slot>()};
+    }
+  }
+
+  template <class Body>
+  OK_METHOD Scattered scatter(Exact count, Exact length, Body body) {
+    const Scattered sums(cursor, scatters++);
+    if (!is_skipping()) sums.add(cursor, int(count.value), length.value, body);
+    return sums;
+  }
+
   // Raising an error would make the host wait. The row's result is NaN already.
   template <int slot>
   OK_METHOD void require(B) {}
@@ -267,7 +284,7 @@ class Row {
   detail::AllSums<>& sums;
   At constants;  // what all the row's elements have in common
   bool inside[detail::OPERANDS];
-  int passes = 0;
+  int passes = 0, scatters = 0;
 
   OK_METHOD bool leads() const { return cursor.live && cursor.team.member == 0; }
 
