@@ -27,7 +27,7 @@ OK_KERNEL run(Row& row) {
     const F residual_ = at.load<1>();
     const F weight_ = at.load<2>();
     const F total_ = x_ + residual_;
-    const F y_ = total_ * scale_ * weight_;
+    const F y_ = total_ * at.spread(scale_) * weight_;
     at.store<3>(y_);
     at.store<4>(total_);
   });
@@ -63,12 +63,12 @@ OK_KERNEL run(Row& row) {
     const F grad_y_ = at.load<3>();
     const F grad_total_ = at.load<4>();
     const F total_ = x_ + residual_;
-    const F t8 = fma(total_ + total_, t7, scale_ * weight_ * grad_y_);
+    const F t8 = fma(total_ + total_, at.spread(t7), at.spread(scale_) * weight_ * grad_y_);
     const F t9 = where(t1, t8, num(0.0)) + where(t2, grad_total_, num(0.0));
     const F t10 = where(t3, t9, num(0.0));
     at.store<5>(t10);
     at.store<6>(t10);
-    at.store<7>(where(t1, total_ * scale_ * grad_y_, num(0.0)));
+    at.store<7>(where(t1, total_ * at.spread(scale_) * grad_y_, num(0.0)));
   });
 }
 #endif
@@ -99,12 +99,12 @@ OK_KERNEL run(Row& row) {
     const F grad_y_ = at.load<3>();
     const F grad_total_ = at.load<4>();
     const F total_ = x_ + residual_;
-    const F t7 = fma(total_ + total_, t6, scale_ * weight_ * grad_y_);
+    const F t7 = fma(total_ + total_, at.spread(t6), at.spread(scale_) * weight_ * grad_y_);
     const F t8 = where(t1, t7, num(0.0)) + where(t2, grad_total_, num(0.0));
     const F t9 = where(t3, t8, num(0.0));
     at.store<6>(t9);
     at.store<7>(t9);
-    at.store<8>(where(t1, total_ * scale_ * grad_y_, num(0.0)));
+    at.store<8>(where(t1, total_ * at.spread(scale_) * grad_y_, num(0.0)));
   });
 }
 #endif

@@ -33,7 +33,7 @@ OK_KERNEL run(Row& row) {
   const auto pass2 = row.reduce<Sum, Sum, Sum, Sum>([&](At& at) {
     const F logits_ = at.load<0>();
     const B t11 = at.picked<1>();
-    const F z_ = logits_ - t10;
+    const F z_ = logits_ - at.spread(t10);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(z_, where(t11, z_, num(0.0)), exp_negative(z_) - top_, top_);
   });
@@ -78,7 +78,7 @@ OK_KERNEL run(Row& row) {
   const F t12 = pass1[0];
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F logits_ = at.load<0>();
-    const F z_ = logits_ - t12;
+    const F z_ = logits_ - at.spread(t12);
     const F t13 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     at.keep<0>(t13);
@@ -90,10 +90,11 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
     const B t17 = at.picked<1>();
-    const F z_ = logits_ - t12;
+    const F z_ = logits_ - at.spread(t12);
     const F t13 = at.recall<0>(exp_negative(z_));
-    const F t18 = fma(t13, t16, t8) + where(t17 & t9, t10, num(0.0));
-    at.store<4>(where(t5, num(0.0), t18));
+    const F t18 = where(t17 & at.spread(t9), at.spread(t10), num(0.0));
+    const F t19 = fma(t13, at.spread(t16), at.spread(t8)) + t18;
+    at.store<4>(where(at.spread(t5), num(0.0), t19));
   });
   row.require<1>(t11);
 }
@@ -121,9 +122,10 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
     const B t13 = at.picked<1>();
-    const F z_ = logits_ - t1;
-    const F t14 = fma(exp_negative(z_), t8, t10) + where(t13 & t11, t12, num(0.0));
-    at.store<6>(where(t6, num(0.0), t14));
+    const F z_ = logits_ - at.spread(t1);
+    const F t14 = fma(exp_negative(z_), at.spread(t8), at.spread(t10));
+    const F t15 = where(t13 & at.spread(t11), at.spread(t12), num(0.0));
+    at.store<6>(where(at.spread(t6), num(0.0), t14 + t15));
   });
 }
 #endif

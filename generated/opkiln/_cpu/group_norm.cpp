@@ -22,7 +22,7 @@ OK_KERNEL run(Row& row) {
   const F t3 = div(t2, width_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F d_ = x_ - t3;
+    const F d_ = x_ - at.spread(t3);
     return terms(d_, d_ * d_);
   });
   const F t4 = pass2[0];
@@ -35,9 +35,9 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F bias_ = at.load<2>();
-    const F d_ = x_ - t3;
-    const F t7 = zero_where_zero((d_ - residue_) * scale_, weight_);
-    at.store<3>(fma(t7, weight_, bias_));
+    const F d_ = x_ - at.spread(t3);
+    const F t7 = (d_ - at.spread(residue_)) * at.spread(scale_);
+    at.store<3>(fma(zero_where_zero(t7, weight_), weight_, bias_));
   });
   row.store<4>(t4);
   row.store<5>(t5);
@@ -63,7 +63,7 @@ OK_KERNEL run(Row& row) {
   const F t5 = div(t3, width_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F d_ = x_ - t5;
+    const F d_ = x_ - at.spread(t5);
     return terms(d_, d_ * d_);
   });
   const F t6 = pass2[0];
@@ -80,9 +80,9 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
-    const F d_ = x_ - t5;
-    const F t13 = zero_where_zero(d_ - residue_, weight_) * weight_;
-    return terms(t13 * grad_);
+    const F d_ = x_ - at.spread(t5);
+    const F t13 = zero_where_zero(d_ - at.spread(residue_), weight_);
+    return terms(t13 * weight_ * grad_);
   });
   const F t14 = pass3[0];
   const F t15 = fma(t9, t4, where(t8, num(0.0), -(t11 * t14)));
@@ -92,9 +92,12 @@ OK_KERNEL run(Row& row) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t5;
-    at.store<4>(fma(scale_ * weight_, grad_, t16) + where(t8, num(0.0), (d_ + d_) * t17));
-    at.store<5>((d_ - residue_) * scale_ * grad_);
+    const F t18 = fma(at.spread(scale_) * weight_, grad_, at.spread(t16));
+    const F d_ = x_ - at.spread(t5);
+    const F t19 = where(at.spread(t8), num(0.0), (d_ + d_) * at.spread(t17));
+    const F t20 = (d_ - at.spread(residue_)) * at.spread(scale_);
+    at.store<4>(t18 + t19);
+    at.store<5>(t20 * grad_);
     at.store<6>(grad_);
   });
 }
@@ -123,9 +126,9 @@ OK_KERNEL run(Row& row) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t10;
-    const F t12 = zero_where_zero(d_ - residue_, weight_) * weight_;
-    return terms(weight_ * grad_, t12 * grad_);
+    const F d_ = x_ - at.spread(t10);
+    const F t12 = zero_where_zero(d_ - at.spread(residue_), weight_);
+    return terms(weight_ * grad_, t12 * weight_ * grad_);
   });
   const F t13 = pass1[0];
   const F t14 = pass1[1];
@@ -136,9 +139,12 @@ OK_KERNEL run(Row& row) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t10;
-    at.store<7>(fma(scale_ * weight_, grad_, t16) + where(t4, num(0.0), (d_ + d_) * t17));
-    at.store<8>((d_ - residue_) * scale_ * grad_);
+    const F t18 = fma(at.spread(scale_) * weight_, grad_, at.spread(t16));
+    const F d_ = x_ - at.spread(t10);
+    const F t19 = where(at.spread(t4), num(0.0), (d_ + d_) * at.spread(t17));
+    const F t20 = (d_ - at.spread(residue_)) * at.spread(scale_);
+    at.store<7>(t18 + t19);
+    at.store<8>(t20 * grad_);
     at.store<9>(grad_);
   });
 }

@@ -22,10 +22,10 @@ OK_KERNEL run(Row& row) {
   const auto pass2 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t1;
+    const F z_ = target_logits_ - at.spread(t1);
     const F e_ = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    const F z2_ = logits_ - t2;
+    const F z2_ = logits_ - at.spread(t2);
     const F top2_ = where(z2_ == num(0.0), num(1.0), num(0.0));
     at.keep<0>(e_);
     return terms(e_ - top_, top_, e_, exp_negative(z2_) - top2_, top2_);
@@ -43,12 +43,12 @@ OK_KERNEL run(Row& row) {
   const auto pass3 = row.reduce<Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t1;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = target_logits_ - at.spread(t1);
+    const F log_p_ = z_ - at.spread(log_total_);
     const F e_ = at.recall<0>(exp_negative(z_));
-    const F t11 = e_ * t9;
-    const F z2_ = logits_ - t2;
-    const F t12 = zero_where_zero(log_p_ - (z2_ - log_total2_), t11);
+    const F t11 = e_ * at.spread(t9);
+    const F z2_ = logits_ - at.spread(t2);
+    const F t12 = zero_where_zero(log_p_ - (z2_ - at.spread(log_total2_)), t11);
     return terms(where(log_p_ == num(-INF), num(0.0), t11 * t12));
   });
   const F t13 = pass3[0];
@@ -80,10 +80,10 @@ OK_KERNEL run(Row& row) {
   const auto pass2 = row.reduce<Sum, Sum, Sum, Sum, Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t3;
+    const F z_ = target_logits_ - at.spread(t3);
     const F e_ = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
-    const F z2_ = logits_ - t4;
+    const F z2_ = logits_ - at.spread(t4);
     const F top2_ = where(z2_ == num(0.0), num(1.0), num(0.0));
     at.keep<0>(e_);
     return terms(e_ - top_, top_, e_, exp_negative(z2_) - top2_, top2_);
@@ -104,16 +104,16 @@ OK_KERNEL run(Row& row) {
   const auto pass3 = row.reduce<Max, Sum, Sum, Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t3;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = target_logits_ - at.spread(t3);
+    const F log_p_ = z_ - at.spread(log_total_);
     const B t16 = log_p_ == num(-INF);
     const F e_ = at.recall<0>(exp_negative(z_));
-    const F t17 = e_ * t11 * t2;
-    const F z2_ = logits_ - t4;
-    const F t18 = zero_where_zero(log_p_ - (z2_ - log_total2_), e_);
+    const F t17 = e_ * at.spread(t11) * at.spread(t2);
+    const F z2_ = logits_ - at.spread(t4);
+    const F t18 = zero_where_zero(log_p_ - (z2_ - at.spread(log_total2_)), e_);
     const F t19 = where(t16, num(0.0), -t17);
     at.keep<1>(t19);
-    return terms(where(t16, num(0.0), num(1.0)), where(t16, num(0.0), t17), where(t16, num(0.0), e_ * t18 * t2), t19);
+    return terms(where(t16, num(0.0), num(1.0)), where(t16, num(0.0), t17), where(t16, num(0.0), e_ * t18 * at.spread(t2)), t19);
   });
   const F t20 = pass3[0];
   const F t21 = pass3[1];
@@ -126,20 +126,20 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t3;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = target_logits_ - at.spread(t3);
+    const F log_p_ = z_ - at.spread(log_total_);
     const B t16 = log_p_ == num(-INF);
-    const B t28 = !t16 | t24;
+    const B t28 = !t16 | at.spread(t24);
     const F e_ = at.recall<0>(exp_negative(z_));
-    const F t29 = e_ * t11;
-    const F t19 = at.recall<1>(where(t16, num(0.0), -(t29 * t2)));
-    const F z2_ = logits_ - t4;
-    const F t30 = where(t24, exp_negative(z2_) * t25, num(0.0));
-    const F t31 = zero_where_zero(log_p_ - (z2_ - log_total2_), t29);
-    const F t32 = where(t24, fma(-e_, zero_where_zero(t26, e_), e_ * t27), num(0.0));
-    const F t33 = where(t16, num(0.0), (t29 * t31 + t29) * t2) + t32;
+    const F t29 = e_ * at.spread(t11);
+    const F t19 = at.recall<1>(where(t16, num(0.0), -(t29 * at.spread(t2))));
+    const F z2_ = logits_ - at.spread(t4);
+    const F t30 = where(at.spread(t24), exp_negative(z2_) * at.spread(t25), num(0.0));
+    const F t31 = zero_where_zero(log_p_ - (z2_ - at.spread(log_total2_)), t29);
+    const F t32 = where(t16, num(0.0), (t29 * t31 + t29) * at.spread(t2));
+    const F t33 = fma(-e_, zero_where_zero(at.spread(t26), e_), e_ * at.spread(t27));
     at.store<4>(where(t28, t19 + t30, num(0.0)));
-    at.store<5>(where(t28, t33, num(0.0)));
+    at.store<5>(where(t28, t32 + where(at.spread(t24), t33, num(0.0)), num(0.0)));
   });
 }
 #endif
@@ -164,18 +164,18 @@ OK_KERNEL run(Row& row) {
   const auto pass1 = row.reduce<Max, Sum, Sum, Sum>([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t1;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = target_logits_ - at.spread(t1);
+    const F log_p_ = z_ - at.spread(log_total_);
     const B t11 = log_p_ == num(-INF);
     const F e_ = exp_negative(z_);
-    const F t12 = e_ * t2;
-    const F t13 = t12 * t7;
-    const F z2_ = logits_ - t3;
-    const F t14 = zero_where_zero(log_p_ - (z2_ - log_total2_), e_);
+    const F t12 = e_ * at.spread(t2);
+    const F t13 = t12 * at.spread(t7);
+    const F z2_ = logits_ - at.spread(t3);
+    const F t14 = zero_where_zero(log_p_ - (z2_ - at.spread(log_total2_)), e_);
     const F t15 = where(t11, num(0.0), -t13);
     at.keep<0>(t15);
     at.keep<1>(t12);
-    return terms(where(t11, num(0.0), num(1.0)), where(t11, num(0.0), t13), where(t11, num(0.0), e_ * t14 * t7), t15);
+    return terms(where(t11, num(0.0), num(1.0)), where(t11, num(0.0), t13), where(t11, num(0.0), e_ * t14 * at.spread(t7)), t15);
   });
   const F t16 = pass1[0];
   const F t17 = pass1[1];
@@ -188,20 +188,20 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F target_logits_ = at.load<1>();
     const F logits_ = at.load<0>();
-    const F z_ = target_logits_ - t1;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = target_logits_ - at.spread(t1);
+    const F log_p_ = z_ - at.spread(log_total_);
     const B t11 = log_p_ == num(-INF);
-    const B t24 = !t11 | t20;
+    const B t24 = !t11 | at.spread(t20);
     const F e_ = exp_negative(z_);
-    const F t12 = at.recall<1>(e_ * t2);
-    const F t15 = at.recall<0>(where(t11, num(0.0), -(t12 * t7)));
-    const F z2_ = logits_ - t3;
-    const F t25 = where(t20, exp_negative(z2_) * t21, num(0.0));
-    const F t26 = zero_where_zero(log_p_ - (z2_ - log_total2_), t12);
-    const F t27 = where(t20, fma(-e_, zero_where_zero(t22, e_), e_ * t23), num(0.0));
-    const F t28 = where(t11, num(0.0), (t12 * t26 + t12) * t7) + t27;
+    const F t12 = at.recall<1>(e_ * at.spread(t2));
+    const F t15 = at.recall<0>(where(t11, num(0.0), -(t12 * at.spread(t7))));
+    const F z2_ = logits_ - at.spread(t3);
+    const F t25 = where(at.spread(t20), exp_negative(z2_) * at.spread(t21), num(0.0));
+    const F t26 = zero_where_zero(log_p_ - (z2_ - at.spread(log_total2_)), t12);
+    const F t27 = where(t11, num(0.0), (t12 * t26 + t12) * at.spread(t7));
+    const F t28 = fma(-e_, zero_where_zero(at.spread(t22), e_), e_ * at.spread(t23));
     at.store<11>(where(t24, t15 + t25, num(0.0)));
-    at.store<12>(where(t24, t28, num(0.0)));
+    at.store<12>(where(t24, t27 + where(at.spread(t20), t28, num(0.0)), num(0.0)));
   });
 }
 #endif

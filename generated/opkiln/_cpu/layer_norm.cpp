@@ -26,7 +26,7 @@ OK_KERNEL run(Row& row) {
   const F t3 = div(t2, width_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F d_ = x_ - t3;
+    const F d_ = x_ - at.spread(t3);
     return terms(d_, d_ * d_);
   });
   const F t4 = pass2[0];
@@ -39,8 +39,9 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F bias_ = at.load<2>();
-    const F d_ = x_ - t3;
-    at.store<3>(fma((d_ - residue_) * scale_, weight_, bias_));
+    const F d_ = x_ - at.spread(t3);
+    const F t7 = (d_ - at.spread(residue_)) * at.spread(scale_);
+    at.store<3>(fma(t7, weight_, bias_));
   });
   row.store<4>(t4);
   row.store<5>(t5);
@@ -66,7 +67,7 @@ OK_KERNEL run(Row& row) {
   const F t5 = div(t3, width_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F d_ = x_ - t5;
+    const F d_ = x_ - at.spread(t5);
     return terms(d_, d_ * d_);
   });
   const F t6 = pass2[0];
@@ -83,8 +84,8 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
-    const F d_ = x_ - t5;
-    return terms((d_ - residue_) * weight_ * grad_);
+    const F d_ = x_ - at.spread(t5);
+    return terms((d_ - at.spread(residue_)) * weight_ * grad_);
   });
   const F t13 = pass3[0];
   const F t14 = fma(t9, t4, where(t8, num(0.0), -(t11 * t13)));
@@ -94,9 +95,12 @@ OK_KERNEL run(Row& row) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t5;
-    at.store<4>(fma(scale_ * weight_, grad_, t15) + where(t8, num(0.0), (d_ + d_) * t16));
-    at.store<5>((d_ - residue_) * scale_ * grad_);
+    const F t17 = fma(at.spread(scale_) * weight_, grad_, at.spread(t15));
+    const F d_ = x_ - at.spread(t5);
+    const F t18 = where(at.spread(t8), num(0.0), (d_ + d_) * at.spread(t16));
+    const F t19 = (d_ - at.spread(residue_)) * at.spread(scale_);
+    at.store<4>(t17 + t18);
+    at.store<5>(t19 * grad_);
     at.store<6>(grad_);
   });
 }
@@ -125,8 +129,8 @@ OK_KERNEL run(Row& row) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t10;
-    return terms(weight_ * grad_, (d_ - residue_) * weight_ * grad_);
+    const F d_ = x_ - at.spread(t10);
+    return terms(weight_ * grad_, (d_ - at.spread(residue_)) * weight_ * grad_);
   });
   const F t12 = pass1[0];
   const F t13 = pass1[1];
@@ -137,9 +141,12 @@ OK_KERNEL run(Row& row) {
     const F weight_ = at.load<1>();
     const F grad_ = at.load<3>();
     const F x_ = at.load<0>();
-    const F d_ = x_ - t10;
-    at.store<7>(fma(scale_ * weight_, grad_, t15) + where(t4, num(0.0), (d_ + d_) * t16));
-    at.store<8>((d_ - residue_) * scale_ * grad_);
+    const F t17 = fma(at.spread(scale_) * weight_, grad_, at.spread(t15));
+    const F d_ = x_ - at.spread(t10);
+    const F t18 = where(at.spread(t4), num(0.0), (d_ + d_) * at.spread(t16));
+    const F t19 = (d_ - at.spread(residue_)) * at.spread(scale_);
+    at.store<7>(t17 + t18);
+    at.store<8>(t19 * grad_);
     at.store<9>(grad_);
   });
 }

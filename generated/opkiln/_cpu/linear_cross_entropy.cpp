@@ -47,7 +47,7 @@ OK_KERNEL run(Row& row) {
     const F t12 = expm1_negative(-abs(num(2.0) * t11));
     const F t13 = copysign(div_normal(t12, num(2.0) + t12), t11);
     const F capped_ = at.recall<0>((any(t6) ? logits2_ : softcap_ * t13));
-    const F z_ = capped_ - t14;
+    const F z_ = capped_ - at.spread(t14);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(z_, where(t15, z_, num(0.0)), exp_negative(z_) - top_, top_);
   });
@@ -107,7 +107,7 @@ OK_KERNEL run(Row& row) {
     const F t14 = expm1_negative(-abs(num(2.0) * t13));
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
     const F capped_ = at.recall<0>((any(t6) ? logits2_ : softcap_ * t15));
-    const F z_ = capped_ - t16;
+    const F z_ = capped_ - at.spread(t16);
     const F t17 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     at.keep<1>(t17);
@@ -130,12 +130,13 @@ OK_KERNEL run(Row& row) {
     const F t14 = expm1_negative(t22);
     const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
     const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
-    const F z_ = capped_ - t16;
+    const F z_ = capped_ - at.spread(t16);
     const F t17 = at.recall<1>(exp_negative(z_));
-    const F t27 = fma(-t26, t9, t26 * t17 * t20) + where(t21 & t10, -(t26 * t11), num(0.0));
-    const F t28 = where(t5, num(0.0), t27);
-    at.store<5>(t28);
-    at.store<6>(t28);
+    const F t27 = fma(-t26, at.spread(t9), t26 * t17 * at.spread(t20));
+    const F t28 = where(t21 & at.spread(t10), -(t26 * at.spread(t11)), num(0.0));
+    const F t29 = where(at.spread(t5), num(0.0), t27 + t28);
+    at.store<5>(t29);
+    at.store<6>(t29);
   });
   row.require<1>(t12);
 }
@@ -176,10 +177,10 @@ OK_KERNEL run(Row& row) {
     const F t21 = expm1_negative(t16);
     const F t22 = copysign(div_normal(t21, num(2.0) + t21), t15);
     const F capped_ = (any(t7) ? logits2_ : softcap_ * t22);
-    const F z_ = capped_ - t1;
-    const F t23 = fma(-t20, t10, t20 * exp_negative(z_) * t11);
-    const F t24 = where(t14 & t12, -(t20 * t13), num(0.0));
-    const F t25 = where(t6, num(0.0), t23 + t24);
+    const F z_ = capped_ - at.spread(t1);
+    const F t23 = fma(-t20, at.spread(t10), t20 * exp_negative(z_) * at.spread(t11));
+    const F t24 = where(t14 & at.spread(t12), -(t20 * at.spread(t13)), num(0.0));
+    const F t25 = where(at.spread(t6), num(0.0), t23 + t24);
     at.store<7>(t25);
     at.store<8>(t25);
   });

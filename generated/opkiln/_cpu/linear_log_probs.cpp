@@ -23,7 +23,7 @@ OK_KERNEL run(Row& row) {
   const F t3 = pass1[0];
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t3;
+    const F z_ = div(logits_, temperature_) - at.spread(t3);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp_negative(z_) - top_, top_);
   });
@@ -34,8 +34,8 @@ OK_KERNEL run(Row& row) {
   const auto pass3 = row.reduce<Sum, Sum>([&](At& at) {
     const B t7 = at.picked<1>();
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t3;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = div(logits_, temperature_) - at.spread(t3);
+    const F log_p_ = z_ - at.spread(log_total_);
     const F t8 = exp(log_p_);
     return terms(where(t7, log_p_, num(0.0)), t8 * where(t8 == num(0.0), num(0.0), log_p_));
   });
@@ -67,7 +67,7 @@ OK_KERNEL run(Row& row) {
     const B t6 = at.picked<1>();
     const F logits_ = at.load<0>();
     const B t7 = t6 & t2;
-    return terms(where(t7, num(1.0), num(0.0)), div(logits_, temperature_), where(t7, t5, num(0.0)));
+    return terms(where(t7, num(1.0), num(0.0)), div(logits_, temperature_), where(t7, at.spread(t5), num(0.0)));
   });
   const F t8 = pass1[0];
   const F t9 = pass1[1];
@@ -77,7 +77,7 @@ OK_KERNEL run(Row& row) {
   const F t13 = where(t11, t10, num(0.0));
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t9;
+    const F z_ = div(logits_, temperature_) - at.spread(t9);
     const F t14 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     at.keep<0>(t14);
@@ -90,8 +90,8 @@ OK_KERNEL run(Row& row) {
   const F t18 = num(1.0) + t17;
   const auto pass3 = row.reduce<Sum>([&](At& at) {
     const F logits_ = at.load<0>();
-    const F z_ = div(logits_, temperature_) - t9;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = div(logits_, temperature_) - at.spread(t9);
+    const F log_p_ = z_ - at.spread(log_total_);
     const F t19 = exp(log_p_);
     const F t20 = t19 * where(t19 == num(0.0), num(0.0), log_p_);
     at.keep<1>(t19);
@@ -104,16 +104,17 @@ OK_KERNEL run(Row& row) {
     const B t6 = at.picked<1>();
     const F logits_ = at.load<0>();
     const B t7 = t6 & t2;
-    const F z_ = div(logits_, temperature_) - t9;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = div(logits_, temperature_) - at.spread(t9);
+    const F log_p_ = z_ - at.spread(log_total_);
     const F t19 = at.recall<1>(exp(log_p_));
     const F t24 = div(t19, temperature_);
     const F t25 = fma(t24, where(t24 == num(0.0), num(0.0), log_p_), t24);
-    const F t26 = (any(t1) ? -(t25 * grad_entropy_) : num(0.0));
+    const F t26 = (any(t1) ? -(t25 * at.spread(grad_entropy_)) : num(0.0));
     const F t14 = at.recall<0>(exp_negative(z_));
     const F t27 = div(t14, temperature_);
-    const F t28 = where(t12, t27 * zero_where_zero(t23, t27), num(0.0));
-    at.store<4>(where((t1 | t7) | t12, t26 + where(t7, t4, num(0.0)) + t28, num(0.0)));
+    const F t28 = where(at.spread(t12), t27 * zero_where_zero(at.spread(t23), t27), num(0.0));
+    const F t29 = t26 + where(t7, at.spread(t4), num(0.0)) + t28;
+    at.store<4>(where((t1 | t7) | at.spread(t12), t29, num(0.0)));
   });
   row.require<1>(t3);
 }
@@ -137,12 +138,12 @@ OK_KERNEL run(Row& row) {
     const B t8 = at.picked<1>();
     const F logits_ = at.load<0>();
     const B t9 = t8 & t4;
-    const F z_ = div(logits_, temperature_) - t1;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = div(logits_, temperature_) - at.spread(t1);
+    const F log_p_ = z_ - at.spread(log_total_);
     const F t10 = exp(log_p_);
     const F t11 = t10 * where(t10 == num(0.0), num(0.0), log_p_);
     at.keep<0>(t10);
-    return terms(where(t9, num(1.0), num(0.0)), -t11 - t10, where(t9, t6, num(0.0)));
+    return terms(where(t9, num(1.0), num(0.0)), -t11 - t10, where(t9, at.spread(t6), num(0.0)));
   });
   const F t12 = pass1[0];
   const F t13 = pass1[1];
@@ -155,15 +156,16 @@ OK_KERNEL run(Row& row) {
     const B t8 = at.picked<1>();
     const F logits_ = at.load<0>();
     const B t9 = t8 & t4;
-    const F z_ = div(logits_, temperature_) - t1;
-    const F log_p_ = z_ - log_total_;
+    const F z_ = div(logits_, temperature_) - at.spread(t1);
+    const F log_p_ = z_ - at.spread(log_total_);
     const F t10 = at.recall<0>(exp(log_p_));
     const F t19 = div(t10, temperature_);
     const F t20 = fma(t19, where(t19 == num(0.0), num(0.0), log_p_), t19);
-    const F t21 = (any(t3) ? -(t20 * grad_entropy_) : num(0.0));
+    const F t21 = (any(t3) ? -(t20 * at.spread(grad_entropy_)) : num(0.0));
     const F t22 = div(exp_negative(z_), temperature_);
-    const F t23 = where(t16, t22 * zero_where_zero(t18, t22), num(0.0));
-    at.store<7>(where((t3 | t9) | t16, t21 + where(t9, t5, num(0.0)) + t23, num(0.0)));
+    const F t23 = where(at.spread(t16), t22 * zero_where_zero(at.spread(t18), t22), num(0.0));
+    const F t24 = t21 + where(t9, at.spread(t5), num(0.0)) + t23;
+    at.store<7>(where((t3 | t9) | at.spread(t16), t24, num(0.0)));
   });
 }
 #endif

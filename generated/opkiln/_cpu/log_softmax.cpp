@@ -21,7 +21,7 @@ OK_KERNEL run(Row& row) {
   const F t1 = pass1[0];
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - t1;
+    const F z_ = x_ - at.spread(t1);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp_negative(z_) - top_, top_);
   });
@@ -31,8 +31,8 @@ OK_KERNEL run(Row& row) {
   const F log_total_ = log1p(t4);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - t1;
-    at.store<1>(z_ - log_total_);
+    const F z_ = x_ - at.spread(t1);
+    at.store<1>(z_ - at.spread(log_total_));
   });
   row.store<2>(t1);
   row.store<3>(t4);
@@ -51,7 +51,7 @@ OK_KERNEL run(Row& row) {
   const F t2 = pass1[1];
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - t1;
+    const F z_ = x_ - at.spread(t1);
     const F t3 = exp_negative(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     at.keep<0>(t3);
@@ -63,9 +63,9 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F z_ = x_ - t1;
+    const F z_ = x_ - at.spread(t1);
     const F t3 = at.recall<0>(exp_negative(z_));
-    at.store<2>(fma(-t3, t6, grad_));
+    at.store<2>(fma(-t3, at.spread(t6), grad_));
   });
 }
 #endif
@@ -85,8 +85,8 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F z_ = x_ - t1;
-    at.store<4>(fma(-exp_negative(z_), t5, grad_));
+    const F z_ = x_ - at.spread(t1);
+    at.store<4>(fma(-exp_negative(z_), at.spread(t5), grad_));
   });
 }
 #endif

@@ -20,7 +20,7 @@ OK_KERNEL run(Row& row) {
     const F grad_ = at.load<1>();
     const F y_ = at.load<0>();
     const F t2 = exp(y_);
-    at.store<2>(grad_ - t2 * zero_where_zero(t1, t2));
+    at.store<2>(grad_ - t2 * zero_where_zero(at.spread(t1), t2));
   });
   row.store<3>(t1);
 }
@@ -43,8 +43,9 @@ OK_KERNEL run(Row& row) {
     const F y_ = at.load<0>();
     const F upstream_ = at.load<2>();
     const F t1 = at.recall<0>(exp(y_));
-    at.store<3>(-(t1 * zero_where_zero(t2, t1) * upstream_));
-    at.store<4>(upstream_ - t3);
+    const F t4 = t1 * zero_where_zero(at.spread(t2), t1) * upstream_;
+    at.store<3>(-t4);
+    at.store<4>(upstream_ - at.spread(t3));
   });
 }
 #endif
@@ -65,8 +66,9 @@ OK_KERNEL run(Row& row) {
     const F y_ = at.load<0>();
     const F upstream_ = at.load<2>();
     const F t2 = at.recall<0>(exp(y_));
-    at.store<4>(-(t2 * zero_where_zero(t1, t2) * upstream_));
-    at.store<5>(upstream_ - t3);
+    const F t4 = t2 * zero_where_zero(at.spread(t1), t2) * upstream_;
+    at.store<4>(-t4);
+    at.store<5>(upstream_ - at.spread(t3));
   });
 }
 #endif

@@ -24,7 +24,7 @@ OK_KERNEL run(Row& row) {
   const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - shift_;
+    const F z_ = x_ - at.spread(shift_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp(z_) - top_, top_);
   });
@@ -51,7 +51,7 @@ OK_KERNEL run(Row& row) {
   const F shift_ = where(abs(peak_) == num(INF), num(0.0), peak_);
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - shift_;
+    const F z_ = x_ - at.spread(shift_);
     const F t1 = exp(z_);
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     at.keep<0>(t1);
@@ -62,9 +62,9 @@ OK_KERNEL run(Row& row) {
   const F t4 = div(grad_, num(1.0) + (t2 + (t3 - num(1.0))));
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - shift_;
+    const F z_ = x_ - at.spread(shift_);
     const F t1 = at.recall<0>(exp(z_));
-    at.store<2>(t1 * t4);
+    at.store<2>(t1 * at.spread(t4));
   });
 }
 #endif
@@ -78,8 +78,8 @@ OK_KERNEL run(Row& row) {
   const F t2 = div(grad_, num(1.0) + t1);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    const F z_ = x_ - shift_;
-    at.store<4>(exp(z_) * t2);
+    const F z_ = x_ - at.spread(shift_);
+    at.store<4>(exp(z_) * at.spread(t2));
   });
 }
 #endif

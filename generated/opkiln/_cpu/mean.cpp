@@ -29,7 +29,7 @@ OK_KERNEL run(Row& row) {
   const F grad_ = row.load<1>();
   const F t1 = div(num(1.0), width_) * grad_;
   row.map([&](At& at) {
-    at.store<2>(t1);
+    at.store<2>(at.spread(t1));
   });
 }
 #endif

@@ -32,13 +32,13 @@ OK_KERNEL run(Row& row) {
   const F t1 = pass1[0];
   const auto pass2 = row.reduce<Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    return terms(where(x_ == t1, num(1.0), num(0.0)));
+    return terms(where(x_ == at.spread(t1), num(1.0), num(0.0)));
   });
   const F t2 = pass2[0];
   const F t3 = div(grad_, t2);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<2>(where(x_ == t1, t3, num(0.0)));
+    at.store<2>(where(x_ == at.spread(t1), at.spread(t3), num(0.0)));
   });
 }
 #endif
@@ -50,13 +50,13 @@ OK_KERNEL run(Row& row) {
   const F grad_ = row.load<1>();
   const auto pass1 = row.reduce<Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    return terms(where(x_ == t1, num(1.0), num(0.0)));
+    return terms(where(x_ == at.spread(t1), num(1.0), num(0.0)));
   });
   const F t2 = pass1[0];
   const F t3 = div(grad_, t2);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    at.store<3>(where(x_ == t1, t3, num(0.0)));
+    at.store<3>(where(x_ == at.spread(t1), at.spread(t3), num(0.0)));
   });
 }
 #endif

@@ -23,7 +23,7 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
-    at.store<2>(x_ * scale_ * weight_);
+    at.store<2>(x_ * at.spread(scale_) * weight_);
   });
   row.store<3>(scale_);
 }
@@ -49,8 +49,8 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F grad_ = at.load<2>();
-    at.store<3>(fma(x_ + x_, t4, scale_ * weight_ * grad_));
-    at.store<4>(x_ * scale_ * grad_);
+    at.store<3>(fma(x_ + x_, at.spread(t4), at.spread(scale_) * weight_ * grad_));
+    at.store<4>(x_ * at.spread(scale_) * grad_);
   });
 }
 #endif
@@ -73,8 +73,8 @@ OK_KERNEL run(Row& row) {
     const F x_ = at.load<0>();
     const F weight_ = at.load<1>();
     const F grad_ = at.load<2>();
-    at.store<4>(fma(x_ + x_, t3, scale_ * weight_ * grad_));
-    at.store<5>(x_ * scale_ * grad_);
+    at.store<4>(fma(x_ + x_, at.spread(t3), at.spread(scale_) * weight_ * grad_));
+    at.store<5>(x_ * at.spread(scale_) * grad_);
   });
 }
 #endif

@@ -19,7 +19,7 @@ OK_KERNEL run(Row& row) {
   const F t1 = pass1[0];
   const auto pass2 = row.reduce<Sum>([&](At& at) {
     const F x_ = at.load<0>();
-    const F e_ = exp_negative(x_ - t1);
+    const F e_ = exp_negative(x_ - at.spread(t1));
     at.keep<0>(e_);
     return terms(e_);
   });
@@ -27,8 +27,8 @@ OK_KERNEL run(Row& row) {
   const F t3 = div(num(1.0), t2);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
-    const F e_ = at.recall<0>(exp_negative(x_ - t1));
-    at.store<1>(e_ * t3);
+    const F e_ = at.recall<0>(exp_negative(x_ - at.spread(t1)));
+    at.store<1>(e_ * at.spread(t3));
   });
   row.store<2>(t1);
   row.store<3>(t3);
@@ -46,7 +46,7 @@ OK_KERNEL run(Row& row) {
   const auto pass2 = row.reduce<Sum, Sum>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F e_ = exp_negative(x_ - t1);
+    const F e_ = exp_negative(x_ - at.spread(t1));
     at.keep<0>(e_);
     return terms(e_, e_ * grad_);
   });
@@ -57,8 +57,8 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F e_ = at.recall<0>(exp_negative(x_ - t1));
-    at.store<2>(fma(-e_, t5, e_ * t4 * grad_));
+    const F e_ = at.recall<0>(exp_negative(x_ - at.spread(t1)));
+    at.store<2>(fma(-e_, at.spread(t5), e_ * at.spread(t4) * grad_));
   });
 }
 #endif
@@ -72,7 +72,7 @@ OK_KERNEL run(Row& row) {
   const auto pass1 = row.reduce<Sum>([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F e_ = exp_negative(x_ - t1);
+    const F e_ = exp_negative(x_ - at.spread(t1));
     at.keep<0>(e_);
     return terms(e_ * grad_);
   });
@@ -81,8 +81,8 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
-    const F e_ = at.recall<0>(exp_negative(x_ - t1));
-    at.store<4>(fma(-e_, t5, e_ * t2 * grad_));
+    const F e_ = at.recall<0>(exp_negative(x_ - at.spread(t1)));
+    at.store<4>(fma(-e_, at.spread(t5), e_ * at.spread(t2) * grad_));
   });
 }
 #endif

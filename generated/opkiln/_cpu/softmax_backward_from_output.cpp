@@ -20,7 +20,7 @@ OK_KERNEL run(Row& row) {
   row.map([&](At& at) {
     const F y_ = at.load<0>();
     const F grad_ = at.load<1>();
-    at.store<2>(y_ * (grad_ - t1));
+    at.store<2>(y_ * (grad_ - at.spread(t1)));
   });
   row.store<3>(t1);
 }
@@ -41,8 +41,8 @@ OK_KERNEL run(Row& row) {
     const F grad_ = at.load<1>();
     const F upstream_ = at.load<2>();
     const F y_ = at.load<0>();
-    at.store<3>(fma(-grad_, t1, (grad_ - t2) * upstream_));
-    at.store<4>(fma(-y_, t1, y_ * upstream_));
+    at.store<3>(fma(-grad_, at.spread(t1), (grad_ - at.spread(t2)) * upstream_));
+    at.store<4>(fma(-y_, at.spread(t1), y_ * upstream_));
   });
 }
 #endif
@@ -61,8 +61,8 @@ OK_KERNEL run(Row& row) {
     const F grad_ = at.load<1>();
     const F upstream_ = at.load<2>();
     const F y_ = at.load<0>();
-    at.store<4>(fma(-grad_, t2, (grad_ - t1) * upstream_));
-    at.store<5>(fma(-y_, t2, y_ * upstream_));
+    at.store<4>(fma(-grad_, at.spread(t2), (grad_ - at.spread(t1)) * upstream_));
+    at.store<5>(fma(-y_, at.spread(t2), y_ * upstream_));
   });
 }
 #endif

@@ -25,7 +25,7 @@ OK_KERNEL run(Row& row) {
 OK_KERNEL run(Row& row) {
   const F grad_ = row.load<1>();
   row.map([&](At& at) {
-    at.store<2>(grad_);
+    at.store<2>(at.spread(grad_));
   });
 }
 #endif

@@ -74,7 +74,7 @@ def emit(
 ) -> dict[str, str]:
     values = {"header": header, "formula": list(formula), "types": _TYPES}
     kernels = {
-        "cpu": [_Writer(program).body() for program in programs],
+        "cpu": [_Writer(program, spreads=not program.has_parts).body() for program in programs],
         "cuda": [_Writer(program.for_cuda).body() for program in programs],
     }
     return {
@@ -84,8 +84,9 @@ def emit(
 
 
 class _Writer:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, spreads: bool = False) -> None:
+        """It `spreads` per-row values in each pass if their lanes may hold several rows."""
+        self.program, self.spreads = program, spreads
         self.printer = Printer(_SYNTAX, program.names)
         self.known: dict[Node, None] = {}
         self.chunk_names = map("chunk{}".format, itertools.count(1))
@@ -166,6 +167,8 @@ class _Writer:
             self.printer.hint({node: node.args[0].value for node in accesses if node.args})
         kept = program.schedule.kept.index
         wrappers = {node: f"at.recall<{kept(node)}>({{}})" for node in pass_.recalls}
+        if self.spreads:
+            wrappers |= {node: "at.spread({})" for node in self.known if not node.is_uniform}
         if program.table:
             wrappers |= {node: f"at.look_up<{k}>({{}})" for k, node in enumerate(program.table.values)}
         lines, texts = self.printer.block(program.roots(pass_), self.known, loads, pass_.keeps, wrappers)

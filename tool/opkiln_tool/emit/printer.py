@@ -103,10 +103,11 @@ class Printer:
         """The assignments that the roots need, and an expression for each root.
 
         `known` nodes are variables already, `loads` are read by the given text, `named` ones get a variable
-        whatever their size, and `wrappers` are format strings to put around a node's expression.
+        whatever their size, and `wrappers` are format strings to put around a node's expression, or around
+        each use of a known one.
         """
         loads, wrappers = loads or {}, wrappers or {}
-        texts = {node: Text(self.name(node)) for node in known}
+        texts = {node: Text(wrappers.get(node, "{}").format(self.name(node))) for node in known}
         stop, forced = {*texts, *loads}, {*named, *wrappers, *loads, *self.hints}
         uses, results = count_uses(roots, stop), set(roots)
         lines: list[Assignment] = []
@@ -123,7 +124,7 @@ class Printer:
             text = Text(loads[node]) if node in loads else self.expression(node, texts)
             if node not in loads and len(text.text) > _LONGEST_LINE:
                 for arg in dict.fromkeys(node.args):
-                    if arg.args and texts[arg].text != self.names.get(arg):
+                    if arg.args and arg not in stop and texts[arg].text != self.names.get(arg):
                         assign(arg, texts[arg].text)
                 text = self.expression(node, texts)
             if node in forced or uses[node] > 1 or (len(text.text) > _LONGEST_INLINE and node not in results):

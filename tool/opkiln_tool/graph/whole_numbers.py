@@ -109,6 +109,8 @@ def _needs_float64(value: Node, other: Node) -> bool:
     """Whether `value` is a whole number that float32 could compare wrongly with `other`."""
     if not value.args and other.op == Opcode.CONST and abs(other.value) < FLOAT32_WHOLES:
         return False  # rounding keeps the order
+    if {value.op, other.op} == {Opcode.POSITION, Opcode.WHOLE}:
+        return False  # an op with an argmax takes rows too long for float32 in float64
     parts = _made_of(value)
     if PARAMS.isdisjoint(parts):
         return not _COUNTS.isdisjoint(parts)

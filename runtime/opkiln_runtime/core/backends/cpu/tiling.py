@@ -16,13 +16,10 @@ from ...spec.buffers import Layout, dense_strides
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
 from ..modes import Mode
-from . import structs
+from . import interleaving, structs
 
 _TILE = 8192  # elements; a tile of each operand fits the first-level cache
-# Along a short row, each reduction ends in a slow sum over the lanes. So up to this width for each
-# reduction, each lane takes a row of its own.
-_SHORT_ROW = 32
-_SEGMENT = 16384  # as in include/cpu/operands.h
+_SEGMENT, _BUNDLE = 16384, 2048  # as in include/cpu/operands.h
 _FEW_ROWS = 8  # up to this many, threads share each long row
 _LONG_SWEEPS = 512  # in rows this long, include/cpu/sweeps.h keeps more vectors in flight
 _MOST_ADDED = 64  # rows whose weight gradients are added up one by one
@@ -80,7 +77,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
     loop = _with_best_rows(loop)
     lanes = vector_bytes // loop.real.itemsize
     rows, width = loop.shape[-2:]
-    across = _goes_across(loop)
+    across = _goes_across(loop, lanes)
     size = _tile_size(loop, across, lanes)
     grid = [*loop.shape[:-2], -(-rows // size[0]), -(-width // size[1])]
     operands = [
@@ -91,11 +88,8 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
         return []
     grid[-1] = grid[-1] or 1  # an empty row still has its per-row results
 
-    # What the passes over one row leave for each other: kept values, and the sums of its segments.
-    entry, shares_rows = loop.source.entry, _shares_rows(loop)
-    vectors = entry.keeps * loop.runs * (width if across else -(-width // lanes))
-    segments = -(-width // _SEGMENT) if width > _SEGMENT else 0
-    row_bytes = (vectors + segments * entry.passes * entry.terms) * vector_bytes
+    shares_rows = _shares_rows(loop)
+    row_bytes = _scratch_vectors(loop, across, lanes, size[0]) * vector_bytes
     row_bytes += sum(8 * (length + 1) for _, length in loop.sweeps.scatters) if loop.sweeps else 0
     packed, scratch = _packed(loop, operands, size if across else size[::-1], 0 if shares_rows else row_bytes)
 
@@ -103,7 +97,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
     # each operand's steps over them.
     numbers = [sum(operand.item for operand in operands if operand and operand.view.is_numbering)]
     numbers += loop.sweeps.numbers() if loop.sweeps else _run_numbers(loop, operands, packed)
-    streams = not across and _streams(loop, operands, packed)
+    streams = (not across or loop.run_axes > 0) and _streams(loop, operands, packed, lanes if across else 0)
     tiles, nanoseconds = math.prod(grid[loop.run_axes :]), _nanoseconds(loop)
     head = structs.Step(
         operand_count=len(operands),
@@ -130,6 +124,20 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
     return _pass_by_pass(job, loop, step, row_bytes) if shares_rows else [step]
 
 
+def _scratch_vectors(loop: Loop, across: bool, lanes: int, tile_rows: int) -> int:
+    """What the passes leave for each other: kept values, and the sums of segments or of interleaved runs."""
+    entry, width = loop.source.entry, loop.shape[-1]
+    if across and loop.run_axes:
+        return -(-tile_rows * loop.runs // lanes) * (3 * entry.terms + 2 * len(loop.views))
+    if across:
+        return entry.keeps * width
+    segments = -(-width // _SEGMENT) if width > _SEGMENT else 0
+    return (
+        entry.keeps * max(loop.runs * -(-width // lanes), _BUNDLE // lanes)
+        + segments * entry.passes * entry.terms
+    )
+
+
 def _packed(
     loop: Loop, operands: Sequence[_Operand | None], size: tuple[int, int], scratch: int
 ) -> tuple[list[structs.Operand], int]:
@@ -145,7 +153,7 @@ def _packed(
             # An odd number of cache lines keeps a transposition's lines out of each other's cache sets.
             stage, pitch = round_up(scratch, 64), round_up((view.length or length) * item_size, 64) | 64
             scratch = stage + pitch * loop.runs * (lines if line else 1)
-        stores = mode == Mode.VECTOR and slot >= loop.source.reads
+        stores = mode == Mode.VECTOR and slot >= loop.source.reads and not view.per_row
         packed.append(
             structs.Operand(view.slot, item_size, view.length or 0, line, item, stage, pitch, stores)
         )
@@ -162,15 +170,18 @@ def _run_numbers(
     return numbers
 
 
-def _streams(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand]) -> bool:
-    """Whether to store past the cache. Every run and every part of a row must then start a cache line."""
+def _streams(
+    loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[structs.Operand], across_lanes: int
+) -> bool:
+    """Whether to store past the cache. Each run, part of a row or vector across must start a cache line."""
     sizes: list[int] = []
     starts: list[int] = []
     for slot, (operand, placed) in enumerate(zip(operands, packed, strict=True)):
         if operand and placed.streams:
             elements = math.prod(loop.shape[:-1]) * (placed.length or loop.shape[-1])
             sizes.append(placed.item_size * elements if placed.stage < 0 else 0)
-            starts += operand.view.strides[: loop.run_axes]
+            runs = operand.view.strides[: loop.run_axes]
+            starts += (operand.line, across_lanes * placed.item_size) if across_lanes else runs
             for sweep in loop.sweeps.sweeps if loop.sweeps else ():
                 firsts = (stream for stream, spacing in sweep.streams.items() if spacing is not Spacing.ODD)
                 starts += [stream.offset * placed.item_size for stream in firsts if stream.slot == slot]
@@ -179,7 +190,7 @@ def _streams(loop: Loop, operands: Sequence[_Operand | None], packed: Sequence[s
 
 def _shares_rows(loop: Loop) -> bool:
     """Whether each segment of a row is a tile. That changes no bit of a reduction along the row."""
-    has_segments = loop.along_rows and not (loop.run_axes or loop.sweeps or _goes_across(loop))
+    has_segments = loop.along_rows and not (loop.run_axes or loop.sweeps or _is_folded_across(loop))
     return has_segments and loop.shape[-1] > 2 * _SEGMENT and math.prod(loop.shape[:-1]) <= _FEW_ROWS
 
 
@@ -223,29 +234,37 @@ def _with_best_rows(loop: Loop) -> Loop:
     views = [view for view in loop.views if view]
 
     def merit(axis: int) -> tuple[int, ...]:
-        size = loop.shape[axis]
+        size, interleaved = loop.shape[axis], interleaving.rows(loop.with_rows_along(axis))
         transposes = any(_is_strided(v) and v.strides[axis] == v.dtype.itemsize for v in views)
         adds = any(v.summed and v.strides[-1] and not v.strides[axis] for v in views)
-        return transposes and size >= 4, adds and size >= 4, min(size, 16), axis
+        return interleaved, transposes and size >= 4, adds and size >= 4, min(size, 16), axis
 
     best = max(range(loop.run_axes, len(loop.shape) - 1), key=merit)
     return loop.with_rows_along(best)
 
 
-def _goes_across(loop: Loop) -> bool:
-    """The width alone decides, so that the layout of a row of one axis changes no bit of the result."""
+def _goes_across(loop: Loop, lanes: int) -> bool:
+    """Whether each lane takes a row, or a run, of its own. That suits rows of only a few vectors.
+
+    For a row of one axis the width alone decides, so that its layout changes no bit of the result.
+    """
     if loop.run_axes or loop.sweeps:
-        return False
+        return interleaving.rows(loop) > 0
+    is_short = loop.along_rows and loop.shape[-1] < lanes * (4 if _reductions(loop) > 1 else 2)
+    return is_short or _is_folded_across(loop)
+
+
+def _is_folded_across(loop: Loop) -> bool:
     partial = loop.views[0]
-    if loop.source is FOLD and partial and partial.strides[-2] == partial.dtype.itemsize:
-        return True
-    return loop.along_rows and loop.shape[-1] <= _SHORT_ROW * max(_reductions(loop), 1)
+    return loop.source is FOLD and partial is not None and partial.strides[-2] == partial.dtype.itemsize
 
 
 def _tile_size(loop: Loop, across: bool, lanes: int) -> tuple[int, int]:
     rows, width = (max(size, 1) for size in loop.shape[-2:])
     views = [view for view in loop.views if view]
     adds = any(view.summed and not view.per_row and not view.strides[-2] for view in views)
+    if across and loop.run_axes:
+        return interleaving.tile_rows(loop, lanes), width
     if across:
         return min(max(_TILE // 2 // width // lanes, 16 if adds else 1), _MOST_ADDED) * lanes, width
     line_axis = loop.run_axes - 1 if loop.run_axes else -2
@@ -281,7 +300,10 @@ def _operand(
     rank = len(loop.shape)
     mode: Mode | None = None
     per_tile = list(size)  # how far one tile moves along the view's last two axes
-    if view.summed:
+    interleaved = across and loop.run_axes > 0
+    if view.summed and interleaved:
+        mode, view = None if view.strides[-1] else Mode.TOTAL, interleaving.partial_sums(job, loop, view)
+    elif view.summed:
         by_rows, by_columns = (not view.per_row and not view.strides[axis] for axis in (-2, -1))
         counts: dict[int, int] = {}
         if by_columns and not (across or loop.sweeps):
@@ -295,6 +317,8 @@ def _operand(
             view = job.partial_sums(loop, view, counts, inner=across and mode == Mode.ADD)
     *outer, down, along = view.strides
     line, item = (along, down) if across else (down, along)
+    if interleaved and not view.per_row:  # the lanes go from run to run
+        item, mode = outer[0], mode or (Mode.VECTOR if along else Mode.SPLAT)
     if mode == Mode.ADD and not across:
         line = 0
     if view.is_numbering:  # four neighbours share a block of random bits
@@ -303,7 +327,7 @@ def _operand(
         )
     if not mode:
         # An axis of length 1 has no stride, and then either mode would do.
-        single = loop.shape[-2 if across else -1] == 1 and not view.number
+        single = loop.shape[-2 if across else -1] == 1 and not (view.number or interleaved)
         varies = item != 0 or written or single
         mode = Mode.VECTOR if varies and (across or not view.per_row) else Mode.SPLAT
     return _Operand(view, mode, line, item, [*outer, down * per_tile[0], along * per_tile[1]])

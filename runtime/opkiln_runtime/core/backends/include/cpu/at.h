@@ -21,16 +21,27 @@ class At {
     using namespace detail;
     if (filling) return key;  // what goes into a table reads no other operand
     if constexpr (MODE<slot> == VECTOR) {
+      if constexpr (INTERLEAVED) __builtin_prefetch(row.address<slot>(index + AHEAD));
       return load_some(row.address<slot>(index), count);
     } else if constexpr (MODE<slot> == SPLAT) {
-      return ACROSS ? load_one(row.address<slot>(index)) : row.splat[slot];
+      return ACROSS && !INTERLEAVED ? load_one(row.address<slot>(index)) : row.splat[slot];
     } else {
       return num(0);
     }
   }
 
-  OK_METHOD F position() const { return detail::ACROSS ? num(index) : num(row.position(index)) + lane_numbers(); }
-  OK_METHOD Exact exact_position() const { return exact_range(row.position(index), !detail::ACROSS); }
+  // A per-row value, in the lanes that hold its row's elements here.
+  template <class Value>
+  OK_METHOD Value spread(Value value) const {
+    return detail::BUNDLED || detail::INTERLEAVED ? detail::permute(value, row.owners) : value;
+  }
+
+  // Rows that go across are short enough for floats to count them exactly.
+  OK_METHOD F position() const {
+    if constexpr (detail::INTERLEAVED) return fma(row.lane_runs, num(row.length), num(index));
+    return detail::ACROSS ? num(index) : num(row.position(index)) + lane_numbers();
+  }
+  OK_METHOD Exact exact_position() const { return detail::ACROSS ? exact(position()) : exact_range(row.position(index), 1); }
 
   template <int slot>
   OK_METHOD Counter counter() const {
@@ -43,7 +54,7 @@ class At {
   template <int slot>
   OK_METHOD B picked() const {
     if constexpr (detail::ACROSS) {
-      return row.splat[slot] == num(index);  // rows this short are counted exactly
+      return spread(row.splat[slot]) == position();
     } else {
       // Counted from the group's start, so that its vectors share the steps on the index.
       return lane_is(u64(detail::read<detail::Element<slot>, 1>(row.data[slot])[0]) - row.position(group), int(index - group));
@@ -65,13 +76,14 @@ class At {
   template <int nth>
   OK_METHOD void keep(F value) {
     kept[nth] = value;
-    keeping[nth] = true;
+    keeping[nth] = !detail::INTERLEAVED;
   }
 
-  // The argument is how a target with no room for kept values gets it again. Here it is dead code.
+  // The argument computes it again, for interleaved runs, which would push it out of the cache. Otherwise it is
+  // dead code.
   template <int nth>
-  OK_METHOD F recall(F) const {
-    return *row.kept(nth, index);
+  OK_METHOD F recall(F value) const {
+    return detail::INTERLEAVED ? value : *row.kept(nth, index);
   }
 
   // Where there is a table, the argument is dead code.

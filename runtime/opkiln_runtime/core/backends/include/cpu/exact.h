@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/storage.h"
+#include "terms.h"
 
 namespace ok {
 namespace detail {
@@ -92,6 +93,22 @@ OK_FN double exact_element(const T* from) {
 }
 
 OK_FN double exact_element(const Numbering* from) { return double(u64(from)); }
+
+// With floats, the low and the high words of the doubles move apart.
+template <int... lanes>
+OK_FN Exact permute(Exact x, Bits sources, Places<lanes...>) {
+#if OK_DOUBLE
+  return {{permute(x.halves[0], sources)}};
+#else
+  const Bits a = (Bits)x.halves[0], b = (Bits)x.halves[1];
+  const Bits low = permute(OK_SHUFFLE(Bits, a, b, 2 * lanes...), sources);
+  const Bits high = permute(OK_SHUFFLE(Bits, a, b, 2 * lanes + 1 ...), sources);
+  return {{(Doubles)OK_SHUFFLE(Bits, low, high, lanes / 2 + lanes % 2 * LANES...),
+           (Doubles)OK_SHUFFLE(Bits, low, high, DOUBLE_LANES + lanes / 2 + lanes % 2 * LANES...)}};
+#endif
+}
+
+OK_FN Exact permute(Exact x, Bits sources) { return permute(x, sources, Counted<LANES>::Type{}); }
 
 }  // namespace detail
 

@@ -13,6 +13,7 @@
 #ifdef OK_OPERANDS
 
 #include "cpu/results.h"
+#include "cpu/row_values.h"
 #ifdef OK_SWEEPS
 #include "cpu/gather.h"
 #include "cpu/sweeps.h"
@@ -21,114 +22,14 @@
 namespace ok {
 namespace detail {
 
-// A small call would find its table out of the cache, and would not repay filling it.
-constexpr int LEAST_TILE_FOR_TABLE = 4096;
-
 template <int columns>
 static Tables<columns, OK_PARAMS> tables;
 
 }  // namespace detail
 
-class Row {
+class Row : public RowValues {
  public:
-  OK_METHOD explicit Row(const Tile& tile) {
-    using namespace detail;
-    for (int slot = 0; slot < OK_PARAMS; slot++) params[slot] = Real(tile.params[slot]);
-    exact_params = tile.params;
-    cursor.scratch = scratch = (F*)tile.scratch;
-    cursor.run_start = HAS_SEGMENTS ? tile.column : 0, cursor.row_width = tile.row_width;
-    only_pass = tile.only_pass;
-    cursor.numbering_step = tile.numbers[0], cursor.numbers = tile.numbers + 1;
-    cursor.runs = 1;
-    for (int axis = 0; axis < RUN_AXES; axis++) cursor.runs *= cursor.numbers[axis];
-    cursor.length = tile.width;
-    cursor.kept_pitch = cursor.runs * ((tile.row_width + STRIDE - 1) / STRIDE);
-    cursor.stream = tile.stream;
-    is_large = tile.rows * tile.width >= LEAST_TILE_FOR_TABLE;
-  }
-
-  // Moves to a row of the tile or, across, to the LANES rows that start there.
-  template <int... places>
-  OK_METHOD void seek(const Tile& tile, i64 row, Places<places...>) {
-    cursor.first = row == 0;
-    cursor.rows = tile.rows - row < LANES ? int(tile.rows - row) : LANES;
-    passes = 0, scattered = (double*)scratch;
-    (seek_operand<places>(tile, row), ...);
-    if (detail::HAS_SEGMENTS && only_pass >= 0) {
-      scratch = (F*)(tile.data[detail::OPERANDS] + row * tile.step[detail::OPERANDS]);
-      cursor.scratch = scratch + u64(tile.column) / LANES;
-    }
-  }
-
-  template <int slot>
-  OK_METHOD F param() const {
-    return num(params[slot]);
-  }
-
-  template <int slot>
-  OK_METHOD Exact exact_param() const {
-    return exact_num(exact_params[slot]);
-  }
-
-  OK_METHOD F width() const { return num(cursor.width()); }
-  OK_METHOD Exact exact_width() const { return exact_num(cursor.width()); }
-
-  template <int slot>
-  OK_METHOD Exact exact_load() const {
-    using namespace detail;
-    if constexpr (MODE<slot> == ABSENT) return exact_num(0);
-    if constexpr (MODE<slot> == VECTOR && ACROSS) return ok::exact_load(cursor.address<slot>(0), cursor.rows);
-    return exact_num(exact_element(cursor.address<slot>(0)));
-  }
-
-  // The seed's halves are the operand at `slot` and the next.
-  template <int slot>
-  OK_METHOD Key key() const {
-    return {u32(detail::exact_element(cursor.address<slot>(0))), u32(detail::exact_element(cursor.address<slot + 1>(0)))};
-  }
-
-  template <int slot>
-  OK_METHOD F load() const {
-    if constexpr (detail::MODE<slot> == ABSENT) {
-      return num(0);
-    } else {
-      return cursor.splat[slot];
-    }
-  }
-
-  template <int slot>
-  OK_METHOD B given() const {
-    return truth(detail::MODE<slot> != ABSENT);
-  }
-
-  template <int slot>
-  OK_METHOD B in_row() const {
-    if constexpr (detail::ACROSS) {
-      return (load<slot>() >= num(0)) & (load<slot>() < width());
-    } else {
-      return truth(u64(detail::read<detail::Element<slot>, 1>(cursor.data[slot])[0]) < u64(cursor.width()));
-    }
-  }
-
-  template <int slot>
-  OK_METHOD void require(B holds) {
-    if (ends_row() && any(detail::ACROSS ? !holds & first_lanes(cursor.rows) : !holds)) bad = slot;
-  }
-
-  template <int slot>
-  OK_METHOD void store(F value) const {
-    using namespace detail;
-    if (!ends_row()) return;
-    if constexpr (MODE<slot> == VECTOR) store_some(cursor.address<slot>(0), value, cursor.rows);
-    if constexpr (MODE<slot> == SPLAT) store_one(cursor.address<slot>(0), value);
-  }
-
-  template <int slot>
-  OK_METHOD void store(Exact value) const {
-    constexpr Mode mode = detail::MODE<slot>;
-    if (!ends_row()) return;
-    if constexpr (mode != ABSENT) exact_store(cursor.address<slot>(0), value, mode == VECTOR ? cursor.rows : 1);
-  }
+  using RowValues::RowValues;
 
 #ifdef OK_SWEEPS
   template <int index>
@@ -182,28 +83,38 @@ class Row {
     using namespace detail;
     using Totals = Accumulators<typename Counted<sizeof...(Reducers)>::Type, Reducers...>;
     auto block = Totals::identity();
-    if constexpr (HAS_SEGMENTS) {
-      block = reduce_segments<Totals>(body);
+    if constexpr (INTERLEAVED) {
+      block = reduce_interleaved<Totals>(body);
+    } else if constexpr (ACROSS) {
+      block = reduce_runs<Totals>(body);
     } else {
-      Totals totals;
-      for (i64 run = 0; run < runs(); run++) {
-        seek_run(run, AllPlaces{});
-        block = reduce_span(body, totals, 0, cursor.length);
-        if (RUN_AXES || cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
+      F found[sizeof...(Reducers) * LANES];
+      for (int row = 0; row < cursor.rows; row++) {
+        seek_row(row, AllPlaces{});
+        if constexpr (HAS_SEGMENTS) block = reduce_segments<Totals>(body);
+        if constexpr (!HAS_SEGMENTS) block = reduce_runs<Totals>(body);
+        Totals::put(found + row, LANES, block);
       }
+      block = Totals::by_rows(found, LANES, cursor.rows);
     }
     passes++;
-    return ACROSS ? block : Totals::by_row(block);
+    return block;
   }
 
   // The last pass, in which `body` stores the results that are as wide as the row.
   template <class Body>
   OK_METHOD void map(Body body) {
+    using namespace detail;
+    if constexpr (INTERLEAVED) return map_interleaved(body);
     if (!is_due()) return;
-    for (i64 run = 0; run < runs(); run++) {
-      seek_run(run, detail::AllPlaces{});
-      detail::RowResults results(cursor);
-      map_rest(body, results, map_groups(body, results));
+    for (int row = 0; row < (BUNDLED ? cursor.rows : 1); row++) {
+      if constexpr (BUNDLED) seek_row(row, AllPlaces{});
+      for (i64 run = 0; run < runs(); run++) {
+        seek_run(run, AllPlaces{});
+        RowResults results;
+        map_rest(body, results, map_groups(body, results, 0, cursor.length), cursor.length);
+        results.finish(cursor);
+      }
     }
   }
 
@@ -212,7 +123,7 @@ class Row {
   OK_LOOP void map_with_table(Body body) {
     using namespace detail;
     if constexpr (RUN_AXES > 0) return map(body);
-    RowResults results(cursor);
+    RowResults results;
     const Real* table = nullptr;
     if constexpr (!ACROSS && !OK_DOUBLE && MODE<slot> == VECTOR && sizeof(Element<slot>) == 2) {
       if (is_large) table = tables<columns>.find(params, [&](Real* entries) { fill<slot, columns>(body, entries); });
@@ -221,17 +132,61 @@ class Row {
       at.columns = columns, at.table = table, at.patterns = (const Pattern*)cursor.address<slot>(at.index);
       body(at);
     };
-    map_rest(body, results, table ? map_groups(looking_up, results) : map_groups(body, results));
+    const i64 end = cursor.length;
+    map_rest(body, results, table ? map_groups(looking_up, results, 0, end) : map_groups(body, results, 0, end), end);
+    results.finish(cursor);
   }
-
-  int bad = -1;
 
  private:
   OK_METHOD i64 runs() const { return detail::RUN_AXES ? cursor.runs : 1; }
 
-  // Whether this tile runs the next pass, and whether it stores the per-row results that follow the last.
-  OK_METHOD bool is_due() const { return !detail::HAS_SEGMENTS || only_pass < 0 || only_pass == passes; }
-  OK_METHOD bool ends_row() const { return is_due() && !(detail::HAS_SEGMENTS && cursor.run_start); }
+  template <class Totals, class Body>
+  OK_LOOP auto reduce_runs(Body& body) {
+    using namespace detail;
+    Totals totals;
+    auto block = Totals::identity();
+    for (i64 run = 0; run < runs(); run++) {
+      seek_run(run, AllPlaces{});
+      block = reduce_span(body, totals, 0, cursor.length);
+      if (RUN_AXES || cursor.length > BLOCK) totals.absorb(block), block = totals.by_lane();
+    }
+    return block;
+  }
+
+  // Interleaved runs fill several vectors at each position. To read memory nearly in order, a pass takes all of
+  // them through one block of positions before the next, and keeps the `State` of each in scratch memory.
+  template <class State, class Step>
+  OK_LOOP State* interleave(Step step) {
+    using namespace detail;
+    State* const states = (State*)scratch;
+    for (i64 start = 0; start < cursor.length; start += BLOCK) {
+      for (i64 vector = 0; vector < vectors(); vector++) {
+        seek_vector(vector, AllPlaces{});
+        State state = start ? states[vector] : State{};
+        step(state, start, start + BLOCK < cursor.length ? start + BLOCK : cursor.length);
+        states[vector] = state;
+      }
+    }
+    return states;
+  }
+
+  template <class Totals, class Body>
+  OK_LOOP auto reduce_interleaved(Body& body) {
+    Totals* const totals = interleave<Totals>([&](Totals& own, i64 start, i64 end) __attribute__((always_inline)) {
+      own.absorb(reduce_span(body, own, start, end));
+    });
+    F* const found = (F*)(totals + vectors());
+    for (i64 vector = 0; vector < vectors(); vector++) Totals::put(found + vector, vectors(), totals[vector].by_lane());
+    return Totals::by_rows(found, vectors(), cursor.runs, cursor.rows);
+  }
+
+  template <class Body>
+  OK_LOOP void map_interleaved(Body& body) {
+    interleave<detail::RowResults>([&](detail::RowResults& results, i64 start, i64 end) __attribute__((always_inline)) {
+      map_rest(body, results, map_groups(body, results, start, end), end);
+      if (end == cursor.length) results.finish(cursor);
+    });
+  }
 
   // A long row is reduced segment by segment, whether one tile has them all or each has a tile of its own.
   template <class Totals, class Body>
@@ -263,7 +218,7 @@ class Row {
   OK_LOOP auto reduce_span(Body& body, Totals& totals, i64 index, const i64 length) {
     using namespace detail;
     auto block = Totals::identity();
-    for (;; totals.absorb(block), block = Totals::identity()) {
+    for (; has_groups(); totals.absorb(block), block = Totals::identity()) {
       for (const i64 end = index + BLOCK < length ? index + BLOCK : length; index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
         At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
         const auto ta = call(body, a), tb = call(body, b), tc = call(body, c), td = call(body, d);
@@ -285,10 +240,9 @@ class Row {
 
   // Gives the position at which the whole groups of vectors end.
   template <class Body>
-  OK_LOOP i64 map_groups(Body& body, detail::RowResults& results) {
+  OK_LOOP i64 map_groups(Body& body, detail::RowResults& results, i64 index, const i64 end) {
     using namespace detail;
-    i64 index = 0;
-    for (; index + WAYS * STRIDE <= cursor.length; index += WAYS * STRIDE) {
+    for (; has_groups() && index + WAYS * STRIDE <= end; index += WAYS * STRIDE) {
       At a = full(index, 0), b = full(index, 1), c = full(index, 2), d = full(index, 3);
       call(body, a), call(body, b), call(body, c), call(body, d);
       results.put(a, b, c, d);
@@ -298,15 +252,14 @@ class Row {
   }
 
   template <class Body>
-  OK_LOOP void map_rest(Body& body, detail::RowResults& results, i64 index) {
+  OK_LOOP void map_rest(Body& body, detail::RowResults& results, i64 index, const i64 end) {
     using namespace detail;
 #pragma GCC unroll 1
-    for (; index < cursor.length; index += STRIDE) {
+    for (; index < end; index += STRIDE) {
       At at = rest(index);
       call(body, at);
       results.put(at);
     }
-    results.finish();
   }
 
   template <int slot, int columns, class Body>
@@ -324,51 +277,16 @@ class Row {
     }
   }
 
-  template <int slot>
-  OK_METHOD void seek_operand(const Tile& tile, i64 row) {
-    using namespace detail;
-    constexpr Mode mode = MODE<slot>;
-    if constexpr (mode != ABSENT) {
-      cursor.step[slot] = tile.step[slot];
-      const i64 item = HAS_MEMORY<Element<slot>> ? (mode == VECTOR) * sizeof(Element<slot>) : cursor.numbering_step;
-      cursor.data[slot] = cursor.row_data[slot] = tile.data[slot] + row * (ACROSS ? item : tile.step[slot]);
-      const auto* start = cursor.address<slot>(0);
-      // Both loads are dead code unless the kernel reads the operand as one value for each row.
-      if constexpr (slot < OK_READS && mode == SPLAT) cursor.splat[slot] = load_one(start);
-      if constexpr (slot < OK_READS && mode == VECTOR && ACROSS) cursor.splat[slot] = load_some(start, cursor.rows);
-    }
-  }
-
-  template <int... places>
-  OK_METHOD void seek_run(i64 run, Places<places...>) {
-    using namespace detail;
-    if constexpr (RUN_AXES > 0) {
-      cursor.run_start = run * cursor.length;
-      cursor.scratch = scratch + run * ((cursor.length + STRIDE - 1) / STRIDE);
-      i64 index[RUN_AXES + 1];
-      for (int axis = RUN_AXES - 1; axis > 0; run /= cursor.numbers[axis--]) index[axis] = run % cursor.numbers[axis];
-      index[0] = run;
-      (seek_operand_run<places>(index), ...);
-    }
-  }
-
-  template <int slot>
-  OK_METHOD void seek_operand_run(const i64* index) {
-    using namespace detail;
-    if constexpr (MODE<slot> != ABSENT) {
-      cursor.data[slot] = cursor.row_data[slot];
-      for (int axis = 0; axis < RUN_AXES; axis++) cursor.data[slot] += index[axis] * cursor.numbers[RUN_AXES * (slot + 1) + axis];
-      if constexpr (slot < OK_READS && MODE<slot> == SPLAT) cursor.splat[slot] = load_one(cursor.address<slot>(0));
-    }
-  }
+  // A last vector of interleaved runs with lanes to spare goes a position at a time, so the others need no mask.
+  OK_METHOD bool has_groups() const { return !detail::INTERLEAVED || cursor.lanes == LANES; }
 
   OK_METHOD At full(i64 index, int way) const {
-    return At(cursor, index, way, detail::ACROSS ? cursor.rows : LANES);
+    return At(cursor, index, way, detail::ACROSS && !detail::INTERLEAVED ? cursor.lanes : LANES);
   }
 
   OK_METHOD At rest(i64 index) const {
     const i64 left = cursor.length - index;
-    return At(cursor, index, 0, detail::ACROSS ? cursor.rows : left < LANES ? int(left) : LANES);
+    return At(cursor, index, 0, detail::ACROSS ? cursor.lanes : left < LANES ? int(left) : LANES);
   }
 
   OK_METHOD void put_aside(const At& at) const {
@@ -376,11 +294,13 @@ class Row {
     if (at.keeping[1]) *cursor.kept(1, at.index) = at.kept[1];
   }
 
-  // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next row.
-  // A single pass fetches just ahead of itself, unless it has one stream, which the processor foresees.
+  // Only a row's first pass reads memory. So that it is never idle, each pass fetches a part of the next bundle,
+  // unless that would push this one out of the cache. A single pass fetches just ahead of itself, unless it has
+  // one stream, which the processor foresees.
   template <int... places>
   OK_METHOD void prefetch(i64 index, Places<places...>) const {
-    if (!detail::ACROSS && (OK_PASSES > 1 || OK_READS > 1)) (prefetch_operand<places>(index), ...);
+    const bool pays = OK_PASSES > 1 ? cursor.row_width <= 2 * detail::SEGMENT : OK_READS > 1;
+    if (!detail::ACROSS && pays) (prefetch_operand<places>(index), ...);
   }
 
   template <int slot>
@@ -389,19 +309,11 @@ class Row {
     if constexpr (slot < OK_READS && MODE<slot> == VECTOR && HAS_MEMORY<Element<slot>>) {
       constexpr u64 size = sizeof(Element<slot>), parts = OK_PASSES + !OK_PASSES;
       const u64 done = (passes * cursor.length + index) * size / parts;
-      const char* ahead = cursor.data[slot] + (parts > 1 ? cursor.step[slot] : 1024) + done;
+      const char* ahead = cursor.data[slot] + (parts > 1 ? cursor.step[slot] * (BUNDLED ? cursor.rows : 1) : 1024) + done;
 #pragma GCC unroll 8
       for (unsigned byte = 0; byte < WAYS * LANES * size / parts; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
     }
   }
-
-  detail::Cursor cursor;
-  Real params[OK_PARAMS + 1];
-  const double* exact_params;
-  F* scratch;
-  double* scattered;  // where the next scatter goes
-  int passes, only_pass;
-  bool is_large;
 };
 
 OK_KERNEL run(Row& row);
@@ -411,7 +323,7 @@ OK_KERNEL run(Row& row);
 extern "C" __attribute__((visibility("default"), flatten)) int opkiln_kernel(const ok::Tile* shared) {
   const ok::Tile tile = *shared;
   ok::Row row(tile);
-  for (long long index = 0; index < tile.rows; index += ok::detail::ACROSS ? ok::LANES : 1) {
+  for (long long index = 0; index < tile.rows; index += row.rows_at_once) {
     row.seek(tile, index, ok::detail::AllPlaces{});
     ok::run(row);
   }

@@ -13,6 +13,13 @@
 
 #define OK_FN static inline __attribute__((always_inline))
 
+// A function that is called. When g++ 12 looks into one, it can miss what a loop reads, and call it too early.
+#ifdef __clang__
+#define OK_CALLED static __attribute__((noinline))
+#else
+#define OK_CALLED static __attribute__((noipa))
+#endif
+
 #if defined(__AVX512F__) && defined(__AVX512DQ__) && defined(__AVX512BW__) && defined(__AVX512VL__)
 #define OK_AVX512 1
 #define OK_VECTOR_BYTES 64
@@ -227,6 +234,20 @@ OK_FN F exchange(F x) {
   return exchanged;
 #else
   return __builtin_shuffle(x, counting<Bits>() ^ distance);
+#endif
+}
+
+// Lane i takes the value of lane `sources[i]`, modulo LANES.
+template <class Values>
+OK_FN Values permute(Values x, Bits sources) {
+#ifdef __clang__
+  Values permuted = x;
+  sources &= LANES - 1;
+#pragma unroll
+  for (int i = 0; i < LANES; i++) permuted[i] = x[sources[i]];
+  return permuted;
+#else
+  return __builtin_shuffle(x, sources);
 #endif
 }
 

@@ -11,23 +11,19 @@ struct Total : Accumulator<Sum> {};
 template <int slot>
 struct Total<slot, false> {};
 
-// For one run of one row.
+// For one run of one row or, across, for a run in each lane.
 template <int... places>
 class Results<Places<places...>> : Total<places>... {
  public:
-  OK_METHOD explicit Results(const Cursor& row) : row(row) {}
-
   // One vector, or all those in flight.
   template <class... Ats>
   OK_METHOD void put(const Ats&... ats) {
     (put_result<places>(ats...), ...);
   }
 
-  OK_METHOD void finish() const { (put_total<places>(), ...); }
+  OK_METHOD void finish(const Cursor& row) const { (put_total<places>(row), ...); }
 
  private:
-  const Cursor& row;
-
   template <int slot, class... Ats>
   OK_METHOD void put_result(const Ats&... ats) {
     constexpr Mode mode = slot < OK_READS ? ABSENT : MODE<slot>;
@@ -35,8 +31,10 @@ class Results<Places<places...>> : Total<places>... {
     if constexpr (mode == VECTOR) {
       if constexpr (!ACROSS && sizeof...(ats) == WAYS) {
         put_group<slot>(ats...);
+      } else if constexpr (INTERLEAVED && sizeof...(ats) == WAYS) {
+        (put_interleaved<slot>(ats), ...);
       } else {
-        (store_some(row.address<slot>(ats.index), ats.results[slot], ats.count), ...);
+        (store_some(ats.row.template address<slot>(ats.index), ats.results[slot], ats.count), ...);
       }
     }
     if constexpr (mode == ADD) (add_to<slot>(ats), ...);
@@ -45,21 +43,30 @@ class Results<Places<places...>> : Total<places>... {
 
   template <int slot>
   OK_METHOD void put_group(const At& a, const At& b, const At& c, const At& d) const {
+    const Cursor& row = a.row;
     store_pair(row.address<slot>(a.index), a.results[slot], b.results[slot], row.stream);
     store_pair(row.address<slot>(c.index), c.results[slot], d.results[slot], row.stream);
   }
 
   template <int slot>
-  OK_METHOD void add_to(const At& at) const {
-    auto* partial = row.address<slot>(at.index);
-    const int count = ACROSS ? LANES : at.count;
-    const F term = ACROSS ? where(first_lanes(at.count), at.results[slot], num(0)) : at.results[slot];
-    store_some(partial, row.first ? term : load_some(partial, count) + term, count);
+  OK_METHOD void put_interleaved(const At& at) const {
+    if (at.row.stream) return stream(at.row.address<slot>(at.index), at.results[slot]);
+    __builtin_prefetch(at.row.address<slot>(at.index + AHEAD));
+    store(at.row.address<slot>(at.index), at.results[slot]);
   }
 
   template <int slot>
-  OK_METHOD void put_total() const {
-    if constexpr (MODE<slot> == TOTAL) store_one(row.address<slot>(0), sum_lanes(Total<slot>::lanes()));
+  OK_METHOD void add_to(const At& at) const {
+    auto* partial = at.row.address<slot>(at.index);
+    const int count = ACROSS ? LANES : at.count;
+    const F term = ACROSS ? where(first_lanes(at.count), at.results[slot], num(0)) : at.results[slot];
+    store_some(partial, at.row.first ? term : load_some(partial, count) + term, count);
+  }
+
+  template <int slot>
+  OK_METHOD void put_total(const Cursor& row) const {
+    if constexpr (MODE<slot> == TOTAL && ACROSS) store_some(row.address<slot>(0), Total<slot>::lanes(), row.lanes);
+    if constexpr (MODE<slot> == TOTAL && !ACROSS) store_one(row.address<slot>(0), sum_lanes(Total<slot>::lanes()));
   }
 };
 
