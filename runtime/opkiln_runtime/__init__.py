@@ -9,6 +9,7 @@ from math import nan as NAN
 
 from .core.backends.cpu import cpu_info, get_num_threads, release_memory, set_num_threads
 from .core.dispatch.anomaly import detect_anomaly
+from .core.jobs.axes import NamedSpace
 from .core.ops.op import Op
 from .core.ops.packages import derivatives, publish, require_generator
 from .core.spec.description import (
@@ -29,6 +30,7 @@ from .core.spec.description import (
 from .core.spec.hints import Axes, DTypeLike, Dynamic, Operand, Operands, RowAxes, Tree, Wanted
 from .core.spec.kernel import Kernel
 from .core.spec.parts import COVERS, POSITION, Measures, Parts, Pass, Rows, Size
+from .core.spec.recurrence import RecurrenceSpec, Stage, Stages
 from .core.spec.seeds import fresh_seed, manual_seed, seed_operands
 from .migrations import modules as _modules
 from .optim import scalars
@@ -63,6 +65,7 @@ __all__ = [
     "InputSpec",
     "Kernel",
     "Measures",
+    "NamedSpace",
     "Op",
     "OpSpec",
     "Operand",
@@ -72,10 +75,13 @@ __all__ = [
     "OutputSpec",
     "Parts",
     "Pass",
+    "RecurrenceSpec",
     "RowAxes",
     "Rows",
     "Rule",
     "Size",
+    "Stage",
+    "Stages",
     "TensorBase",
     "Tree",
     "Wanted",

@@ -36,7 +36,8 @@ COMPILE = """
 """
 # Tables, the C library's sine, an index, random numbers and an update, with each conversion of floats.
 SAMPLE = [("gelu", "bfloat16"), ("sin", "float64"), ("cross_entropy", "float32"), ("AdamW", "float16")]
-OPS = [source.stem for source in sorted(Path(find_spec("opkiln").origin).parent.glob("_cpu/*.cpp"))]
+SOURCES = sorted(Path(find_spec("opkiln").origin).parent.glob("_cpu/*.cpp"))
+OPS = [source.stem for source in SOURCES if "cpu/kernel.h" in source.read_text()]
 
 
 def read_library(path):

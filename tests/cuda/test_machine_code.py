@@ -19,6 +19,9 @@ from sampling import only
 pytestmark = pytest.mark.skipif(compiler.version() is None, reason="NVRTC is not installed")
 
 SOURCES = sorted((Path(ok.__file__).parent / "_cuda").glob("*.cu"))
+SOURCES = [
+    path for path in SOURCES if "cuda/kernel.h" in path.read_text()
+]  # recurrences have checks of their own
 OPS = [source.stem for source in SOURCES]
 ACTIVATIONS = [
     *("relu", "sigmoid", "tanh", "silu", "mish", "softplus", "gelu", "leaky_relu", "elu", "celu", "prelu"),

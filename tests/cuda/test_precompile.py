@@ -110,6 +110,7 @@ def test_the_whole_package_includes_the_runtimes_own_kernels_and_every_op(comman
 
     variants = precompile.cuda_variants(precompile.ordinary_calls("opkiln", None, np.dtype(np.float16)))
     sources = (Path(ok.__file__).parent / "_cuda").glob("*.cu")
+    sources = (path for path in sources if "cuda/kernel.h" in path.read_text())
     assert {source.stem for source, _ in variants} == {"plumbing", *(path.stem for path in sources)}
     own = {source.entry.name for source, _ in variants if source.stem == "plumbing"}
     assert own == {"copy", "add", "fold", "square"}

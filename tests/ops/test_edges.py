@@ -13,7 +13,7 @@ from op_arguments import arguments
 from opkiln_tool.schema import load
 from sampling import each_variant
 
-OPS = load.builtin().ops
+OPS = {name: op for name, op in load.builtin().ops.items() if not op.state}
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 # The value and the gradient at minus infinity, then at plus infinity.
 LIMITS = {

@@ -81,6 +81,13 @@ def parts_of_rows_and_groups_are_gathered(mesh, folder):
         assert compare(mesh, norm, (normal(3, 4, 5), Shard(dim)), (normal(4), Shard(0))) == expected
 
 
+def a_recurrence_is_sharded_along_batch_or_heads_and_never_time(mesh, folder):
+    scan = partial(ot.mamba2_scan, return_state=True)
+    others = normal(2, 5, 3).abs(), -normal(3).abs(), normal(2, 5, 1, 6), normal(2, 5, 3, 6)
+    for place, expected in ((Shard(0), Shard(0)), (Shard(1), WHOLE), (Shard(2), Shard(2))):
+        assert compare(mesh, scan, (normal(2, 5, 3, 4), place), *((x, WHOLE) for x in others)) == expected
+
+
 def every_rank_draws_as_one_process_does(mesh, folder):
     compare(mesh, partial(ot.dropout, seed=7), (normal(5, 4), Shard(0)))
     ones = distribute_tensor(torch.ones(64, dtype=torch.float64), mesh, [Shard(0)])

@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 
 MAIN = [
     "a_sharded_row_is_gathered",
+    "a_recurrence_is_sharded_along_batch_or_heads_and_never_time",
     "a_mean_loss_counts_the_targets_of_all_ranks",
     "a_plain_tensor_beside_a_dtensor_is_refused",
     "fsdp_trains_as_one_process_does",

@@ -94,8 +94,9 @@ def floats(tensors):
 
 
 def cases(*quick):
-    """Every op but those over `linear`, which have tests of their own. Those that are not named are slow."""
-    every = [Case(name) for name in load.builtin().ops if not name.startswith("linear_")]
+    """Every op but recurrences and those over `linear`. Those that are not named are slow."""
+    ops = load.builtin().ops
+    every = [Case(name) for name, op in ops.items() if not (op.state or name.startswith("linear_"))]
     every += [Case(name, False) for name in ("bias_gelu", "z_loss", "add_layer_norm", "cube", "ramped_cube")]
     assert set(quick) <= {case.name for case in every}
     marked = [

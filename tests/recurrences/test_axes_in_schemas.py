@@ -39,12 +39,26 @@ def with_axes(**axes):
         ({"params": {"h": 1}}, '"h" is already the name of a param'),
         ({"inputs": ["x", {"name": "a", "kind": "row"}]}, "cannot have the row's axis"),
         ({"inputs": ["x", {"name": "a", "kind": "channel"}]}, "cannot be of kind: channel"),
+        ({"formula": ["h = a * h + x", "h"]}, '"result" varies over the axis "n", which it lacks'),
+        (with_axes(h="n"), '"h" varies over the axis "channel", which it lacks'),
+        (with_axes(result="time"), '"result" varies over the axis "channel", which it lacks'),
+        ({"formula": ["h = h + linear_recurrence(x, a)", "x"]}, "is a recurrence, which no formula can call"),
+        ({"formula": ["h = h + a", "cumsum(x)"]}, "give the op state: [total], and write total = total + x"),
     ],
 )
 def test_what_does_not_fit_is_refused(fields, message):
     with pytest.raises(SchemaError) as caught:
         analyse_schema({"schema_version": 1, "package": "mine", "ops": {"scan": SCAN | fields}})
     assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("absent", "message"), [({"row"}, 'its axis in "row"'), ({"row", "axes"}, 'needs "axes"')]
+)
+def test_a_reduction_needs_a_row(absent, message):
+    op = {field: value for field, value in SCAN.items() if field not in absent}
+    with pytest.raises(SchemaError, match=message):
+        analyse_schema({"schema_version": 1, "package": "mine", "ops": {"scan": op}})
 
 
 def test_the_new_words_stay_free_in_other_ops():

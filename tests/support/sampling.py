@@ -20,7 +20,7 @@ ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr",
 # Then the near copies of other ops, and those that need ten or more kernels and have tests of their own.
 ONCE |= {"softmax_backward_from_output", "log_softmax_backward_from_output", "min", "geglu", "Adam"}
 ONCE |= {"log_softmax", "logsumexp", "kl_divergence", "rms_norm", "add_rms_norm", "group_norm", "packed_glu"}
-ONCE |= {"linear_log_probs", "linear_cross_entropy"}
+ONCE |= {"gated_rms_norm", "linear_log_probs", "linear_cross_entropy"}
 # Plain arithmetic, or functions that an op with a CUDA sample has too. Both targets get the same kernel text.
 CPU_ONLY = {"leaky_relu", "celu", "selu", "log_sigmoid", "softsign", "hardsigmoid", "relu6", "silu", "ndtr"}
 CPU_ONLY |= {"add", "sub", "neg", "abs", "minimum", "clip", "sign", "stop_gradient", "mean", "exp", "cos"}

@@ -80,7 +80,7 @@ def as_written(analysis):
 
 def test_every_printed_backward_is_a_formula(analysed):
     plain = {name: op for name, op in analysed.ops.items() if not (op.has_parts or op.is_random or op.linear)}
-    ops = {f"my_{name}": as_written(analysis) for name, analysis in plain.items()}
+    ops = {f"my_{name}": as_written(analysis) for name, analysis in plain.items() if not analysis.op.state}
     assert len(analyse_schema({"schema_version": 1, "package": "mine", "ops": ops}).ops) == len(ops)
     assert all(list(explain_optimizer(rule)) for rule in analysed.optimizers.values())
 

@@ -29,7 +29,7 @@ def explain_op(analysis: Analysis) -> Iterator[str]:
     yield from _section("Formula", [*map(str, op.formula)])
     if inlined := [other.name for other in analysis.inlined if other.name not in ARITIES]:
         yield from _section("Inlines", [", ".join(inlined)])
-    for case in analysis.cases:
+    for case in () if op.runs_in_stages else analysis.cases:
         title = _title(case.choices)
         yield from _section(f"Backward{title}", _backward(analysis, case))
         yield from _section(f"The tape saves{title}", _saved(analysis, case))

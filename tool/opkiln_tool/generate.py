@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .emit import bindings, kernels, optimizers, package, steps, torch_bindings
+from .emit import bindings, kernels, optimizers, package, recurrence, steps, torch_bindings
 from .emit.text import header
 from .graph.analysis import Analysis, analyse
 from .graph.updates import UpdateAnalysis, analyse_update
@@ -67,10 +67,12 @@ def emit(analysed: Analysed) -> Package:
     files |= torch_bindings.emit_package(schema, lines, builtin)
     for name, op in analysed.ops.items():
         lines = op_header(analysed, name)
-        files |= bindings.emit(op, lines) | steps.emit(op, lines)
-        files |= torch_bindings.emit_op(op, lines, _op_digest(analysed, name))
-        programs = [program for case in op.cases for program in case.programs.values()]
-        files |= kernels.emit(name, lines, op.op.formula, programs)
+        files |= bindings.emit(op, lines) | torch_bindings.emit_op(op, lines, _op_digest(analysed, name))
+        if op.op.runs_in_stages:
+            files |= recurrence.emit(op, lines)
+        else:
+            programs = [program for case in op.cases for program in case.programs.values()]
+            files |= steps.emit(op, lines) | kernels.emit(name, lines, op.op.formula, programs)
     for name, rule in analysed.optimizers.items():
         lines = header(schema, f"#/optimizers/{name}", digest(rule.optimizer, *rule.inlined))
         files |= torch_bindings.emit_optimizer(rule, lines)

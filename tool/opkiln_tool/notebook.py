@@ -45,7 +45,8 @@ op.__module__ = __package__  # the name that pickles hold
 def _free_names(schema: NamedText) -> list[str]:
     """Mistakes are passed over here, since loading the op reports them."""
     [node] = read(schema)[0].fields_of("ops").values()
-    bound = {*CONSTANTS, *node.fields_of("params")}
+    states = (str(item.fields.get("name", item).value) for item in node.items_of("state"))
+    bound = {*CONSTANTS, *node.fields_of("params"), *states}
     free: list[str] = []
     for line in parse_formula(node.fields["formula"], lambda location, message: None) or ():
         trees = list(ast.walk(line.tree))

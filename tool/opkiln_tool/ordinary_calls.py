@@ -73,6 +73,8 @@ def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> I
                     yield from _update_calls(update, dtype)
         built = vars(module).get("_OP")  # an optimiser has none
         for op in built.table.values() if isinstance(built, Choices) else filter(None, [built]):
+            if op.spec.inputs[0].axes is not None:
+                continue
             options, step = _options(module, op.spec), op.steps[-1]
             if isinstance(step, LinearStep):
                 # A chunk's rows are not reduced, and its results are at least float32.

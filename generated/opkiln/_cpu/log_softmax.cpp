@@ -59,13 +59,13 @@ OK_KERNEL run(Row& row) {
   });
   const F t4 = pass2[0];
   const F t5 = pass2[1];
-  const F t6 = div(t2, num(1.0) + (t4 + (t5 - num(1.0))));
+  const F t6 = -div(t2, num(1.0) + (t4 + (t5 - num(1.0))));
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F z_ = x_ - at.spread(t1);
     const F t3 = at.recall<0>(exp_negative(z_));
-    at.store<2>(fma(-t3, at.spread(t6), grad_));
+    at.store<2>(fma(t3, at.spread(t6), grad_));
   });
 }
 #endif
@@ -81,12 +81,12 @@ OK_KERNEL run(Row& row) {
     return terms(grad_);
   });
   const F t4 = pass1[0];
-  const F t5 = div(t4, t3);
+  const F t5 = -div(t4, t3);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F z_ = x_ - at.spread(t1);
-    at.store<4>(fma(-exp_negative(z_), at.spread(t5), grad_));
+    at.store<4>(fma(exp_negative(z_), at.spread(t5), grad_));
   });
 }
 #endif

@@ -53,12 +53,12 @@ OK_KERNEL run(Row& row) {
   const F t2 = pass2[0];
   const F t3 = pass2[1];
   const F t4 = div(num(1.0), t2);
-  const F t5 = t4 * t4 * t3;
+  const F t5 = -(t4 * t4 * t3);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F e_ = at.recall<0>(exp_negative(x_ - at.spread(t1)));
-    at.store<2>(fma(-e_, at.spread(t5), e_ * at.spread(t4) * grad_));
+    at.store<2>(fma(e_, at.spread(t5), e_ * at.spread(t4) * grad_));
   });
 }
 #endif
@@ -77,12 +77,12 @@ OK_KERNEL run(Row& row) {
     return terms(e_ * grad_);
   });
   const F t4 = pass1[0];
-  const F t5 = t3 * t4;
+  const F t5 = -(t3 * t4);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F e_ = at.recall<0>(exp_negative(x_ - at.spread(t1)));
-    at.store<4>(fma(-e_, at.spread(t5), e_ * at.spread(t2) * grad_));
+    at.store<4>(fma(e_, at.spread(t5), e_ * at.spread(t2) * grad_));
   });
 }
 #endif

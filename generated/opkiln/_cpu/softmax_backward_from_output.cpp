@@ -37,12 +37,13 @@ OK_KERNEL run(Row& row) {
   });
   const F t1 = pass1[0];
   const F t2 = pass1[1];
+  const F t3 = -t1;
   row.map([&](At& at) {
     const F grad_ = at.load<1>();
     const F upstream_ = at.load<2>();
     const F y_ = at.load<0>();
-    at.store<3>(fma(-grad_, at.spread(t1), (grad_ - at.spread(t2)) * upstream_));
-    at.store<4>(fma(-y_, at.spread(t1), y_ * upstream_));
+    at.store<3>(fma(grad_, at.spread(t3), (grad_ - at.spread(t2)) * upstream_));
+    at.store<4>(fma(y_, at.spread(t3), y_ * upstream_));
   });
 }
 #endif
@@ -57,12 +58,13 @@ OK_KERNEL run(Row& row) {
     return terms(y_ * upstream_);
   });
   const F t2 = pass1[0];
+  const F t3 = -t2;
   row.map([&](At& at) {
     const F grad_ = at.load<1>();
     const F upstream_ = at.load<2>();
     const F y_ = at.load<0>();
-    at.store<4>(fma(-grad_, at.spread(t2), (grad_ - at.spread(t1)) * upstream_));
-    at.store<5>(fma(-y_, at.spread(t2), y_ * upstream_));
+    at.store<4>(fma(grad_, at.spread(t3), (grad_ - at.spread(t1)) * upstream_));
+    at.store<5>(fma(y_, at.spread(t3), y_ * upstream_));
   });
 }
 #endif

@@ -97,29 +97,30 @@ OK_KERNEL run(Row& row) {
   const F t7 = div(num(1.0), softcap_);
   const F t8 = where(t3, div(grad_, count_), grad_);
   const F t9 = div(num(1.0), width_) * label_smoothing_ * t8;
-  const B t10 = !t5;
-  const F t11 = (num(1.0) - label_smoothing_) * t8;
-  const B t12 = t4 | t5;
+  const F t10 = -t9;
+  const B t11 = !t5;
+  const F t12 = (num(1.0) - label_smoothing_) * t8;
+  const B t13 = t4 | t5;
   const auto pass1 = row.reduce_online<2, Max>([&](At& at) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
     const F logits2_ = logits_ + bias_;
-    const F t13 = div(logits2_, softcap_);
-    const F t14 = expm1_negative(-abs(num(2.0) * t13));
-    const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
+    const F t14 = div(logits2_, softcap_);
+    const F t15 = expm1_negative(-abs(num(2.0) * t14));
+    const F t16 = copysign(div_normal(t15, num(2.0) + t15), t14);
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t16);
     return terms(capped_);
   },
   [&](At& at, const auto& peaks) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
-    const F t16 = peaks[0];
+    const F t17 = peaks[0];
     const F logits2_ = logits_ + bias_;
-    const F t13 = div(logits2_, softcap_);
-    const F t14 = expm1_negative(-abs(num(2.0) * t13));
-    const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
-    const F z_ = capped_ - t16;
+    const F t14 = div(logits2_, softcap_);
+    const F t15 = expm1_negative(-abs(num(2.0) * t14));
+    const F t16 = copysign(div_normal(t15, num(2.0) + t15), t14);
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t16);
+    const F z_ = capped_ - t17;
     const F top_ = where(z_ == num(0.0), num(1.0), num(0.0));
     return terms(exp_negative(z_) - top_, top_);
   }, [](const auto& from, const auto& to, const auto& old, RunningSum* sums) {
@@ -129,32 +130,32 @@ OK_KERNEL run(Row& row) {
       sums[1] = {};
     }
   });
-  const F t16 = pass1[0];
-  const F t17 = pass1[1];
-  const F t18 = pass1[2];
-  const F t19 = div(t8, num(1.0) + (t17 + (t18 - num(1.0))));
+  const F t17 = pass1[0];
+  const F t18 = pass1[1];
+  const F t19 = pass1[2];
+  const F t20 = div(t8, num(1.0) + (t18 + (t19 - num(1.0))));
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
-    const B t20 = at.picked<1>();
+    const B t21 = at.picked<1>();
     const F logits2_ = logits_ + bias_;
-    const F t13 = div(logits2_, softcap_);
-    const F t21 = -abs(num(2.0) * t13);
-    const F t22 = exp_negative(t21);
-    const F t23 = div_normal(num(1.0), num(1.0) + t22);
-    const F t24 = t7 * (num(4.0) * (t22 * t23 * t23)) * softcap_;
-    const F t25 = (any(t6) ? num(1.0) : t24);
-    const F t14 = expm1_negative(t21);
-    const F t15 = copysign(div_normal(t14, num(2.0) + t14), t13);
-    const F capped_ = (any(t6) ? logits2_ : softcap_ * t15);
-    const F z_ = capped_ - t16;
-    const F t26 = fma(-t25, t9, t25 * exp_negative(z_) * t19);
-    const F t27 = where(t20 & t10, -(t25 * t11), num(0.0));
-    const F t28 = where(t5, num(0.0), t26 + t27);
-    at.store<5>(t28);
-    at.store<6>(t28);
+    const F t14 = div(logits2_, softcap_);
+    const F t22 = -abs(num(2.0) * t14);
+    const F t23 = exp_negative(t22);
+    const F t24 = div_normal(num(1.0), num(1.0) + t23);
+    const F t25 = t7 * (num(4.0) * (t23 * t24 * t24)) * softcap_;
+    const F t26 = (any(t6) ? num(1.0) : t25);
+    const F t15 = expm1_negative(t22);
+    const F t16 = copysign(div_normal(t15, num(2.0) + t15), t14);
+    const F capped_ = (any(t6) ? logits2_ : softcap_ * t16);
+    const F z_ = capped_ - t17;
+    const F t27 = fma(t26, t10, t26 * exp_negative(z_) * t20);
+    const F t28 = where(t21 & t11, -(t26 * t12), num(0.0));
+    const F t29 = where(t5, num(0.0), t27 + t28);
+    at.store<5>(t29);
+    at.store<6>(t29);
   });
-  row.require<1>(t12);
+  row.require<1>(t13);
 }
 #endif
 
@@ -176,29 +177,30 @@ OK_KERNEL run(Row& row) {
   const F t8 = div(num(1.0), softcap_);
   const F t9 = where(t5, div(grad_, count_), grad_);
   const F t10 = div(num(1.0), width_) * label_smoothing_ * t9;
-  const F t11 = div(t9, num(1.0) + t2);
-  const B t12 = !t6;
-  const F t13 = (num(1.0) - label_smoothing_) * t9;
+  const F t11 = -t10;
+  const F t12 = div(t9, num(1.0) + t2);
+  const B t13 = !t6;
+  const F t14 = (num(1.0) - label_smoothing_) * t9;
   row.map([&](At& at) {
     const F logits_ = at.load<0>();
     const F bias_ = at.load<2>();
-    const B t14 = at.picked<1>();
+    const B t15 = at.picked<1>();
     const F logits2_ = logits_ + bias_;
-    const F t15 = div(logits2_, softcap_);
-    const F t16 = -abs(num(2.0) * t15);
-    const F t17 = exp_negative(t16);
-    const F t18 = div_normal(num(1.0), num(1.0) + t17);
-    const F t19 = t8 * (num(4.0) * (t17 * t18 * t18)) * softcap_;
-    const F t20 = (any(t7) ? num(1.0) : t19);
-    const F t21 = expm1_negative(t16);
-    const F t22 = copysign(div_normal(t21, num(2.0) + t21), t15);
-    const F capped_ = (any(t7) ? logits2_ : softcap_ * t22);
+    const F t16 = div(logits2_, softcap_);
+    const F t17 = -abs(num(2.0) * t16);
+    const F t18 = exp_negative(t17);
+    const F t19 = div_normal(num(1.0), num(1.0) + t18);
+    const F t20 = t8 * (num(4.0) * (t18 * t19 * t19)) * softcap_;
+    const F t21 = (any(t7) ? num(1.0) : t20);
+    const F t22 = expm1_negative(t17);
+    const F t23 = copysign(div_normal(t22, num(2.0) + t22), t16);
+    const F capped_ = (any(t7) ? logits2_ : softcap_ * t23);
     const F z_ = capped_ - t1;
-    const F t23 = fma(-t20, t10, t20 * exp_negative(z_) * t11);
-    const F t24 = where(t14 & t12, -(t20 * t13), num(0.0));
-    const F t25 = where(t6, num(0.0), t23 + t24);
-    at.store<7>(t25);
-    at.store<8>(t25);
+    const F t24 = fma(t21, t11, t21 * exp_negative(z_) * t12);
+    const F t25 = where(t15 & t13, -(t21 * t14), num(0.0));
+    const F t26 = where(t6, num(0.0), t24 + t25);
+    at.store<7>(t26);
+    at.store<8>(t26);
   });
 }
 #endif

@@ -71,12 +71,12 @@ OK_KERNEL run(Row& row) {
   const F t2 = pass1[1];
   const F t3 = pass1[2];
   const F t4 = pass1[3];
-  const F t5 = div(t2, num(1.0) + (t3 + (t4 - num(1.0))));
+  const F t5 = -div(t2, num(1.0) + (t3 + (t4 - num(1.0))));
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F z_ = x_ - t1;
-    at.store<2>(fma(-exp_negative(z_), t5, grad_));
+    at.store<2>(fma(exp_negative(z_), t5, grad_));
   });
 }
 #endif
@@ -92,12 +92,12 @@ OK_KERNEL run(Row& row) {
     return terms(grad_);
   });
   const F t4 = pass1[0];
-  const F t5 = div(t4, t3);
+  const F t5 = -div(t4, t3);
   row.map([&](At& at) {
     const F x_ = at.load<0>();
     const F grad_ = at.load<1>();
     const F z_ = x_ - t1;
-    at.store<4>(fma(-exp_negative(z_), t5, grad_));
+    at.store<4>(fma(exp_negative(z_), t5, grad_));
   });
 }
 #endif

@@ -9,8 +9,8 @@ import opkiln_runtime.core.ops.linear as _linear
 def _build(op: _rt.OpSpec) -> _rt.Op:
     count = _rt.Kernel(op, _rt.Entry("count", passes=0, keeps=0, cost=0, terms=0, unread=(0, 2)), [*op.inputs], op.counted)
     forward = _rt.Kernel(op, _rt.Entry("forward", passes=2, keeps=1, cost=42, terms=5, unread=(3,), merged=1), [*op.inputs, *op.count], op.results)
-    backward = _rt.Kernel(op, _rt.Entry("backward", passes=3, keeps=2, cost=78, terms=3, unread=(), merged=1, needs=((0, 1, 2), (0, 1, 2))), [*op.inputs, *op.grads, *op.count], op.gradients)
-    backward_saved = _rt.Kernel(op, _rt.Entry("backward_saved", passes=1, keeps=0, cost=68, terms=0, unread=(), needs=((0, 1, 2), (0, 1, 2))), [*op.inputs, *op.grads, *_rt.SAVED * 2, *op.count], op.gradients)
+    backward = _rt.Kernel(op, _rt.Entry("backward", passes=3, keeps=2, cost=77, terms=3, unread=(), merged=1, needs=((0, 1, 2), (0, 1, 2))), [*op.inputs, *op.grads, *op.count], op.gradients)
+    backward_saved = _rt.Kernel(op, _rt.Entry("backward_saved", passes=1, keeps=0, cost=67, terms=0, unread=(), needs=((0, 1, 2), (0, 1, 2))), [*op.inputs, *op.grads, *_rt.SAVED * 2, *op.count], op.gradients)
     saving = _rt.Op(count, forward.with_writes(_rt.SAVE * 2), keeps=True, backward=_rt.Op(backward_saved))
     return _rt.Op(count, forward, backward=_rt.Op(count, backward), saving=saving, counter=_rt.Op(count))
 

@@ -9,7 +9,7 @@ from .. import _schema
 
 def build(op: _rt.OpSpec) -> _rt.Op:
     forward = _rt.Kernel(op, _rt.Entry("forward", passes=3, keeps=1, cost=16, terms=2, unread=(), merged=1), [*op.inputs], op.results)
-    backward = _rt.Kernel(op, _rt.Entry("backward", passes=3, keeps=1, cost=22, terms=3, unread=(), merged=1, needs=((0,),)), [*op.inputs, *op.grads], op.gradients)
-    backward_saved = _rt.Kernel(op, _rt.Entry("backward_saved", passes=2, keeps=1, cost=21, terms=1, unread=(), needs=((0,),)), [*op.inputs, *op.grads, *_rt.SAVED * 2], op.gradients)
+    backward = _rt.Kernel(op, _rt.Entry("backward", passes=3, keeps=1, cost=21, terms=3, unread=(), merged=1, needs=((0,),)), [*op.inputs, *op.grads], op.gradients)
+    backward_saved = _rt.Kernel(op, _rt.Entry("backward_saved", passes=2, keeps=1, cost=20, terms=1, unread=(), needs=((0,),)), [*op.inputs, *op.grads, *_rt.SAVED * 2], op.gradients)
     saving = _rt.Op(forward.with_writes(_rt.SAVE * 2), backward=_rt.Op(backward_saved))
     return _rt.Op(forward, backward=_rt.Op(backward, higher=_rt.derivatives(_schema, op, 0)), saving=saving)

@@ -9,7 +9,7 @@ from .. import _schema
 
 def build(op: _rt.OpSpec) -> _rt.Op:
     forward = _rt.Kernel(op, _rt.Entry("forward", passes=2, keeps=0, cost=7, terms=1, unread=()), [*op.inputs], op.results)
-    backward = _rt.Kernel(op, _rt.Entry("backward", passes=2, keeps=0, cost=15, terms=2, unread=(), needs=((0, 1), (0,))), [*op.inputs, *op.grads], op.gradients)
-    backward_saved = _rt.Kernel(op, _rt.Entry("backward_saved", passes=2, keeps=0, cost=13, terms=1, unread=(), needs=((0, 1), (0,))), [*op.inputs, *op.grads, *_rt.SAVED * 1], op.gradients)
+    backward = _rt.Kernel(op, _rt.Entry("backward", passes=2, keeps=0, cost=13, terms=2, unread=(), needs=((0, 1), (0,))), [*op.inputs, *op.grads], op.gradients)
+    backward_saved = _rt.Kernel(op, _rt.Entry("backward_saved", passes=2, keeps=0, cost=11, terms=1, unread=(), needs=((0, 1), (0,))), [*op.inputs, *op.grads, *_rt.SAVED * 1], op.gradients)
     saving = _rt.Op(forward.with_writes(_rt.SAVE * 1), backward=_rt.Op(backward_saved))
     return _rt.Op(forward, backward=_rt.Op(backward, higher=_rt.derivatives(_schema, op, 0)), saving=saving)

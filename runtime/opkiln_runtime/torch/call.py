@@ -12,6 +12,7 @@ from ..core.jobs.space import Options
 from ..core.spec.description import Axis, OpSpec, whole_number
 
 SCHEMA = "float[] numbers, int[]? dim, bool keepdim, ScalarType? dtype, str reduction, int[] wanted"
+SCHEMA += ", bool reverse"
 
 
 class Call(NamedTuple):
@@ -21,6 +22,7 @@ class Call(NamedTuple):
     dtype: torch.dtype | None
     reduction: str
     wanted: list[bool]  # empty for all. `torch.jit.trace` takes no list of bools.
+    reverse: bool = False
 
     def unpack(
         self, op: OpSpec, tensors: Sequence[Any]
@@ -32,7 +34,7 @@ class Call(NamedTuple):
                 operands[slot] = self.numbers[slot]
         dim = None if self.dim is None else tuple(self.dim)
         one = dim[0] if dim and len(dim) == 1 and op.axis is not Axis.ANY else dim
-        options = options_of(op, params, one, self.keepdim, self.dtype, self.reduction)
+        options = options_of(op, params, one, self.keepdim, self.dtype, self.reduction, self.reverse)
         if self.wanted:
             options["wanted"] = tuple(map(bool, self.wanted))
         return tuple(operands), params, options
@@ -52,15 +54,24 @@ def pack(
         options.get("dtype"),
         options.get("reduction", "none"),
         list(options.get("wanted", ())),
+        options.get("reverse", False),
     )
 
 
 def options_of(
-    op: OpSpec, params: Sequence[float], dim: Any, keepdim: bool, dtype: torch.dtype | None, reduction: str
+    op: OpSpec,
+    params: Sequence[float],
+    dim: Any,
+    keepdim: bool,
+    dtype: torch.dtype | None,
+    reduction: str,
+    reverse: bool,
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"axis": dim} if op.axis else {}
     if keepdim:
         options["keepdims"] = True
+    if reverse:
+        options["reverse"] = True
     if dtype is not None:
         options["dtype"] = dtype
     if op.loss:

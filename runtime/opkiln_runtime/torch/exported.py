@@ -18,7 +18,7 @@ from . import library
 from .call import Call, pack
 
 # No name in a schema starts with an underscore. `_numbers` has the values of the inputs that are no tensors.
-_OPTIONS = {"dim": "int[]", "keepdim": "bool", "dtype": "ScalarType", "reduction": "str"}
+_OPTIONS = {"dim": "int[]", "keepdim": "bool", "dtype": "ScalarType", "reduction": "str", "reverse": "bool"}
 _LAST = {"_numbers": "float[]", "_seed": "Tensor", **{f"_{name}": kind for name, kind in _OPTIONS.items()}}
 
 # By op, overload and signature. A package that is generated and imported again takes over its own.
@@ -65,7 +65,8 @@ class PublicOp:
     ) -> Any:
         """Dynamo traces this."""
         tensors, call = pack(self.spec, inputs, (), options)
-        values = [*tensors, *params, *choices, call.numbers, seed, *call[1 : 1 + len(_OPTIONS)]]
+        values = [*tensors, *params, *choices, call.numbers, seed]
+        values += [getattr(call, name) for name in _OPTIONS]
         keywords = dict(zip(self._keywords, values[self._required :], strict=True))
         return self.overload(*values[: self._required], **keywords)
 
@@ -87,8 +88,8 @@ class PublicOp:
         """The dispatcher leaves out the arguments that are None."""
         given = dict(zip(self._types, inputs, strict=False))
         given |= {name: keywords[_spelled(name)] for name in self._types if _spelled(name) in keywords}
-        options: list[Any] = [given.get(f"_{name}") for name in _OPTIONS]
-        op, *call = self.bind(given, Call._make([given["_numbers"], *options, []]))
+        options: dict[str, Any] = {name: given.get(f"_{name}") for name in _OPTIONS}
+        op, *call = self.bind(given, Call(given["_numbers"], wanted=[], **options))
         results = op.registered(*call)
         return results if len(results) > 1 else results[0]
 

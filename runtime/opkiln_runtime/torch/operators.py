@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ..core.dispatch.arguments import check_reduction, plain_axes
+from ..core.dispatch.arguments import check_flag, check_reduction, plain_axes
 from ..core.ops.op import Op
 from ..core.ops.packages import publish
 from ..core.spec import sources
 from ..core.spec.description import Axis, Choices, InputKind, as_number, kind_of
 from ..core.spec.dtypes import FLOAT_NAMES
+from ..core.spec.recurrence import RecurrenceSpec
 from . import namesakes, private, registered, seeds
 from .autograd import Functions
 from .call import options_of
@@ -37,7 +38,8 @@ def operator(op: Op | Choices[Op], function: Callable[..., Any], version: str) -
     if spec.schema_hash and not spec.schema_hash.startswith(version.encode()):
         raise sources.regenerated(spec.name, Path(spec.file).parent.parent)
     public = PublicOp(spec, function, cases)
-    public.cases = cases.map(lambda choices, case: Operator(case, public, choices, version))
+    kind = RecurrenceOperator if isinstance(spec, RecurrenceSpec) and spec.states else Operator
+    public.cases = cases.map(lambda choices, case: kind(case, public, choices, version))
     publish("..", function)
     return public.cases if isinstance(op, Choices) else public.cases[()]
 
@@ -101,6 +103,7 @@ class Operator:
         dtype: torch.dtype | None = None,
         reduction: str = "none",
         seed: int | None = None,
+        reverse: bool = False,
     ) -> Any:
         needs_gradient, is_plain, is_checked = False, True, True
         for slot, value in enumerate(inputs):
@@ -118,13 +121,15 @@ class Operator:
             for value in (*inputs, *params):
                 if isinstance(value, Proxy):
                     options = {"dim": dim, "keepdim": keepdim, "dtype": dtype, "reduction": reduction}
-                    return self._record_for_fx(value, inputs, params, {**options, "seed": seed})
+                    return self._record_for_fx(
+                        value, inputs, params, {**options, "seed": seed, "reverse": reverse}
+                    )
             inputs, params = self._checked_inputs(inputs), self._checked_params(params)
         if self._autocast and dtype is None and autocast_may_be_on():
             dtype = self._autocast_dtype(inputs)
         options = _NO_OPTIONS
-        if self._has_options or dtype is not None:
-            options = self._checked_options(inputs, params, dim, keepdim, dtype, reduction)
+        if self._has_options or dtype is not None or reverse:
+            options = self._checked_options(inputs, params, dim, keepdim, dtype, reduction, reverse)
         drawn = seeds.draw(self._name, inputs, seed) if self._is_random else None
 
         root = self.root
@@ -210,6 +215,7 @@ class Operator:
         keepdim: bool,
         dtype: Any,
         reduction: Any,
+        reverse: bool,
     ) -> dict[str, Any]:
         if self._spec.axis and type(dim) is not int:
             dim = self._checked_dim(inputs, dim)
@@ -220,7 +226,7 @@ class Operator:
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"{self._name}: dtype must be PyTorch's {FLOAT_NAMES}, got {dtype!r}")
         check_reduction(self._name, reduction)
-        return options_of(self._spec, params, dim, bool(keepdim), dtype, reduction)
+        return options_of(self._spec, params, dim, bool(keepdim), dtype, reduction, reverse)
 
     def _checked_dim(self, inputs: Sequence[Any], dim: Any) -> int | tuple[int, ...] | None:
         axis = self._spec.axis
@@ -229,7 +235,7 @@ class Operator:
             if dim == ():  # PyTorch takes that for all dims, and NumPy for none
                 for_all = ", or be None for all" if axis is Axis.ANY else ""
                 raise ValueError(f"{self._name}: dim must name a dim{for_all}, got {dim!r}")
-        if dim is not None or axis is Axis.ANY:
+        if dim is not None or axis in (Axis.ANY, Axis.TIME):
             return dim
         for slot in self._need_dim:
             if isinstance(value := inputs[slot], Tensor) and value.ndim > 2:
@@ -277,3 +283,31 @@ class Operator:
         ):
             return None
         return torch.float32 if rule is namesakes.Autocast.FLOAT32 else torch.get_autocast_dtype(kind)
+
+
+class RecurrenceOperator(Operator):
+    _spec: RecurrenceSpec
+
+    def call_with_state(
+        self,
+        inputs: tuple[Any, ...],
+        params: tuple[Any, ...],
+        state: Any,
+        return_state: bool,
+        reverse: Any,
+        **options: Any,
+    ) -> Any:
+        operands = (*inputs, *self._spec.each_state("state", state))
+        results = self.call(operands, params, reverse=check_flag(self._name, "reverse", reverse), **options)
+        return self._spec.returned(results, return_state)
+
+    def _record_for_fx(
+        self, proxy: Proxy, inputs: Sequence[Any], params: Sequence[Any], options: Mapping[str, Any]
+    ) -> Any:
+        results, states = len(self._spec.outputs), len(self._spec.states)
+        state = inputs[-1] if states == 1 else tuple(inputs[-states:])
+        node: Any = super()._record_for_fx(
+            proxy, inputs[:-states], params, {**options, "state": state, "return_state": True}
+        )
+        parts = (node[0], results), (node[1], states)
+        return [part if count == 1 else part[index] for part, count in parts for index in range(count)]

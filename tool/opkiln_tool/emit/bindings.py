@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..graph.analysis import Analysis
-from ..schema.model import Formula, Input, Param
+from ..schema.model import Formula, Input, Op, Param
 from .description import describe_op
 from .signature import Signature, Words
 from .text import call, docstring, lines, literal, pack, render
@@ -19,21 +19,25 @@ def emit(analysis: Analysis, header: list[str]) -> dict[str, str]:
         f"from .._steps import {op.name} as _steps",
     ]
     names = [item.name for item in op.inputs]
-    operands = [*names, *[f'*_rt.seed_operands("{op.name}", seed)'] * analysis.is_random]
+    firsts = ['*_SPEC.each_state("state", state)'] * bool(op.state)
+    operands = [*names, *firsts, *[f'*_rt.seed_operands("{op.name}", seed)'] * analysis.is_random]
     if op.loss and not (analysis.counts or analysis.linear):
         operands.append("None")  # for its count, which is then the number of its results
     grads = f"*_SPEC.check_grads({op.grad_name})" if op.outputs else op.grad_name
-    options = "".join(f", {option.by_keyword}" for option in signature.options)
+    if op.state:
+        grads = f'*_SPEC.each_result("{op.grad_name}", {op.grad_name}), '
+        grads += '*_SPEC.each_state("grad_state", grad_state)'
+    options = "".join(f", {option.by_keyword}" for option in (*signature.options, *signature.direction))
     options += f", sizes={pack(analysis.size_params)}" if analysis.size_params else ""
     limits = [f"_check_{param.name}({param.name})" for param in op.params if param.limit]
     facts = {"forwarded": analysis.forwarded or None, "is_detached": analysis.is_detached or None}
     text = render(
-        "op.py",
+        "recurrence.py" if op.state else "op.py",
         header=header,
         name=op.name,
         sig=signature,
-        doc=docstring(4, op.doc or f"The op ``{op.name}``.", formula_lines("Formula", op.formula)),
-        backward_doc=_backward_doc(op.name, signature.floats),
+        doc=docstring(4, op.doc or f"The op ``{op.name}``.", *formula_paragraphs(op)),
+        backward_doc=_backward_doc(op, signature.floats),
         prepare=lines([*limits, *fill_bounds(op.inputs)]),
         choose_seed="seed = _rt.fresh_seed() if seed is None else seed" if analysis.is_random else "",
         inputs_have_tensor=_any_tensor(names, words),
@@ -59,16 +63,28 @@ def _any_tensor(names: Sequence[str], words: Words) -> str:
     return " or ".join(f"isinstance({name}, {words['Tensor']})" for name in names)
 
 
-def _backward_doc(name: str, floats: Sequence[str]) -> str:
-    summary = f"``{name}`` in {', '.join(floats)}, given the gradient of its result."
+def _backward_doc(op: Op, floats: Sequence[str]) -> str:
+    summary = f"``{op.name}`` in {', '.join(floats)}, given the gradient of its result."
+    states = "With ``state``, the gradient of each first state follows. ``grad_state`` is that of the last."
     if len(floats) == 1:
-        return docstring(4, f"The gradient of {summary}")
+        return docstring(4, f"The gradient of {summary}", states if op.state else "")
     return docstring(
         4,
         f"The gradients of {summary}",
         "One that is not ``wanted`` is None and is not computed. So is that of an absent input, a number or "
         "an integer array.",
+        states if op.state else "",
     )
+
+
+def formula_paragraphs(op: Op) -> list[str | list[str]]:
+    """For a docstring: the formula, and the axes of each array."""
+    arrays = [*(item.name for item in op.inputs), *(state.name for state in op.state), *op.result_names]
+    axes = "; ".join(f"{name} ({', '.join(op.axes_of(name))})" for name in arrays)
+    title = (
+        f"One step, with the state {', '.join(state.name for state in op.state)}" if op.state else "Formula"
+    )
+    return [formula_lines(title, op.formula), f"Last axes: {axes}." if op.axes else ""]
 
 
 def formula_lines(title: str, formula: Formula) -> list[str]:

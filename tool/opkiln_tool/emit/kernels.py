@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..graph.accesses import TERM_NUMBER
@@ -46,50 +46,87 @@ def _call(node: Node, args: list[str]) -> str:
 _SYNTAX = Syntax(ARITHMETIC | BITWISE, {Opcode.NEG: "-", Opcode.NOT: "!"}, _constant, _call, variable="{}_")
 _TYPES = {DType.BOOL: "B", DType.REAL: "F", DType.WHOLE: "F", DType.EXACT: "Exact", DType.BITS: "auto"}
 
-_Code = list[Assignment | Chunk]
+Code = list[Assignment | Chunk]
 
 
 @dataclass(frozen=True)
-class _Loop:
-    before: _Code
+class Loop:
+    before: Code
     opening: str  # up to the lambda
-    code: _Code
+    code: Code
     endings: list[str]  # the lambda's last statements
     closing: str
     arguments: str = ""  # the lambda's, after the first
 
 
 @dataclass(frozen=True)
-class _Body:
-    name: str
-    operands: str
+class Function:
+    signature: str
     cursor: str  # the type of a loop's argument
-    loops: list[_Loop]
-    after: _Code
+    loops: list[Loop]
+    after: Code
     endings: list[str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    operands: str  # for a comment
+    functions: list[Function]
 
 
 def emit(
     name: str, header: list[str], formula: Iterable[object], programs: Sequence[Program]
 ) -> dict[str, str]:
-    values = {"header": header, "formula": list(formula), "types": _TYPES}
-    kernels = {
-        "cpu": [_Writer(program, spreads=not program.has_parts).body() for program in programs],
-        "cuda": [_Writer(program.for_cuda).body() for program in programs],
+    entries = {
+        "cpu": [_RowWriter(program, spreads=not program.has_parts).entry() for program in programs],
+        "cuda": [_RowWriter(program.for_cuda).entry() for program in programs],
     }
+    return sources(name, header, formula, "kernel.h", entries)
+
+
+def sources(
+    name: str, header: list[str], formula: Iterable[object], loops: str, entries: Mapping[str, list[Entry]]
+) -> dict[str, str]:
+    """Each target's file. `loops` is the header that runs its entries."""
+    values = {"header": header, "formula": list(formula), "types": _TYPES}
     return {
-        f"_{target}/{name}.{suffix}": render("kernels.cpp", target=target, kernels=kernels[target], **values)
+        f"_{target}/{name}.{suffix}": render(
+            "kernels.cpp", loops=f"{target}/{loops}", entries=entries[target], **values
+        )
         for target, suffix in TARGETS.items()
     }
 
 
-class _Writer:
-    def __init__(self, program: Program, spreads: bool = False) -> None:
-        """It `spreads` per-row values in each pass if their lanes may hold several rows."""
-        self.program, self.spreads = program, spreads
+class Writer:
+    """Prints one program, and remembers which of its per-row values are variables by now."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.printer = Printer(_SYNTAX, program.names)
         self.known: dict[Node, None] = {}
+        self.row_loads: dict[Node, str] = {}
+        self.wrappers: dict[Node, str] = {}  # format strings around the expressions of some values
         self.chunk_names = map("chunk{}".format, itertools.count(1))
+
+    def per_row(self, nodes: Sequence[Node]) -> Code:
+        loads = {node: text for node, text in self.row_loads.items() if node not in self.known}
+        lines, _ = self.printer.block(nodes, self.known, loads, nodes, self.wrappers)
+        code = split(lines, (line.name for line in lines if line.node in nodes), self.chunk_names)
+        self.known |= dict.fromkeys(line.node for line in code if isinstance(line, Assignment))
+        return code
+
+    def chunked(self, lines: Sequence[Assignment], loads: Container[Node], uses: Iterable[str]) -> Code:
+        """A loop's body. Its loads come first, and are in no chunk."""
+        count = sum(line.node in loads for line in lines)
+        return [*lines[:count], *split(lines[count:], uses, self.chunk_names)]
+
+
+class _RowWriter(Writer):
+    def __init__(self, program: Program, spreads: bool = False) -> None:
+        """It `spreads` per-row values in each pass if their lanes may hold several rows."""
+        super().__init__(program)
+        self.spreads = spreads
         for node in program.reads:
             self.printer.name(node)
         loads = {node: text for node in (*program.reads, *program.nodes) if (text := self.load(node))}
@@ -116,7 +153,7 @@ class _Writer:
             return f"{node.op}<{program.reads.index(node.args[0])}>()"
         return None
 
-    def body(self) -> _Body:
+    def entry(self) -> Entry:
         program = self.program
         loops = []
         for number, pass_ in enumerate(program.schedule.passes):
@@ -135,16 +172,11 @@ class _Writer:
         names = [self.printer.name(node).removesuffix("_") for node in program.reads]
         names += [write.name for write in program.writes]
         operands = ", ".join(f"{slot} {name}" for slot, name in enumerate(names))
-        return _Body(program.name, operands, "Part" if program.has_parts else "At", loops, after, endings)
+        cursor = "Part&" if program.has_parts else "At&"
+        run = Function("OK_KERNEL run(Row& row)", cursor, loops, after, endings)
+        return Entry(program.name, f"Operands: {operands}.", [run])
 
-    def per_row(self, nodes: Sequence[Node]) -> _Code:
-        loads = {node: text for node, text in self.row_loads.items() if node not in self.known}
-        lines, _ = self.printer.block(nodes, self.known, loads, named=nodes)
-        code = split(lines, (line.name for line in lines if line.node in nodes), self.chunk_names)
-        self.known |= dict.fromkeys(line.node for line in code if isinstance(line, Assignment))
-        return code
-
-    def scatters(self, pass_: Pass) -> Iterator[_Loop]:
+    def scatters(self, pass_: Pass) -> Iterator[Loop]:
         """Those among the per-row values before a pass. Each is a loop over its terms."""
         for place, node in enumerate(pass_.before):
             if node.op == Opcode.SCATTERED:
@@ -153,9 +185,9 @@ class _Writer:
                 lines, (value, position, count, length) = self.printer.block(node.args, self.known, loads)
                 self.known[node] = None
                 opening = f"const auto {self.printer.name(node)} = row.scatter({count}, {length}, "
-                yield _Loop(before, opening, [*lines], [f"return Term{{{value}, {position}}};"], ");")
+                yield Loop(before, opening, [*lines], [f"return Term{{{value}, {position}}};"], ");")
 
-    def loop(self, number: int, pass_: Pass) -> _Loop:
+    def loop(self, number: int, pass_: Pass) -> Loop:
         program, name = self.program, f"pass{number + 1}"
         before, slots, loads = self.per_row(pass_.before), program.stored_slots(pass_), self.element_loads
         if program.has_parts:  # the loop knows its loads and stores by their order
@@ -175,8 +207,7 @@ class _Writer:
         self.row_loads |= {node: f"{name}[{index}]" for index, node in enumerate(pass_.reductions)}
 
         keeps = {kept(node): self.printer.name(node) for node in pass_.keeps}
-        count = sum(line.node in loads for line in lines)
-        code = [*lines[:count], *split(lines[count:], [*texts, *keeps.values()], self.chunk_names)]
+        code = self.chunked(lines, loads, [*texts, *keeps.values()])
         endings = [f"at.keep<{index}>({variable});" for index, variable in keeps.items()]
         if pass_.reductions:
             reducers = ", ".join(str(node.op).title() for node in pass_.reductions)
@@ -184,25 +215,24 @@ class _Writer:
             endings.append(f"return terms({', '.join(texts)});")
             if pass_.online:
                 method = f"reduce_online<{pass_.online.wanted}, {reducers}>"
-            return _Loop(
+            return Loop(
                 before, f"const auto {name} = row.{method}(", code, endings, "," if pass_.online else ");"
             )
         endings += [f"at.store<{slot}>({text});" for slot, text in zip(slots, texts, strict=True)]
         if program.has_parts:
-            return _Loop(before, f"const auto {name} = ", code, endings, ";")
+            return Loop(before, f"const auto {name} = ", code, endings, ";")
         if program.table:
             key, values = program.table
-            return _Loop(
+            return Loop(
                 before, f"row.map_with_table<{program.reads.index(key)}, {len(values)}>(", code, endings, ");"
             )
-        return _Loop(before, "row.map(", code, endings, ");")
+        return Loop(before, "row.map(", code, endings, ");")
 
-    def online_sums(self, number: int, pass_: Pass, online: Online) -> _Loop:
+    def online_sums(self, number: int, pass_: Pass, online: Online) -> Loop:
         """The second lambda of an online pass, and the third, which rescales the sums when a max rises."""
         loads = self.element_loads | {node: f"peaks[{index}]" for index, node in enumerate(pass_.reductions)}
         lines, texts = self.printer.block([node.args[0] for node in online.sums], self.known, loads)
-        count = sum(line.node in loads for line in lines)
-        code = [*lines[:count], *split(lines[count:], texts, self.chunk_names)]
+        code = self.chunked(lines, loads, texts)
         wanted = enumerate(online.sums[: online.wanted], len(pass_.reductions))
         self.row_loads |= {node: f"pass{number + 1}[{index}]" for index, node in wanted}
 
@@ -214,7 +244,7 @@ class _Writer:
             closing += [f"    {_rescale(rescale)}" for rescale in online.rescales if rescale.shift == shift]
             closing.append("  }")
         ending = f"return terms({', '.join(texts)});"
-        return _Loop([], "", code, [ending], "\n  ".join([*closing, "});"]), ", const auto& peaks")
+        return Loop([], "", code, [ending], "\n  ".join([*closing, "});"]), ", const auto& peaks")
 
 
 def _rescale(rescale: Rescale) -> str:

@@ -64,6 +64,9 @@ class Argument:
         return f"{self.name}={self.name}"
 
 
+_STATE = Argument("state", "_rt.Dynamic", "None")
+
+
 def param_argument(param: Param, words: Words, whole: bool = False, is_size: bool = False) -> Argument:
     default = param.default
     if (whole or is_size) and isinstance(default, float) and default.is_integer():
@@ -109,9 +112,15 @@ class Signature:
         self.options = self._options(analysis.axis, analysis.has_parts)
         self.settings = [*self.params, *self.options]
         self.seed = [Argument("seed", f"{words['int']} | None", "None")] if analysis.is_random else []
-        self.keywords = [*self.settings, *self.seed]
+        self.direction = [Argument("reverse", words["bool"], "False")] if op.state else []
+        self.carried = (
+            [_STATE, Argument("return_state", words["bool"], "False"), *self.direction] if op.state else []
+        )
+        self.keywords = [*self.settings, *self.carried, *self.seed]
         self.result = self._tuple(self.array, len(op.outputs))
         self.gradient = self._tuple(self.array if len(self.floats) == 1 else "_rt.Dynamic", len(self.floats))
+        if op.state:  # `return_state` and `state` decide what comes back
+            self.result = self.gradient = "_rt.Dynamic"
 
     @property
     def has_mixed(self) -> bool:
@@ -129,6 +138,8 @@ class Signature:
         words, options = self.words, []
         if axis is Axis.ONE:
             options.append(Argument("axis", words["int"] if has_parts else "_rt.RowAxes", "-1"))
+        if axis is Axis.TIME:
+            options.append(Argument("axis", f"{words['int']} | None", "None"))
         if axis is Axis.ANY:
             options += [Argument("axis", "_rt.Axes", "None"), Argument("keepdims", words["bool"], "False")]
         if self.op.dtype_argument:
@@ -159,8 +170,11 @@ class Signature:
         grad = Argument(self.op.grad_name, "_rt.Operands" if self.op.outputs else self._mixed)
         positional = [*(replace(item, default=None) for item in self.inputs), grad]
         seed = [Argument("seed", self.words["int"]) for _ in self.seed]
-        wanted = [Argument("wanted", "_rt.Wanted | None", "None")] if len(self.floats) > 1 else []
-        keywords = [*self.settings, *seed, *wanted, self._out(len(self.floats))]
+        count = len(self.floats) + len(self.op.state)
+        wanted = [Argument("wanted", "_rt.Wanted | None", "None")] if count > 1 else []
+        states = [_STATE, replace(_STATE, name="grad_state"), *self.direction] if self.op.state else []
+        out = Argument("out", "_rt.Dynamic", "None") if self.op.state else self._out(count)
+        keywords = [*self.settings, *states, *seed, *wanted, out]
         return [*map(str, positional), "*", *map(str, keywords)]
 
     @property

@@ -1,6 +1,6 @@
 """The function with which an op that takes parts of rows measures a call, and the tables that refer to it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..graph.accesses import Path
 from ..graph.analysis import Case
@@ -10,6 +10,7 @@ from ..graph.opcodes import Opcode
 from ..graph.passes import Pass
 from ..graph.programs import Program
 from .printer import ARITHMETIC, Binding, Printer, Syntax, Text
+from .python import Function
 from .text import pack
 
 
@@ -80,8 +81,8 @@ class Sizes:
         more = f", gathers={gathers}" if gathers else ""
         return f"_rt.Pass({self.index(pass_.length)}, [{', '.join(loads + stores)}]{more})"
 
-    def body(self, arguments: Iterable[str]) -> list[str]:
-        """The body of a function from the inputs' lengths and the size params to the sizes and windows."""
+    def function(self, name: str, arguments: Sequence[str]) -> Function:
+        """The function from the inputs' lengths and the size params to the sizes and windows."""
         bounds = [bound for w in self._windows for bound in (w.start, w.size, w.whole)]
         roots: Sequence[Node] = [*filter(None, self._sizes), *bounds]
         leaves = {node: node.value for node in walk(roots) if isinstance(node.value, str)}
@@ -89,8 +90,10 @@ class Sizes:
         text = dict(zip(roots, texts, strict=True))
         sizes = [text[length] if length else "1" for length in self._sizes]
         windows = [f"({text[w.start]}, {w.step}, {text[w.size]}, {text[w.whole]})" for w in self._windows]
-        return [
+        body = [
             *(f"{line.name} = {line.text}" for line in lines),
             f"_lengths = [{', '.join(sizes)}]",
             f"return _lengths, [{', '.join(windows)}]",
         ]
+        typed = ["_rows: _rt.Rows", *(f"{argument}: _rt.Size" for argument in arguments)]
+        return Function(name, typed, body, "_rt.Measures")

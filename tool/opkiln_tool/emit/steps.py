@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..graph.analysis import Analysis, Case
 from ..graph.higher import Derivative
 from ..graph.programs import Program, Role
+from ..schema.model import Op
 from .description import describe_op
 from .python import Function
 from .sizes import Sizes
@@ -23,14 +24,19 @@ def emit(analysis: Analysis, header: list[str]) -> dict[str, str]:
             products = [*map(str, linear.products)]
             cases[choice_key(case.choices)] = call("_linear.over_linear", "op", f"{name}(rows)", products)
     body = [f"rows = {describe_op(analysis, op)}"] if analysis.linear else []
-    if switches := [literal(param.name) for param in op.params if param.choices]:
-        body.append("return " + call("_rt.Choices", literal(op.name), pack(switches), cases))
+    if analysis.cases[0].choices:
+        body.append(choose(op, cases))
         functions.append(Function("build", ["op: _rt.OpSpec"], body, "_rt.Choices[_rt.Op]"))
     elif analysis.linear:
         functions.append(Function("build", ["op: _rt.OpSpec"], [*body, f"return {cases['()']}"], "_rt.Op"))
     imports = ["import opkiln_runtime.core.ops.linear as _linear"]
     imports = imports if analysis.linear else ["", "from .. import _schema"]
     return {f"_steps/{op.name}.py": render("steps", header=header, imports=imports, functions=functions)}
+
+
+def choose(op: Op, cases: dict[str, str]) -> str:
+    switches = [literal(param.name) for param in op.params if param.choices]
+    return "return " + call("_rt.Choices", literal(op.name), pack(switches), cases)
 
 
 def emit_derivative(analysis: Analysis, case: Case, derivative: Derivative, header: list[str]) -> str:
@@ -72,11 +78,10 @@ class _Writer:
         if not self._sizes:
             return [build]
         lengths = [
-            *(item.name for item in op.inputs if not item.kind.is_per_row),
+            *(item.name for item in op.inputs if not op.is_per_row(item)),
             *self._analysis.size_params,
         ]
-        arguments = ["_rows: _rt.Rows", *(f"{name}: _rt.Size" for name in lengths)]
-        return [Function(self._measure, arguments, self._sizes.body(lengths), "_rt.Measures"), build]
+        return [self._sizes.function(self._measure, lengths), build]
 
     def first_order(self, number: int) -> list[str]:
         case, operands, count = self._case, self._operands, self._count

@@ -4,7 +4,7 @@ from ..graph.analysis import Analysis
 from ..graph.opcodes import Opcode
 from ..graph.updates import UpdateAnalysis
 from ..schema.model import Axis, Input, InputKind, Schema
-from .bindings import choice_subscript, fill_bounds, formula_lines
+from .bindings import choice_subscript, fill_bounds, formula_lines, formula_paragraphs
 from .signature import Argument, Signature, Words, optimizer_options, param_argument, reduction_argument
 from .text import literal, pack, render
 
@@ -35,7 +35,7 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
     )
     selects = selects and "indices" not in (argument.name for argument in (*inputs, *settings))
     positional = len(settings) if len(inputs) == 1 else 0
-    keyword_only = [*settings[positional:], *native.seed]
+    keyword_only = [*settings[positional:], *native.carried, *native.seed]
     if selects:
         keyword_only.append(Argument("indices", f"{words['bool']} | None", "None"))
     arguments = [
@@ -49,18 +49,19 @@ def emit_op(analysis: Analysis, header: list[str], digest: str) -> dict[str, str
         op=op,
         w=words,
         summary=op.doc or f"The op ``{op.name}``.",
-        formula=formula_lines("Formula", op.formula),
+        formula=formula_paragraphs(op),
         arguments=arguments,
-        result=f"{words['tuple']}[{', '.join([_TENSOR] * len(op.outputs))}]"
-        if len(op.outputs) > 1
-        else _TENSOR,
+        result=native.result if op.state else native.result.replace(native.array, _TENSOR),
         bounds=fill_bounds(op.inputs),
         selects=selects,
-        operator="_OPERATOR" + choice_subscript(op.params),
+        operator=f"_OPERATOR{choice_subscript(op.params)}.{'call_with_state' if op.state else 'call'}",
         call=[
             pack(item.name for item in op.inputs),
             pack(param.name for param in op.params if not param.choices),
-            *(f"{option.name.removeprefix('_')}={option.name}" for option in (*options, *native.seed)),
+            *(
+                f"{option.name.removeprefix('_')}={option.name}"
+                for option in (*options, *native.carried, *native.seed)
+            ),
         ],
         version=literal(digest[:_VERSION_DIGITS]),
     )
@@ -119,7 +120,9 @@ def _options(analysis: Analysis, words: Words) -> list[Argument]:
     )
     if analysis.axis is Axis.ONE and not analysis.has_parts:
         options.append(Argument("dim", "_rt.Axes", "None"))
-    elif analysis.axis is Axis.ONE or (analysis.axis is Axis.LAST and may_differ and not analysis.has_parts):
+    elif analysis.axis in (Axis.ONE, Axis.TIME) or (
+        analysis.axis is Axis.LAST and may_differ and not analysis.has_parts
+    ):
         options.append(Argument("dim", f"{words['int']} | None", "None"))
     if analysis.axis is Axis.ANY:
         taken = "keepdim" in [item.name for item in op.inputs] + [param.name for param in op.params]

@@ -21,6 +21,7 @@ from .nodes import PARAMS, Node, leaf, make, meet, walk, where
 from .opcodes import Opcode
 from .passes import depths, statistics
 from .programs import OutputSpec, Program, Role, lower_for_kernels, make_program, seed_operands
+from .recurrence import Stage, build_step, stages_of
 from .whole_numbers import exact, longest_float32_row
 
 
@@ -34,9 +35,10 @@ class Case:
     results: tuple[Node, ...]  # as the formula has them, before lowering
     gradients: tuple[Node, ...]  # of each float input, element by element, before lowering
     names: Mapping[Node, str]
-    programs: Mapping[Role, Program]  # always a forward and a backward
+    programs: Mapping[Role, Program]  # a forward and a backward, unless it has stages
     statistics: tuple[Node, ...]  # per-row values that the forward saves for backward_saved
     needs: tuple[tuple[int, ...], ...]  # the slots of the inputs that each gradient reads, at any order
+    stages: tuple[Stage, ...] = ()  # then `forward` is one step, with the states among its inputs and values
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Analysis:
     @property
     def is_detached(self) -> bool:
         """Whether no result has a gradient."""
-        if all(dtype and not dtype.has_gradient for dtype in self.op.result_dtypes):
+        if not self.op.state and all(dtype and not dtype.has_gradient for dtype in self.op.result_dtypes):
             return True
         results = (result for case in self.cases for result in case.results)
         return not (self.op.backward or self.op.loss) and all(y.op == Opcode.STOP_GRADIENT for y in results)
@@ -85,7 +87,8 @@ class Analysis:
     @property
     def forwarded(self) -> tuple[int, ...]:
         """The slots of the inputs whose gradient is the incoming gradient itself."""
-        slots = range(0 if self.op.outputs or self.op.loss or self.axis else len(self.op.inputs))
+        op = self.op
+        slots = range(0 if op.outputs or op.loss or op.axes or self.axis else len(op.inputs))
         return tuple(slot for slot in slots if all(c.gradients[slot].op == Opcode.GRAD for c in self.cases))
 
     @property
@@ -99,13 +102,17 @@ class Analysis:
     @property
     def computes_indices(self) -> bool:
         """Whether a kernel checks an index that is no input."""
-        checked = (owner for case in self.cases for owner in case.programs[Role.FORWARD].checks)
+        programs = (
+            p for case in self.cases for p in (*case.programs.values(), *(s.forward for s in case.stages))
+        )
+        checked = (owner for program in programs for owner in program.checks)
         return any(owner.op != Opcode.INDEX for owner in checked)
 
     @property
     def longest_float32_row(self) -> int | None:
         """None if float32 serves rows of any length."""
-        found = [longest_float32_row(case.results, self.op.result_dtypes) for case in self.cases]
+        cases = (case for case in self.cases if not case.stages)
+        found = [longest_float32_row(case.results, self.op.result_dtypes) for case in cases]
         return min((length for length in found if length is not None and self.axis), default=None)
 
 
@@ -121,6 +128,8 @@ class _Built(NamedTuple):
 
 def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
     builder = Builder(schema, library, op.subject, along_rows=runs_along_rows(op))
+    if len(op.state) > limits.STATES:
+        refuse(builder, op, f"a recurrence has at most {limits.STATES} states, got {len(op.state)}")
     if len(op.inputs) > limits.INPUTS:
         refuse(builder, op, f"an op has at most {limits.INPUTS} inputs, got {len(op.inputs)}")
 
@@ -136,19 +145,31 @@ def analyse(op: Op, schema: Schema, library: Schema) -> Analysis:
         linear.check(builder, op, [case.forward for case in built])
     is_random = any(case.is_random for case in built)
     shapes = {tuple(not grad.length for grad in case.forward.grads) for case in built}
+    if op.runs_in_stages:
+        shapes = {tuple(op.row not in op.axes_of(name) for name in op.result_names)}
     _check(builder, op, shapes, has_parts, is_random)
     try:
-        cases = [_case(builder, op, case, has_parts, is_random) for case in built]
+        cases = [
+            _staged_case(builder, op, case)
+            if op.runs_in_stages
+            else _case(builder, op, case, has_parts, is_random)
+            for case in built
+        ]
     except TooManyAccessesError:
         refuse(builder, op, f"its slices and joins combine in more than {limits.PATHS} ways; split it")
     is_pinned = op.axis is Axis.ONE and any(other.axis is Axis.LAST for other in builder.inlined_ops)
     axis = (Axis.LAST if is_pinned else op.axis) if builder.along_rows else None
+    axis = Axis.NAMED if op.row else Axis.TIME if op.state and not op.axes else axis
     return Analysis(op, builder.inlined_ops, axis, shapes.pop(), tuple(cases), has_parts, is_random, products)
 
 
 def _build_cases(builder: Builder, op: Op, has_parts: bool) -> Iterator[_Built]:
     for choices, suffix in combinations(op, builder):
-        forward = build_forward(builder, op, choices, has_parts)
+        forward = (
+            build_step(builder, op, choices)
+            if op.runs_in_stages
+            else build_forward(builder, op, choices, has_parts)
+        )
         yield _Built(choices, suffix, forward, builder.names, builder.streams > 0)
 
 
@@ -184,6 +205,17 @@ def _derive(op: Op, forward: Forward, counts: Sequence[Node]) -> list[Node]:
     return [*by_name.values()]
 
 
+def _check_passes(builder: Builder, op: Op, count: int) -> None:
+    if count > limits.PASSES:
+        refuse(builder, op, f"it or its gradient takes more than {limits.PASSES} passes over a row; split it")
+
+
+def _staged_case(builder: Builder, op: Op, built: _Built) -> Case:
+    choices, suffix, step, names, _ = built
+    _check_passes(builder, op, 2 * max(depths(walk(step.values)).values()))
+    return Case(choices, suffix, step, step.values, (), names, {}, (), (), stages_of(op, step, names, suffix))
+
+
 def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: bool) -> Case:
     choices, suffix, forward, locals_, _ = built
     inputs, grads, results = [*forward.inputs.values()], forward.grads, forward.results
@@ -194,8 +226,7 @@ def _case(builder: Builder, op: Op, built: _Built, has_parts: bool, is_random: b
     checks = index_checks(results, inputs)
     counted = [where(forward.ignored, 0, 1)] if op.loss and op.loss.ignore else []
     roots = [*stored, *results, *derived, *counted, *checks.values()]
-    if max(depths(walk(roots)).values()) >= limits.PASSES:
-        refuse(builder, op, f"it or its gradient takes more than {limits.PASSES} passes over a row; split it")
+    _check_passes(builder, op, max(depths(walk(roots)).values()) + 1)
 
     guarded, final = lower_for_kernels(list(dict.fromkeys(roots)), has_parts)
     names = {final[node]: name for node, name in reversed(locals_.items()) if node in final}

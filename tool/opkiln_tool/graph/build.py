@@ -349,7 +349,8 @@ class Scope(Expressions):
 
 def runs_along_rows(op: Op) -> bool:
     """Whether the op has rows whatever its formula says."""
-    return op.axis is not Axis.ONE or any(item.kind.is_per_row or item.kind.is_integer for item in op.inputs)
+    has_rows = any(item.kind.is_per_row or item.kind.is_integer for item in op.inputs)
+    return op.axis is not Axis.ONE or bool(op.row) or has_rows
 
 
 def _is_index(value: Node) -> bool:

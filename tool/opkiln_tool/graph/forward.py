@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..schema.model import Choice, Input, InputKind, Op
 from ..schema.problems import SchemaError
+from .axes import check_fit
 from .build import scope_of
 from .choices import param_values, refuse
 from .expressions import Builder
@@ -30,8 +31,14 @@ class Forward:
 
 def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_parts: bool) -> Forward:
     """In an op that takes or joins parts of rows, each input has a length of its own."""
-    inputs = {item.name: _leaf(item, input_length(item.name) if has_parts else WIDTH) for item in op.inputs}
-    first = next(inputs[item.name] for item in op.inputs if item.kind is InputKind.PLAIN)
+    inputs = {
+        item.name: _leaf(op, item, input_length(item.name) if has_parts else WIDTH) for item in op.inputs
+    }
+    first = next(
+        inputs[item.name]
+        for item in op.inputs
+        if (op.row in op.axes_of(item.name) if op.row else item.kind is InputKind.PLAIN)
+    )
     params, arguments = param_values(builder, op.params, choices)
     factors = {name: leaf(Opcode.INPUT, name, first.axes) for name in builder.factors}
     scope = scope_of(builder, op, arguments | factors | inputs, first.length or WIDTH)
@@ -40,20 +47,27 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
     lengths = [
         value.length and meet(value.length, ignored.length) if builder.along_rows else WIDTH for value in raw
     ]
+    if op.row:  # a result that has the row's axis is broadcast along it
+        has_row = (op.row in op.axes_of(name) for name in op.result_names)
+        lengths = [
+            length or (first.length if flag else None) for length, flag in zip(lengths, has_row, strict=True)
+        ]
     pairs = zip(op.grad_names, lengths, strict=True)
     grads = [leaf(Opcode.GRAD, name, Axes(True, length)) for name, length in pairs]
     written = scope.written_backward(op, grads)
     if builder.problems:
         raise SchemaError(builder.problems)
+    if op.axes:
+        check_fit(
+            builder, op, {name: where(ignored, 0, y) for name, y in zip(op.result_names, values, strict=True)}
+        )
     if ignored.length and not lengths[0]:
         refuse(builder, op, "the result is one value per row, so loss.ignore must be one too")
     return Forward(inputs, tuple(params), tuple(values), ignored, tuple(grads), written)
 
 
-def _leaf(item: Input, length: Node) -> Node:
+def _leaf(op: Op, item: Input, length: Node) -> Node:
+    axes = PER_ROW if op.is_per_row(item) else Axes(True, length)
     if item.kind.is_integer:
-        return leaf(
-            Opcode.INDEX, item.name, PER_ROW if item.kind.is_per_row else Axes(True, length), DType.WHOLE
-        )
-    axes = PER_ROW if item.kind is InputKind.ROW else Axes(True, length)
+        return leaf(Opcode.INDEX, item.name, axes, DType.WHOLE)
     return leaf(Opcode.CHANNEL if item.kind is InputKind.CHANNEL else Opcode.INPUT, item.name, axes)

@@ -97,7 +97,9 @@ def _fuse(roots: Sequence[Node]) -> dict[Node, Node]:
                 and product.axes.rank == node.axes.rank
             ):
                 (a, b), rest = product.args, args[1 - index]
-                if node.op == Opcode.SUB:
+                if node.op == Opcode.SUB and index and b.axes.rank < a.axes.rank:
+                    b = -b  # outside the loop
+                elif node.op == Opcode.SUB:
                     a, rest = (-a, rest) if index else (a, -rest)
                 return make(Opcode.FMA, a, b, rest)
         return remake(node, args)

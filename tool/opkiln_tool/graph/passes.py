@@ -9,7 +9,7 @@ from .opcodes import Opcode
 from .primitives import is_costly
 
 _MOST_KEPT = 2  # each kept value costs a row of scratch memory, or of registers
-_COSTLY_STEPS = 12  # about what an exponential costs, in additions
+COSTLY_STEPS = 12  # about what an exponential costs, in additions
 
 
 class Shift(NamedTuple):
@@ -145,7 +145,7 @@ def _carry_over(
                     keeps[computed_in[node]].append(node)
         for node in walk(stage_roots, outer | {*recalls[stage]}):
             if node not in outer and node not in recalls[stage]:
-                cost += _COSTLY_STEPS if is_costly(node) else 1
+                cost += COSTLY_STEPS if is_costly(node) else 1
                 if node.dtype is DType.REAL and (is_costly(node) or any(a in computed_in for a in node.args)):
                     computed_in.setdefault(node, stage)
     return keeps, recalls, cost

@@ -11,6 +11,7 @@ INLINED_STEPS = 5_000  # names, numbers, operators and calls in one formula, onc
 INLINING_DEPTH = 32
 PASSES = 64  # over a row, in one kernel: each pass computes again what it needs
 INPUTS = 32  # of one op: each has a gradient of its own
+STATES = 16  # of one recurrence
 SLICE_STEP = 64  # the gradient of a slice has a loop body for each position within a step
 SPLIT_PARTS = 64
 PATHS = 400  # the ways in which slices and joins lead to an operand, in a formula and its gradient

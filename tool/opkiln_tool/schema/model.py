@@ -39,6 +39,8 @@ class Axis(StrEnum):
     LAST = "last"
     ANY = "any"  # NumPy's `axis=None, keepdims=False`
     GROUPS = "groups"  # a group of channels, with every later axis
+    NAMED = "named"  # the op's `row`
+    TIME = "time"  # none: the call's `axis` is the one that a recurrence steps along
 
 
 class ResultDType(StrEnum):
@@ -151,6 +153,9 @@ class Op:
     def axes_of(self, array: str) -> tuple[str, ...]:
         """The named axes of an input, a state or a result."""
         return dict(self.axes).get(array, ())
+
+    def is_per_row(self, item: Input) -> bool:
+        return self.row not in self.axes_of(item.name) if self.row else item.kind.is_per_row
 
     @property
     def runs_in_stages(self) -> bool:

@@ -56,7 +56,7 @@ def reserved_arguments(op: Op, package: str) -> frozenset[str]:
     """The arguments that the generator adds to this op's functions, and the functions that those call."""
     added = {"dtype": op.dtype_argument, "reduction": op.loss is not None, "keepdims": op.axis is Axis.ANY}
     added["self"] = package == BUILTIN_PACKAGE  # whose ops are methods too
-    added |= dict.fromkeys(["state", "return_state", "reverse"], bool(op.state))
+    added |= dict.fromkeys(["state", "grad_state", "return_state", "reverse"], bool(op.state))
     return (
         _ARGUMENTS
         | {f"{op.name}_backward", f"record_{op.name}"}

@@ -182,6 +182,8 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     builtin = schema.package == BUILTIN_PACKAGE
     entry = schema.ops[name] if name in schema.ops else schema.optimizers[name]
     builder = Builder(schema, schema if builtin else load.builtin(), entry.subject)
+    if isinstance(entry, Op) and (entry.axes or entry.state):
+        return
     if isinstance(entry, Op):
         analysis = analysed.ops[name]
         ranges = [node for case in analysis.cases for node in walk(case.results) if node.op == Opcode.IN_ROW]

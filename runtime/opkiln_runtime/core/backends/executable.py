@@ -1,6 +1,6 @@
 """What a backend makes of a job. `cpu.prepare` and `cuda.prepare` each give one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 
@@ -29,3 +29,9 @@ class Batch(Protocol):
         self, members: Sequence[tuple[Any, list[int | float]]], params: Sequence[float], stream: int | None
     ) -> None:
         """Each member is a call's executable and its values."""
+
+
+class AnyVariant(Hashable, Protocol):
+    """What a kernel is compiled for."""
+
+    def defines(self) -> dict[str, object]: ...

@@ -98,6 +98,8 @@ def plain_options(op: OpSpec, options: Mapping[str, Any]) -> dict[str, Any]:
                     f"{op.name}: keepdims must be a bool, got {value!r}; convert with astype instead"
                 )
             plain[name] = bool(value)
+        elif name == "reverse":
+            plain[name] = check_flag(op.name, name, value)
         elif name == "wanted" and value is not None:
             if not isinstance(value, tuple | list):
                 raise TypeError(f"{op.name}: wanted must be a tuple of bools, got {kind_of(value)}")
@@ -112,7 +114,13 @@ def plain_options(op: OpSpec, options: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-# Dynamo traces these two, so they have tuples of types and no unions.
+# Dynamo traces these, so they have tuples of types and no unions.
+
+
+def check_flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def check_reduction(op: str, value: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..backends.executable import Executable
 from ..jobs.job import Job
+from ..jobs.space import Space
 from ..spec.buffers import AbstractOperand, Layout, ShapeDtype, dense_strides
 from ..spec.description import Axis, InputKind, InputSpec, OutputKind
 from ..spec.hints import Shape
@@ -66,7 +67,8 @@ def has_free_rows(job: Job, size_class: SizeClass) -> bool:
     """Whether the call treats all its rows alike, so that their number matters and their shape does not."""
     space, kernel, rank = job.space, job.space.kernel, len(size_class.lead)
     return (
-        space.shape[:-1] == size_class.lead
+        type(space) is Space
+        and space.shape[:-1] == size_class.lead
         and space.shape[-1] > 0
         and space.row_axes == ((rank,) if kernel.op.axis else ())
         and not (kernel.parts or kernel.op.axis is Axis.GROUPS or job.loops[0].is_empty)

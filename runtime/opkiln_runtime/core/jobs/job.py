@@ -115,19 +115,24 @@ def make_loop(
 
 class Job:
     def __init__(self, space: Space, outs: Sequence[Layout | None]) -> None:
-        kernel, operands, outputs = space.kernel, space.operands, space.outputs()
-        assert isinstance(kernel, Kernel)
-        source = kernel.source
+        operands, outputs = space.operands, space.outputs()
         self.space = space
-        self.defaults = [self._default(read) or 0.0 for read in kernel.reads]  # for operands that are None
+        self.defaults = [
+            self._default(read) or 0.0 for read in space.kernel.reads
+        ]  # for operands that are None
         self.results: list[Layout | None] = []
         self.temporaries: list[Layout] = []
         self.loops: list[Loop] = []  # a backend runs them in order, and `partial_sums` adds to them
-        # A per-row output must not alias an input, which may be broadcast.
-        self.allows_in_place = not any(output and output.per_row for output in outputs)
         self._first_temporary = len(operands) + len(outputs)
         self._strides = [value.strides if isinstance(value, Layout) else None for value in operands]
+        self._plan(outputs, outs)
 
+    def _plan(self, outputs: Sequence[Output | None], outs: Sequence[Layout | None]) -> None:
+        space, kernel, operands = self.space, self.space.kernel, self.space.operands
+        assert isinstance(kernel, Kernel)
+        source = kernel.source
+        # A per-row output must not alias an input, which may be broadcast.
+        self.allows_in_place = not any(output and output.per_row for output in outputs)
         views = [
             self._read(slot, *pair) for slot, pair in enumerate(zip(kernel.reads, operands, strict=True))
         ]
@@ -210,15 +215,23 @@ class Job:
             return None
         return View(slot, FLOAT64, (0,) * len(space.shape), read.per_row, number=True, length=length)
 
-    def _write(self, slot: int, output: Output | None, out: Layout | None) -> View | None:
+    def _add_result(self, output: Output | None, out: Layout | None) -> Layout | None:
+        """Gives the layout in which it is written."""
         if output is None:
             self.results.append(None)
             return None
+        shape, order = output.placed.shape, self.space.result_order(output.placed, self._strides)
+        self.results.append(
+            new := Layout(shape, dense_strides(shape, output.dtype.itemsize, order), output.dtype)
+        )
+        return out if out and new.bytes else new
+
+    def _write(self, slot: int, output: Output | None, out: Layout | None) -> View | None:
+        layout = self._add_result(output, out)
+        if output is None or layout is None:
+            return None
         space, (placed, dtype, per_row, unreduced) = self.space, output
-        order = space.result_order(placed, self._strides)
-        buffer = Layout(placed.shape, dense_strides(placed.shape, dtype.itemsize, order), dtype)
-        self.results.append(buffer)
-        strides = space.spread(placed, buffer.strides if out is None or not buffer.bytes else out.strides)
+        strides = space.spread(placed, layout.strides)
         length = space.length(unreduced or placed) if space.kernel.parts and not per_row else None
         walked = space.rows().axes if per_row or space.kernel.parts else range(len(strides))
         summed = bool(unreduced) or any(space.shape[axis] != 1 and not strides[axis] for axis in walked)

@@ -111,12 +111,15 @@ class Space:
             spread[1] += spread[2] * self.shape[2]
         return tuple(spread)
 
-    def memory_order(self, operand_strides: Sequence[Sequence[Any] | None]) -> list[int]:
-        """The axes from slowest to fastest, as in the first operand that is not broadcast."""
-        axes = range(len(self.shape))
+    def memory_order(
+        self, operand_strides: Sequence[Sequence[Any] | None], of: AxisMap | None = None
+    ) -> list[int]:
+        """An array's axes from slowest to fastest, as in the first operand like it that is not broadcast."""
+        of = of or self.whole
+        axes = range(len(self.shape)) if of is self.whole else of.axes
         moving = [axis for axis in axes if self.shape[axis] != 1]
         for given, placed in zip(operand_strides, self.places, strict=False):
-            if given is not None and placed == self.whole:
+            if given is not None and placed == of:
                 strides = [*map(abs, self.spread(placed, given))]
                 if not any(strides[axis] < 1 for axis in moving):
                     ranked = iter(sorted(moving, key=strides.__getitem__, reverse=True))
@@ -162,6 +165,8 @@ class Space:
             case OutputKind.RESULT:
                 unreduced = None if self.reduction is Reduction.NONE else self.unreduced(write.slot)
                 return Output(self.result(write.slot), self.result_dtype(write), write.per_row, unreduced)
+            case OutputKind.LAST:
+                return Output(self.unreduced(write.slot), self.real)
             case OutputKind.STATISTIC:
                 return Output(self.rows(), self.real, per_row=True)
             case OutputKind.TEMPORARY:
@@ -328,7 +333,7 @@ class Space:
 
 
 def make_space(step: Step, operands: Sequence[Any], options: Options, as_pytorch: bool = False) -> Space:
-    return (step.space_type or Space)(step, operands, options, as_pytorch)
+    return (step.space_type or step.op.space_type or Space)(step, operands, options, as_pytorch)
 
 
 def with_size(shape: Shape, axis: int, size: Size) -> Shape:

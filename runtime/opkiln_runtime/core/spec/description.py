@@ -23,10 +23,11 @@ class InputKind(StrEnum):
     INDEX = "index"
     ROW = "row"
     INDICES = "indices"
+    FIRST = "first"  # a recurrence's state before its first step
     GRAD = "grad"  # the gradient of a result
     COTANGENT = "cotangent"  # the gradient of an input's gradient, which has that input's shape
     COUNT = "count"  # what a loss divides by
-    STATISTIC = "statistic"  # a per-row value that the forward saved
+    STATISTIC = "statistic"  # what the forward saved: a per-row value, or a state's checkpoints
     TEMPORARY = "temporary"  # whole rows that an earlier step wrote
     STATE = "state"  # an optimiser's array, with its param's shape
     SEED = "seed"  # 32 bits of a seed
@@ -44,6 +45,8 @@ class Axis(StrEnum):
     LAST = "last"
     ANY = "any"
     GROUPS = "groups"  # a group of the channels on axis 1, with all later axes
+    NAMED = "named"  # the op's `row`
+    TIME = "time"  # no row: the call's `axis` is the one that a recurrence steps along
 
 
 class Reduction(StrEnum):
@@ -62,12 +65,14 @@ class InputSpec(NamedTuple):
     per_row: bool = False  # it has one value for each row
     optional: bool = False  # it may be None, even with no default
     result: int = 0  # a grad's result, a cotangent's input, or the index of a temporary's length
+    axes: str | None = None  # the names of its last axes, with spaces between
 
 
 class OutputKind(Enum):
     """What a kernel writes, which decides its shape and dtype."""
 
     RESULT = auto()
+    LAST = auto()  # a recurrence's state after its last step
     STATISTIC = auto()
     TEMPORARY = auto()
     COUNT = auto()
@@ -83,6 +88,7 @@ class OutputSpec(NamedTuple):
     slot: int = 0  # a result's index, the operand of a gradient or an update, or a temporary's length
     per_row: bool = False
     dtype: str | None = None  # if the schema fixes it
+    axes: str | None = None
 
     @property
     def has_gradient(self) -> bool:
@@ -125,6 +131,8 @@ class OpSpec:
         has_argmax: bool = False,
         computes_indices: bool = False,
         seed: Sequence[InputSpec] = (),
+        row: str | None = None,
+        space_type: Any = None,
     ) -> None:
         """`file` is the op's module, and `axis` is None if it is elementwise.
 
@@ -137,6 +145,7 @@ class OpSpec:
         self.spreading, self.has_argmax = spreading, has_argmax
         self.checks_indices = computes_indices or any(read.kind.is_integer for read in inputs)
         self.seed = seed  # the operands that follow the inputs, if it draws random numbers
+        self.row, self.space_type = row, space_type  # of an op with named axes
 
     @cached_property
     def grads(self) -> list[InputSpec]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from . import sources
 from .description import SEED_FOR_ELEMENTS, Entry, InputKind, InputSpec, OpSpec, OutputKind, OutputSpec
 from .parts import Parts
+from .recurrence import RecurrenceSpec, Stages
 
 
 class Source(NamedTuple):
@@ -76,6 +77,22 @@ class Kernel(Step):
         op, folder = self.op, str(Path(self.op.file).parent.parent)
         is_update = any(write.kind is OutputKind.UPDATE for write in self.writes)
         return Source(folder, op.name, self.entry, len(self.reads), len(op.params), op.schema_hash, is_update)
+
+
+class Recurrence(Kernel):
+    """Runs a kernel for each stage. It writes results and states, checkpoints, both, or else gradients."""
+
+    op: RecurrenceSpec
+    why_no_derivative = (
+        "a recurrence, or an op whose results lack some of its axes, has first derivatives in reverse mode, "
+        "and no others"
+    )
+
+    def __init__(
+        self, op: RecurrenceSpec, stages: Stages, reads: Sequence[InputSpec], writes: Sequence[OutputSpec]
+    ) -> None:
+        super().__init__(op, Entry("", passes=0, keeps=0, cost=0, terms=0, unread=()), reads, writes)
+        self.stages, self.has_whole_rows = stages, False
 
 
 # What include/updates.h reads after the formula's own operands. Each is None while its option is off.

@@ -10,11 +10,11 @@ from itertools import accumulate
 from pathlib import Path
 
 from ...jobs.job import Job
-from ...spec.kernel import Source
-from ..executable import Batch, Executable
+from ...spec.kernel import Recurrence, Source
+from ..executable import AnyVariant, Batch, Executable
 from . import compiler, native, structs
 from .processor import instruction_set
-from .tiling import Variant, round_up, tile
+from .tiling import TiledLoop, round_up, tile
 
 
 def prepare(job: Job, on_tensors: bool = False) -> Executable:
@@ -43,9 +43,19 @@ class _Packed:
         return native.loaded.execute(self.native, tuple(values), tuple(params), self._on_tensors)
 
 
+def plan(job: Job, stager: Callable[[str, str, bool], int]) -> list[TiledLoop]:
+    """The job's steps in order. `stager` finds the function that moves a dtype for a recurrence."""
+    vector_bytes = instruction_set().vector_bytes
+    if isinstance(job.space.kernel, Recurrence):
+        from . import recurrence  # so that other ops need not import it
+
+        return recurrence.plan(job, vector_bytes, stager)
+    return [step for loop in job.loops for step in tile(job, loop, vector_bytes)]
+
+
 def _pack(job: Job) -> bytes:
     """The job as `jobs::Job` in launcher/jobs.h has it."""
-    steps = [step for loop in job.loops for step in tile(job, loop, instruction_set().vector_bytes)]
+    steps = plan(job, _stager)
     offsets = list(accumulate((round_up(layout.bytes, 64) for layout in job.temporaries), initial=0))
     head = structs.Job(
         reads=len(job.defaults),
@@ -68,13 +78,20 @@ def _pack(job: Job) -> bytes:
 
 
 @cache
-def entry_point(source: Source, variant: Variant) -> int:
+def entry_point(source: Source, variant: AnyVariant) -> int:
     return _address(lambda: library(source, variant), "opkiln_kernel")
 
 
 @cache
 def _copier() -> int:
     return _address(copier_library, "opkiln_copy")
+
+
+@cache
+def _stager(element: str, real: str, is_written: bool) -> int:
+    return _address(
+        lambda: stager_library(element, real), "opkiln_scatter" if is_written else "opkiln_gather"
+    )
 
 
 def _address(find_library: Callable[[], Path], name: str) -> int:
@@ -85,7 +102,12 @@ def copier_library() -> Path:
     return compiler.library("copy", Path(__file__).with_name("copy.cpp"), ["-O1", *instruction_set().flags])
 
 
-def library(source: Source, variant: Variant) -> Path:
+def stager_library(element: str, real: str) -> Path:
+    flags = ["-O2", *instruction_set().flags, f"-DOK_ELEMENT={element}", f"-DOK_REAL={real}"]
+    return compiler.library("staging", Path(__file__).with_name("staging.cpp"), flags)
+
+
+def library(source: Source, variant: AnyVariant) -> Path:
     """A kernel in the cache, which is compiled if it is not there."""
     flags = [
         "-O2",
@@ -98,7 +120,7 @@ def library(source: Source, variant: Variant) -> Path:
         f"-DOK_PARAMS={source.params}",
         f"-DOK_COST={source.entry.cost}",
         f"-DOK_UPDATE={source.is_update:d}",
-        *variant.defines(),
+        *(f"-D{macro}={value}" for macro, value in variant.defines().items()),
     ]
     path, text = source.read("cpu")
     return compiler.library(f"{source.stem}-{source.entry.name}", path, flags, text=text)

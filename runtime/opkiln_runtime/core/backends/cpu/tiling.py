@@ -15,6 +15,7 @@ from ...jobs.sweeps import Spacing
 from ...spec.buffers import Layout, dense_strides
 from ...spec.dtypes import c_name
 from ...spec.kernel import Source
+from ..executable import AnyVariant
 from ..modes import Mode
 from . import interleaving, structs
 
@@ -27,8 +28,8 @@ _STAGE_BYTES = 1 << 21
 _STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
 
 # A rough time for one element, which decides only how many threads share a loop.
-_NANOSECONDS_A_STEP, _NANOSECONDS_A_BYTE = 0.02, 0.015
-_NANOSECONDS_A_THREAD = 6_000
+NANOSECONDS_A_STEP, NANOSECONDS_A_BYTE = 0.02, 0.015
+NANOSECONDS_A_THREAD = 6_000
 
 
 class Variant(NamedTuple):
@@ -38,7 +39,7 @@ class Variant(NamedTuple):
     run_axes: int = 0
     parts: tuple[tuple[str, str], ...] = ()  # the macros of include/parts.h
 
-    def defines(self) -> list[str]:
+    def defines(self) -> dict[str, object]:
         operands = ",".join(f"Operand<{element},{mode}>" for element, mode in self.operands)
         values = {
             "REAL": self.real,
@@ -47,12 +48,12 @@ class Variant(NamedTuple):
             "RUN_AXES": self.run_axes,
             **dict(self.parts),
         }
-        return [f"-DOK_{name}={value}" for name, value in values.items()]
+        return {f"OK_{name}": value for name, value in values.items()}
 
 
 class TiledLoop(NamedTuple):
     source: Source
-    variant: Variant
+    variant: AnyVariant
     head: structs.Step
     operands: list[structs.Operand]
     grids: list[list[int]]  # the grid's shape, and each operand's strides over it
@@ -106,7 +107,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
         run_axes=loop.run_axes,
         number_count=len(numbers),
         tiles=tiles,
-        threads=max(1, min(tiles, int(nanoseconds / _NANOSECONDS_A_THREAD))),
+        threads=max(1, min(tiles, int(nanoseconds / NANOSECONDS_A_THREAD))),
         scratch_bytes=round_up(scratch, 128),
         rows=rows,
         width=width,
@@ -120,7 +121,7 @@ def tile(job: Job, loop: Loop, vector_bytes: int) -> list[TiledLoop]:
     long_sweeps = ("LONG_SWEEPS", str(int(width >= _LONG_SWEEPS)))
     parts = (*loop.sweeps.defines().items(), long_sweeps) if loop.sweeps else ()
     variant = Variant(c_name(loop.real), across, modes, loop.run_axes, parts)
-    step = TiledLoop(loop.source, variant, head, packed, grids, numbers, nanoseconds > _NANOSECONDS_A_THREAD)
+    step = TiledLoop(loop.source, variant, head, packed, grids, numbers, nanoseconds > NANOSECONDS_A_THREAD)
     return _pass_by_pass(job, loop, step, row_bytes) if shares_rows else [step]
 
 
@@ -217,7 +218,7 @@ def _pass_by_pass(job: Job, loop: Loop, step: TiledLoop, row_bytes: int) -> list
 def _nanoseconds(loop: Loop) -> float:
     moved = sum(view.dtype.itemsize for view in loop.views if view and view.strides[-1])
     steps = loop.source.entry.cost * loop.real.itemsize / 4
-    return math.prod(loop.shape) * (steps * _NANOSECONDS_A_STEP + moved * _NANOSECONDS_A_BYTE)
+    return math.prod(loop.shape) * (steps * NANOSECONDS_A_STEP + moved * NANOSECONDS_A_BYTE)
 
 
 def _reductions(loop: Loop) -> int:

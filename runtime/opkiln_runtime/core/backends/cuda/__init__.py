@@ -15,7 +15,9 @@ __all__ = ["choose_device", "describe", "prepare", "prepare_resizable"]
 def prepare(job: Job, device: int, misaligned: Container[int]) -> Executable:
     """`misaligned` has the slots whose address is no multiple of 16."""
     steps = planning.steps(job, devices.hardware(device), misaligned)
-    return (Member if steps and steps[0].variant.batch else Launches)(job, steps, device)
+    return (Member if steps and job.space.kernel.is_batched and steps[0].variant.batch else Launches)(
+        job, steps, device
+    )
 
 
 def prepare_resizable(job: Job, device: int, misaligned: Container[int]) -> Launches:

@@ -49,14 +49,15 @@ class Launches:
         zero = len(job.defaults) + len(job.results) + len(job.temporaries)
         with cupy.cuda.Device(device):
             self._steps = [_prepare(step, device, zero) for step in steps]
-        self._planned = job.loops[0], steps
+        self._planned = job.loops, steps
         self._launches = [_packed(step.launches) for step in steps]
 
     def resized(self, rows: int, most: int) -> "Launches":
         """For fewer rows than the `most` that it was planned for. Its operands must be contiguous."""
         other = object.__new__(Launches)  # `copy.copy` takes as long as a call
         other.__dict__.update(self.__dict__)
-        other._launches = [*map(_packed, resizing.resized(*self._planned, rows, most))]
+        loops, steps = self._planned
+        other._launches = [*map(_packed, resizing.resized(loops[0], steps, rows, most))]
         return other
 
     def run(self, values: list[Any], params: Sequence[float], stream: int | None) -> None:

@@ -1,0 +1,222 @@
+// The loops of a recurrence on the CPU. A task has a slab of rows, in blocks of LANES, and takes it through the
+// sequence a chunk at a time: it stages the chunk's operands, runs the steps for one block after another, and writes
+// the results. So a block's state stays in registers or the first cache, and arrays are read in long runs.
+//
+// The backward takes the chunks in reverse. For each block it replays the chunk from its checkpoint, and then runs
+// the gradient's steps on that record.
+//
+// Scratch memory has OK_SHARED vectors for what the lanes share, then the records, and OK_BLOCK for each block.
+#pragma once
+
+#define OK_METHOD inline __attribute__((always_inline))
+#define OK_LOOP OK_METHOD __attribute__((flatten))
+#define OK_INLINED __attribute__((always_inline))
+#define OK_KERNEL static inline __attribute__((always_inline, flatten)) void
+
+#include "cpu/staging.h"
+#include "maths.h"
+#include "cpu/step.h"
+#include "cpu/tile.h"
+
+#ifndef OK_TARGET_IS_UNSET
+
+namespace ok {
+
+OK_KERNEL forward(Forward& step);
+OK_KERNEL backward(Backward& step);
+
+namespace detail {
+
+// A state that decays would pass through the subnormals, on which many processors take a hundred times as long.
+class FlushingToZero {
+#if OK_NEON
+  static u64 get() {
+    u64 mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(u64 mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+  static constexpr u64 FLUSH = 1 << 24;
+#else
+  static u64 get() { return __builtin_ia32_stmxcsr(); }
+  static void set(u64 mode) { __builtin_ia32_ldmxcsr(u32(mode)); }
+  static constexpr u64 FLUSH = 1 << 15;
+#endif
+  const u64 usual = get();
+
+ public:
+  FlushingToZero() { set(STATES ? usual | FLUSH : usual); }
+  ~FlushingToZero() { set(usual); }
+};
+
+// These two are not inlined, so that no arithmetic moves across a change of that mode.
+static __attribute__((noinline, flatten)) int run_forward(const Context& context) {
+  Forward step(context);
+  OK_EACH(STATES, FIRST, slot, step.hold<slot>());
+  if constexpr (IS_BACKWARD) {
+    OK_EACH(STATES, 0, state, each_index<WIDTH_OF<FIRST + state>>([&](int index) {
+      context.records[RECORDED<state> + index] = step.cell<FIRST + state>(index);
+    }));
+  }
+  for (int nth = 0, steps = context.chunk.steps; nth < steps; nth++) {
+    step.seek(nth);
+    OK_EACH(INPUTS, 0, slot, step.prefetch<slot>(nth));
+    if constexpr (!IS_BACKWARD) OK_EACH(RESULTS, RESULT, slot, step.prefetch<slot>(nth));
+    forward(step);
+    step.copy_states<FIRST, NEXT>();
+  }
+  if constexpr (!IS_BACKWARD) OK_EACH(STATES, FIRST, slot, step.release<slot>());
+  return step.bad;
+}
+
+#if OK_BACKWARD
+static __attribute__((noinline, flatten)) void run_backward(const Context& context) {
+  Backward step(context);
+  OK_EACH(STATES, LAST, slot, step.hold<slot>());
+  OK_EACH(INPUTS, INPUT_GRAD, slot, step.clear<slot>());
+  for (int nth = context.chunk.steps; nth--;) {
+    step.seek(nth);
+    OK_EACH(RESULTS, RESULT, slot, step.prefetch<slot>(nth));
+    OK_EACH(INPUTS, INPUT_GRAD, slot, step.prefetch<slot>(nth));
+    backward(step);
+    step.copy_states<LAST, NEXT_GRAD>();
+    OK_EACH(INPUTS, INPUT_GRAD, slot, step.end_step<slot>());
+  }
+  OK_EACH(INPUTS, INPUT_GRAD, slot, step.end_chunk<slot>());
+  OK_EACH(STATES, LAST, slot, step.release<slot>());
+}
+#endif
+
+class Slab {
+ public:
+  // After the Launch comes each slot's Stager, which is null if the call has no array there.
+  explicit Slab(const Tile& tile)
+      : launch(*(const Launch*)tile.numbers), stagers((Stager* const*)(&launch + 1)), params(tile.params) {
+    const Task task(launch, tile.column);
+    lanes = task.lanes;
+    for (int slot = 0; slot < SLOTS; slot++) {
+      arrays[slot] = (stagers[slot] ? tile.data[slot] : nullptr) + task.offset(launch.strides[slot]);
+    }
+    shared = (F*)tile.scratch, records = shared + OK_SHARED, blocks = records + (IS_BACKWARD ? (CHUNK + 1) * RECORD : 0);
+    OK_EACH(INPUTS, 0, slot, if constexpr (MODE<slot> == FIXED) move_rows(slot, slot));
+  }
+
+#if !OK_BACKWARD
+  int run() {
+    load_states(0);
+    for (i64 number = 0, chunks = count_chunks(launch); number < chunks; number++) {
+      const Chunk chunk(launch, number);
+      OK_EACH(INPUTS, 0, slot, move_steps<slot>(chunk));
+      each_block(chunk, [&](const Context& context) {
+        if (const int input = run_forward(context); input >= 0) bad = input;
+      });
+      OK_EACH(RESULTS, RESULT, slot, move_steps<slot>(chunk));
+      for (int state = 0; state < STATES && chunk.steps == CHUNK; state++) move_rows(CHECKPOINT + state, FIRST + state, number);
+    }
+    for (int state = 0; state < STATES; state++) move_rows(LAST + state, FIRST + state);
+    return bad;
+  }
+#else
+  int run() {
+    for (int slot = LAST; slot < LAST + STATES; slot++) stagers[slot] ? move_rows(slot, slot) : fill(slot, OPERANDS[slot].width, num(0));
+    OK_EACH(INPUTS, INPUT_GRAD, slot, if constexpr (MODE<slot> == FIXED) fill(slot, 3 * WIDTH_OF<slot>, num(0)));
+    for (i64 number = count_chunks(launch); number--;) {
+      const Chunk chunk(launch, number);
+      load_states(number);
+      OK_EACH(INPUTS, 0, slot, move_steps<slot>(chunk));
+      OK_EACH(RESULTS, RESULT, slot, move_steps<slot>(chunk));
+      OK_EACH(INPUTS, INPUT_GRAD, slot, if constexpr (MODE<slot> == SHARED) {
+        for (int nth = 0; nth < chunk.steps * PITCH<slot>; nth++) shared[OFFSET<slot> + nth] = num(0);
+      });
+      each_block(chunk, [](const Context& context) { run_forward(context), run_backward(context); });
+      OK_EACH(INPUTS, INPUT_GRAD, slot, move_steps<slot>(chunk));
+    }
+    OK_EACH(INPUTS, INPUT_GRAD, slot, if constexpr (MODE<slot> == FIXED) store_totals(slot));
+    for (int state = 0; state < STATES; state++) move_rows(FIRST_GRAD + state, LAST + state);
+    return -1;
+  }
+#endif
+
+ private:
+  template <class Action>
+  void each_block(const Chunk& chunk, const Action& action) const {
+    Ahead ahead[SLOTS];
+    for (int slot = 0; slot < SLOTS; slot++) ahead[slot] = look_ahead(slot, chunk);
+    const FlushingToZero mode;
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      action({block_of(lane), shared, records, lane, lanes - lane < LANES ? lanes - lane : LANES, arrays, launch, params, chunk, ahead});
+    }
+  }
+
+  // This chunk is still to be written, and the next to be read. The blocks share the lines of a SHARED row out.
+  Ahead look_ahead(int slot, const Chunk& chunk) const {
+    const Strides& strides = launch.strides[slot];
+    const bool is_read = slot < (IS_BACKWARD ? INPUT_GRAD : RESULT);
+    const char* first = arrays[slot] + (chunk.start + is_read * (chunk.reverse != IS_BACKWARD ? -CHUNK : CHUNK)) * strides.time;
+    if (!stagers[slot]) return {(const char*)shared};
+    if (OPERANDS[slot].mode == SHARED) return {first, 2 * strides.time, strides.time, LANES * strides.row};
+    if (strides.time < strides.lane) return {first, strides.lane, CHUNK / 2 * strides.time, LANES * strides.lane};
+    return {first, 2 * strides.time, strides.time, LANES * strides.lane};
+  }
+
+  F* block_of(int lane) const { return blocks + lane / LANES * OK_BLOCK; }
+
+  // The states before a chunk.
+  void load_states(i64 chunk) const {
+    for (int slot = FIRST; slot < FIRST + STATES; slot++) {
+      if (chunk) move_rows(slot - FIRST + CHECKPOINT, slot, chunk - 1);
+      else if (stagers[slot]) move_rows(slot, slot);
+      else fill(slot, OPERANDS[slot].width, default_of(slot));
+    }
+  }
+
+  void fill(int slot, int count, F value) const {
+    for (int lane = 0; lane < lanes; lane += LANES) {
+      for (int index = 0; index < count; index++) block_of(lane)[OFFSETS[slot] + index] = value;
+    }
+  }
+
+  void store_totals(int slot) const {
+    for (int lane = 0, width = OPERANDS[slot].width; lane < lanes; lane += LANES) {
+      F* row = block_of(lane) + OFFSETS[slot];
+      for (int index = 0; index < width; index++) row[index] = ((const Accumulator<Sum>*)(row + width))[index].lanes();
+    }
+    move_rows(slot, slot);
+  }
+
+  // Stages a row for each lane, to or from the memory of the slot `home`.
+  void move_rows(int slot, int home, i64 time = 0, int skipped = 0) const {
+    if (!stagers[slot]) return;
+    const Strides& strides = launch.strides[slot];
+    F* vectors = blocks + OFFSETS[home] + skipped;
+    stagers[slot]({arrays[slot] + time * strides.time, strides.row, strides.lane, vectors, 1, OK_BLOCK, OPERANDS[slot].width, lanes});
+  }
+
+  template <int slot>
+  void move_steps(const Chunk& chunk) const {
+    if ((MODE<slot> != EACH && MODE<slot> != SHARED) || !stagers[slot]) return;
+    const Strides& strides = launch.strides[slot];
+    char* array = arrays[slot] + chunk.start * strides.time;
+    if constexpr (MODE<slot> == SHARED) {
+      stagers[slot]({array, strides.time, strides.row, shared + OFFSET<slot>, PITCH<slot>, 1, chunk.steps, WIDTH_OF<slot>});
+    } else if constexpr (WIDTH_OF<slot> == 1) {
+      stagers[slot]({array, strides.time, strides.lane, blocks + OFFSET<slot>, 1, OK_BLOCK, chunk.steps, lanes});
+    } else {
+      for (int nth = 0; nth < chunk.steps; nth++) move_rows(slot, slot, chunk.start + nth, nth * WIDTH_OF<slot>);
+    }
+  }
+
+  const Launch& launch;
+  Stager* const* stagers;
+  const double* params;
+  char* arrays[SLOTS];
+  F *shared, *records, *blocks;
+  int lanes, bad = -1;
+};
+
+}  // namespace detail
+}  // namespace ok
+
+extern "C" __attribute__((visibility("default"))) int opkiln_kernel(const ok::Tile* tile) { return ok::detail::Slab(*tile).run(); }
+
+#endif
