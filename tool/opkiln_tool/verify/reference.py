@@ -208,7 +208,8 @@ class Evaluation:
                     positions = self._lengths.positions(window)
                     yield arg, gradient[..., positions], live[..., positions]
             case Opcode.GATHER:
-                yield node.args[0], *(self._by_index(Opcode.SCATTER, part, node) for part in (gradient, live))
+                sums, reached = (self._by_index(Opcode.SCATTER, part, node) for part in (gradient, live))
+                yield node.args[0], sums, reached
             case Opcode.FOLD:
                 yield node.args[0], self.widened(gradient, source_length(node, 0)), live
             case _:
