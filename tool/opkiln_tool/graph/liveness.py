@@ -7,7 +7,6 @@ from .movement import any_onto, anywhere, transposed_condition
 from .nodes import FALSE, MOVEMENTS, TRUE, Node, make, remake, walk, where
 from .opcodes import Opcode
 from .primitives import PRIMITIVES
-from .whole_numbers import is_within
 
 
 def _liveness(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -59,7 +58,5 @@ def spell_out(node: Node, args: list[Node]) -> Node:
         return where(
             make(Opcode.EQ, make(Opcode.ABS, args[0]), float("inf")) & make(Opcode.EQ, args[1], 0), 0, args[0]
         )
-    if node.op == Opcode.IN_ROW and args[0].op != Opcode.INDEX:
-        return is_within(args[0], node.value)
     primitive = PRIMITIVES.get(node.op)
     return primitive.spelling(*args) if primitive and primitive.spelling else remake(node, args)
