@@ -41,7 +41,8 @@ def test_a_write_to_the_param_replaces_its_master_weight(device):
 @pytest.mark.parametrize(("dtype", "eps", "least"), HALVES)
 def test_stochastic_rounding_takes_a_neighbour_with_the_right_chance(device, dtype, eps, least):
     dtype, count = float_type(dtype), 4000
-    for start, gap in ((1, eps), (-6, -4 * eps), (2 - eps, eps), (3 * least, least)):
+    ends = (0, -least), (least / eps - least, least), (-least / eps, least)  # of the subnormals
+    for start, gap in ((1, eps), (-6, -4 * eps), (2 - eps, eps), (3 * least, least), *ends):
         w = device.put(np.full(count, start), dtype)
         ok.optim.SGD([w], lr=0.25, stochastic_rounding=True).step([device.put(np.full(count, -gap), dtype)])
         assert set(wide(w)) == {start, start + gap}

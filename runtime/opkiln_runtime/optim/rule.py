@@ -27,15 +27,15 @@ class Update:
         entry: Entry,
         count: int,
         scalars: Scalars,
-        state: Sequence[str] | None = None,
-        idle: Mapping[str, tuple[int, bool]] | None = None,
-        reads_step: bool = True,
+        state: Sequence[str],
+        idle: Mapping[str, tuple[int, bool]],
+        reads_step: bool,
     ) -> None:
-        """`state` names the arrays that this kernel uses, if it does not use them all.
+        """`state` names the arrays that this kernel uses.
 
         Those in `idle` are not used while the scalar with that index has that value.
         """
-        self.scalars, self.state, self.idle = scalars, rule.state if state is None else state, idle or {}
+        self.scalars, self.state, self.idle = scalars, state, idle
         self.reads_step = reads_step  # whether the scalars depend on the step's number
         self.always = [name for name in self.state if name not in self.idle]
         # A skipped step writes back the old values, even those that the formula does not read.
@@ -75,7 +75,7 @@ class Rule:
         limits: Mapping[str, Callable[[Any], None]],
         switches: Sequence[str],
         variants: Mapping[Any, tuple[Any, ...]],
-        options: Sequence[str] = (),
+        options: Sequence[str],
         added: Mapping[str, Any] | None = None,
         pytorch_state: Mapping[str, str] | None = None,
     ) -> None:

@@ -52,6 +52,13 @@ OK_FN F round_at_random(T, F x, Random bits) {
 #if !OK_DOUBLE
 // A bfloat16 is the high half of a float, so random bits in the low half carry with just that chance.
 OK_FN F round_at_random(bf16, F x, Bits bits) { return where(x == x, from_bits((to_bits(x) + (bits >> 16)) & 0xffff0000u), x); }
+
+// So it is with the 13 bits that a float16 lacks. Its subnormals are as far apart as its least normal numbers, so they
+// are moved there and back.
+OK_FN F round_at_random(f16, F x, Bits bits) {
+  const F size = abs(x), shift = where(size < num(LEAST_NORMAL<f16>), num(LEAST_NORMAL<f16>), num(0));
+  return where(x == x, copysign(from_bits((to_bits(size + shift) + (bits >> 19)) & 0xffffe000u) - shift, x), x);
+}
 #endif
 
 // The master weight, unless the param is not its rounding: then the user has written to the param.
@@ -136,6 +143,6 @@ OK_KERNEL run(Row& plain) {
 
 }  // namespace ok
 
-// Sources that users have already generated spell the types so.
+// An update's generated body is printed as any other kernel's, with these names.
 #define Row update::Row
 #define At update::At

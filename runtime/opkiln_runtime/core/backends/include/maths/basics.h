@@ -8,7 +8,6 @@ OK_FN F sign(F x) { return where(abs(x) > num(0), copysign(num(1), x), x); }
 
 // u, made harmless as a factor of z: 0 where z is 0, so that an infinite u gives 0. A NaN stays.
 OK_FN F zero_where_zero(F u, F z) { return where((z == num(0)) & (u == u), num(0), u); }
-OK_FN F tame(F u, F z) { return zero_where_zero(u, z); }  // its name in generator version 1
 
 namespace detail {
 
