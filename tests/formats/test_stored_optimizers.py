@@ -1,6 +1,8 @@
 """Optimisers that opkiln 0.2 stored after one step from [1, 2] and [3], on the gradients [4, -8] and [2]."""
 
 import pickle
+import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -71,15 +73,31 @@ def test_pytorch_resumes_from_a_pickled_optimiser(torch):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_loads_through_the_changelogs_step(torch):
+@pytest.mark.parametrize(
+    ("stored", "name", "settings", "move"),
+    [
+        ("checkpoint", "AdamW", {}, ADAMW_MOVE),
+        ("checkpoint", "AdamW", {"stochastic_rounding": False}, ADAMW_MOVE),
+        ("sgd_checkpoint", "SGD", {"momentum": 0.9}, [-0.25, 0.5]),
+    ],
+)
+def test_a_distributed_checkpoint_loads_once_it_is_upgraded(torch, tmp_path, stored, name, settings, move):
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
     def load(model, optimizer):
         state = get_optimizer_state_dict(model, optimizer)
-        for held in state["state"].values():
-            held["m"], held["v"] = held.pop("exp_avg"), held.pop("exp_avg_sq")
-        dcp.load({"optimizer": state}, checkpoint_id=SECOND / "checkpoint")
+        dcp.load({"optimizer": state}, checkpoint_id=folder)
         set_optimizer_state_dict(model, optimizer, state)
 
-    assert_allclose(second_step(torch, ok.torch.optim.AdamW, load), ADAMW_MOVE, 1e-6)
+    def contents():
+        dcp_to_torch_save(folder, tmp_path / "whole.pt")
+        return torch.load(tmp_path / "whole.pt")["optimizer"]["state"]["weight"]
+
+    kind, folder = getattr(ok.torch.optim, name), shutil.copytree(SECOND / stored, tmp_path / stored)
+    before = contents()
+    for _ in range(2):
+        kind.upgrade_checkpoint(folder)
+        assert_allclose(second_step(torch, partial(kind, **settings), load), move, 1e-6)
+    torch.testing.assert_close({key: contents()[key] for key in before}, before)

@@ -1,10 +1,12 @@
 """A schema's optimiser as a `torch.optim.Optimizer`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 
+from ..migrations import checkpoints
 from ..migrations.optimizers import tensor_state
 from ..optim.rule import Prepared, Rule
 from ..optim.signals import uninterrupted
@@ -44,6 +46,15 @@ class Optimizer(torch.optim.Optimizer):
         trainer's groups without decay. `settings` adds others, such as ``master_weights=True``.
         """
         trainers.set_optimizer(trainer, cls, cls._rule, settings)
+
+    @classmethod
+    def upgrade_checkpoint(cls, folder: str | Path) -> None:
+        """Lets this class load a `torch.distributed.checkpoint` folder that opkiln 0.1 or 0.2 saved.
+
+        Call it once, in one process. The folder loses nothing, and those releases still load it.
+        """
+        settings = OPTIMIZER_KEYS.get(cls._rule.name, {}) | {"stochastic_rounding": False}
+        checkpoints.upgrade(Path(folder), cls._rule.pytorch_state, settings)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
