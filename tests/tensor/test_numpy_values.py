@@ -181,3 +181,22 @@ def test_a_nan_reaches_only_its_own_terms_of_a_convolutions_gradient():
         return np.convolve([1.0, 2.0, 3.0], v)[0]
 
     assert [x.tolist() for x in ok.value_and_grad(first)(np.array([2, np.nan]))] == [2, [1, 0]]
+
+
+@pytest.mark.parametrize("f", [np.max, np.min, np.ptp, np.maximum.reduce, np.minimum.reduce])
+def test_no_elements_have_no_extreme(f):
+    empty = ok.Tensor(np.zeros((0, 3)))
+    assert f(empty, 1).shape == (0,)
+    with pytest.raises(ValueError, match=r"the reduced axes must not be empty, got shape \(0, 3\)"):
+        f(empty, 0)
+
+
+def test_the_largest_norm_of_no_elements_is_zero():
+    empty = ok.Tensor(np.zeros((0, 2)))
+    assert np.linalg.norm(empty, np.inf, axis=0).tolist() == [0, 0]
+    assert np.linalg.norm(empty, np.inf).item() == 0
+
+
+def test_a_list_of_recorded_tensors_as_an_operand_names_stack():
+    with pytest.raises(TypeError, match=r"np\.stack for a list"):
+        ok.grad(lambda x: (x * [x, x]).sum())(1.0)

@@ -332,7 +332,9 @@ class TensorBase(Traced):
         return f"Tensor({', '.join(notes)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._refuse_if_recorded("a copy", "write +t for a copy that keeps it")
+        self._refuse_if_recorded(
+            "a copy", "write +t for a copy that keeps it, and np.stack for a list of them"
+        )
         # Pickle would carry a tape's read-only flag over to the copy, where nothing would ever clear it.
         is_locked = isinstance(self._data, np.ndarray) and not self._data.flags.writeable
         return type(self), (self.data.copy() if is_locked else self.data, self.requires_grad)

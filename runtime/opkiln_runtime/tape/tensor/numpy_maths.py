@@ -63,6 +63,13 @@ def _reduce(function: Callable[[Tensor], Tensor], a: Tensor, axis: Axes, keepdim
     return np.expand_dims(result, axes) if keepdims else result
 
 
+def extreme(name: str, a: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """`name` is "max" or "min". Of no elements those ops give an infinity, where NumPy raises."""
+    if not a.size and not all(a.shape[each] for each in _axes(a, axis)):
+        raise ValueError(f"np.{name}: the reduced axes must not be empty, got shape {a.shape}")
+    return getattr(a, name)(axis, keepdims)
+
+
 def _along(op: str, a: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """No axis means the flattened array."""
     return (a.ravel(), 0) if axis is None else (a, check_axis(op, axis, a.ndim))
@@ -206,16 +213,16 @@ def norm(x: Tensor, ord: float | str | None = None, axis: Axes = None, keepdims:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) == 2 and ord in (1, -1, np.inf, -np.inf):
         sums = abs(x).sum(axes[0] if ord in (1, -1) else axes[1], True)
-        return sums.max(axes, keepdims) if ord in (1, np.inf) else sums.min(axes, keepdims)
+        return vector_norm(sums, axis=axes, keepdims=keepdims, ord=ord * np.inf)
     if len(axes) == 2 and ord in (2, -2, "nuc"):
         raise TypeError(f"np.linalg.norm: ord={ord!r} needs an SVD; wrap it with opkiln.custom_gradient")
     raise ValueError(f"np.linalg.norm: there is no norm with ord={ord!r} over {len(axes)} axes")
 
 
 def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    if ord in (np.inf, -np.inf):
-        return abs(x).max(axis, keepdims) if ord > 0 else abs(x).min(axis, keepdims)
-    if ord in (0, 1):
+    if ord == -np.inf or (ord == np.inf and x.size):
+        return extreme("max" if ord > 0 else "min", abs(x), axis, keepdims=keepdims)
+    if ord in (0, 1, np.inf):  # the last, of no elements, is 0
         return (abs(x) if ord else cast(x != 0, x.dtype)).sum(axis, keepdims)
     return _root(x, axis, keepdims, ord)
 
