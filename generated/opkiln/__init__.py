@@ -245,6 +245,16 @@ __all__ = [
     "xlogy",
     "xlogy_backward",
 ]
+_rt.publish(
+    __name__,
+    GradientTape,
+    cpu_info,
+    detect_anomaly,
+    get_num_threads,
+    manual_seed,
+    release_memory,
+    set_num_threads,
+)
 
 # To keep this import quick, each op and each submodule loads when it is first used.
 if _typing.TYPE_CHECKING:

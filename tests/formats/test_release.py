@@ -233,7 +233,7 @@ def test_new_pickles_name_only_public_modules(torch):
     stored = [
         ok.gelu,
         ok.gelu_backward,
-        ok.grad,
+        *(getattr(ok, name) for name in ok.__all__ if name != "optim" and "_backward" not in name),
         ok.Tensor(1.0),
         ok.optim.SGD([np.ones(1)], lr=1),
         ok.torch.gelu,
