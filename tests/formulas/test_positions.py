@@ -112,3 +112,9 @@ def test_var_keeps_its_digits_beside_a_large_mean(device):
     x = x[[0, 1, 3, 3]]
     slopes = 2 * (x - x.mean(1, np.float64, keepdims=True)) / 300
     assert_allclose(host(f.backward(device.put(x), device.put(np.ones(4, np.float32)))), slopes, 0, 1e-8)
+
+
+def test_a_position_is_exact_unless_its_dtype_argument_is_given():
+    top, row = op("argmax(x)", dtype_argument=True), np.float16(np.arange(4000) == 2049)
+    assert_array_equal(top(row), np.float64(2049), strict=True)
+    assert_array_equal(top(row, dtype=np.float32), np.float32(2049), strict=True)

@@ -14,7 +14,7 @@ def describe_op(analysis: Analysis, op: Op) -> str:
             "_rt.OutputKind.RESULT",
             index,
             per_row=(per_row and not op.runs_in_stages) or None,
-            dtype=dtype and literal(str(dtype)),
+            dtype=None if op.dtype_argument else dtype and literal(str(dtype)),
             axes=_axes(op, op.result_names[index]),
         )
         for index, (per_row, dtype) in enumerate(zip(analysis.per_row, op.result_dtypes, strict=True))
@@ -38,6 +38,7 @@ def describe_op(analysis: Analysis, op: Op) -> str:
         loss=True if op.loss else None,
         longest_float32_row=analysis.longest_float32_row,
         spreading=(op is analysis.op and analysis.spreading) or None,
+        default_dtype=literal(str(op.dtypes[0])) if op.dtype_argument and op.dtypes else None,
         has_argmax=analysis.has_argmax or None,
         computes_indices=analysis.computes_indices or None,
         seed=seed if analysis.is_random else None,

@@ -27,12 +27,12 @@ def completed(builder: Builder, op: Op, forwards: Sequence[Forward]) -> Op:
 def _position_dtype(op: Op, forwards: Sequence[Forward], index: int) -> ResultDType | None:
     """The inputs' dtype would round a position: bfloat16 has no 257."""
     cases = [whole_sources(forward.values[index]) for forward in forwards]
-    if op.loss or op.dtype_argument or not all(sources and sources & _POSITIONS for sources in cases):
+    if op.loss or not all(sources and sources & _POSITIONS for sources in cases):
         return None
     sources = {source for case in cases for source in case or ()}
     has_gradient = any(forward.grads[index] in walk(forward.written.values()) for forward in forwards)
     if sources <= {*_POSITIONS, Opcode.CONST, Opcode.WIDTH, Opcode.SIZE} and not has_gradient:
-        return ResultDType.INT64
+        return ResultDType.FLOAT64 if op.dtype_argument else ResultDType.INT64  # a call chooses among floats
     # A param may be given a fraction, and a rounded float may be NaN. float64 holds those and any position.
     return ResultDType.FLOAT64 if Opcode.WHOLE in sources else None
 

@@ -61,7 +61,7 @@ class Space:
         if as_pytorch and any(map(dtypes.is_float, with_axes)):  # then a tensor of rank 0 widens nothing
             given = with_axes
         self.input_dtype = dtypes.promote(given)
-        asked = options.get("dtype")
+        asked = self.op.default_dtype if options.get("dtype") is None else options["dtype"]
         self.dtype: DType = self.input_dtype if asked is None else np.dtype(dtypes.parse(asked))
 
         self.places = [self._place(read, value) for read, value in pairs[: len(self.op.inputs)]]

@@ -128,6 +128,7 @@ class OpSpec:
         loss: bool = False,
         longest_float32_row: int | None = None,
         spreading: Sequence[int] = (),
+        default_dtype: str | None = None,
         has_argmax: bool = False,
         computes_indices: bool = False,
         seed: Sequence[InputSpec] = (),
@@ -143,6 +144,7 @@ class OpSpec:
         self.inputs, self.results, self.params, self.size_params = inputs, results, params, size_params
         self.axis, self.loss, self.longest_float32_row = axis, loss, longest_float32_row
         self.spreading, self.has_argmax = spreading, has_argmax
+        self.default_dtype = default_dtype  # what `dtype=None` stands for, if not the inputs' dtype
         self.checks_indices = computes_indices or any(read.kind.is_integer for read in inputs)
         self.seed = seed  # the operands that follow the inputs, if it draws random numbers
         self.row, self.space_type = row, space_type  # of an op with named axes
