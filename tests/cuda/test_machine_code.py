@@ -50,10 +50,10 @@ def trains_a_table(call):
 
 
 def precompiled(op, dtype):
-    """The variants that `opkiln precompile` makes of an op, or of the runtime's own kernels."""
+    """The variants that `opkiln precompile --thorough` makes of an op, or of the runtime's own kernels."""
     from opkiln_tool import precompile
 
-    calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], float_type(dtype))
+    calls = precompile.ordinary_calls("opkiln", None if op == "plumbing" else [op], float_type(dtype), True)
     if op == "plumbing":
         calls = (call for call in calls if call.kernel.source.stem == op)
     calls = (call for call in calls if not trains_a_table(call))

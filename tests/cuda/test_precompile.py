@@ -1,5 +1,6 @@
 """`opkiln precompile`, and machines that lack a part of CUDA."""
 
+import runpy
 import sys
 from pathlib import Path
 
@@ -50,9 +51,9 @@ def test_a_precompiled_cache_serves_a_machine_with_no_nvrtc(
         import sys
         sys.modules["cupy"] = None
         from opkiln_tool.cli import main
-        sys.exit(main(["precompile", "--arch", "{arch}", "--op", "relu"]))
+        sys.exit(main(["precompile", "--arch", "{arch}", "--op", "relu", "--dtype", "float16"]))
     """)
-    assert f"12 kernels of opkiln for {arch} are in {tmp_path}" in output and "12/12" in progress
+    assert f"3 kernels of opkiln for {arch} are in {tmp_path}" in output and "3/3" in progress
 
     without_nvrtc()
     for shape in [(5,), (3, 5, 1001)]:
@@ -87,13 +88,13 @@ def test_the_variants_that_are_precompiled_cover_the_broadcast_gradient_of_a_sum
     grad = cupy.broadcast_to(cupy.asarray(np.ones((), np.float32)), shape)
     np.testing.assert_array_equal(ok.relu_backward(x, grad).get(), x.get() > 0)
     ok.layer_norm_backward(x, weight, weight, grad)
-    calls = precompile.ordinary_calls("opkiln", ["relu", "layer_norm"], x.dtype)
+    calls = precompile.ordinary_calls("opkiln", ["relu", "layer_norm"], x.dtype, with_rare=True)
     assert {(step.source, step.variant) for step in planning.steps} <= {*precompile.cuda_variants(calls)}
 
 
 def test_a_precompiled_cache_serves_a_cpu_with_no_compiler(command, tmp_path, monkeypatch):
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "kernels"))
-    assert command("--op", "relu") == 0
+    assert command("--op", "relu", "--dtype", "float32", "--dtype", "float64") == 0
     scripts.run(
         """
         check()
@@ -103,6 +104,39 @@ def test_a_precompiled_cache_serves_a_cpu_with_no_compiler(command, tmp_path, mo
         """,
         CXX="no-such-compiler",
     )
+
+
+PROGRAM = """
+import sys
+import numpy as np
+import opkiln as ok
+from opkiln_tool import op
+
+def step(xp, width):
+    x, weight = xp.asarray(np.ones((width, 300), np.float16)).T, xp.asarray(np.ones(width, np.float32))
+    return ok.grad(lambda x: op("sum(x * x * weight)")(x, weight))(x[0].copy()), ok.softmax(x)
+
+if __name__ == "__main__":
+    step(np, int(sys.argv[2]))
+"""
+
+
+def test_a_run_on_the_cpu_precompiles_its_calls_for_a_gpu(
+    command, cupy, tmp_path, monkeypatch, without_nvrtc
+):
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "kernels"))
+    (program := tmp_path / "train.py").write_text(PROGRAM)
+    arch = launcher.describe()["devices"][0]["arch"]
+    scripts.run(f"""
+        from opkiln_tool.cli import main
+        assert main(["precompile", "--arch", "{arch}", "--run", "{program}", "--width", "24"]) == 0
+    """)
+    without_nvrtc()
+    gradient, probabilities = runpy.run_path(program)["step"](cupy, 24)
+    np.testing.assert_array_equal(gradient.get(), np.full(24, 2))
+    np.testing.assert_array_equal(probabilities.get(), np.full((300, 24), 1 / 24, np.float16))
+    with pytest.raises(cache.CompileError, match="not in its cache"):
+        ok.softmax(cupy.asarray(np.ones((300, 24), np.float32)))
 
 
 def test_the_whole_package_includes_the_runtimes_own_kernels_and_every_op(command):
@@ -121,6 +155,11 @@ def test_the_whole_package_includes_the_runtimes_own_kernels_and_every_op(comman
     [
         (["--op", "rleu"], 'opkiln has no op "rleu"; did you mean "relu"?'),
         (["--package", "json"], "--package must name a generated package that can be imported, got 'json'"),
+        (["--run", "missing.py"], "--run takes a Python file, or -m and a module, got 'missing.py'"),
+        (["--run", "-m", "opkiln_tool", "--no-such-option"], "--no-such-option exited with 2"),
+        (["--run", "-m", "opkiln_tool", "--version"], "called no op in its own process"),
+        (["--op", "relu", "--run", "train.py"], "it takes no option but --arch"),
+        (["--op", "linear_recurrence"], "depend on its named axes; use --run"),
         (["--arch", "hopper"], "--arch must be cpu or such as sm_90, got 'hopper'"),
         (["--arch", "sm_60", "--op", "relu"], "sm_120"),
     ],

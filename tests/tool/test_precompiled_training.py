@@ -1,5 +1,7 @@
 """`opkiln precompile` makes every kernel that ordinary training asks for."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -50,8 +52,8 @@ def constant_residual(rows, width):
 MODELS = [regression, frozen_norm, language_model, first_layer_on_images, instance_norm, constant_residual]
 
 
-def variants_of(package, names):
-    calls = [*ordinary_calls(package, names, np.dtype(np.float32))]
+def variants_of(package, names, with_rare=False):
+    calls = [*ordinary_calls(package, names, np.dtype(np.float32), with_rare)]
     return {find: set(find(calls)) for find in (precompile.cpu_variants, precompile.cuda_variants)}
 
 
@@ -64,7 +66,7 @@ def assert_covered(calls, precompiled):
 
 @pytest.fixture(scope="module")
 def precompiled():
-    return variants_of("opkiln", OPS)
+    return {with_rare: variants_of("opkiln", OPS, with_rare) for with_rare in (False, True)}
 
 
 @pytest.fixture
@@ -90,7 +92,8 @@ def calls(monkeypatch):
 def test_a_training_step_needs_no_other_kernel(precompiled, calls, model, size):
     loss, shapes = model(*size)
     ok.grad(loss, argnums=range(len(shapes)))(*(np.ones(shape, np.float32) for shape in shapes))
-    assert_covered(calls, precompiled)
+    is_rare = model in (frozen_norm, constant_residual) and size[1] % 8 > 0
+    assert_covered(calls, precompiled[is_rare])
 
 
 def test_a_bound_with_no_default_may_take_any_share_of_a_row(calls):
@@ -98,7 +101,7 @@ def test_a_bound_with_no_default_may_take_any_share_of_a_row(calls):
     mine = load({"schema_version": 1, "package": "mine", "ops": {"head": op}})
     for width, n in [(128, 32), (128, 64), (128, 128), (768, 64), (768, 384), (768, 768)]:
         x = np.ones((9, width), np.float32)
-        mine.head_backward(x, mine.head(x, n=n), n=n)
+        ok.vjp(partial(mine.head, n=n), x)[1](x)
     assert_covered(calls, variants_of(mine.__name__, ["head"]))
 
 

@@ -38,23 +38,29 @@ from .row_lengths import accepted_lengths
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 
-# One row and many, short and long, of whole vectors and not. Any other size uses the kernels of one of these.
-_SHAPES = [(2048, 1024), (67, 7), (64, 64), (67, 131), (3, 4100), (3, 50257), (1, 64), (1, 1)]
-_ROW_SHAPES = [*_SHAPES, (4, 8), (2048, 4100), (2048, 20000), (2048, 50257), (2048, 131072), (1, 1 << 20)]
-_SHAPES_WITH_PARTS = [(3, 67, 64), (2048, 1024), (3, 8192), (1, 64)]
-_IMAGES = [(4, 8, 16, 16), (4, 8, 7, 7), (4, 64, 64, 64), (4, 1, 16, 16)]
+# Common sizes, and then odd ones: one row, and rows that are short, very long or end inside a vector. Any
+# other size uses the kernels of one of these.
+_Shapes = tuple[list[Shape], list[Shape]]
+_SHAPES: _Shapes = [(2048, 1024), (64, 64), (3, 4100)], [(67, 7), (67, 131), (3, 50257), (1, 64), (1, 1)]
+_ROW_SHAPES: _Shapes = (
+    [*_SHAPES[0], (2048, 4100)],
+    [*_SHAPES[1], (4, 8), (2048, 20000), (2048, 50257), (2048, 131072), (1, 1 << 20)],
+)
+_SHAPES_WITH_PARTS: _Shapes = [(3, 67, 64), (2048, 1024)], [(3, 8192), (1, 64)]
+_IMAGES: _Shapes = [(4, 8, 16, 16), (4, 64, 64, 64)], [(4, 8, 7, 7), (4, 1, 16, 16)]
 # For a param with no default. The bounds cut those rows unevenly, in half, or not at all.
 _GROUPS, _BOUNDS = [2], [2, 16, 32, 64, 512, 1024]
 
 
 class PrecompileError(Exception):
-    """A package or an op that is not there, or a cache that cannot be filled."""
+    """A package or an op that is not there, a program that fails, or a cache that cannot be filled."""
 
 
 class PlannedCall(NamedTuple):
     kernel: Step
     operands: Sequence[AbstractOperand]
     options: Options
+    misaligned: frozenset[int] = frozenset()
 
     def space(self) -> Space:
         return make_space(self.kernel, self.operands, self.options)
@@ -63,8 +69,21 @@ class PlannedCall(NamedTuple):
         return (self.kernel.job_type or Job)(self.space(), [None] * len(self.kernel.writes))
 
 
-def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> Iterator[PlannedCall]:
-    """Calls on contiguous operands of one dtype. With no `names`, the tape's own calls are among them."""
+class _Reach(NamedTuple):
+    """Which backwards to plan."""
+
+    is_odd_size: bool
+    with_rare: bool
+    recomputes: bool  # also the one that reads no saved statistics
+
+
+def ordinary_calls(
+    package: str, names: Sequence[str] | None, dtype: DType, with_rare: bool = False
+) -> Iterator[PlannedCall]:
+    """Calls on contiguous operands of one dtype. With no `names`, the tape's own calls are among them.
+
+    Variants multiply, so rare calls are left out unless `with_rare`: see `_step_calls`.
+    """
     for name in _chosen(package, names):
         module = importlib.import_module(f"{package}._ops.{name}")
         for value in vars(module).values():
@@ -74,15 +93,19 @@ def ordinary_calls(package: str, names: Sequence[str] | None, dtype: DType) -> I
         built = vars(module).get("_OP")  # an optimiser has none
         for op in built.table.values() if isinstance(built, Choices) else filter(None, [built]):
             if op.spec.inputs[0].axes is not None:
+                if names:
+                    raise PrecompileError(f"the kernels of {name} depend on its named axes; use --run")
                 continue
             options, step = _options(module, op.spec), op.steps[-1]
             if isinstance(step, LinearStep):
                 # A chunk's rows are not reduced, and its results are at least float32.
                 each_row = {"reduction": Reduction.NONE, "dtype": dtypes.arithmetic(dtype)}
                 op, options = step.rows, [each | each_row for each in options]
-            for each in options:
-                for inputs in _inputs(op.steps[-1], dtype, each):
-                    yield from _step_calls(op, inputs, each)
+            for each, is_odd in itertools.product(options, (False, True)):
+                # A chunk of logits is made again for its backward, with no statistics.
+                reach = _Reach(is_odd, with_rare, recomputes=with_rare or isinstance(step, LinearStep))
+                for inputs in _inputs(op.steps[-1], dtype, each, is_odd):
+                    yield from _step_calls(op, inputs, each, reach)
     if not names:
         yield from _plumbing_calls(dtype)
 
@@ -124,7 +147,7 @@ def _plumbing_calls(dtype: DType) -> Iterator[PlannedCall]:
     copy, add, square = plumbing.KERNELS
     real = dtypes.arithmetic(dtype)
     yield PlannedCall(square, [_array((64,), dtype)], {"shape": (), "dtype": real})
-    for shape in _ROW_SHAPES:
+    for shape in itertools.chain(*_ROW_SHAPES):
         x = _array(shape, dtype)
         yield from (PlannedCall(copy, [x], {"dtype": to}) for to in FLOATS)
         yield from (PlannedCall(copy, [x], {"shape": to}) for to in ((), shape[1:]))
@@ -162,8 +185,14 @@ def _planned(
     return calls, written
 
 
-def _step_calls(op: Op, inputs: Sequence[AbstractOperand], options: Options) -> Iterator[PlannedCall]:
-    """The forwards and backwards on those inputs."""
+def _step_calls(
+    op: Op, inputs: Sequence[AbstractOperand], options: Options, reach: _Reach
+) -> Iterator[PlannedCall]:
+    """The forwards and backwards on those inputs.
+
+    A broadcast gradient is rare with an odd size or a constant input. So is a constant input of an odd size
+    to an op along rows, unless that is a loss.
+    """
     operands = [*inputs, *(0.0 if read.kind is InputKind.SEED else None for read in op.reads[len(inputs) :])]
     yield from _planned(op, operands, options)[0]
     calls, written = _planned(op.saving, operands, options)
@@ -175,9 +204,15 @@ def _step_calls(op: Op, inputs: Sequence[AbstractOperand], options: Options) -> 
     spread = [grad and grad._replace(strides=(0,) * len(grad.shape)) for grad in grads]
     first_alone = [grads[0], *[None] * (len(grads) - 1)]
     residuals = written[len(op.writes) : len(op.saving.writes)]
+    everything, *subsets = _wanted(op.backward.steps[-1])
     for upstream in dict.fromkeys(map(tuple, (grads, spread, first_alone))):
-        yield from _planned(op.backward, [*operands, *upstream], options)[0]
-        for wanted in _wanted(op.backward.steps[-1]):
+        is_broadcast = upstream not in (tuple(grads), tuple(first_alone))
+        if is_broadcast and reach.is_odd_size and not reach.with_rare:
+            continue
+        are_subsets_rare = is_broadcast or (reach.is_odd_size and op.spec.axis and not op.spec.loss)
+        if reach.recomputes:
+            yield from _planned(op.backward, [*operands, *upstream], options)[0]
+        for wanted in [everything] if are_subsets_rare and not reach.with_rare else [everything, *subsets]:
             given = [*operands, *upstream, *residuals]
             yield from _planned(op.saving.backward, given, {**options, "wanted": wanted})[0]
 
@@ -192,11 +227,11 @@ def _wanted(backward: Step) -> list[tuple[bool, ...]]:
     return [choice for choice in dict.fromkeys(choices) if any(choice)]
 
 
-def _inputs(forward: Step, dtype: DType, options: Options) -> Iterator[list[AbstractOperand]]:
+def _inputs(forward: Step, dtype: DType, options: Options, is_odd: bool) -> Iterator[list[AbstractOperand]]:
     op = forward.op
     optional = [slot for slot, read in enumerate(op.inputs) if read.default is not None]
     is_binary = [read.kind for read in op.inputs] == [InputKind.PLAIN] * 2 and not (op.axis or op.loss)
-    for shapes in _input_shapes(forward, options):
+    for shapes in _input_shapes(forward, options, is_odd):
         full: list[AbstractOperand] = [
             _array(shape, np.int64 if read.kind.is_integer else dtype)
             for read, shape in zip(op.inputs, shapes, strict=True)
@@ -210,7 +245,7 @@ def _inputs(forward: Step, dtype: DType, options: Options) -> Iterator[list[Abst
             yield from ([full[0], 1.0], [full[0], _array(shapes[0][-1:], dtype)])
 
 
-def _input_shapes(forward: Step, options: Options) -> Iterator[list[Shape]]:
+def _input_shapes(forward: Step, options: Options, is_odd: bool) -> Iterator[list[Shape]]:
     op, parts = forward.op, forward.parts
 
     def shape_of(read: InputSpec, shape: Shape, weight_axes: int = 1) -> Shape:
@@ -221,11 +256,11 @@ def _input_shapes(forward: Step, options: Options) -> Iterator[list[Shape]]:
         return shape[1:2] if read.kind is InputKind.CHANNEL else shape
 
     if parts is None:
-        shapes: list[Shape] = [*(_ROW_SHAPES if op.axis else _SHAPES)]
+        shapes: list[Shape] = [*(_ROW_SHAPES if op.axis else _SHAPES)[is_odd]]
         if op.axis is Axis.GROUPS:
-            shapes = [(n, channels * options["sizes"][0], *rest) for n, channels, *rest in _IMAGES]
+            shapes = [(n, channels * options["sizes"][0], *rest) for n, channels, *rest in _IMAGES[is_odd]]
         elif any(read.kind is InputKind.CHANNEL for read in op.inputs):
-            shapes += _IMAGES
+            shapes += _IMAGES[is_odd]
         yield from ([shape_of(read, shape) for read in op.inputs] for shape in shapes)
         return
 
@@ -234,7 +269,7 @@ def _input_shapes(forward: Step, options: Options) -> Iterator[list[Shape]]:
 
     with_rows = [read for read in op.inputs if not read.per_row]
     # A weight has one axis, or two as the tables of a rotation do.
-    for shape, is_partial, axes in itertools.product(_SHAPES_WITH_PARTS, (False, True), (1, 2)):
+    for shape, is_partial, axes in itertools.product(_SHAPES_WITH_PARTS[is_odd], (False, True), (1, 2)):
         if axes < len(shape) and (found := accepted_lengths(measure, len(with_rows), shape[-1], is_partial)):
             lengths = dict(zip(with_rows, found, strict=True))
             yield [shape_of(read, (*shape[:-1], lengths.get(read, 1)), axes) for read in op.inputs]

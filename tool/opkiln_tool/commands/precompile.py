@@ -16,12 +16,24 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--package",
-        default="opkiln",
         metavar="P",
-        help="the name of a generated package that can be imported (default: %(default)s)",
+        help="the name of a generated package that can be imported (default: opkiln)",
     )
     parser.add_argument(
         "--op", action="append", metavar="NAME", help="only this op or optimiser; may be repeated"
+    )
+    parser.add_argument(
+        "--dtype",
+        action="append",
+        choices=["float32", "bfloat16", "float16", "float64"],
+        help="only this dtype; may be repeated (default: all on the CPU, and the first two on a GPU)",
+    )
+    parser.add_argument("--thorough", action="store_true", help="also rare calls, and every dtype on a GPU")
+    parser.add_argument(
+        "--run",
+        dest="run_command",  # `run` is the subcommand
+        nargs=argparse.REMAINDER,
+        help="compile what a program calls: a Python file, or -m and a module, and then its arguments",
     )
 
 
@@ -34,8 +46,21 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not re.fullmatch(r"cpu|sm_\d{1,4}", arguments.arch):
         raise CommandError(f"precompile: --arch must be cpu or such as sm_90, got {arguments.arch!r}")
+    if arguments.run_command is not None and (
+        arguments.package or arguments.op or arguments.dtype or arguments.thorough
+    ):
+        raise CommandError(
+            "precompile: --run compiles what the program calls, so it takes no option but --arch"
+        )
     try:
-        builds = precompile.builds(arguments.package, arguments.op, arguments.arch)
+        if arguments.run_command is None:
+            subject = arguments.package or "opkiln"
+            builds = precompile.for_package(
+                subject, arguments.op, arguments.arch, arguments.dtype, arguments.thorough
+            )
+        else:
+            subject = " ".join(arguments.run_command)
+            builds = precompile.for_program(arguments.run_command, arguments.arch)
         is_live = sys.stderr.isatty()
         for done, _ in enumerate(precompile.in_parallel(builds), 1):
             # A log gets a line for each tenth; a terminal gets one line that counts.
@@ -44,5 +69,5 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"{done}/{len(builds)} kernels", end=end, file=sys.stderr, flush=True)
     except (PrecompileError, cache.CompileError) as error:
         raise CommandError(f"precompile: {error}") from None
-    print(f"{len(builds)} kernels of {arguments.package} for {arguments.arch} are in {cache_folder.folder()}")
+    print(f"{len(builds)} kernels of {subject} for {arguments.arch} are in {cache_folder.folder()}")
     return OK

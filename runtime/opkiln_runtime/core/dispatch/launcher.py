@@ -41,6 +41,9 @@ class Launcher(ABC):
     # How launcher/buffers.h reads arrays that are not NumPy's.
     native_reader: ClassVar[tuple[object, ...] | None] = None
 
+    # `opkiln precompile` hears here of each new layout: its launcher, operands, outs, options and arrays.
+    on_plan: ClassVar[Callable[..., None] | None] = None
+
     def __init__(self, kernel: Step) -> None:
         self.kernel = kernel
         self.plans: dict[object, Plan] = {}
@@ -178,6 +181,8 @@ class Launcher(ABC):
         outlines, device, arrays = self.outline((*operands, *outs))
         reads, given = outlines[: len(operands)], outlines[len(operands) :]
         job = self.job(reads, given, options)
+        if Launcher.on_plan:
+            Launcher.on_plan(self, reads, given, options, arrays)
         if device == HOST:
             executable = cpu.prepare(job, on_tensors=self.native_reader is not None)
             parts = self.plans, self._run, self.native_reader, self.no_outs
