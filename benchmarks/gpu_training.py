@@ -1,4 +1,4 @@
-"""Checks and times the fused head and a language model's training step on a GPU, beside PyTorch.
+"""Checks and times the fused head and the training steps of a Llama and a Mamba on a GPU, beside PyTorch.
 
     python benchmarks/gpu_training.py [--compile]
 
@@ -21,6 +21,7 @@ if util.find_spec("opkiln") is None:  # a bare checkout
 import torch
 import torch.nn.functional as F
 from gpu_llama import Config, Llama
+from gpu_mamba import Mamba
 from torch import Tensor
 
 import opkiln.torch as ot
@@ -38,14 +39,17 @@ class Task(NamedTuple):
     batch: int
     length: int
     dtype: torch.dtype
+    model: type[Llama | Mamba] = Llama
 
     def __str__(self) -> str:
-        work = f"step of {self.config.layers} layers" if self.config.layers else "head"
+        work = f"step of {self.config.layers} {self.model.__name__} layers" if self.config.layers else "head"
         sizes = f"width {self.config.width}, vocabulary {self.config.vocabulary}"
         return f"{work} | {str(self.dtype).removeprefix('torch.')} {self.batch} x {self.length}, {sizes}"
 
     def shrunk(self) -> "Task":
-        return Task(SMALL._replace(layers=min(self.config.layers, SMALL.layers)), 2, 7, self.dtype)
+        return Task(
+            SMALL._replace(layers=min(self.config.layers, SMALL.layers)), 2, 7, self.dtype, self.model
+        )
 
 
 TASKS = [
@@ -53,6 +57,7 @@ TASKS = [
     Task(Config(vocabulary=128256, width=2048, layers=0), 1, 8192, HALF),
     Task(Config(), 2, 512, torch.float32),
     Task(Config(), 8, 2048, HALF),
+    Task(Config(vocabulary=50280, width=768, layers=4), 2, 256, HALF, Mamba),
 ]
 
 
@@ -90,7 +95,7 @@ def prepare(who: str, task: Task, device: str) -> Work:
     with torch.device(device):
         tokens, target = torch.randint(config.vocabulary, (2, task.batch, task.length))
         if config.layers:
-            model = Llama(config)
+            model = task.model(config)
             params, weight, hidden = list(model.parameters()), model.embedding.weight, lambda: model(tokens)
         else:
             state = torch.randn(task.batch, task.length, config.width, requires_grad=True)
@@ -103,7 +108,8 @@ def prepare(who: str, task: Task, device: str) -> Work:
         optimizer = torch.optim.AdamW(params, 1e-5, fused=True)
     if who == "torch.compile":
         head = torch.compile(head, dynamic=False)
-        for layer in model.layers if config.layers else ():
+        # A compiler would unroll the loop of a recurrence, for many minutes.
+        for layer in model.layers if config.layers and task.model is Llama else ():
             layer.compile(dynamic=False)
 
     def loss() -> Tensor:

@@ -3,6 +3,7 @@
     python examples/finetune.py book.txt --save tuned
     python examples/finetune.py book.txt --bfloat16
     python examples/finetune.py book.txt --lora 16
+    python examples/finetune.py book.txt --model folder/with/a/mamba
     torchrun --nproc-per-node=2 examples/finetune.py book.txt
 
 `--stock` takes the same steps without opkiln, to compare the losses. Needs `pip install ".[finetune]"`.

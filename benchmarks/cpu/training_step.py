@@ -20,8 +20,8 @@ import transformers
 import opkiln as ok
 import opkiln.torch as ot
 import report
-from opkiln_runtime.patching.projection import onednn_is_faster
 from opkiln_runtime.torch import private
+from opkiln_runtime.torch.products import onednn_is_faster
 from peak_memory import peak_megabytes
 
 

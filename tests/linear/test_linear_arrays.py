@@ -120,6 +120,20 @@ def test_only_the_needed_products_run_and_only_on_kept_rows(learns, reduction, c
     assert sum(products) == count * (target >= 0).sum() * w.size
 
 
+def test_a_half_weight_is_never_widened_whole():
+    rng = np.random.default_rng(0)
+    h, w = (rng.standard_normal((rows, 64)).astype(np.float16) / 4 for rows in (3, 20000))
+    target = np.array([0, 2048, 19999])
+    expected = ok.linear_cross_entropy(h.astype(np.float32), w.astype(np.float32), target)
+    ok.linear_cross_entropy(h, w, target)
+    tracemalloc.start()
+    found = ok.linear_cross_entropy(h, w, target)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(found, expected, 1e-6)
+    assert peak < w.nbytes
+
+
 def test_the_logits_never_exist_whole():
     h, w, target = np.ones((8192, 2)), np.ones((2048, 2)), np.zeros(8192, int)
     ok.linear_cross_entropy_backward(h[:2], w, target[:2], None, 1.0)

@@ -196,7 +196,9 @@ NEED_MORE |= {"test_draws", "test_parts", "test_positions", "test_random_parts",
 NEED_MORE |= {"test_generated_text", "test_verify_language"}
 NEED_MORE |= {"test_numpy_functions"}  # SciPy's are among them
 # They need transformers.
-NEED_MORE |= {f"test_torch_patch_{name}" for name in ("families", "fsdp", "language_models")}
+NEED_MORE |= {
+    f"test_torch_patch_{name}" for name in ("families", "fsdp", "heads", "language_models", "mixers")
+}
 NEED_MORE |= {"test_torch_fuse_transformers"}
 # Of precision, the bridge, the optimisers and the benchmark.
 SAMPLE = ["within_the_limits and (gelu and none and float32 and not geglu)", "follow_pytorchs_stream"]
@@ -228,4 +230,4 @@ def test_every_stage_runs_through_on_the_stand_in(tmp_path):
     verdict = on_a_bare_machine(tmp_path, *limits, absent=absent)
     assert "| tests | passed |" in verdict and "| sanitizer | incomplete | not run" in verdict
     assert "| benchmark | incomplete | 43 of 43 rows right" in verdict
-    assert "| training | incomplete | 4 of 4 rows right" in verdict
+    assert "| training | incomplete | 5 of 5 rows right" in verdict

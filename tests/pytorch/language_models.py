@@ -1,6 +1,7 @@
 """Tiny language models of any family of `transformers`, and their comparison with a patched copy."""
 
 import copy
+import re
 
 import pytest
 from torch_cases import torch
@@ -18,13 +19,29 @@ _SIZES = {
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
     "kv_lora_rank expert_ffn_hidden_size moe_shared_expert_intermediate_size head_dim v_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input mamba_d_state state_size "
-    "mamba_chunk_size chunk_size linear_key_head_dim linear_value_head_dim",
+    "mamba_chunk_size chunk_size linear_key_head_dim linear_value_head_dim linear_head_dim ssm_state_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads zero_expert_num",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
     "decoder_attention_heads num_key_value_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads "
-    "linear_num_value_heads",
+    "linear_num_value_heads linear_num_heads num_experts_per_token",
     1: "n_group topk_group first_k_dense_replace",
     0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
+}
+
+
+# What the sizes above leave inconsistent, too large, or with no recurrence in its two layers.
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_FAMILIES = {
+    "mamba2": {"num_heads": 4, "n_groups": 2},
+    "bamba": {"attn_layer_indices": [1]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2},
+    "recurrent_gemma": {"lru_width": 32, "block_types": ["recurrent", "attention"]},
+    "xlstm": {"hidden_size": 128, "num_heads": 8, "num_blocks": 2, "qk_dim_factor": 0.5},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    **dict.fromkeys(["granitemoehybrid", "qwen3_next", "kimi_linear"], _HYBRID),
+    "qwen3_5_text": {"linear_num_value_heads": 4, **_HYBRID},
 }
 
 
@@ -43,7 +60,7 @@ def _tiny_settings(default):
 
 def tiny_config(family, **settings):
     cls = transformers.CONFIG_MAPPING[family]
-    return cls(**_tiny_settings(cls()) | settings)
+    return cls(**_tiny_settings(cls()) | _FAMILIES.get(family, {}) | settings)
 
 
 def tiny_model(family, **settings):
@@ -84,8 +101,8 @@ def assert_near(found, expected, tolerance, floor=0.0):
 def assert_same_step(found, expected, tolerance=1e-4):
     (output, gradients), (stock_output, stock_gradients) = found, expected
     assert_near(output.loss, stock_output.loss, tolerance / 10)
-    if output.logits is not None:
-        assert_near(output.logits, stock_output.logits, tolerance)
+    assert list(output.keys()) == list(stock_output.keys())
+    assert_near(output.logits, stock_output.logits, tolerance)
     assert gradients.keys() == stock_gradients.keys()
     largest = max(gradient.norm() for gradient in stock_gradients.values())
     for name, gradient in gradients.items():  # one that is 0 in exact arithmetic is only noise
@@ -99,3 +116,22 @@ def patched_copy(model, **options):
 
 def has_fallen_back(model):
     return not ok.torch.patch_report(model).endswith("calls that fell back: none")
+
+
+def calls_of(model, op):
+    """As the report counts them. The model's own row repeats its head's."""
+    rows = [row for row in ok.torch.patch_report(model).splitlines() if "(the model)" not in row]
+    return sum(map(int, re.findall(rf": {op}, (\d+) call", "".join(rows))))
+
+
+def saved_bytes(model, **inputs):
+    """Of what a forward saves for its backward, without the params."""
+    params, storages = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(**batch() | inputs)
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in params)

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -64,6 +65,21 @@ def test_bfloat16_weights_follow_float32_at_a_rate_that_rounding_to_nearest_lose
     assert fall("--bfloat16", f"--save={tmp_path}") == pytest.approx(expected, rel=0.15)
     assert fall("--bfloat16", "--stock") < 0.7 * expected
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "mode", [[], pytest.param(["--lora=2"], marks=pytest.mark.slow)], ids=["full", "lora"]
+)
+def test_a_recurrent_model_is_taken_from_a_folder(run, arguments, mode, tmp_path):
+    if mode:
+        pytest.importorskip("peft")
+    shutil.copytree(Path(arguments[0]).parent, tmp_path, dirs_exist_ok=True)
+    tiny_model("mamba").save_pretrained(tmp_path)
+    output = run(f"--model={tmp_path}", "--steps=3", *mode)
+    assert "selective_scan, 6 calls" in output and "fell back: none" in output
+    assert losses(output) == pytest.approx(
+        losses(run(f"--model={tmp_path}", "--steps=3", "--stock", *mode)), abs=2e-3
+    )
 
 
 def test_a_text_that_is_too_short_is_refused(run, capsys):

@@ -22,6 +22,14 @@ def test_patch_recognises_the_whole_model(script):
     assert ok.torch.patch_report(model).endswith("left: none\ncalls that fell back: none")
 
 
+def test_the_recurrent_model_is_patched_and_right(script):
+    model = script.Mamba(script.SMALL)
+    assert set(ok.torch.patch(model).values()) == {"rms_norm", "causal_conv, selective_scan"}
+    model(torch.arange(7)[None])
+    assert ok.torch.patch_report(model).endswith("left: none\ncalls that fell back: none")
+    assert script.is_right(script.TASKS[-1].shrunk()._replace(dtype=torch.float32), "cpu")
+
+
 def test_attention_gets_a_key_head_for_each_query_head_as_its_fused_float32_kernel_needs(script, monkeypatch):
     heads = set()
 
@@ -38,7 +46,7 @@ def test_a_wrong_gradient_fails_the_command(script, monkeypatch, capsys):
     def head(hidden, weight, target):
         return script.stock_head(hidden, weight.detach() + 0 * weight, target)
 
-    monkeypatch.setattr(script, "TASKS", script.TASKS[::2])
+    monkeypatch.setattr(script, "TASKS", script.TASKS[:4:2])
     assert script.main(["--small", "--calls=1"]) == script.INCOMPLETE
     assert "WRONG" not in capsys.readouterr().out
     monkeypatch.setattr(ok.torch, "linear_cross_entropy", head)

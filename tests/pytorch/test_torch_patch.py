@@ -48,7 +48,7 @@ OTHERS = [
         nn.LogSigmoid(),
         nn.Mish(),
     ),
-    *(nn.ReLU(), nn.ReLU6(), nn.SELU(), nn.SiLU(), nn.Sigmoid(), nn.Softsign(), nn.Tanh(), nn.PReLU()),
+    *(nn.ReLU6(), nn.SELU(), nn.SiLU(), nn.Softsign(), nn.PReLU()),
     *(nn.LayerNorm(6, bias=False), nn.LayerNorm(6, elementwise_affine=False), nn.RMSNorm(6, 0.1, False)),
 ]
 
@@ -69,25 +69,49 @@ def test_rms_norm_has_pytorchs_default_eps(dtype):
 
 
 def with_own_forward():
-    module = nn.ReLU()
+    module = nn.SiLU()
     module.forward = torch.abs
     return module
 
 
-class Doubled(nn.ReLU):
+class Doubled(nn.SiLU):
     def forward(self, x):
         return 2 * super().forward(x)
 
 
 @pytest.mark.parametrize(
     "module",
-    [nn.ReLU(inplace=True), nn.Softplus(threshold=2), nn.LayerNorm([2, 3]), Doubled(), with_own_forward()],
+    [nn.SiLU(inplace=True), nn.Softplus(threshold=2), nn.LayerNorm([2, 3]), Doubled(), with_own_forward()],
     ids=["inplace", "threshold", "two_dims", "subclass", "own_forward"],
 )
 def test_what_no_op_matches_is_left_alone(module):
     cls = type(module)
     assert patch(module) == {}
     assert type(module) is cls
+
+
+class ReLUSquaredActivation(nn.Module):
+    def forward(self, x):
+        return x.relu().square()
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Sigmoid, nn.Tanh, ReLUSquaredActivation])
+def test_an_activation_that_saves_only_its_result_goes_on_doing_so(activation):
+    """An op would save the input too, which costs memory and forbids a residual in place."""
+    module, x = activation(), torch.randn(3, 4, requires_grad=True)
+    expected = torch.autograd.grad((x + module(x)).sum(), x)
+    assert patch(module) == {}
+    h = x.clone()
+    h += module(h)
+    close(torch.autograd.grad(h.sum(), x), expected)
+
+
+def test_a_small_call_without_gradients_goes_to_pytorchs_kernel():
+    module = nn.SiLU()
+    patch(module)
+    with torch.no_grad():
+        module(torch.ones(8)), module(torch.ones(1 << 16))
+    assert "silu, 1 call\n" in ok.torch.patch_report(module)
 
 
 def test_a_class_whose_forward_was_replaced_is_left_alone(monkeypatch):
@@ -97,8 +121,8 @@ def test_a_class_whose_forward_was_replaced_is_left_alone(monkeypatch):
 
 def test_an_input_that_the_op_would_treat_otherwise_goes_to_the_original():
     behaves_as_before(nn.Softplus(), torch.tensor([21.0], dtype=torch.float64), fused=False)
-    behaves_as_before(nn.Tanh(), torch.randn(3, dtype=torch.complex64), fused=False)
-    relu, norm = nn.ReLU(), nn.LayerNorm(6, elementwise_affine=False)
+    behaves_as_before(nn.Softsign(), torch.randn(3, dtype=torch.complex64), fused=False)
+    relu, norm = nn.ReLU6(), nn.LayerNorm(6, elementwise_affine=False)
     patch(nn.Sequential(relu, norm))
     close(relu(torch.tensor([-1, 2])), torch.tensor([0, 2]))
     with pytest.raises(RuntimeError, match="normalized_shape"):

@@ -3,12 +3,13 @@
 import re
 
 import pytest
-from language_models import assert_same_step, step, tiny_config, tiny_model, transformers
+from language_models import assert_same_step, calls_of, step, tiny_config, tiny_model, transformers
 from torch_cases import torch
 
 import opkiln as ok
 
 MOST_PARAMS = 20_000_000
+RECURRENCES = "selective_scan", "mamba2_scan", "gated_delta_rule", "wkv", "rg_lru", "mlstm_scan"
 
 
 def stock_step(family):
@@ -43,27 +44,32 @@ def check(family, found, stock):
 def test_every_causal_family():
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    built, fused, wrong = [], [], {}
+    built, fused, recurrent, convolving, wrong = [], [], [], [], {}
     for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         if (stock := stock_step(family)) is None:
             continue
         built.append(family)
         patched = tiny_model(family)
-        swapped = ok.torch.patch(patched, fuse_head=True)
+        ok.torch.patch(patched, fuse_head=True)
         try:
             found = step(patched)
             check(family, found, stock)
         except Exception as error:
             wrong[family] = error
             continue
-        norms = {
-            name for name, module in patched.named_modules() if re.search("Norm(?!ed)", type(module).__name__)
-        }
-        if found[0].logits is None and norms and norms <= swapped.keys():
+        left = ok.torch.patch_report(patched).partition("\nleft")[2]
+        if calls_of(patched, "linear_cross_entropy") and not re.search(r"Norm(?!ed)\w*\)", left):
             fused.append(family)
+        if any(calls_of(patched, op) for op in RECURRENCES):
+            recurrent.append(family)
+        if calls_of(patched, "causal_conv"):
+            convolving.append(family)
         print(family, ok.torch.patch_report(patched), sep="\n")
     print(f"transformers {transformers.__version__}: {len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} families")
     print(f"{len(built)} build, {len(fused)} have every norm and their head fused")
     print("the others:", *sorted(set(built) - set(fused)))
+    print(f"{len(recurrent)} have their recurrence fused:", *recurrent)
+    print(f"{len(convolving)} have their convolution fused:", *convolving)
     assert wrong == {}
+    assert len(recurrent) >= 20
     assert len(fused) >= 100

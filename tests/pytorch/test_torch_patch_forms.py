@@ -9,7 +9,7 @@ import pytest
 from torch_cases import close, torch
 
 import opkiln as ok
-from opkiln_runtime.patching import projection
+from opkiln_runtime.torch import products
 
 nn, F, ot = torch.nn, torch.nn.functional, ok.torch
 
@@ -81,25 +81,53 @@ def remembering(module, x):
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"),
+    "forward",
     [
-        (lambda m, x: m.gain * rms(x.clamp(-1e4, 1e4), m.eps), "uses clamp"),
-        (lambda m, x: m.gain.detach() * rms(x, m.eps), "uses detach"),
-        (lambda m, x: m.gain * rms(x, m.eps) * (2 if x.shape[0] > 100 else 1), "uses shape"),
-        (lambda m, x: m.gain * rms(x, m.eps) * (1 if m.training else 2), "on training"),
-        (lambda m, x: m.gain * x * (x.square().mean(2, keepdim=True) + m.eps).rsqrt(), "input's shape"),
-        (lambda m, x: m.gain * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-9), "its values"),
-        (lambda m, x: (m.gain + 0.999) * rms(x, m.eps), "its values"),
-        (lambda m, x: m.gain * StraightThrough.apply(x, m.eps), "its gradient"),
-        (lambda m, x: m.seen.append(x) or m.gain * rms(x, m.eps), "reads self.seen"),
-        (lambda m, x, gate=None: m.gain * rms(x, m.eps), "more than one input"),
-        (remembering, "sets self.last"),
+        lambda m, x: m.gain * rms(x.clamp(-1e4, 1e4), m.eps),
+        lambda m, x: m.gain.detach() * rms(x, m.eps),
+        lambda m, x: m.gain * rms(x, m.eps) * (2 if x.shape[0] > 100 else 1),
+        lambda m, x: m.gain * rms(x, m.eps) * (1 if m.training else 2),
+        lambda m, x: m.gain * x * (x.square().mean(2, keepdim=True) + m.eps).rsqrt(),
+        lambda m, x: m.gain * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-9),
+        lambda m, x: (m.gain + 0.999) * rms(x, m.eps),
+        lambda m, x: m.gain * StraightThrough.apply(x, m.eps),
+        lambda m, x: m.seen.append(x) or m.gain * rms(x, m.eps),
+        lambda m, x, gate=None: m.gain * rms(x, m.eps),
+        remembering,
     ],
 )
-def test_what_is_nearly_a_norm_is_left(forward, reason):
+def test_what_is_nearly_a_norm_is_not_taken_for_one(forward):
     module = norm(forward)
-    check_left(module, reason)
+    assert ot.patch(module) == {"": "fuse"}
     assert module.seen == [] and not hasattr(module, "last")
+
+
+def gated_in_groups(m, x, gate=None):
+    x = x if gate is None else x * F.silu(gate)
+    return m.gain * rms(x.unflatten(-1, (2, 3)), m.eps).flatten(-2)
+
+
+def test_a_norm_that_no_form_matches_goes_through_fuse():
+    stock, x, gate = norm(gated_in_groups), *torch.randn(2, 5, 6, requires_grad=True)
+    ot.patch(patched := copy.deepcopy(stock))
+    stock.eps = patched.eps = 0.5
+    ys = [module(x, gate=gate) for module in (patched, stock)]
+    close(
+        *[
+            (y, torch.autograd.grad(y.sum(), [x, gate, m.gain]))
+            for y, m in zip(ys, (patched, stock), strict=True)
+        ]
+    )
+    assert "(SomeNorm): fuse, 1 call" in ot.patch_report(patched)
+
+
+def test_a_norm_that_fuse_refuses_runs_as_before_and_is_reported():
+    module, x = norm(lambda m, x: m.gain * StraightThrough.apply(x, m.eps)), torch.randn(5, 6)
+    expected = results(module, x)
+    ot.patch(module)
+    close(results(module, x), expected)
+    swapped, _, left = ot.patch_report(module).partition("left")
+    assert swapped == "swapped: none\n" and "autograd.Function" in left
 
 
 def llama_norm(m, x):
@@ -152,7 +180,7 @@ def test_a_method_that_the_forward_calls_may_be_replaced():
     first, x = norm(lambda self, x: self.gain * self.normed(x)), torch.randn(5, 6)
     cls, second = type(first), copy.deepcopy(first)
     cls.normed, second.normed = lambda self, x: rms(x, self.eps), torch.tanh
-    assert ot.patch(nn.Sequential(first, second)) == {"0": "rms_norm"}
+    assert ot.patch(nn.Sequential(first, second)) == {"0": "rms_norm", "1": "fuse"}
     close(first(x), first.gain * rms(x, first.eps))
     assert ot.patch_report(first).endswith("fell back: none")
     cls.normed = lambda self, x: -x
@@ -252,8 +280,8 @@ def test_a_gated_mlp_follows_changes_after_patch(change):
 def onednn(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("PyTorch has no oneDNN")
-    monkeypatch.setattr(projection, "onednn_is_faster", lambda: request.param)
-    monkeypatch.setattr(projection, "_FEWEST_FOR_ONEDNN", 1)
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: request.param)
+    monkeypatch.setattr(products, "_FEWEST_FOR_ONEDNN", 1)
     return request.param
 
 
@@ -268,6 +296,24 @@ def test_a_gated_mlp_runs_only_the_matrix_products_that_it_needs(onednn, frozen,
     names = Counter(event.name for event in profile.events())
     found = names["aten::mm"] + names["aten::addmm"], names["mkldnn::_linear_pointwise"]
     assert found == ((0, count) if onednn else (count, 0))
+
+
+def test_every_linear_layer_and_the_fused_head_follow_one_rule(onednn):
+    def loss_and_gradients(loss):
+        with torch.profiler.profile() as profile:
+            value = loss(net(x))
+            gradients = torch.autograd.grad(value, [x, weight, *net.parameters()])
+        return {event.name for event in profile.events()}, value, gradients
+
+    net, target = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 6)), torch.randint(1500, (5,))
+    x, weight = torch.randn(5, 6, requires_grad=True), torch.randn(1500, 6, requires_grad=True)
+    _, *expected = loss_and_gradients(lambda h: F.cross_entropy(h @ weight.T, target))
+    assert ot.patch(net) == {}
+    names, *found = loss_and_gradients(lambda h: ot.linear_cross_entropy(h, weight, target))
+    close(found, expected)
+    assert names.isdisjoint(["aten::mm", "aten::addmm", "aten::addmm_"]) == onednn
+    assert ("oneDNN" in ot.patch_report(net)) == onednn
+    assert ot.unpatch(net) == {} and type(net[0]) is nn.Linear
 
 
 @pytest.mark.parametrize("shape", [(6,), (0, 6), (5, 6), (2, 5, 6), (3, 1, 2, 6)])
@@ -364,16 +410,17 @@ def test_fuse_head_warns_if_there_is_no_head():
 
 
 def test_the_report_groups_layers():
-    layers = [nn.ModuleDict({"norm": nn.LayerNorm(6), "act": nn.ReLU(inplace=True)}) for _ in range(3)]
+    layers = [nn.ModuleDict({"norm": nn.LayerNorm(6), "act": nn.SiLU(inplace=True)}) for _ in range(3)]
     model = nn.ModuleDict({"layers": nn.ModuleList(layers)})
     assert "3 layers.*.norm (LayerNorm): not patched yet" in ot.patch_report(model)
     ot.patch(model)
+    model.layers[1].norm(torch.ones(6)), model.layers[2].norm(torch.ones(6))
     model.layers[0].norm(input=torch.ones(6))
     assert ot.patch_report(model).splitlines() == [
         "swapped: 3",
-        "     3 layers.*.norm (LayerNorm): layer_norm",
+        "     3 layers.*.norm (LayerNorm): layer_norm, 2 calls",
         "left: 3",
-        "     3 layers.*.act (ReLU): it works in place, or its settings make it another function",
+        "     3 layers.*.act (SiLU): it works in place, or its settings make it another function",
         "calls that fell back: 1",
         "     1 layers.*.norm (LayerNorm): not called with one positional argument",
     ]

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import pickle
+import pickletools
 import sys
 
 import pytest
@@ -12,8 +13,10 @@ from language_models import (
     assert_near,
     assert_same_step,
     batch,
+    calls_of,
     has_fallen_back,
     patched_copy,
+    saved_bytes,
     step,
     tiny_model,
     transformers,
@@ -45,7 +48,7 @@ def check_fused_head(model, is_fused=True, **inputs):
     patched, _ = patched_copy(model, fuse_head=True)
     found = step(patched, **inputs)
     assert_same_step(found, step(model, **inputs))
-    assert (found[0].logits is None) == is_fused
+    assert calls_of(patched, "linear_cross_entropy") == is_fused
     return ot.patch_report(patched)
 
 
@@ -55,12 +58,12 @@ def test_a_family_keeps_its_logits_loss_and_gradients(family):
     expected = step(model)
     patched, swapped = patched_copy(model)
     found = step(patched)
-    assert found[0].logits is not None
+    assert type(found[0].logits) is torch.Tensor
     assert_same_step(found, expected)
 
     swapped |= ot.patch(patched, fuse_head=True)
     found = step(patched)
-    assert found[0].logits is None
+    assert calls_of(patched, "linear_cross_entropy") == 1
     assert_same_step(found, expected)
     assert set(swapped.values()) == FAMILIES[family] | HEAD
     assert all(name in swapped for name, m in model.named_modules() if "Norm" in type(m).__name__)
@@ -127,15 +130,12 @@ def test_the_arguments_of_the_loss_are_followed(llama, inputs):
     assert_same_step(step(patched_copy(llama)[0], **inputs), step(llama, **inputs))
 
 
-def test_logits_are_made_in_evaluation_and_without_labels(llama):
+def test_logits_are_plain_without_labels(llama):
     patched, _ = patched_copy(llama, fuse_head=True)
-    tokens, expected = batch()["input_ids"], llama(**batch())
-    assert_near(patched(tokens).logits, expected.logits, 1e-5)
+    logits = patched(batch()["input_ids"]).logits
+    assert type(logits) is torch.Tensor
+    assert_near(logits, llama(**batch()).logits, 1e-5)
     assert_near(patched.lm_head(torch.ones(32)), llama.lm_head(torch.ones(32)), 0)
-    loss, logits = patched(**batch(), return_dict=False)[:2]
-    assert logits is None
-    assert_near(loss, expected.loss, 1e-5)
-    assert_near(patched.eval()(**batch()).logits, expected.logits, 1e-5)
 
 
 def test_a_hook_on_the_head_gets_the_logits(llama):
@@ -152,7 +152,7 @@ def test_a_loss_function_of_the_users_is_kept(llama):
     patched, _ = patched_copy(llama, fuse_head=True)
     llama.loss_function = patched.loss_function = squares
     assert_same_step(step(patched), step(llama))
-    assert "loss_function of its own" in check_fused_head(llama, is_fused=False)
+    assert "the model reads the logits with square" in check_fused_head(llama, is_fused=False)
 
 
 def with_code_after_its_head(change):
@@ -176,7 +176,13 @@ def masked_in_place(logits, alias=lambda z: z):
     ("change", "is_fused"),
     [
         (lambda z: 3 * (0.2 * z.float()).tanh() / 2, True),
+        (lambda z: (z / 2 + torch.arange(96.0).sin()).to(z.device)[:, :, :].contiguous(), True),
+        (lambda z: z + torch.arange(7.0)[:, None], False),
+        (lambda z: z.tanh() + torch.arange(96.0).sin(), False),
         (lambda z: z.tanh().tanh(), False),
+        (lambda z: masked_in_place(z, lambda z: z.view(-1, VOCABULARY)[2:]), False),
+        (lambda z: masked_in_place(z, lambda z: z.view(14, -1)).view(2, 7, VOCABULARY), False),
+        (lambda z: [z * 2, masked_in_place(z)][0], True),
         (lambda z: z * -2, False),
         (lambda z: 2 / (z + 30), False),
         (lambda z: torch.div(z, 2, rounding_mode="floor") + z, False),
@@ -189,13 +195,17 @@ def test_any_code_between_the_head_and_the_loss_is_right(change, is_fused):
     check_fused_head(with_code_after_its_head(change), is_fused)
 
 
-def test_logits_that_go_to_an_autograd_function_raise():
-    class Doubled(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, x: x + x)
+class Tripled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x * 3)
 
-    patched, _ = patched_copy(with_code_after_its_head(Doubled.apply), fuse_head=True)
-    with pytest.raises(RuntimeError, match="patch it without fuse_head"):
-        step(patched)
+
+class TripledGradient(Tripled):
+    forward = staticmethod(lambda ctx, x: x.clone())
+
+
+@pytest.mark.parametrize("function", [Tripled, TripledGradient])
+def test_logits_that_go_to_an_autograd_function_keep_their_gradient(function):
+    check_fused_head(with_code_after_its_head(lambda z: function.apply(2 * z.tanh()) / 2), is_fused=False)
 
 
 @pytest.mark.parametrize("transform", ["grad", "dual", pytest.param("hessian", marks=pytest.mark.slow)])
@@ -231,18 +241,6 @@ def test_a_frozen_head_and_a_frozen_trunk():
 
 
 def test_a_layer_saves_only_what_is_costly_to_make_again():
-    def saved_bytes(model):
-        """Of activations, from one more layer."""
-        params, storages = {p.data_ptr() for p in model.parameters()}, {}
-
-        def pack(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            model(**batch())
-        return sum(storage.nbytes() for address, storage in storages.items() if address not in params)
-
     one, two = (patched_copy(tiny_model("llama", num_hidden_layers=n))[0] for n in (1, 2))
     # Each norm's input and result, attention's q, k, v and result, then gate and up; and a few per row.
     assert (saved_bytes(two) - saved_bytes(one)) / (14 * 4) <= 8 * 32 + 2 * 48 + 4
@@ -280,8 +278,10 @@ def test_tables_that_rope_cannot_take_go_to_the_original(llama):
     cos.requires_grad_()
     check("the tables are trained")
     with torch.inference_mode():
-        cos = cos.clone()
-        check("cannot be checked")
+        cos, sin = torch.randn(2, 1, 5, 8).repeat(1, 1, 1, 2)
+        check("rope, 2 calls")
+        cos = torch.randn(1, 5, 16)
+        check("2 (the model) (LlamaAttention): apply_rotary_pos_emb: the two elements")
 
 
 def test_all_layers_share_one_comparison_of_each_table(llama):
@@ -291,10 +291,13 @@ def test_all_layers_share_one_comparison_of_each_table(llama):
     assert [event.name for event in profile.events()].count("aten::equal") == 2
 
 
-def test_generate(llama):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_generate(llama, mode):
     patched, _ = patched_copy(llama.eval(), fuse_head=True)
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
-    assert torch.equal(*(model.generate(batch()["input_ids"], **options) for model in (patched, llama)))
+    with mode():
+        assert torch.equal(*(model.generate(batch()["input_ids"], **options) for model in (patched, llama)))
+    assert calls_of(patched, "rope") == 10
     assert not has_fallen_back(patched)
 
 
@@ -309,6 +312,12 @@ def test_saving_copying_and_pickling(llama, tmp_path):
         assert other.lm_head.weight is other.model.embed_tokens.weight
         assert torch.equal(other(**batch()).loss, patched(**batch()).loss)
         assert ot.unpatch(other) == swapped
+
+
+def test_a_pickle_names_nothing_private_of_ours(llama):
+    stored = pickle.dumps(patched_copy(llama, fuse_head=True)[0], protocol=2)
+    names = {name for code, name, _ in pickletools.genops(stored) if code.name == "GLOBAL"}
+    assert {name for name in names if "opkiln" in name} == {"opkiln.torch unpickle_patched"}
 
 
 def test_hidden_states_are_still_recorded(llama):
@@ -326,7 +335,7 @@ def test_torch_compile_makes_one_graph(family, backend):
     patched, _ = patched_copy(model, fuse_head=True)
     patched.compile(fullgraph=True, backend=backend)
     found = step(patched)
-    assert found[0].logits is None
+    assert found[0].logits.computed is None
     assert_same_step(found, step(model))
 
 
@@ -341,7 +350,7 @@ def test_the_head_stays_fused_across_a_graph_break():
     patched, _ = patched_copy(model, fuse_head=True)
     patched.compile(backend="aot_eager")
     found = step(patched)
-    assert found[0].logits is None
+    assert found[0].logits.computed is None
     assert_same_step(found, step(model))
 
 
@@ -371,7 +380,7 @@ def test_lora(options, patch_first, is_fused):
     ot.patch(model, fuse_head=True)
     found = step(model)
     assert_same_step(found, step(stock))
-    assert (found[0].logits is None) == is_fused
+    assert calls_of(model, "linear_cross_entropy") == is_fused
     assert is_fused or "head" in ot.patch_report(model).partition("left")[2]
     assert_near(*(m.merge_and_unload().eval()(**batch()).logits for m in (model, stock)), 1e-4)
 

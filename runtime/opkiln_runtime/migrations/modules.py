@@ -9,7 +9,7 @@ from types import ModuleType
 _MOVED = {
     "opkiln_runtime.optimizer_slots": "opkiln_runtime.migrations.optimizers",
     "opkiln_runtime.optim.slots": "opkiln_runtime.migrations.optimizers",
-    "opkiln_runtime.torch.patching": "opkiln_runtime.patching",
+    "opkiln_runtime.torch.patching": "opkiln_runtime.migrations.patched",
 }
 
 

@@ -1,4 +1,8 @@
-"""Activations. These go by class, since a probe cannot find every kink and threshold."""
+"""Activations. These go by class, since a probe cannot find every kink and threshold.
+
+ReLU, Sigmoid and Tanh are not here. PyTorch's save their result, which the next layer saves anyway, and an
+op would save the input as well.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -65,16 +69,10 @@ _CLASSES: Mapping[str, Mapping[str, _Entry]] = {
         "LeakyReLU": _Entry("leaky_relu", _attributes("negative_slope")),
         "LogSigmoid": _Entry("log_sigmoid"),
         "Mish": _Entry("mish"),
-        "PReLU": _Entry(
-            "prelu",
-            _attributes("weight"),
-            accepts=_prelu_accepts,
-        ),
-        "ReLU": _Entry("relu"),
+        "PReLU": _Entry("prelu", _attributes("weight"), accepts=_prelu_accepts),
         "ReLU6": _Entry("relu6", matches=lambda m: not m.inplace and (m.min_val, m.max_val) == (0, 6)),
         "SELU": _Entry("selu"),
         "SiLU": _Entry("silu"),
-        "Sigmoid": _Entry("sigmoid"),
         # PyTorch's is linear past its threshold. That is within rounding from 20 on, or 40 in float64.
         "Softplus": _Entry(
             "softplus",
@@ -83,7 +81,6 @@ _CLASSES: Mapping[str, Mapping[str, _Entry]] = {
             accepts=lambda m, x: (x.dtype != torch.float64 or m.threshold >= 40) and not is_autocast(x),
         ),
         "Softsign": _Entry("softsign"),
-        "Tanh": _Entry("tanh"),
     },
     "transformers.activations": {
         "GELUActivation": _Entry("gelu", matches=_wraps(torch.nn.functional.gelu)),

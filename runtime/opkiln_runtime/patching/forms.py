@@ -1,11 +1,12 @@
-"""What all forms share: the subclass's `forward`, the checks of each call, and the count of fallbacks."""
+"""What all forms share: the subclass's `forward`, the checks of each call, and the counts of calls."""
 
 import functools
+import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,7 +24,28 @@ Attributes = tuple[tuple[str, object], ...]
 NOT_PLAIN = "not a plain float tensor on the CPU or CUDA"
 OTHER_DTYPES = "the original treats these dtypes differently"
 
-fallbacks: WeakKeyDictionary[Module, Counter[str]] = WeakKeyDictionary()
+# Without gradients, an op saves less time than its call takes on fewer elements than this, as in decoding.
+_FEWEST_ELEMENTS = 1 << 15
+
+calls: WeakKeyDictionary[Module, Counter[str]] = WeakKeyDictionary()  # by op
+fallbacks: WeakKeyDictionary[Module, Counter[str]] = WeakKeyDictionary()  # by reason
+
+
+class Call(NamedTuple):
+    """Of a module's `forward`, for the swapped functions that it calls."""
+
+    module: Module
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class _Thread(threading.local):
+    call: Any = None
+    gate: Any = None  # the latest result of some experts' gate, and how to make it again
+    is_fusing = False  # whether `fuse` is running a forward, which must call PyTorch alone
+
+
+thread = _Thread()
 
 
 class Unrecognised(Exception):
@@ -35,6 +57,10 @@ class Form:
     """How to run a recognised module with an op. Modules that compute the same thing share one."""
 
     op: Op
+
+    @property
+    def op_names(self) -> tuple[str, ...]:
+        return (getattr(self.op, "__name__", type(self.op).__name__),)
 
     def members(self, base: type[Module]) -> dict[str, object]:
         """The body of the subclass that calls the op."""
@@ -54,11 +80,17 @@ class UnaryForm(Form):
     def run(self, module: Module, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def speeds_small_calls(self, base: type[Module]) -> bool:
+        """Whether the original makes so many calls of PyTorch that the op is faster at any size."""
+        return False
+
     def members(self, base: type[Module]) -> dict[str, object]:
-        original = base.forward
+        original, (name,), is_always_faster = base.forward, self.op_names, self.speeds_small_calls(base)
 
         @functools.wraps(original)
         def forward(module: Module, /, *args: Any, **keywords: Any) -> Any:
+            if thread.is_fusing or (not is_always_faster and args and is_small_inference(args[0])):
+                return base.forward(module, *args, **keywords)
             if len(args) != 1 or keywords:
                 reason: str | None = "not called with one positional argument"
             elif not is_plain_float(args[0]):
@@ -68,8 +100,9 @@ class UnaryForm(Form):
             else:
                 reason = changed_attribute(module, self.attributes) or self.fallback_reason(module, args[0])
             if reason is None:
+                count(calls, module, name)
                 return self.run(module, args[0])
-            note_fallback(module, reason)
+            count(fallbacks, module, reason)
             return base.forward(module, *args, **keywords)
 
         return {"forward": forward}
@@ -79,9 +112,19 @@ def form_of(module: object) -> Form | None:
     return getattr(type(module), "_opkiln_form", None)
 
 
-def note_fallback(module: Module, reason: str) -> None:
+def count(table: WeakKeyDictionary[Module, Counter[str]], module: Module, key: str) -> None:
     if not torch.compiler.is_compiling():  # Dynamo would guard on the count, and recompile at every call
-        fallbacks.setdefault(module, Counter())[reason] += 1
+        if (counts := table.get(module)) is None:
+            counts = table[module] = Counter()
+        counts[key] += 1
+
+
+def is_small_inference(x: object) -> bool:
+    return (
+        not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        and type(x) is Tensor
+        and x.numel() < _FEWEST_ELEMENTS
+    )
 
 
 def changed_attribute(module: Module, attributes: Attributes) -> str | None:
@@ -94,7 +137,9 @@ def changed_attribute(module: Module, attributes: Attributes) -> str | None:
 
 def require_own_forward(module: Module) -> None:
     if "forward" in vars(module):
-        raise Unrecognised("its forward was replaced")
+        raise Unrecognised(
+            "its forward was replaced; patch the model before a trainer or accelerate wraps it"
+        )
 
 
 def is_hooked(module: Module) -> bool:

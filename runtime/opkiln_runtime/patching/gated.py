@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Dropout, Module
 
 from . import activations
 from .activations import Activation
@@ -21,16 +22,18 @@ from .forms import (
     Ops,
     UnaryForm,
     Unrecognised,
+    count,
+    fallbacks,
     form_of,
+    is_autocast,
     is_hooked,
     is_plain_float,
-    note_fallback,
     require_own_forward,
 )
 from .probing import AllowOnly, ModuleProxy, agree, gradients_agree, probing, require_one_input, sample
-from .projection import project, project_product
+from .projection import project_product
 
-_ALLOWED = frozenset({"mul", "chunk", "split", "silu", "gelu"})
+_ALLOWED = frozenset({"mul", "chunk", "split", "silu", "gelu", "dtype"})
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -49,6 +52,7 @@ class _Wiring(NamedTuple):
 class Gated(UnaryForm):
     wiring: _Wiring
     skipped: tuple[tuple[str, str], ...]  # the activations that the op replaces: (child, function)
+    inspected: tuple[str, ...]  # the children whose weight's dtype the forward reads, as T5's does to cast
 
     def fallback_reason(self, module: Module, x: Tensor) -> str | None:
         for name, function in self.skipped:
@@ -57,15 +61,20 @@ class Gated(UnaryForm):
                 return f"its {name} has changed since patch"
             if is_hooked(child):
                 return f"its {name} has hooks"
+        for name in self.inspected:
+            dtype = getattr(getattr(getattr(module, name), "weight", None), "dtype", None)
+            if dtype not in ((x.dtype, torch.float32) if is_autocast(x) else (x.dtype,)):
+                return f"its {name} has another dtype than the input"
         return None
 
     def run(self, module: Module, x: Tensor) -> Tensor:
-        parts = [project(getattr(module, name), x) for name in self.wiring.before]
+        parts = [getattr(module, name)(x) for name in self.wiring.before]
         if not self.wiring.is_gate_first:
             parts.reverse()
         after = [getattr(module, name) for name in self.wiring.after]
+        after = [child for child in after if not _is_idle_dropout(child)]
         if not all(is_plain_float(part) for part in parts):
-            note_fallback(module, f"a projection is {NOT_PLAIN}")
+            count(fallbacks, module, f"a projection is {NOT_PLAIN}")
             y = _reference(self.wiring.activation, parts)
         elif after:
             y = project_product(after.pop(0), self._product, *parts)
@@ -80,6 +89,10 @@ class Gated(UnaryForm):
         if len(parts) == 1:
             return self.op(*parts, activation=activation)
         return self.op(*parts, approximate="tanh") if activation == "gelu_tanh" else self.op(*parts)
+
+
+def _is_idle_dropout(module: Module) -> bool:
+    return type(module) is Dropout and not (module.training and module.p) and not is_hooked(module)
 
 
 def _reference(activation: str, parts: list[Tensor]) -> Tensor:
@@ -110,13 +123,13 @@ def recognise(module: Module, ops: Ops) -> Gated | None:
         }
         with probing():
             require_one_input(module)
-            wiring, attributes = _probe(module, skipped)
+            wiring, attributes, inspected = _probe(module, skipped)
     except Unrecognised:
-        if re.search("mlp|feedforward|ffn", type(module).__name__.lower()):  # worth reporting
+        if re.search("mlp|feedforward|ffn|gated.*dense", type(module).__name__.lower()):  # worth reporting
             raise
         return None
     name = "packed_glu" if len(wiring.before) == 1 else "swiglu" if wiring.activation == "silu" else "geglu"
-    fields = ops[name], attributes, wiring, tuple(skipped.items())
+    fields = ops[name], attributes, wiring, tuple(skipped.items()), inspected
     return _known.setdefault(fields, Gated(*fields))
 
 
@@ -126,11 +139,15 @@ class _Call(NamedTuple):
     output: Tensor
 
 
-def _opaque(name: str, call: Callable[[Tensor], Tensor]) -> object:
-    """A proxy for a child, which the `forward` may call but not inspect."""
+def _opaque(name: str, call: Callable[[Tensor], Tensor], inspected: set[str]) -> object:
+    """A proxy for a child. The `forward` may call it, and read nothing of it but a weight."""
+    weight = sample(1)
 
-    def read(instance: object, attribute: str) -> NoReturn:
-        raise Unrecognised(f"its forward reads self.{name}.{attribute}")
+    def read(instance: object, attribute: str) -> Tensor:
+        if attribute != "weight":
+            raise Unrecognised(f"its forward reads self.{name}.{attribute}")
+        inspected.add(name)
+        return weight
 
     return type(name, (), {"__call__": staticmethod(call), "__getattribute__": read})()
 
@@ -140,32 +157,32 @@ def _record_call(calls: list[_Call], child: str, output: Tensor, x: Tensor) -> T
     return output
 
 
-def _probe(module: Module, skipped: dict[str, str]) -> tuple[_Wiring, Attributes]:
+def _probe(module: Module, skipped: dict[str, str]) -> tuple[_Wiring, Attributes, tuple[str, ...]]:
     """Children other than activations may compute anything, so their proxies return random values."""
-    proxy, wirings = ModuleProxy(module), set()
+    proxy, wirings, inspected = ModuleProxy(module), set(), set[str]()
     for training, rows in ((True, (2, 3)), (False, (4,))):
         calls: list[_Call] = []
         parts, width = {}, 64
         for name, child in module.named_children():
             width = getattr(child, "out_features", width)
             call = partial(_record_call, calls, name, 2 * sample(*rows, width).requires_grad_())
-            parts[name] = _opaque(name, _FUNCTIONS[skipped[name]] if name in skipped else call)
+            parts[name] = _opaque(name, _FUNCTIONS[skipped[name]] if name in skipped else call, inspected)
         x = sample(*rows, 8)
         with AllowOnly(_ALLOWED):
             result = proxy(x, training=training, **parts)
         wirings.add(_wiring(x, calls, result))
     if len(wirings) > 1:
         raise Unrecognised("its values depend on the input's shape, or on training")
-    return wirings.pop(), proxy.attributes
+    return wirings.pop(), proxy.attributes, tuple(sorted(inspected))
 
 
 def _wiring(x: Tensor, calls: list[_Call], result: object) -> _Wiring:
-    count = sum(call.input is x for call in calls)
-    before, after = calls[:count], calls[count:]
+    taken = sum(call.input is x for call in calls)
+    before, after = calls[:taken], calls[taken:]
     product, *passed = [*(call.input for call in after), result]
     is_chain = all(given is call.output for given, call in zip(passed, after, strict=True))
     is_each_once = len({call.child for call in calls}) == len(calls)
-    if count in (1, 2) and is_chain and is_each_once and isinstance(product, Tensor):
+    if taken in (1, 2) and is_chain and is_each_once and isinstance(product, Tensor):
         outputs = [call.output for call in before]
         for activation in _FUNCTIONS:
             for is_gate_first in (True, False):

@@ -91,6 +91,9 @@ class Norm(UnaryForm):
         y = call_in_layout(self.op, self.is_contiguous, x, *params, eps=eps)
         return y if y.dtype == dtype else y.to(dtype)
 
+    def speeds_small_calls(self, base: type[Module]) -> bool:
+        return not issubclass(base, torch.nn.LayerNorm)
+
 
 def _case(x: Tensor, params: list[Tensor]) -> _Case:
     return x.dtype, params[0].dtype if params else x.dtype, x.device.type if is_autocast(x) else None

@@ -7,7 +7,7 @@ the `forward` reads, so that later calls can check that none has changed.
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -32,7 +32,7 @@ _CONSTANTS = (type(None), int, float, str, torch.dtype, BuiltinFunctionType, Fun
 class AllowOnly(TorchFunctionMode):
     """Refuses all but some of PyTorch's functions, and imitates CUDA's autocast where that is on."""
 
-    def __init__(self, allowed: Collection[str]) -> None:
+    def __init__(self, allowed: Container[str]) -> None:
         self._allowed = allowed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -42,6 +42,13 @@ class AllowOnly(TorchFunctionMode):
         if name in _WIDENED and torch.is_autocast_enabled("cuda") and torch.is_autocast_enabled("cpu"):
             args, kwargs = map_tensors(Tensor, lambda x: x.float() if x.itemsize < 4 else x, (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+
+class AllBut(frozenset[str]):
+    """For `AllowOnly`, where a computation is too long to list what it may use."""
+
+    def __contains__(self, name: object) -> bool:
+        return not super().__contains__(str(name).removesuffix("_"))
 
 
 def function_name(func: Any) -> str:
@@ -125,11 +132,18 @@ def probing() -> Iterator[None]:
         except Unrecognised:
             raise
         except Exception as error:
-            raise Unrecognised(f"its forward failed on a small input ({type(error).__name__})") from error
+            summary = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+            raise Unrecognised(f"its forward failed on a small input ({summary})") from error
 
 
 def sample(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.randn(shape, dtype=dtype)
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(Tensor, found.append, tree)
+    return found
 
 
 def attempt(call: Callable[..., object], *args: object, **keywords: object) -> object:

@@ -6,7 +6,6 @@ A module is not replaced: its class becomes a subclass of the same name. So its 
 
 import contextlib
 import functools
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,18 +15,33 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from ..core.spec.description import kind_of
-from . import activations, gated, loss, norms, rotary
-from .forms import Form, Op, Ops, Unrecognised, fallbacks, form_of, require_own_forward
+from . import activations, experts, functions, fused, gated, loss, norms, projection, recurrences, rotary
+from .forms import Form, Op, Ops, Unrecognised, calls, fallbacks, form_of, require_own_forward
+
+
+def _recognise_function(name: str, function: functions.Function, ops: Ops) -> functions.Swap | None:
+    return rotary.recognise(name, function, ops) or recurrences.recognise_function(name, function, ops)
+
+
+def _recognise_caller(module: Module, ops: Ops) -> Form | None:
+    if form := functions.redirect(type(module).forward, _recognise_function, ops):
+        require_own_forward(module)
+    return form
+
 
 _RECOGNISERS: list[Callable[[Module, Ops], Form | None]] = [
+    projection.recognise,
     activations.recognise,
     loss.recognise,
+    experts.recognise,
     norms.recognise,
     gated.recognise,
-    rotary.recognise,
+    _recognise_caller,
+    recurrences.recognise,
+    fused.recognise,
 ]
 _NO_HEAD = (
-    "patch: fuse_head=True found no head to fuse. It needs a transformers model with a next-token loss, and "
+    "patch: fuse_head=True found no head to fuse. It needs a transformers model that takes labels, and "
     "patch_report says why one was left. In another model, call linear_cross_entropy yourself."
 )
 
@@ -50,29 +64,45 @@ def patch(
     """The op that each swapped module now calls, by the module's name."""
     before = {module: form_of(module) for _, module in named_modules("patch", model)}
     extra = _checked_extra({} if extra is None else extra)
+    convolutions: set[Module] = set()  # whose weights a swapped function reads, with no call of theirs
     for module in before:
         with contextlib.suppress(Unrecognised):
-            if form := _extra_form(module, extra) or (None if before[module] else recognise(module, ops)):
-                _swap(module, form)
-    for module in before:
-        if fuse_head and isinstance(form_of(module), loss.Loss):
+            is_done = before[module] or module in convolutions
+            if form := _extra_form(module, extra) or (None if is_done else recognise(module, ops)):
+                _swap(module, form, ops)
+        convolutions |= recurrences.convolutions_of(module)
+    if fuse_head:
+        for module in filter(loss.takes_labels, before):
             with contextlib.suppress(Unrecognised):
-                for head in loss.heads_of(module):
-                    _swap(head, loss.head_form(ops["linear_cross_entropy"]))
-    if fuse_head and not any(isinstance(form_of(module), loss.Head) for module in before):
-        warnings.warn(_NO_HEAD, stacklevel=3)
-    forms = {name: form_of(m) for name, m in named_modules("patch", model) if form_of(m) != before[m]}
-    return {name: op_name(form) for name, form in forms.items() if form}
+                _fuse_head(module, ops)
+        if not any(isinstance(form_of(module), loss.Head) for module in before):
+            warnings.warn(_NO_HEAD, stacklevel=3)
+    changed = {name: m for name, m in named_modules("patch", model) if form_of(m) != before[m]}
+    return _op_names(changed)
+
+
+def _fuse_head(model: Module, ops: Ops) -> None:
+    head_form, owner_form = loss.fused_forms(ops["linear_cross_entropy"])
+    for head in loss.heads_of(model):
+        _swap(head, head_form, ops)
+    if not form_of(model):
+        _swap(model, owner_form, ops)
 
 
 def unpatch(model: Module) -> dict[str, str]:
     """The op that each restored module called, by the module's name."""
-    ops = {name: op_name(form) for name, m in named_modules("unpatch", model) if (form := form_of(m))}
+    ops = _op_names(dict(named_modules("unpatch", model)))
     for module in model.modules():
         if form_of(module):
             module.__class__ = unpatched_class(type(module))
-            fallbacks.pop(module, None)
+            for table in (calls, fallbacks, fused.refusals):
+                table.pop(module, None)
     return ops
+
+
+def _op_names(modules: Mapping[str, Module]) -> dict[str, str]:
+    forms = {name: form_of(module) for name, module in modules.items()}
+    return {name: ", ".join(form.op_names) for name, form in forms.items() if form and form.op_names}
 
 
 def recognise(module: Module, ops: Ops) -> Form | None:
@@ -89,10 +119,6 @@ def recognise(module: Module, ops: Ops) -> Form | None:
     if reasons:
         raise reasons[0]
     return None
-
-
-def op_name(form: Form) -> str:
-    return getattr(form.op, "__name__", type(form.op).__name__)
 
 
 def named_modules(caller: str, model: Module) -> Iterator[tuple[str, Module]]:
@@ -122,16 +148,20 @@ def _extra_form(module: Module, extra: Mapping[type[Module], Op]) -> Extra | Non
     return None
 
 
-def _swap(module: Module, form: Form) -> None:
+def _swap(module: Module, form: Form, ops: Ops) -> None:
     base: Any = unpatched_class(type(module))
-    module.__class__ = _patched_class(base, form)
+    module.__class__ = _patched_class(base, form, ops["unpickle_patched"])
+
+
+# What a pickle says of the forms that depend on the arguments of `patch`. The others are recognised again.
+_ROLES = {Extra: "extra", loss.Head: "head", loss.Owner: "owner"}
 
 
 @functools.cache
-def _patched_class(base: Any, form: Form) -> type[Module]:
+def _patched_class(base: Any, form: Form, unpickle: Op) -> type[Module]:
     def reduce(module: Module, protocol: int) -> object:
-        role = "extra" if isinstance(form, Extra) else "head" if isinstance(form, loss.Head) else None
-        return _unpickle, (base, form.op, role), module.__getstate__()  # type: ignore[no-untyped-call]
+        arguments = base, _ROLES.get(type(form)), form.op if isinstance(form, Extra) else None
+        return unpickle, arguments, module.__getstate__()  # type: ignore[no-untyped-call]
 
     body = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     return type(
@@ -148,25 +178,21 @@ def unpatched_class(cls: type[Module]) -> type[Module]:
     return type(cls.__name__, tuple(map(unpatched_class, cls.__bases__)), dict(vars(cls)))
 
 
-def _unpickle(base: Any, op: Op, role: str | None = None) -> Module:
-    """A pickle holds no form: the module is recognised again once it has its state."""
-    return object.__new__(_loading_class(base, op, role))
+def unpickle_patched(ops: Ops, base: Any, role: str | None, forward: Op | None) -> Module:
+    """An empty module, which is swapped once it has its state."""
+    if (key := (id(ops), base, role, forward)) not in _loading_classes:
+
+        def set_state(module: Module, state: Any) -> None:
+            module.__class__ = base
+            module.__setstate__(state)  # type: ignore[no-untyped-call]
+            head, owner = loss.fused_forms(ops["linear_cross_entropy"])
+            given = Extra(forward) if forward else {"head": head, "owner": owner}.get(role or "")
+            with contextlib.suppress(Unrecognised):
+                if form := given or recognise(module, ops):
+                    _swap(module, form, ops)
+
+        _loading_classes[key] = type(base.__name__, (base,), {"__setstate__": set_state})
+    return object.__new__(_loading_classes[key])
 
 
-_unpickle.__module__ = __package__  # the name that pickles hold
-
-
-@functools.cache
-def _loading_class(base: Any, op: Op, role: str | None) -> type[Module]:
-    def set_state(module: Module, state: Any) -> None:
-        module.__class__ = base
-        module.__setstate__(state)  # type: ignore[no-untyped-call]
-        with contextlib.suppress(Unrecognised):
-            if role:
-                form: Form | None = Extra(op) if role == "extra" else loss.head_form(op)
-            else:
-                form = recognise(module, vars(sys.modules[op.__module__.partition("._ops.")[0]]))
-            if form:
-                _swap(module, form)
-
-    return type(base.__name__, (base,), {"__setstate__": set_state})
+_loading_classes: dict[tuple[object, ...], type[Module]] = {}

@@ -16,7 +16,7 @@ from ..core.spec.buffers import HOST, AbstractOperand, Buffer, Layout
 from ..core.spec.description import as_number
 from ..core.spec.dtypes import DType, arithmetic
 from ..core.spec.hints import Shape
-from . import memory, private
+from . import memory, private, products
 from .layout import NOT_TENSORS, PLAIN_TENSORS, common_device, empty_results, space_of, to_numpy, to_torch
 
 _scalar_types: dict[torch.dtype, type] = {}  # NumPy's, for each dtype so far
@@ -107,10 +107,16 @@ class _Tensors(Library):
     def matmul(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None and not self.on_host:
             return torch.mm(a, b, out_dtype=torch.float32) if a.itemsize < 4 else a @ b
-        return torch.mm(a, b, out=out)
+        if not products.suits_onednn(a, b.T):
+            return torch.mm(a, b, out=out)
+        if out is None:
+            return products.linear(a, b.T)
+        for start in range(0, b.shape[1], products.BLOCK):
+            out[:, start : start + products.BLOCK] = products.linear(a, b.T[start : start + products.BLOCK])
+        return out
 
     def add_product(self, total: Tensor, a: Tensor, b: Tensor) -> None:
-        if total.dtype == a.dtype:
+        if total.dtype == a.dtype and not products.suits_onednn(a, b.T):
             total.addmm_(a, b)
         else:
             super().add_product(total, a, b)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from ..dispatch.launcher import Launcher
 from ..dispatch.library import Index, Library
 from ..spec.description import Reduction
+from ..spec.dtypes import DType
 from ..spec.hints import Array, Shape
 from .op import Op
 
 # BLAS reaches its full speed at about this many rows: on the host, and on a GPU.
 _GOOD_ROWS = {True: 512, False: 4096}
 _LEAST_BYTES, _ALWAYS_ALLOWED, _MOST_BYTES = 8 << 20, 64 << 20, 1 << 30
+_WIDENED_ROWS = 2048
 
 Totals = dict[int, Array]  # gradients in the arithmetic's precision, by their inputs' slots
 
@@ -122,8 +124,14 @@ class Chunks:
         return self._by_row(self._library.module.broadcast_to(share, self._space.unreduced().shape))
 
     def _weights(self) -> list[Array]:
-        pairs = zip(self._step.products, self._blas_dtypes, strict=True)
-        return [self._library.cast(self._inputs[right], dtype) for (_, right), dtype in pairs]
+        return [self._inputs[right] for _, right in self._step.products]
+
+    def _blocks(self, weight: Array, dtype: DType) -> Iterator[tuple[slice, Array]]:
+        """A weight's rows in the product's dtype. A whole wider copy may outweigh all else in a step."""
+        is_widened = self._library.on_host and weight.itemsize < dtype.itemsize
+        size = _WIDENED_ROWS if is_widened else max(len(weight), 1)
+        for start in range(0, len(weight), size):
+            yield slice(start, start + size), self._library.cast(weight[start : start + size], dtype)
 
     def _new_totals(self, wanted: Sequence[int]) -> Totals:
         return {slot: self._library.full(self._inputs[slot].shape, 0, self._space.real) for slot in wanted}
@@ -149,7 +157,9 @@ class Chunks:
                 if kept is not None and not library.on_host:  # zero ignored rows, which may hold NaN
                     h = library.module.where(kept[rows][:, None] != 0, h, library.full((), 0, dtype))
                 factors.append(h)
-                operands.append(library.matmul(h, w.T, buffer[: len(rows)]))
+                operands.append(buffer[: len(rows)])
+                for columns, block in self._blocks(w, dtype):
+                    library.matmul(h, block.T, buffer[: len(rows), columns])
             for slot in self._step.others:
                 value = self._inputs[slot]
                 if value is not None and type(value) is not float:
@@ -169,10 +179,12 @@ class Chunks:
         out = [logits if flag else None for logits, flag in zip(chunk.operands, wanted, strict=False)]
         wanted += [slot in totals for slot in others]
         found = self._run(backward, chunk.operands, more, out, wanted=tuple(wanted))
-        for (left, right), h, w, dlogits in zip(op.products, chunk.factors, weights, found, strict=False):
+        products = zip(op.products, chunk.factors, weights, self._blas_dtypes, found, strict=False)
+        for (left, right), h, w, dtype, dlogits in products:
             if left in totals:
                 dh = library.full(h.shape, 0, self._space.real)
-                library.add_product(dh, dlogits, w)
+                for columns, block in self._blocks(w, dtype):
+                    library.add_product(dh, dlogits[:, columns], block)
                 self._add(left, totals[left], chunk.where, dh)
             if right in totals:
                 library.add_product(totals[right], dlogits.T, h)
