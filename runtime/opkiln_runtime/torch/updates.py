@@ -8,7 +8,6 @@ import torch
 
 from ..core.dispatch.batches import Batcher
 from ..core.dispatch.launcher import Launcher
-from ..core.dispatch.plumbing import SQUARED_NORM
 from ..core.spec import dtypes
 from ..core.spec.description import kind_of
 from ..optim.rule import Rule
@@ -24,12 +23,6 @@ class _InPlaceLauncher(TensorLauncher):
     """Every result has an `out`, so PyTorch's rules for new tensors do not apply."""
 
     job = Launcher.job
-
-
-@cache
-def _admit(dtype: torch.dtype) -> None:
-    """A launcher describes only tensors of a dtype that has passed its checks."""
-    _InPlaceLauncher(SQUARED_NORM)._in_memory("a tensor", torch.empty(1, dtype=dtype, device="cpu"))
 
 
 def state_dtype(param: torch.Tensor) -> torch.dtype:
@@ -85,8 +78,6 @@ class TensorStep(Step):
             grad = memory.in_memory(op, name, tensor)
             if name in written and (grad is not tensor or tensor.layout is not torch.strided):
                 raise TypeError(f"{op}: {name} must be a plain tensor, whose values are all in its memory")
-        for dtype in (state_dtype(param), grad.dtype, *(tensor.dtype for tensor in written.values())):
-            _admit(dtype)
         return item._replace(grad=grad)
 
     def allocate(self, item: Item, keys: Sequence[str]) -> None:
