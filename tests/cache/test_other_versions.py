@@ -10,6 +10,7 @@ import pytest
 
 pytest.importorskip("jsonschema")
 
+import opkiln
 from opkiln_tool.cli import main
 from opkiln_tool.schema.digest import digest
 from opkiln_tool.schema.dump import dump
@@ -95,3 +96,10 @@ def test_the_schema_that_a_package_carries_is_the_one_that_it_was_made_from():
     files = [*TESTS.glob("formats/v*/*.yaml"), *TESTS.glob("tool/*.yaml"), *TESTS.glob("recurrences/*.yaml")]
     for schema in (builtin(), *map(load, files)):
         assert digest(load(dump(schema))) == digest(schema)
+
+
+def test_every_release_has_a_generator_version_of_its_own():
+    """Otherwise a shipped package would keep its old code, and call a runtime that has changed."""
+    releases = re.findall(r"^## (\d\S*)", (TESTS.parent / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    count = len({"0.1.0", "0.2.0", *releases})
+    assert f"require_generator(__name__, version={count})" in Path(opkiln.__file__).read_text("utf-8")

@@ -13,7 +13,7 @@ from .wrapping import WIDTH, wrap_code
 if TYPE_CHECKING:
     import jinja2
 
-# Raise it, here and in the runtime, in any release that changes generated code or what that code calls.
+# Raise it, here and in the runtime, in every release. A shipped package is then generated again.
 GENERATOR_VERSION = 3
 
 
