@@ -49,8 +49,7 @@ class FlushingToZero {
   ~FlushingToZero() { set(usual); }
 };
 
-// These two are not inlined, so that no arithmetic moves across a change of that mode.
-static __attribute__((noinline, flatten)) int run_forward(const Context& context) {
+OK_FN int run_forward(const Context& context) {
   Forward step(context);
   OK_EACH(STATES, FIRST, slot, step.hold<slot>());
   if constexpr (IS_BACKWARD) {
@@ -70,7 +69,7 @@ static __attribute__((noinline, flatten)) int run_forward(const Context& context
 }
 
 #if OK_BACKWARD
-static __attribute__((noinline, flatten)) void run_backward(const Context& context) {
+OK_FN void run_backward(const Context& context) {
   Backward step(context);
   OK_EACH(STATES, LAST, slot, step.hold<slot>());
   OK_EACH(INPUTS, INPUT_GRAD, slot, step.clear<slot>());
@@ -86,6 +85,19 @@ static __attribute__((noinline, flatten)) void run_backward(const Context& conte
   OK_EACH(STATES, LAST, slot, step.release<slot>());
 }
 #endif
+
+// One chunk for all of a slab's rows. It is not inlined, so that no arithmetic moves across the change of mode.
+static __attribute__((noinline, flatten)) int run_blocks(Context context, int rows) {
+  int bad = -1;
+  for (; context.first_lane < rows; context.first_lane += LANES, context.block += OK_BLOCK) {
+    context.lanes = rows - context.first_lane < LANES ? rows - context.first_lane : LANES;
+    if (const int input = run_forward(context); input >= 0) bad = input;
+#if OK_BACKWARD
+    run_backward(context);
+#endif
+  }
+  return bad;
+}
 
 class Slab {
  public:
@@ -107,9 +119,7 @@ class Slab {
     for (i64 number = 0, chunks = count_chunks(launch); number < chunks; number++) {
       const Chunk chunk(launch, number);
       OK_EACH(INPUTS, 0, slot, move_steps<slot>(chunk));
-      each_block(chunk, [&](const Context& context) {
-        if (const int input = run_forward(context); input >= 0) bad = input;
-      });
+      if (const int input = run_steps(chunk); input >= 0) bad = input;
       OK_EACH(RESULTS, RESULT, slot, move_steps<slot>(chunk));
       for (int state = 0; state < STATES && chunk.steps == CHUNK; state++) move_rows(CHECKPOINT + state, FIRST + state, number);
     }
@@ -128,7 +138,7 @@ class Slab {
       OK_EACH(INPUTS, INPUT_GRAD, slot, if constexpr (MODE<slot> == SHARED) {
         for (int nth = 0; nth < chunk.steps * PITCH<slot>; nth++) shared[OFFSET<slot> + nth] = num(0);
       });
-      each_block(chunk, [](const Context& context) { run_forward(context), run_backward(context); });
+      run_steps(chunk);
       OK_EACH(INPUTS, INPUT_GRAD, slot, move_steps<slot>(chunk));
     }
     OK_EACH(INPUTS, INPUT_GRAD, slot, if constexpr (MODE<slot> == FIXED) store_totals(slot));
@@ -138,14 +148,12 @@ class Slab {
 #endif
 
  private:
-  template <class Action>
-  void each_block(const Chunk& chunk, const Action& action) const {
+  int run_steps(const Chunk& chunk) const {
     Ahead ahead[SLOTS];
-    for (int slot = 0; slot < SLOTS; slot++) ahead[slot] = look_ahead(slot, chunk);
+    const bool looks_ahead = launch.steps > 1;
+    for (int slot = 0; slot < SLOTS && looks_ahead; slot++) ahead[slot] = look_ahead(slot, chunk);
     const FlushingToZero mode;
-    for (int lane = 0; lane < lanes; lane += LANES) {
-      action({block_of(lane), shared, records, lane, lanes - lane < LANES ? lanes - lane : LANES, arrays, launch, params, chunk, ahead});
-    }
+    return run_blocks({blocks, shared, records, 0, 0, arrays, launch, params, chunk, looks_ahead ? ahead : nullptr}, lanes);
   }
 
   // This chunk is still to be written, and the next to be read. The blocks share the lines of a SHARED row out.

@@ -53,7 +53,7 @@ struct Context {
   const Launch& launch;
   const double* params;
   Chunk chunk;
-  const Ahead* ahead;  // for each slot
+  const Ahead* ahead;  // for each slot; null if there is one step in all
 };
 
 template <int count, class Action>
@@ -134,6 +134,7 @@ class Step {
   template <int slot>
   OK_METHOD void prefetch(int nth) const {
     if constexpr (MODE<slot> == EACH ? WIDTH_OF<slot> == 1 : MODE<slot> == SHARED && WIDTH_OF<slot> > 1) {
+      if (!context.ahead) return;
       const Ahead& ahead = context.ahead[slot];
       __builtin_prefetch(ahead.first + context.first_lane / LANES * ahead.block + nth / 2u * ahead.pair + nth % 2u * ahead.second, 0, 2);
     }
