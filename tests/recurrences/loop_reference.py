@@ -18,9 +18,7 @@ def _functions(width, more):
 
     def concat(*parts):
         lead = torch.broadcast_shapes(*(_tensor(part).shape[:-1] for part in parts))
-        return torch.cat(
-            [_tensor(part).expand(*lead, max([1, *_tensor(part).shape[-1:]])) for part in parts], -1
-        )
+        return torch.cat([_tensor(part).expand(*lead, [1, *_tensor(part).shape][-1]) for part in parts], -1)
 
     names = ["exp", "expm1", "log", "sqrt", "rsqrt", "sigmoid", "tanh", "abs", "sin", "cos", "floor"]
     return {
@@ -62,7 +60,7 @@ def loop(op, arrays, states=(), *, reverse=False, **more):
         )
         value = value[(None,) * (len(own) - value.ndim)] if value.ndim < len(own) else value
         batch = value.ndim - len(own)
-        value = value.permute(*range(batch), *(batch + own.index(axis) for axis in order if axis in own))
+        value = value.permute([*range(batch), *(batch + own.index(axis) for axis in order if axis in own)])
         values[_name(entry)] = value[(..., *(slice(None) if axis in own else None for axis in order))]
     shape = torch.broadcast_shapes(*(value.shape for value in values.values()))
     for name, value in values.items():
@@ -76,7 +74,7 @@ def loop(op, arrays, states=(), *, reverse=False, **more):
             value[(..., *(slice(None) if a in own else 0 for a in order))],
             [a for a in order if a in own],
         )
-        return value.permute(*range(batch), *(batch + kept.index(axis) for axis in own))
+        return value.permute([*range(batch), *(batch + kept.index(axis) for axis in own)])
 
     def step(scope):
         for line in [op["formula"]] if isinstance(op["formula"], str) else op["formula"]:

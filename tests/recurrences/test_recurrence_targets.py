@@ -33,7 +33,7 @@ SIZES = {
 
 def run_the_cpu_tests(**settings):
     tests = Path(__file__).with_name("test_recurrences.py")
-    command = [sys.executable, "-m", "pytest", "-qx", "-m", "not cuda", tests]
+    command = [sys.executable, "-m", "pytest", "-qx", "-m", "not cuda and not slow", tests]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-3000:]
 

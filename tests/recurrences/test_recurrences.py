@@ -10,6 +10,7 @@ from recurrence_cases import ENTRIES, draw, inputs, listed, mine, package_of, st
 
 import opkiln as ok
 from devices import float_type, host
+from opkiln_tool import op
 
 torch = pytest.importorskip("torch")
 from loop_reference import loop  # noqa: E402
@@ -82,6 +83,64 @@ def test_values_and_gradients_follow_a_plain_loop(device, name, params):
 def test_an_axis_of_length_one_is_broadcast_and_its_gradient_summed(device):
     x, dt, a, b, c, _, _ = inputs("mamba2_scan")
     check(device, "mamba2_scan", [x, dt[:1], a, b[:, :1], c[:, :, :1]], [normal(1, 18)])
+
+
+@slow
+@pytest.mark.parametrize("seed", range(14))
+def test_any_mixture_of_lengths_broadcasts_and_layouts(device, seed):
+    names = [
+        "selective_scan",
+        "mamba2_scan",
+        "gated_delta_rule",
+        "causal_conv",
+        "mlstm",
+        "every_state",
+        "with_norm",
+    ]
+    rng, name = np.random.default_rng(seed), names[seed % len(names)]
+    choices = {"time": [1, 5, 32, 65], "channel": [1, 3, 70], "n": [1, 3, 16, 33], "head": [1, 3]}
+    choices |= {"key": [1, 5, 40], "value": [1, 2, 70], "tap": [1, 2, 9]}
+    lengths = {axis: int(rng.choice(options)) for axis, options in choices.items()}
+
+    def mixed(x):
+        x = x[tuple(slice(1 if rng.random() < 0.15 else None) for _ in x.shape)]
+        return np.asfortranarray(x) if rng.random() < 0.5 else x
+
+    arrays = inputs(name, [(), (3,), (2, 1, 3)][rng.integers(3)], **lengths)
+    firsts = states(name, **lengths) if rng.random() < 0.6 else []
+    check(device, name, [*map(mixed, arrays)], [*map(mixed, firsts)], bool(seed % 2), tolerance=2e-5)
+
+
+@slow
+def test_the_longest_row(device):
+    check(device, "gated_delta_rule", inputs("gated_delta_rule", time=3, key=1024, value=9), tolerance=1e-4)
+
+
+@slow
+def test_a_very_long_step(device):
+    lines = ["a = x", *(f"a = a / 2 + tanh(a * h + {number} / 200) / 3" for number in range(110))]
+    axes = {"x": "time n", "h": "n", "result": "time"}
+    entry = {
+        "inputs": ["x"],
+        "formula": [*lines, "h = h / 2 + a", "sum(h)"],
+        "state": ["h"],
+        "axes": axes,
+        "row": "n",
+    }
+    x = normal(5, 12).astype(np.float64)
+    wide = torch.tensor(x, requires_grad=True)
+    loop(entry, [wide])[0][0].sum().backward()
+    close(op(**entry).backward(device.put(x), device.put(np.ones(5))), wide.grad, 1e-11)
+
+
+def test_a_step_may_give_positions_and_take_bounds_from_params():
+    axes, x = {"x": "time n", "h": "n", "result": "time"}, normal(9, 7)
+    lines = ["h = concat(h[k:], x[:k])", "argmax(h)"]
+    got = op(lines, params={"k": 2}, state=[{"name": "h", "default": "-inf"}], axes=axes, row="n")(x, 3)
+    stream = np.concatenate([np.full(7, -np.inf), x[:, :3].ravel()])
+    assert_array_equal(
+        got, np.int64([stream[3 * t + 3 : 3 * t + 10].argmax() for t in range(9)]), strict=True
+    )
 
 
 def test_whole_rows_may_come_and_go_at_each_step(cpu):
