@@ -107,6 +107,7 @@ def test_the_layout_tests_under_address_and_undefined_behaviour_sanitizers(tmp_p
     environment = os.environ | {"CXX": checked, "LD_PRELOAD": ":".join(libraries), "OPKILN_POOL_MB": "0"}
     environment |= {"ASAN_OPTIONS": "detect_leaks=0", "OPKILN_CACHE_DIR": str(tmp_path)}
     files = ["dispatch/test_layouts", "dispatch/test_calls", "cpu/test_tables", "cpu/test_long_rows"]
+    files.append("recurrences/test_recurrences")
     tests = [str(HERE.parent / f"{name}.py") for name in files]
     subprocess.run(
         [sys.executable, "-m", "pytest", "-xqs", "-k", "not cuda", *tests], env=environment, check=True

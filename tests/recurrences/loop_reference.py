@@ -23,8 +23,9 @@ def _functions(width, more):
     names = ["exp", "expm1", "log", "sqrt", "rsqrt", "sigmoid", "tanh", "abs", "sin", "cos", "floor"]
     return {
         **{name: _on_numbers_too(getattr(torch, name)) for name in [*names, "maximum", "minimum"]},
+        "stop_gradient": torch.detach,
         "silu": F.silu,
-        "softplus": lambda x: torch.logaddexp(x, _tensor(0)),
+        "softplus": lambda x: torch.logaddexp(_tensor(x), _tensor(0)),
         "log_sigmoid": F.logsigmoid,
         "where": lambda c, a, b: torch.where(_tensor(c) != 0, _tensor(a), _tensor(b)),
         "sum": lambda v: full(v).sum(-1, keepdim=True),
@@ -69,7 +70,7 @@ def loop(op, arrays, states=(), *, reverse=False, **more):
     def packed(name, value):
         batch, own = len(shape) - len(order), axes[name]
         sizes = [size if axis in own else 1 for axis, size in zip(order, shape[batch:], strict=True)]
-        value = _tensor(value).expand(*shape[:batch], *sizes)
+        value = _tensor(value).expand([*shape[:batch], *sizes])
         value, kept = (
             value[(..., *(slice(None) if a in own else 0 for a in order))],
             [a for a in order if a in own],
@@ -92,8 +93,8 @@ def loop(op, arrays, states=(), *, reverse=False, **more):
         scope = {
             name: v.narrow(time, min(index, v.shape[time] - 1), 1) for name, v in values.items()
         } | carried
-        steps.append(step(scope))
-        carried = {name: scope[name] for name in carried}
+        steps.append([_tensor(y) + torch.zeros([1] * len(shape)) for y in step(scope)])
+        carried = {name: _tensor(scope[name]) for name in carried}
     each = zip(*steps[:: -1 if reverse else 1], strict=True)
     joined = [torch.cat(torch.broadcast_tensors(*parts), time) for parts in each]
     return [*map(packed, results, joined)], [packed(*pair) for pair in carried.items()]

@@ -39,9 +39,9 @@ def draw(name, array, batch=(), **lengths):
     values = np.random.default_rng([*array.encode(), *shape]).standard_normal(shape, np.float32)
     if array == "reset":
         return values > 1.2
-    return {"A": -abs(values), "g": -abs(values) / 4, "k": values / 4}.get(
-        array, abs(values) / 4 if array in ("dt", "dt_bias", "beta") else values
-    )
+    if array in ("dt", "dt_bias", "beta", "rate", "weights"):
+        return abs(values) / 4
+    return {"A": -abs(values), "g": -abs(values) / 4, "w": -abs(values), "k": values / 4}.get(array, values)
 
 
 def inputs(name, batch=(), **lengths):

@@ -68,7 +68,10 @@ def check(device, name, arrays, firsts=(), reverse=False, tolerance=3e-6, **para
         pytest.param("selective_scan", {}, marks=pytest.mark.launch_strategy),
         pytest.param("causal_conv", {"activation": "silu"}, marks=pytest.mark.launch_strategy),
         ("gated_delta_rule", {"normalize": True, "scale": 0.3}),
-        ("mlstm", {}),
+        pytest.param("mlstm", {}, marks=pytest.mark.slow_on_cuda),
+        pytest.param("mlstm_scan", {}, marks=slow),
+        pytest.param("rg_lru", {}, marks=slow),
+        pytest.param("wkv", {}, marks=slow),
         pytest.param("gated_delta_rule", {}, marks=slow),
         pytest.param("selective_scan", {"dt_softplus": True}, marks=slow),
         pytest.param("mamba2_scan", {}, marks=slow),
@@ -194,6 +197,7 @@ def test_the_convolution_is_pytorchs_and_a_reset_starts_a_sequence():
         close(got[:, steps], torch.nn.functional.silu(y).mT)
 
 
+@pytest.mark.slow_on_cuda
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_without_named_axes_a_call_says_which_axis_is_time(device, axis):
     x, grad = normal(35, 3, 40), normal(35, 3, 40)[::-1].copy()
@@ -224,7 +228,11 @@ def test_the_backward_function_gives_the_states_gradients_if_it_is_given_states(
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [("bfloat16", 2**-8), pytest.param("float16", 2**-11, marks=slow), ("float64", 1e-14)],
+    [
+        ("bfloat16", 2**-8),
+        pytest.param("float16", 2**-11, marks=slow),
+        pytest.param("float64", 1e-14, marks=pytest.mark.slow_on_cuda),
+    ],
 )
 def test_results_are_rounded_once_and_a_state_is_never_half(device, dtype, tolerance):
     arrays = [x if x.dtype == bool else x.astype(float_type(dtype)) for x in inputs("selective_scan", (2,))]
@@ -283,6 +291,7 @@ def test_a_step_picks_by_index_and_checks_it():
         mine().lookup(x, at + 1)
 
 
+@pytest.mark.slow_on_cuda
 @pytest.mark.parametrize("name", ["scores", "outer", "with_norm"])
 def test_named_axes_need_no_state(device, name):
     first, *others = inputs(name)

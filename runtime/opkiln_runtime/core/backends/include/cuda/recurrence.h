@@ -178,8 +178,8 @@ OK_FN void run(Thread& thread) {
 }  // namespace detail
 }  // namespace ok
 
-// Named for its op, as a profiler shows it.
-extern "C" __global__ void __launch_bounds__(256)
+// Named for its op, as a profiler shows it. A thread may have all the registers that it needs.
+extern "C" __global__ void __launch_bounds__(256, 1)
     OK_NAME(const __grid_constant__ ok::detail::Launch launch, const __grid_constant__ ok::detail::Call call) {
   using namespace ok;
   using namespace ok::detail;
