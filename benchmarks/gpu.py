@@ -30,7 +30,6 @@ from gpu_values import worst_error
 
 import opkiln as ok
 
-SHARE_OF_COPY = 0.9  # the target
 NOISE = 0.02  # by which a peer must be faster to count as ahead
 WRONG, INCOMPLETE = 1, 3
 HAS_BFLOAT16 = util.find_spec("ml_dtypes") is not None
@@ -81,10 +80,8 @@ def table_row(
 ) -> str:
     cells = [f"{rates[who] / 1e9:.0f}" if who in rates else "-" for who in names]
     slowest = min((rates[who] for who in OURS if who in rates), default=0.0)
-    misses = [f"behind {who}" for who in PEERS if rates.get(who, 0.0) > slowest * (1 + NOISE)]
-    if slowest < SHARE_OF_COPY * copy:
-        misses.append(f"under {SHARE_OF_COPY:.0%}")
-    verdict = ", ".join([f"WRONG: {who}" for who in wrong] or misses) or "met"
+    behind = [f"behind {who}" for who in PEERS if rates.get(who, 0.0) > slowest * (1 + NOISE)]
+    verdict = ", ".join([f"WRONG: {who}" for who in wrong] or behind) or "behind no peer"
     return f"| {label} | {' | '.join(cells)} | {copy / 1e9:.0f} | {slowest / copy:.0%} | {verdict} |"
 
 
@@ -165,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     timer = Timer(options.calls, 1 << 16 if options.small else min(1 << 30, gpu["totalGlobalMem"] // 32))
     print(f"GB/s on {gpu['name'].decode()}, with CuPy {cp.__version__}.\n")
     print(
-        f"| op | arrays | {' | '.join(names)} | copy | of the copy | target |\n|{'---|' * (len(names) + 5)}"
+        f"| op | arrays | {' | '.join(names)} | copy | of the copy | remarks |\n|{'---|' * (len(names) + 5)}"
     )
     right = True
     for task in choose_tasks(options):

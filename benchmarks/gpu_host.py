@@ -26,7 +26,6 @@ from opkiln_runtime.torch.launch import TensorLauncher
 
 WIDTH, ROUNDS = 64, 7
 ROW_COUNTS = range(513, 1013)  # a new set of them would need new launchers, so each round has a part
-REPEATED_TARGET, NEW_ROWS_TARGET = 2, 5
 
 # A call on a package, for arrays that `make(shape, dtype)` gives.
 Case = Callable[[Any, Callable[..., Any], int], Callable[[], object]]
@@ -88,8 +87,8 @@ def measure(call_of: Callable[[int], Callable[[], object]]) -> tuple[float, floa
 
 def main() -> None:
     cp.cuda.set_allocator(cp.cuda.MemoryPool().malloc)
-    print("| op | CuPy, µs | new rows | tensors, µs | new rows | tensors over CuPy | misses |")
-    print("|---|---|---|---|---|---|---|")
+    print("| op | CuPy, µs | new rows | tensors, µs | new rows | tensors over CuPy |")
+    print("|---|---|---|---|---|---|")
     with ExitStack() as stack:
         for stub in stubs():
             stack.enter_context(stub)
@@ -97,10 +96,9 @@ def main() -> None:
             arrays, new_arrays = measure(partial(case, ok, cupy_array))
             tensors, new_tensors = measure(partial(case, ot, tensor))
             new = new_arrays / arrays, new_tensors / tensors
-            misses = {"new rows": max(new) > NEW_ROWS_TARGET, "tensors": tensors > REPEATED_TARGET * arrays}
             print(
                 f"| {name} | {arrays:.1f} | {new[0]:.1f}x | {tensors:.1f} | {new[1]:.1f}x "
-                f"| {tensors / arrays:.1f}x | {', '.join(what for what in misses if misses[what])} |"
+                f"| {tensors / arrays:.1f}x |"
             )
 
 

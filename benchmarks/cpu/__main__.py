@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 SAVED = report.ROOT / "build/benchmark"
 SIZES = ["1K", "256K", "16M"]
 # Each of these prints a table, and with --write puts it in the docs.
-SCRIPTS = ["extras", "bridge", "numpy_code", "linear_head", "training_step"]
+SCRIPTS = ["extras", "bridge", "numpy_code", "linear_head", "fused_layers", "training_step", "families"]
 
 
 def parse() -> argparse.Namespace:

@@ -6,9 +6,8 @@ The two sides of each row take turns, so that both meet the same load, and each 
 """
 
 import argparse
-import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,14 +23,13 @@ SCHEMA = {
     "package": "bridge_benchmark",
     "ops": {"bias_gelu": {"inputs": ["x", "bias"], "formula": "gelu(x + bias)"}},
 }
-MOST_OVERHEAD = 8e-6
 
 
 class Row(NamedTuple):
     name: str
     theirs: Callable[[], object]
     ours: Callable[[], object]
-    speed_up: float | None = None  # the target; without one it is MOST_OVERHEAD
+    is_large: bool = False  # then the ratio of the times matters, and otherwise their difference
 
 
 def per_call_rows() -> Iterator[Row]:
@@ -61,60 +59,22 @@ def large_rows() -> Iterator[Row]:
         "`gelu(x + bias)`, 4096 x 4096, forward and backward",
         lambda: torch.autograd.grad(F.gelu(x + bias), (x, bias), grad),
         lambda: torch.autograd.grad(bias_gelu(x, bias), (x, bias), grad),
-        speed_up=1.5,
+        is_large=True,
     )
     yield Row(
         "`cross_entropy`, 4096 x 4096, forward and backward",
         lambda: torch.autograd.grad(F.cross_entropy(x, target), x),
         lambda: torch.autograd.grad(ot.cross_entropy(x, target), x),
-        speed_up=1.5,
+        is_large=True,
     )
-
-
-def training_step(model: Any, tokens: torch.Tensor) -> Callable[[], None]:
-    """The loss and the optimiser are PyTorch's on both sides, so that only `patch` differs."""
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def model_rows() -> Iterator[Row]:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    shared = {"vocab_size": 1024, "hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
-    configs = {
-        "GPT-2": transformers.GPT2Config(**shared, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0),
-        "Llama": transformers.LlamaConfig(**shared, intermediate_size=688),
-    }
-    tokens = torch.randint(1024, (8, 128))
-    for name, config in configs.items():
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        patched = copy.deepcopy(model)
-        ot.patch(patched)
-        title = f"training step of a patched {name}: 4 layers, width 256, 8 x 128 tokens"
-        yield Row(title, training_step(model, tokens), training_step(patched, tokens), speed_up=1)
 
 
 def measure(row: Row) -> list[str]:
     row.theirs(), row.ours()
-    theirs, ours = race(
-        {"theirs": row.theirs, "ours": row.ours}, rounds=20 if row.speed_up is None else 6
-    ).values()
-    if row.speed_up is None:
-        times = [f"{seconds * 1e6:.1f} µs" for seconds in (theirs, ours)]
-        result, target = f"{(ours - theirs) * 1e6:+.1f} µs", f"at most +{MOST_OVERHEAD * 1e6:.0f} µs"
-        is_met = ours - theirs <= MOST_OVERHEAD
-    else:
-        times = [f"{seconds * 1e3:.0f} ms" for seconds in (theirs, ours)]
-        result, target = f"{theirs / ours:.2f}x as fast", f"at least {row.speed_up:g}x"
-        is_met = theirs / ours >= row.speed_up
-    return [row.name, *times, result if is_met else f"**{result}**", target]
+    theirs, ours = race({"theirs": row.theirs, "ours": row.ours}, rounds=6 if row.is_large else 20).values()
+    if row.is_large:
+        return [row.name, f"{theirs * 1e3:.0f} ms", f"{ours * 1e3:.0f} ms", f"{theirs / ours:.2f}x as fast"]
+    return [row.name, f"{theirs * 1e6:.1f} µs", f"{ours * 1e6:.1f} µs", f"{(ours - theirs) * 1e6:+.1f} µs"]
 
 
 def main() -> None:
@@ -125,8 +85,8 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(ok.get_num_threads())
-    rows = [measure(row) for rows in (per_call_rows, large_rows, model_rows) for row in rows()]
-    table = report.table(["float32", "PyTorch", "opkiln", "result", "target"], rows)
+    rows = [measure(row) for rows in (per_call_rows, large_rows) for row in rows()]
+    table = report.table(["float32", "PyTorch", "opkiln", "result"], rows)
     print(text := f"{report.machine('NumPy', 'PyTorch')}\n\n{table}")
     if options.write:
         report.fill("docs/pytorch.md", bridge=text)

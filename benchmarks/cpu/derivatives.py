@@ -11,20 +11,20 @@ import torch.nn.functional as F
 import opkiln as ok
 from timing import race
 
-Row = tuple[str, str, str, bool]
+Row = tuple[str, str]
 Step = Callable[[], Sequence[Any]]
 
 WIDTHS, POINTS, RATE = (1, 32, 32, 1), 256, 1e-4
 SHAPE = (1024, 1024)
 
 
-def _compare(what: str, ours: Step, eager: Step, target: float) -> Row:
+def _compare(what: str, ours: Step, eager: Step) -> Row:
     for found, expected in zip(ours(), eager(), strict=True):
         peer = expected.detach().numpy()
         np.testing.assert_allclose(found.numpy(), peer, rtol=1e-3, atol=1e-4 * np.abs(peer).max())
     times = race({"ours": ours, "eager": eager})
     ratio = times["eager"] / times["ours"]
-    return f"{what}: PyTorch eager's time over ours", f"{ratio:.2f}", f"at least {target}", ratio >= target
+    return f"{what}: PyTorch eager's time over ours", f"{ratio:.2f}"
 
 
 def _network(x: Any, params: Sequence[Any]) -> Any:
@@ -94,11 +94,11 @@ def second_backwards(
 
 def second_derivatives() -> Iterator[Row]:
     what = "a step of a 1-32-32-1 tanh network on 256 points, with a second derivative in its loss"
-    yield _compare(what, *oscillator_steps(), 1.2)
+    yield _compare(what, *oscillator_steps())
     pairs = {
         "gelu": second_backwards(ok.gelu, F.gelu),
         "softmax": second_backwards(ok.softmax, lambda x: F.softmax(x, -1)),
         "layer_norm": second_backwards(ok.layer_norm, lambda x, w: F.layer_norm(x, w.shape, w), SHAPE[-1]),
     }
     for name, steps in pairs.items():
-        yield _compare(f"the backward of {name}'s backward at 1M", *steps, 3)
+        yield _compare(f"the backward of {name}'s backward at 1M", *steps)

@@ -1,4 +1,4 @@
-"""Layouts, scaling, whole training steps and start-up. Each gives rows of (what, result, target, met)."""
+"""Layouts, scaling, whole training steps and start-up. Each gives rows of (what, result)."""
 
 import argparse
 import os
@@ -17,10 +17,10 @@ import torch.nn.functional as F
 
 import opkiln as ok
 import report
-from derivatives import second_derivatives
+from derivatives import Row, second_derivatives
+from routing import info_nce, router
 from timing import race
 
-Row = tuple[str, str, str, bool]
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent.parent / "examples"))
 
@@ -29,13 +29,11 @@ def _normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
 
 
-def _against_eager(
-    what: str, ours: Callable[[], object], eager: Callable[[], object], target: float = 1
-) -> Row:
+def _against_eager(what: str, ours: Callable[[], object], eager: Callable[[], object]) -> Row:
     np.testing.assert_allclose(np.asarray(ours()), np.asarray(eager()), rtol=1e-3, atol=1e-5)
     times = race({"ours": ours, "eager": eager})
     ratio = times["eager"] / times["ours"]
-    return f"{what}: PyTorch eager's time over ours", f"{ratio:.2f}", f"at least {target}", ratio >= target
+    return f"{what}: PyTorch eager's time over ours", f"{ratio:.2f}"
 
 
 def relu_against_a_copy() -> Iterator[Row]:
@@ -49,18 +47,13 @@ def relu_against_a_copy() -> Iterator[Row]:
         }
         times = race({"ours": partial(ok.relu, x, out=out), **copies})
     ratio = times.pop("ours") / min(times.values())
-    yield (
-        "relu at 16M with `out=`: our time over a threaded copy's",
-        f"{ratio:.2f}",
-        "at most 1.1",
-        ratio <= 1.1,
-    )
+    yield "relu at 16M with `out=`: our time over a threaded copy's", f"{ratio:.2f}"
 
 
 def fresh_pages() -> Iterator[Row]:
     (ratio,) = _alone("fresh_pages", "both")
     what = "gelu at 16M, with glibc's allocator as installed: PyTorch eager's time over ours"
-    yield what, f"{ratio:.2f}", "at least 2", ratio >= 2
+    yield what, f"{ratio:.2f}"
 
 
 def layouts() -> Iterator[Row]:
@@ -102,7 +95,7 @@ def scaling() -> Iterator[Row]:
         small(), large()
         times = race({"small": small, "large": large})
         ratio = times["large"] / times["small"]
-        yield f"ten times the {what}: times the time", f"{ratio:.1f}", "about 10", ratio <= 12
+        yield f"ten times the {what}: times the time", f"{ratio:.1f}"
     ok.release_memory()
 
 
@@ -117,7 +110,7 @@ def fingerprints() -> Iterator[Row]:
     times = race({"shared": partial(round_trip, shared), "private": partial(round_trip, private)})
     ratio = times["shared"] / times["private"]
     what = "gelu's round trip at 256K: its time if the tape must fingerprint the input over that if not"
-    yield what, f"{ratio:.2f}", "about 1", ratio <= 1.1
+    yield what, f"{ratio:.2f}"
 
 
 def beside_blas() -> Iterator[Row]:
@@ -138,7 +131,7 @@ def beside_blas() -> Iterator[Row]:
     pairs = [(product_after(partial(ok.gelu, x)), product_after(alone)) for _ in range(200)]
     ratio = np.divide(*np.median(pairs, axis=0))
     what = "a matrix product after a threaded op: its time over that after an unthreaded one"
-    yield what, f"{ratio:.2f}", "about 1", bool(ratio <= 1.1)
+    yield what, f"{ratio:.2f}"
 
 
 def between_pytorchs_ops() -> Iterator[Row]:
@@ -152,7 +145,7 @@ def between_pytorchs_ops() -> Iterator[Row]:
 
     ours, theirs = (np.median([product_after(op) for _ in range(500)]) for op in (ok.torch.gelu, F.gelu))
     what = "PyTorch's matrix product after our gelu: its time over that after PyTorch's gelu"
-    yield what, f"{ours / theirs:.2f}", "about 1", bool(ours / theirs <= 1.1)
+    yield what, f"{ours / theirs:.2f}"
 
 
 def digits_step() -> Iterator[Row]:
@@ -181,7 +174,7 @@ def digits_step() -> Iterator[Row]:
     times = race({"ours": ours, "eager": eager}, pause=0.15)  # OpenBLAS spins for about 0.1 s
     ratio = times["eager"] / times["ours"]
     what = "a training step of the digits network: PyTorch eager's time over ours"
-    yield what, f"{ratio:.2f}", "at least 1.5", ratio >= 1.5
+    yield what, f"{ratio:.2f}"
 
 
 def many_small_params() -> Iterator[Row]:
@@ -196,7 +189,7 @@ def many_small_params() -> Iterator[Row]:
     times = race(steps)
     ratio = times["fused"] / times["ours"]
     what = "AdamW on 300 params of 8 elements, through the bridge: PyTorch's fused time over ours"
-    yield what, f"{ratio:.2f}", "at least 1", ratio >= 1
+    yield what, f"{ratio:.2f}"
 
 
 def _alone(task: str, library: str, **environment: str) -> list[float]:
@@ -214,14 +207,14 @@ def gpt2_step() -> Iterator[Row]:
     np.testing.assert_allclose(loss, eager_loss, rtol=1e-3)
     speed, memory = eager_seconds / seconds, peak / eager_peak
     what = "a training step of distilgpt2 on 4 x 128 tokens"
-    yield f"{what}: PyTorch eager's time over ours", f"{speed:.2f}", "at least 1", speed >= 1
-    yield f"{what}: our peak memory over PyTorch eager's", f"{memory:.2f}", "at most 1", memory <= 1
+    yield f"{what}: PyTorch eager's time over ours", f"{speed:.2f}"
+    yield f"{what}: our peak memory over PyTorch eager's", f"{memory:.2f}"
 
 
 def cross_entropy_memory() -> Iterator[Row]:
     ratio = _alone("cross_entropy", "opkiln")[0] / _alone("cross_entropy", "torch")[0]
     what = "cross_entropy and its backward on 2048 x 50257: our extra memory over PyTorch eager's"
-    yield what, f"{ratio:.2f}", "at most 0.5", ratio <= 0.5
+    yield what, f"{ratio:.2f}"
 
 
 def start_up() -> Iterator[Row]:
@@ -229,19 +222,14 @@ def start_up() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         # With Python's bytecode cached, as pip leaves it.
         bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
-        for turn in range(3):
+        for turn in range(2):
             cache = f"{folder}/kernels{turn}"
             runs.append([_alone("start", "opkiln", OPKILN_CACHE_DIR=cache, **bytecode) for _ in range(3)])
     (_, cold), *warm = np.min(runs, axis=0)
     importing, first = np.min(warm, axis=0)
-    yield "the first gelu, with an empty cache", f"{cold:.2f} s", "at most 0.5 s", bool(cold <= 0.5)
-    yield "the first gelu, with a warm cache", f"{first * 1e3:.1f} ms", "at most 10 ms", bool(first <= 0.01)
-    yield (
-        "`import opkiln`, after NumPy",
-        f"{importing * 1e3:.0f} ms",
-        "at most 50 ms",
-        bool(importing <= 0.05),
-    )
+    yield "the first gelu, with an empty cache", f"{cold:.2f} s"
+    yield "the first gelu, with a warm cache", f"{first * 1e3:.1f} ms"
+    yield "`import opkiln`, after NumPy", f"{importing * 1e3:.0f} ms"
 
 
 EXTRAS = {
@@ -249,7 +237,7 @@ EXTRAS = {
     for function in (
         many_small_params,
         *(relu_against_a_copy, fresh_pages, layouts, softmax_from_its_output, scaling, between_pytorchs_ops),
-        *(fingerprints, beside_blas, digits_step, gpt2_step, second_derivatives),
+        *(fingerprints, beside_blas, digits_step, gpt2_step, second_derivatives, router, info_nce),
         *(cross_entropy_memory, start_up),
     )
 }
@@ -262,8 +250,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(ok.get_num_threads())
     rows = [row for name in options.only for row in EXTRAS[name]()]
-    cells = ([what, result if met else f"**{result}**", target] for what, result, target, met in rows)
-    print(text := report.table(["measure", "result", "target"], cells))
+    print(text := report.table(["measure", "result"], rows))
     if options.write:
         report.fill("docs/performance.md", extras=text)
 

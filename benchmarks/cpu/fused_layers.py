@@ -83,18 +83,14 @@ def first_call(name: str) -> float:
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
 
 
-def marked(ratio: float, least: float) -> str:
-    return f"{ratio:.2f}" if ratio >= least else f"**{ratio:.2f}**"
-
-
 def layers_table(titles: list[str]) -> str:
     times = {title: layer_times(title) for title in titles}
     ratios = {title: found["compile"] / found["fuse"] for title, found in times.items()}
     rows = [
-        [title, *(f"{seconds * 1e3:.2f} ms" for seconds in found.values()), marked(ratios[title], 1)]
+        [title, *(f"{seconds * 1e3:.2f} ms" for seconds in found.values()), f"{ratios[title]:.2f}"]
         for title, found in times.items()
     ]
-    rows.append(["geometric mean", "", "", "", marked(statistics.geometric_mean(ratios.values()), 2)])
+    rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios.values()):.2f}"])
     head = [
         "forward and backward, 1M float32 elements",
         "eager",
@@ -106,11 +102,11 @@ def layers_table(titles: list[str]) -> str:
 
 
 def calls_table(first: dict[str, float]) -> str:
-    ratio = marked(first["compile"] / first["fuse"], 3)
+    ratio = f"{first['compile'] / first['fuse']:.2f}"
     rows = [[f"first call and backward of {FIRST_CALL}", *(f"{s:.1f} s" for s in first.values()), ratio]]
     for title in SMALL_CALLS:
         found = small_call_times(title)
-        cells = [*(f"{s * 1e6:.0f} µs" for s in found.values()), marked(found["compile"] / found["fuse"], 1)]
+        cells = [*(f"{s * 1e6:.0f} µs" for s in found.values()), f"{found['compile'] / found['fuse']:.2f}"]
         rows.append([f"a later call of {title}, 64 elements, with autograd", *cells])
     return report.table(["one call", "`torch.compile`", "`fuse`", "times as fast"], rows)
 

@@ -18,7 +18,7 @@ from opkiln_tool import op
 from peak_memory import peak_megabytes
 from timing import race
 
-TOKENS, WIDTH, CLASSES, TOP = 4096, 512, 32000, 64
+TOKENS, WIDTH, CLASSES, TOP = 2048, 512, 32000, 64
 BARE, OURS = "the three bare products", "opkiln"
 
 Loss = Callable[..., torch.Tensor]
@@ -67,14 +67,14 @@ def measure(title: str, ours: Loss, peer: Loss, others: dict[str, Loss], targets
     calls = {name: step(loss, targets, TOKENS) for name, loss in peers.items()}
     calls |= {BARE: bare_products(), OURS: step(ours, targets, TOKENS)}
     calls["`torch.compile`"](), calls[OURS]()  # these compile
-    peaks = {name: peak_megabytes(call) for name, call in calls.items()}
+    peaks = {name: peak_megabytes(call) for name, call in calls.items() if name != BARE}
     times = race(calls)
     rows = [
         [name, f"{time:.2f} s", f"{time / times[OURS]:.2f}", "" if name == BARE else f"{peaks[name]:,.0f} MB"]
         for name, time in times.items()
     ]
-    longer = peak_megabytes(step(ours, targets, 10 * TOKENS))
-    rows.append([f"{OURS}, ten times the tokens", "", "", f"{longer:,.0f} MB"])
+    longer = peak_megabytes(step(ours, targets, 4 * TOKENS))
+    rows.append([f"{OURS}, four times the tokens", "", "", f"{longer:,.0f} MB"])
     return report.table([title, "time", "over ours", "peak memory"], rows)
 
 

@@ -17,11 +17,20 @@ SHAPES = {
     "16M": {"rows": (16384, 1024), "heads": (1024, 128, 128), "channels": (128, 128, 32, 32)},
 }
 # These are timed in float32, and are counted with 256K.
-_AWKWARD = [(2**15, 8), (2**12, 64), (2, 2**19), (1, 2**20)]
-OTHER_SHAPES = dict.fromkeys(["softmax", "layer_norm", "cross_entropy"], _AWKWARD) | {
-    "sigmoid": [(1024, 1024)]
+OTHER_SHAPES = {
+    "softmax": [(2**15, 8), (2**12, 64), (2, 2**19)],
+    "layer_norm": [(2**12, 64), (2, 2**19)],
+    "cross_entropy": [(2, 2**19), (1, 2**20)],
+    "sigmoid": [(1024, 1024)],
 }
 OPS = [*CASES, "AdamW"]
+
+# Compiling the peers takes most of a run. So without --op it leaves these out, none of which a peer has won.
+_VARIATIONS = {"elu", "selu", "geglu", "rope_partial"}  # on another op
+_FLOAT32_ONLY = {"gelu_tanh", "mish", "softplus", "celu", "prelu", "log_sigmoid", "bias_gelu", "log_softmax"}
+_FLOAT32_ONLY |= {"add_rms_norm"}
+# At 16M, a backward is timed alone only where the peers' forward saves them work.
+_BACKWARD_AT_16M = {"sigmoid", "tanh", "softplus", "log_sigmoid", "softmax", "dropout"}
 
 
 class Work(NamedTuple):
@@ -42,9 +51,9 @@ def plan(
     if unknown := set(ops or ()) - set(OPS):
         raise SystemExit(f"unknown --op {', '.join(unknown)}; choose from {', '.join(OPS)}")
     works = []
-    for op in ops or OPS:
+    for op in ops or [op for op in OPS if op not in _VARIATIONS]:
         layout = CASES[op].layout.split()[0] if op in CASES else "rows"
-        for dtype in dtypes:
+        for dtype in (dtype for dtype in dtypes if ops or dtype == "float32" or op not in _FLOAT32_ONLY):
             others = OTHER_SHAPES.get(op, []) if (size, dtype) == ("256K", "float32") else []
             works += [(op, size, dtype, shape, with_compile) for shape in (SHAPES[size][layout], *others)]
     return works
@@ -89,6 +98,6 @@ def _directions(work: Work) -> Iterator[tuple[str, contenders.Calls]]:
     contest = contenders.Contest(work.op, CASES[work.op], work.shape, work.dtype, work.with_compile)
     yield "forward", contest.forward()
     if contest.case.has_gradient:
-        if is_large:
+        if work.size == "256K" or (is_large and work.op in _BACKWARD_AT_16M):
             yield "backward", contest.backward()
         yield "both", contest.both()

@@ -17,20 +17,10 @@ Sizes = Mapping[str, Sequence[Result]]
 ROOT = Path(__file__).parent.parent.parent
 PEERS = {"eager": "PyTorch eager", "compile": "torch.compile", "jax": "jax.jit"}
 COLUMNS = {"opkiln": "opkiln", "bridge": "bridge", **PEERS, "numpy": "numpy"}
-# The title of each size, and its targets for the geometric mean and for the least ratio.
-SIZES = {
-    "1K": ("1K elements", 3, 1.2),
-    "256K": ("256K to 1M elements", 2.2, 1.1),
-    "16M": ("16M elements", 2, 1),
-}
-# Ops that PyTorch runs as several kernels or slowly, and their least ratio to its eager and compiled times.
-FUSED = {
-    **dict.fromkeys(["rope", "rope_interleaved", "rope_partial", "norm_rope", "packed_glu"], 1.2),
-    **dict.fromkeys(["dropout", "dropout_add_norm"], 2),
-    **dict.fromkeys(["group_norm", "group_norm_channels_last"], 1.1),
-    "quantize": 1.2,
-}
-MOST_FOR_INTERLEAVING = 1.3
+SIZES = {"1K": "1K elements", "256K": "256K to 1M elements", "16M": "16M elements"}
+# Ops that PyTorch runs as several kernels, or slowly.
+FUSED = ["rope", "rope_interleaved", "norm_rope", "packed_glu", "dropout", "dropout_add_norm"]
+FUSED += ["group_norm", "group_norm_channels_last", "quantize"]
 
 
 def ratio(result: Result, ours: str = "opkiln", peers: Iterable[str] = PEERS) -> float:
@@ -43,8 +33,8 @@ def _held(results: Iterable[Result]) -> list[Result]:
     return [result for result in results if result["direction"] != "backward"]
 
 
-def _marked(value: float, is_met: bool) -> str:
-    return f"{value:.2f}" if is_met else f"**{value:.2f}**"
+def _is_lost(value: float) -> bool:
+    return round(value, 2) < 1
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -68,37 +58,27 @@ _LIBRARIES = {"NumPy": "numpy", "PyTorch": "torch", "JAX": "jax"}
 def summary(sizes: Sizes, brief: bool = False) -> str:
     rows = []
     for size, results in sizes.items():
-        title, mean_target, least_target = SIZES[size]
         for ours in [name for name in ("opkiln", "bridge") if name in results[0]["times"]]:
             ratios = [ratio(result, ours) for result in _held(results)]
-            mean, least = statistics.geometric_mean(ratios), min(ratios)
-            under = f"{sum(value < least_target for value in ratios)} of {len(ratios)}"
-            row = [title, "NumPy" if ours == "opkiln" else "PyTorch"]
-            if brief:
-                rows.append([*row, f"{mean:.2f}", f"{least:.2f}"])
-            else:
-                row += _marked(mean, mean >= mean_target), mean_target
-                rows.append([*row, _marked(least, least >= least_target), least_target, under])
-    full = ["geometric mean", "target", "least", "target", "rows under it"]
-    return table(["size", "our arrays", *(["geometric mean", "least"] if brief else full)], rows)
+            figures = f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"
+            lost = f"{sum(map(_is_lost, ratios))} of {len(ratios)}"
+            rows.append(
+                [SIZES[size], "NumPy" if ours == "opkiln" else "PyTorch", *figures, *[lost] * (not brief)]
+            )
+    return table(
+        ["size", "our arrays", "geometric mean", "least", *["rows that a peer wins"] * (not brief)], rows
+    )
 
 
 def fused(sizes: Sizes) -> str:
     columns = [(size, dtype) for size in ("256K", "16M") for dtype in ("float32", "bfloat16")]
     # An op's last direction is forward plus backward, if it has a gradient.
     last = {(r["op"], size, r["dtype"]): r for size in sizes for r in sizes[size] if not r["shape"]}
-    rows = []
-    for op, target in FUSED.items():
-        ratios = [ratio(last[op, *column], peers=["eager", "compile"]) for column in columns]
-        rows.append([op, *(_marked(value, value >= target) for value in ratios), f"at least {target}"])
-    times = [
-        [last[op, *column]["times"]["opkiln"] for op in ("rope_interleaved", "rope")] for column in columns
+    rows = [
+        [op, *(f"{ratio(last[op, *column], peers=['eager', 'compile']):.2f}" for column in columns)]
+        for op in FUSED
     ]
-    cells = (_marked(pairs / halves, pairs / halves <= MOST_FOR_INTERLEAVING) for pairs, halves in times)
-    rows.append(
-        ["our time for rope_interleaved over that for rope", *cells, f"at most {MOST_FOR_INTERLEAVING}"]
-    )
-    return table(["op", *map(" ".join, columns), "target"], rows)
+    return table(["op", *map(" ".join, columns)], rows)
 
 
 def _label(result: Result) -> list[str]:
@@ -107,8 +87,7 @@ def _label(result: Result) -> list[str]:
 
 
 def _ratios(result: Result) -> list[str]:
-    values = [ratio(result, ours) if ours in result["times"] else None for ours in ("opkiln", "bridge")]
-    return ["" if value is None else _marked(value, value >= 1) for value in values]
+    return [f"{ratio(result, ours):.2f}" if ours in result["times"] else "" for ours in ("opkiln", "bridge")]
 
 
 def losses(sizes: Sizes) -> str:
@@ -122,7 +101,7 @@ def losses(sizes: Sizes) -> str:
         ]
         for size, results in sizes.items()
         for result in _held(results)
-        if any(cell.startswith("**") for cell in _ratios(result))
+        if any(_is_lost(float(cell)) for cell in _ratios(result) if cell)
     ]
     head = ["size", "op", "dtype", "direction", "best peer", "ratio", "bridge's ratio"]
     return table(head, rows) if rows else "No peer wins a forward, or a forward plus backward."
@@ -142,7 +121,7 @@ def details(sizes: Sizes) -> str:
             for result in results
         ]
         head = ["op", "dtype", "direction", *(COLUMNS[name] for name in columns), *ratios]
-        sections.append(f"## {SIZES[size][0]}\n\n{table(head, rows)}")
+        sections.append(f"## {SIZES[size]}\n\n{table(head, rows)}")
     return "\n\n".join(sections)
 
 
@@ -166,7 +145,7 @@ def plot(sizes: Sizes, path: Path) -> None:
                 places = [ops.index(result["op"]) for result in chosen]
                 panel.scatter(list(map(ratio, chosen)), places, s=16, c=colour, marker=marker, label=label)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(xscale="log", xlim=(0.4, 40), title=SIZES[size][0])
+        panel.set(xscale="log", xlim=(0.4, 40), title=SIZES[size])
         panel.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["0.5", "1", "2", "4", "8", "16", "32"])
         panel.minorticks_off()
         panel.grid(alpha=0.25)

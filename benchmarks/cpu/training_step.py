@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--length", type=int, default=512)
-    parser.add_argument("--seconds", type=float, default=15, help="for each contender's timed steps")
+    parser.add_argument("--seconds", type=float, default=6, help="for each contender's timed steps")
     parser.add_argument("--write", action="store_true", help="update the docs, the README and its plot")
     options = parser.parse_args()
     if options.write and not {"stock", "opkiln"} <= set(options.only):

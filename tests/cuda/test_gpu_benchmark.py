@@ -1,4 +1,4 @@
-"""The benchmark's check of its values, at full size on a real GPU, and how it reports a miss."""
+"""The benchmark's check of its values, at full size on a real GPU, and what it reports."""
 
 import fcntl
 import importlib
@@ -111,13 +111,13 @@ def test_the_yardstick_is_a_copy_and_no_kernel(stand_in, script):
 @pytest.mark.parametrize(
     ("rates", "wrong", "ending"),
     [
-        ([2800, 2750, 2790], [], "| 2800 | 2750 | 2790 | 3000 | 92% | met |"),
-        ([2400, 2400, 2600], [], "| 80% | behind PyTorch, under 90% |"),
-        ([2900, 2400, 2000], [], "| 80% | under 90% |"),
+        ([2800, 2750, 2790], [], "| 2800 | 2750 | 2790 | 3000 | 92% | behind no peer |"),
+        ([2400, 2400, 2600], [], "| 80% | behind PyTorch |"),
+        ([2900, 2400, 2600], [], "| 80% | behind PyTorch |"),
         ([2900], ["opkiln.torch"], "| 2900 | - | - | 3000 | 97% | WRONG: opkiln.torch |"),
     ],
 )
-def test_a_row_names_each_target_that_it_misses(script, rates, wrong, ending):
+def test_a_row_names_each_peer_that_is_ahead(script, rates, wrong, ending):
     names = ["opkiln", "opkiln.torch", "PyTorch"]
     rates = {who: rate * 1e9 for who, rate in zip(names, rates, strict=False)}
     assert script.gpu.table_row("relu", rates, 3000e9, wrong, names).endswith(ending)

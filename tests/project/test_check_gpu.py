@@ -164,18 +164,18 @@ def test_the_slow_stage_has_the_cuda_tests_that_the_verdict_leaves_out(project, 
 
 
 @pytest.mark.parametrize(
-    ("status", "target", "verdict"),
+    ("status", "remark", "verdict"),
     [
-        (0, "under 90%", Verdict.PASSED),
+        (0, "behind PyTorch", Verdict.PASSED),
         (0, None, Verdict.INCOMPLETE),
-        (3, "met", Verdict.INCOMPLETE),
-        (None, "met", Verdict.INCOMPLETE),
+        (3, "behind no peer", Verdict.INCOMPLETE),
+        (None, "behind no peer", Verdict.INCOMPLETE),
         (None, "WRONG: opkiln", Verdict.FAILED),
-        (-11, "met", Verdict.FAILED),
+        (-11, "behind no peer", Verdict.FAILED),
     ],
 )
-def test_the_benchmark_passes_on_right_values_at_any_speed(project, monkeypatch, status, target, verdict):
-    runner, row = project(""), f"| relu forward | 5 | 6 | 83% | {target} |" if target else ""
+def test_the_benchmark_passes_on_right_values_at_any_speed(project, monkeypatch, status, remark, verdict):
+    runner, row = project(""), f"| relu forward | 5 | 6 | 83% | {remark} |" if remark else ""
     monkeypatch.setattr(runner, "run", lambda _: Finished(status, row, ""))
     assert [outcome.verdict for outcome in stages.benchmark(runner, Settings(jobs=1))] == [verdict]
 

@@ -54,7 +54,7 @@ def test_a_wrong_gradient_fails_the_command(script, monkeypatch, capsys):
     assert capsys.readouterr().out.count("WRONG: opkiln") == 2
 
 
-def test_a_row_names_each_target_that_it_misses(script):
+def test_a_row_names_each_peer_that_is_ahead(script):
     costs = {"opkiln": script.Cost(0.9, 70), "PyTorch": script.Cost(1, 100), "peer": script.Cost(0.8, 1)}
     row = script.table_row(script.TASKS[2], costs, right=True)
-    assert row.endswith("| 90% | behind peer, under 1.2 times as fast, over 0.65 of the memory |")
+    assert row.endswith("| 90% | behind peer |")

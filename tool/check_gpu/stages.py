@@ -148,14 +148,13 @@ def sanitizer(runner: Runner, settings: Settings) -> list[Outcome]:
 
 
 def _judge_benchmark(check: str, done: Finished) -> Outcome:
-    targets = re.findall(r"^\|.*% \| (.*) \|$", done.output, re.MULTILINE)
-    wrong = sum(target.startswith("WRONG") for target in targets)
-    summary = (
-        f"{len(targets) - wrong} of {len(targets)} rows right, {targets.count('met')} at the target speed"
-    )
+    remarks = re.findall(r"^\|.*% \| (.*) \|$", done.output, re.MULTILINE)
+    wrong = sum(remark.startswith("WRONG") for remark in remarks)
+    ahead = remarks.count("behind no peer")
+    summary = f"{len(remarks) - wrong} of {len(remarks)} rows right, {ahead} behind no peer"
     if wrong or done.status not in (None, 0, _BENCHMARK_INCOMPLETE):
         verdict, summary = Verdict.FAILED, f"{summary}; see the log"
-    elif done.status == 0 and targets:
+    elif done.status == 0 and remarks:
         verdict = Verdict.PASSED
     else:
         verdict = Verdict.INCOMPLETE
