@@ -111,6 +111,12 @@ def test_a_pickled_tensor_and_its_optimiser_train_on():
     assert_allclose(array, after_second_step([3], [2]))
 
 
+def test_pickled_classes_and_functions_are_todays():
+    stored = pickle.loads((SECOND / "references.pickle").read_bytes())
+    assert stored[:3] == [ok.GradientTape, ok.manual_seed, ok.set_num_threads]
+    assert stored[3:] == [ok.detect_anomaly, ok.Tensor.reshape, ok.grad]
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
