@@ -303,6 +303,9 @@ SHORT = {
     "two heads": lambda x, y, head: F.kl_div(
         F.linear(x, head).log_softmax(-1), F.linear(y, head).softmax(-1), reduction="sum"
     ),
+    "coefficients": lambda x, rows: (
+        rows[0] * x / x.square().sum(-1, keepdim=True).sqrt() + rows[2] - rows[-2]
+    ),
     "class weights": lambda w, target, rows: w[target - 3] * rows,
     "other operand": lambda x, y: x.mean(-1, keepdim=True) * y,
     "weighted rows": lambda logits, rows, alpha: (logits * alpha).logsumexp(-1) * rows * alpha,

@@ -62,6 +62,24 @@ def inputs_for(rng):
     ]
 
 
+def resized(rng, inputs):
+    """Inputs of the same ranks, where sizes that were equal may no longer be."""
+    sizes = [size if size == 1 else rng.choice([2, 4, 6, 8]) for size in inputs[0].shape]
+    shapes = [
+        [1 if old == 1 else new for old, new in zip(x.shape, sizes[-x.ndim :], strict=True)]
+        for x in inputs[:4]
+    ]
+    return [*(normal(*shape) for shape in shapes), inputs[4], 0.9]
+
+
+def runs(function, inputs):
+    try:
+        function(*inputs)
+    except (RuntimeError, IndexError):
+        return False
+    return True
+
+
 def random_function(rng, inputs):
     """Each line is tried as it is drawn, and kept if PyTorch can run it."""
     names, lines = ["x", "y", "z", "w"], []
@@ -97,7 +115,9 @@ def test_random_functions_agree_with_eager(seeds):
         inputs = inputs_for(rng := random.Random(seed))
         function, source = random_function(rng, inputs)
         try:
-            agree(function, *inputs, fused=fuse(function))
+            agree(function, *inputs)
+            if runs(function, inputs := resized(rng, inputs)):
+                agree(function, *inputs)
         except Exception as error:
             refused += 1
             if not (isinstance(error, NotImplementedError) and re.search(REFUSALS, str(error))):

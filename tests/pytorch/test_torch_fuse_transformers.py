@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import itertools
 import re
 from collections import Counter
 from pathlib import Path
@@ -15,9 +16,16 @@ from opkiln_tool.fuse import callables
 
 transformers = pytest.importorskip("transformers")
 
-NAME = r"\w*(?:Norm|Activation|[GR][Ee]LU|SiLU|Snake|GRN)(?:\d[dD]|Gated|Beta|Zero)?"
+NAME = r"(?!\w*Encoder)\w*(?:Norm|Activation|[GR][Ee]LU|SiLU|Snake|GRN)(?:\d[dDP]|Gated|Beta|Zero|PerHead)?"
 WIDTH = 8
 SHAPES = [(2, 3, WIDTH), (2, WIDTH, WIDTH), (2, WIDTH, WIDTH, WIDTH), (2, WIDTH)]
+
+OTHER_ARGUMENTS = [
+    {"hidden_size": (WIDTH, WIDTH)},
+    {"num_groups": 2, "num_channels": WIDTH},
+    {"num_channels": WIDTH, "feature_dims": (WIDTH,)},
+    {"normalized_shape": WIDTH},
+]
 
 
 class Config(SimpleNamespace):
@@ -30,6 +38,8 @@ class Config(SimpleNamespace):
 def value_for(name):
     if "config" in name:
         return Config()
+    if name.endswith("_act"):
+        return "gelu"
     return 1e-3 if "eps" in name else 2 if "group" in name else 0.0 if "dropout" in name else WIDTH
 
 
@@ -56,17 +66,18 @@ def required(function):
 
 def instance_and_inputs(cls):
     """None unless it builds from a width alone, and runs on tensors of that width."""
-    for arguments in [*map(value_for, required(cls.__init__))], [WIDTH]:
-        for shape in SHAPES:
+    guesses = [{name: value_for(name) for name in required(cls.__init__)}, *OTHER_ARGUMENTS]
+    for arguments in guesses:
+        for shape, dtype in itertools.product(SHAPES, [torch.float64, torch.float32]):
             try:
-                module = cls(*arguments).double().eval()
+                module = cls(**arguments).to(dtype).eval()
                 for tensor in (*module.parameters(), *module.buffers()):
                     if tensor.is_floating_point():
                         tensor.data.uniform_(0.5, 1.5)
                 names = required(cls.forward) + ["gate"] * (
                     "gate" in inspect.signature(cls.forward).parameters
                 )
-                inputs = [normal(*shape) for _ in dict.fromkeys(names)]
+                inputs = [normal(*shape, dtype=dtype) for _ in dict.fromkeys(names)]
                 copy.deepcopy(module)(*inputs)
             except Exception:
                 continue

@@ -1,5 +1,6 @@
 """Finds the row of the one op that computes some values, and the space that it runs over."""
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -209,5 +210,11 @@ def _sliced_leaf(leaf: Leaf, part: Along) -> Leaf:
     index = dims.index(source)
     dims[index] = part.target
     assert part.bounds
-    array = array.view([*map(size_of, dims)], torch.ops.aten.slice.Tensor, index, *part.bounds)
+    shape = [*map(size_of, dims)]
+    if part.share:  # its backward joins the parts' gradients, where those of slices are padded and added up
+        array = array.view(shape, torch.chunk, part.share[0], index).view(
+            shape, operator.getitem, part.share[1]
+        )
+    else:
+        array = array.view(shape, torch.ops.aten.slice.Tensor, index, *part.bounds)
     return replace(leaf, array=array, dims=tuple(dims))

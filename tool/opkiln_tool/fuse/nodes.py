@@ -69,6 +69,7 @@ class Along(Node):
     dims: Dims  # of the first argument
     is_part: bool = False  # it takes or joins parts, so its dims may differ in size
     bounds: tuple[Size, Size, Size] | None = None  # of a slice
+    share: tuple[int, int] | None = None  # of a slice that is one of equal parts: their number, and its index
     last_axis_form: str = ""  # a better form, for an op that runs along the last axis
     index_kind: str = ""  # the kind of input that its second argument should be
     loss: str = ""  # "sum" or "mean", if it is that of all elements. A second argument says which to ignore.

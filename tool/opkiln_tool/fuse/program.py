@@ -3,6 +3,7 @@
 import json
 import linecache
 import math
+import operator
 import re
 import threading
 import warnings
@@ -123,6 +124,8 @@ class _Program:
             if value not in self._texts:
                 self._call(self._stages.calls[value])
             return self._texts[value]
+        if array.function is operator.getitem:
+            return "{}[{}]".format(*map(self._text, array.args))
         name = self._names.new(array.name, "t")
         if array.function is None:
             self.constants[name] = array.constant

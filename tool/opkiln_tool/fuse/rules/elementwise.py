@@ -88,6 +88,10 @@ def _add(like: torch.Tensor, a: Any, b: Any, alpha: Any = 1, *, sign: str = "+")
 
 
 def _divide(like: torch.Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    if not rounding_mode and isinstance(b, Value) and b.node.form == "sqrt(a)":
+        # Written so, a norm would divide once for each element, and not once for each row.
+        inverse = replace(b, node=replace(b.node, form="rsqrt(a)", name=""))
+        return pointwise("a * b", like, a, inverse)
     if rounding_mode == "trunc":
         return pointwise("sign(a) * sign(b) * (abs(a) // abs(b))", like, a, b)
     return pointwise("a // b" if rounding_mode else "a / b", like, a, b)

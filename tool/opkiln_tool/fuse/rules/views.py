@@ -15,6 +15,8 @@ from ..origins import FuseError
 from ..values import array_of, leaf, literal, number, spread, step, unrounded
 from .elementwise import cast
 
+_FEW = 8  # elements of a dim, such as a layer's coefficients, that are best taken apart in one call
+
 
 def _with(dims: Dims, index: int, dim: Dim) -> Dims:
     index %= len(dims)
@@ -77,9 +79,13 @@ def sliced(x: Value, index: int, start: Size, stop: Size, stride: Size, length: 
     form = f"a[{'b' * ('b' in ends)}:{'c' * ('c' in ends)}{f':{stride}' * (stride != 1)}]"
     args = [ends.get(letter) or literal(0) for letter in "bc"]
     given = origins.current.get().numbers
-    is_literal = holds(length == 1) or all(not end.is_param and end.value in given for end in ends.values())
-    if not is_literal and stride == 1 and (part := _equal_part(size_of(source), start or 0, length)):
-        form, args = "split(a, {})[{}]".format(*part), []
+    is_literal = all(not end.is_param and end.value in given for end in ends.values())
+    is_element = holds(length == 1)
+    share = None
+    if stride == 1 and (holds(size_of(source) <= _FEW) if is_element else not is_literal):
+        share = _equal_part(size_of(source), start or 0, length)
+    if share and not is_element:
+        form, args = "split(a, {})[{}]".format(*share), []
     x, target = spread(x, [index % len(x.dims)]), new_part(source, length)
     node = Along(
         dtype=x.dtype,
@@ -90,6 +96,7 @@ def sliced(x: Value, index: int, start: Size, stop: Size, stride: Size, length: 
         dims=x.dims,
         is_part=True,
         bounds=(start, stop, stride),
+        share=share,
     )
     return Value(node, _with(x.dims, index, target), x.dtype, x.device)
 
