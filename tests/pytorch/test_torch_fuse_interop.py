@@ -130,6 +130,19 @@ def test_torch_compile_keeps_the_op_and_follows_changes(dynamic):
     assert all(name.startswith("opkiln.") for name in calls_in(graphs[0].graph))
 
 
+def test_a_size_in_the_arithmetic_stays_dynamic_under_torch_compile():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    def scaled(x):
+        return x / x.size(0) ** 0.5
+
+    backend, fused = CompileCounterWithBackend("aot_eager"), fuse(scaled)
+    compiled = torch.compile(lambda x: fused(x), backend=backend, fullgraph=True, dynamic=True)
+    for size in (3, 5, 7):
+        agree(scaled, normal(size), fused=compiled)
+    assert backend.frame_count == 1
+
+
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_torch_compile_around_modules_and_methods(backend):
     torch.compiler.reset()

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from fuse_checks import F, agree, fuse, normal, torch
+from fuse_checks import F, agree, normal, torch
 
 # a, b and c are earlier values, d and e dims of a, k a bool, and s a float.
 ELEMENTWISE = [

@@ -187,9 +187,12 @@ def inside_a_graph(name: str, function: Any, graph: fx.GraphModule) -> Callable[
         last = graph.meta.setdefault("opkiln", {}) if is_real else {}
         key = [(item.shape, item.stride()) if isinstance(item, Tensor) else item for item in inputs], floats
         if last.get("key") != key:
-            names = [re.sub(r"^[lg]_", "", node.name) for node in graph.graph.find_nodes(op="placeholder")]
+            names = [
+                re.sub(r"^[lg]_|^s\d+$", "", node.name) for node in graph.graph.find_nodes(op="placeholder")
+            ]
             with _refusing(name), private.unobserved():
-                program = function_of(translate(graph, inputs, floats, _source(name, function, names, graph)))
+                source = _source(name, function, names, graph)._replace(is_compiled=True)
+                program = function_of(translate(graph, inputs, floats, source))
             last.update(key=key, program=program)
         return last["program"](*inputs)
 

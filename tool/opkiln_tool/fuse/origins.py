@@ -32,6 +32,7 @@ class Origin:
     numbers: Sequence[float] = ()  # among its arguments
     # Those of them that are not literals of the source, each with a name or "".
     variables: Mapping[float, str] = field(default_factory=dict)
+    is_compiled: bool = False  # the op will be part of a graph of `torch.compile`'s
 
 
 current = contextvars.ContextVar("origin", default=Origin())  # noqa: B039 (it is frozen)

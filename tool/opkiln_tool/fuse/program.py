@@ -149,7 +149,7 @@ class _Program:
             self._operand(operand, call.results[0].device, operand.leaf.array in detached)
             for operand in entry.operands.values()
         ]
-        arguments += [f"{name}={self._text(value)}" for name, value in entry.params.values()]
+        arguments += [f"{name}={self._param(value)}" for name, value in entry.params.values()]
         arguments += [f"dim={entry.dim}"] * entry.takes_dim
         arguments += [f"reduction={call.reduction!r}"] * bool(call.reduction)
         names = [self._names.new(value.node.name, "y") for value in call.results]
@@ -162,6 +162,12 @@ class _Program:
             self._texts[value] = name
             if (text := self._finished(name, result, value)) != name:
                 self._lines.append(f"{name} = {text}")
+
+    def _param(self, value: Any) -> str:
+        """Under a compiler a size is symbolic, and a param must be a number."""
+        text = self._text(value)
+        is_plain = not private.symbols(value) or re.fullmatch(r"float\(\w+\)", text)
+        return text if is_plain else f"{'int' if isinstance(value, torch.SymInt) else 'float'}({text})"
 
     def _operand(self, operand: Operand, device: torch.device, is_detached: bool) -> str:
         array = operand.leaf.array

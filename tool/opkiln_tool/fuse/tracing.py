@@ -49,6 +49,7 @@ class Source(NamedTuple):
     parameters: Sequence[str]  # of the function
     literals: Container[float]  # the numbers in its text
     variables: Container[str]  # the names of its locals
+    is_compiled: bool = False  # by `torch.compile`, as part of a larger graph
 
 
 @dataclass(eq=False)
@@ -333,7 +334,13 @@ class _Interpreter(fx.Interpreter):
         numbers = [*variables, *(item for item in items if type(item) in (int, float))]
         found = re.findall(r'File "(.*)", line (\d+), in (.*)', node.meta.get("stack_trace") or "")
         frame = users_frame(Frame(file, int(line), function) for file, line, function in found)
-        return Origin(f"`{getattr(node.target, '__name__', node.target)}`", frame, numbers, variables)
+        return Origin(
+            f"`{getattr(node.target, '__name__', node.target)}`",
+            frame,
+            numbers,
+            variables,
+            self._source.is_compiled,
+        )
 
     def _number_name(self, node: Any) -> str:
         given = self._inputs.get(node.args[0] if node.target == "item" else node)

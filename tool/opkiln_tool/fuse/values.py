@@ -86,9 +86,19 @@ def step(form: str, *operands: Any, dtype: torch.dtype | None = None) -> Value:
     """An elementwise step on values and numbers. Unless it is given, the dtype is that of the first value."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     dtype = dtype or values[0].dtype
-    node = Node(dtype=dtype, form=form, args=tuple(map(node_of, operands)))
     device = max(values, key=lambda value: value.device.type != "cpu").device
+    if origins.current.get().is_compiled:
+        operands = tuple(_in_memory(operand, dtype, device) for operand in operands)
+    node = Node(dtype=dtype, form=form, args=tuple(map(node_of, operands)))
     return Value(node, broadcast(values), dtype, device)
+
+
+def _in_memory(operand: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A number that depends on a size, as a tensor. As a param, each new size would compile the graph again."""
+    if not (private.symbols(operand) and dtype.is_floating_point):
+        return operand
+    options = {"dtype": unrounded(dtype), "device": device}
+    return leaf(Array([], unrounded(dtype), device, "c", torch.full, [[], operand], options))
 
 
 def filled(like: Any, fill: Any) -> Value:
