@@ -34,6 +34,8 @@ def argument(name):
         return torch.tensor([5, 0, 7])
     if name == "labels":
         return torch.tensor([[1, 7, -100, 3], [0, 2, 2, 5], [4, -100, -100, 6]])
+    if name == "ids":
+        return torch.randint(-1, 8, (3, 4, 5))
     if name == "pixels":
         return torch.randint(6, (2, 3, 5))
     return normal(*SHAPES[name])
@@ -306,6 +308,13 @@ SHORT = {
     "coefficients": lambda x, rows: (
         rows[0] * x / x.square().sum(-1, keepdim=True).sqrt() + rows[2] - rows[-2]
     ),
+    "gather": lambda x, ids: x.log_softmax(-1).gather(-1, ids.clamp(min=0)) * (ids >= 0),
+    "sum of a gather": lambda x, ids, rows: (
+        (x.exp().gather(2, ids.abs()).softmax(-1) ** 2).sum(-1) * rows[:, None]
+    ),
+    "gather along dim 1": lambda x, ids: x.gather(1, ids.abs()[..., :1].expand(3, 4, 8) % 4) + x,
+    "gather over a head": lambda x, head, ids: F.linear(x, head).log_softmax(-1).gather(-1, ids.abs()),
+    "flip and select": lambda x, target: x.flip(-1).softmax(-1).index_select(-1, target),
     "class weights": lambda w, target, rows: w[target - 3] * rows,
     "other operand": lambda x, y: x.mean(-1, keepdim=True) * y,
     "weighted rows": lambda logits, rows, alpha: (logits * alpha).logsumexp(-1) * rows * alpha,

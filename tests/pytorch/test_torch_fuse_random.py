@@ -31,6 +31,7 @@ ALONG_A_ROW = [
     "F.layer_norm({a}, {a}.shape[{d}:], eps=s)",
     "{a}.gather({d}, index.expand({a}.narrow({d}, 0, 1).shape) % {a}.size({d}))",
     "{a}.mean()",
+    "{a}.flip({d})",
 ]
 VIEWS = [
     "{a}.unsqueeze({d})",

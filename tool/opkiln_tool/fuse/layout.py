@@ -113,8 +113,11 @@ class Layout:
                 raise TwoRowsError(_SECOND_ROW.format("the result"), steps[-1].origin)
         elif not self.has_parts and {*row} & {*axes} not in ({*row}, set()):
             raise TwoRowsError(_SECOND_ROW.format("the result"), self.steps[-1].origin)
+        gathered = flat(node.target for node in self.steps if node.index_kind == "indices")
         for node in self.steps:
-            if isinstance(node, Product) and not {*self.row}.isdisjoint(flat(value.dims)):
+            if isinstance(node, Product) and not {*self.row}.difference(gathered).isdisjoint(
+                flat(value.dims)
+            ):
                 raise TwoRowsError(_NOT_A_LOSS, node.origin)
 
 

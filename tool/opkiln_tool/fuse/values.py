@@ -94,7 +94,7 @@ def step(form: str, *operands: Any, dtype: torch.dtype | None = None) -> Value:
 
 
 def _in_memory(operand: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """A number that depends on a size, as a tensor. As a param, each new size would compile the graph again."""
+    """A number that depends on a size, as a tensor. As a param, it would fix that size in the graph."""
     if not (private.symbols(operand) and dtype.is_floating_point):
         return operand
     options = {"dtype": unrounded(dtype), "device": device}

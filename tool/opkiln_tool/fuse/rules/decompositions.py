@@ -80,6 +80,20 @@ def _index(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return x.expand(*index.shape, -1).gather(-1, index[..., None])[..., 0]
 
 
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    dim %= max(x.ndim, 1)
+    if dim < x.ndim - 1:  # the backward of a gather would visit the whole table for each element of a row
+        raise FuseError("a formula selects only along the last dim; look it up outside")
+    return x.gather(dim, index.long().expand(*x.shape[:-1], index.numel())) if x.ndim else x
+
+
+def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if x.ndim else ():
+        index = torch.arange(x.size(dim) - 1, -1, -1, device=x.device)
+        x = x.gather(dim, index.view(-1, *[1] * (x.ndim - 1 - dim % x.ndim)).expand_as(x))
+    return x
+
+
 def _dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1)
 
@@ -115,6 +129,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "index": _index,
     "rrelu_with_noise": _rrelu,
+    "index_select": _index_select,
+    "flip": _flip,
     "dot": _dot,
     "mv": _dot,
     "bmm": _batched_dots,

@@ -182,12 +182,13 @@ def _gather(like: Any, x: Value, dim: int, index: Value, sparse_grad: bool = Fal
     if len(x.dims) == 1:  # a table, from which each index picks, whatever the op's row is
         rows = x.viewed((*index.dims, *x.dims))
         return _gather(like, rows, 1, index.viewed((*index.dims, ()))).viewed(index.dims)
-    indices = index if isinstance(index.node, Leaf) else leaf(array_of(index), index.dims)
+    is_input = isinstance(index.node, Leaf) and spread(index, [dim]) is index
+    indices = index if is_input else leaf(array_of(index), index.dims)
     value = along(
         "gather(a, b)",
         x,
         [dim],
-        spread(indices),
+        indices,
         target=index.dims[dim],
         is_part=True,
         index_kind="indices",
