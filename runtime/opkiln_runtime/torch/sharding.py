@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .layout import PLAIN_TENSORS
+
 _MODULE = "torch.distributed.tensor"
 
 
 def is_sharded(value: object) -> bool:
     """Whether it is a DTensor."""
+    if type(value) in PLAIN_TENSORS or not isinstance(value, Tensor):
+        return False  # Dynamo would go through all of `sys.modules`, which an import may change meanwhile
     return _MODULE in sys.modules and isinstance(value, sys.modules[_MODULE].DTensor)
 
 
