@@ -41,6 +41,7 @@ def with_axes(**axes):
         ({"inputs": ["x", {"name": "a", "kind": "channel"}]}, "cannot be of kind: channel"),
         ({"formula": ["h = a * h + x", "h"]}, '"result" varies over the axis "n", which it lacks'),
         (with_axes(h="n"), '"h" varies over the axis "channel", which it lacks'),
+        (with_axes(a="chanel n"), 'or correct the axes of "a"'),
         (with_axes(result="time"), '"result" varies over the axis "channel", which it lacks'),
         ({"formula": ["h = h + linear_recurrence(x, a)", "x"]}, "is a recurrence, which no formula can call"),
         ({"formula": ["h = h + a", "cumsum(x)"]}, "give the op state: [total], and write total = total + x"),

@@ -349,6 +349,7 @@ def call(name, **replaced):
         (lambda: call("causal_conv", weight=normal(21, 1025)), ValueError, '"tap" may be at most 1024 long'),
         (lambda: call("causal_conv", reverse="yes"), TypeError, "reverse must be True or False"),
         (lambda: call("mlstm", state=normal(2)), TypeError, "state must be a tuple, for c, n, m"),
+        (lambda: call("selective_scan", state=(1, 2)), ValueError, "an entry for each of h, got 2"),
         (lambda: call("shrinking"), ValueError, "one length, or 1, got lengths 18 and 17"),
         (lambda: call("shrinking", x=normal(3, 1)), ValueError, 'h must keep the length 1 of the axis "n"'),
         (lambda: mine().min_gru(normal(2, 3), 1.0), ValueError, "axis must say which axis"),
@@ -363,6 +364,11 @@ def call(name, **replaced):
 def test_a_bad_call_says_what_is_wrong(run, error, message):
     with pytest.raises(error, match=message):
         run()
+
+
+def test_one_state_may_come_in_a_tuple():
+    y = ok.linear_recurrence(np.float32([[1, 2]]), 0.5, axis=1, state=(np.float32([4]),))
+    assert y.tolist() == [[3, 3.5]]
 
 
 def test_a_new_length_of_sequence_compiles_nothing(device, tmp_path, monkeypatch):

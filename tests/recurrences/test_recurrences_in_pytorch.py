@@ -42,6 +42,17 @@ def test_autograd_follows_a_plain_loop():
     assert_follows_the_loop(scan, tensors("selective_scan"))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_first_state_may_be_a_number(dtype):
+    def running_sum(x):
+        return ot.linear_recurrence(x, 1.0, state=0.1, return_state=True)
+
+    for function in running_sum, torch.compile(running_sum, backend="aot_eager", fullgraph=True):
+        y, last = function(torch.zeros(3, dtype=dtype))
+        assert y.dtype == dtype
+        assert torch.equal(last, torch.tensor(0.1, dtype=torch.promote_types(dtype, torch.float32)))
+
+
 def test_a_compiled_graph_serves_every_length():
     compiled = torch.compile(scan, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_follows_the_loop(compiled, tensors("selective_scan", time=70))

@@ -301,6 +301,15 @@ class RecurrenceOperator(Operator):
         results = self.call(operands, params, reverse=check_flag(self._name, "reverse", reverse), **options)
         return self._spec.returned(results, return_state)
 
+    def _checked_inputs(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """A first state that is a number becomes a tensor, with the digits that the state will have."""
+        checked, tensors = list(inputs), [value for value in inputs if isinstance(value, Tensor)]
+        dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+        for slot, (read, value) in enumerate(zip(self._spec.inputs, inputs, strict=True)):
+            if read.kind is InputKind.FIRST and isinstance(value, (int, float)) and tensors:
+                checked[slot] = tensors[0].new_full((), self._number(read.name, value), dtype=dtype)
+        return super()._checked_inputs(checked)
+
     def _record_for_fx(
         self, proxy: Proxy, inputs: Sequence[Any], params: Sequence[Any], options: Mapping[str, Any]
     ) -> Any:

@@ -41,5 +41,7 @@ def check_fit(builder: Builder, op: Op, values: Mapping[str, Node]) -> None:
             remedy = 'add it in "axes", or reduce it, as with sum(...)'
             refuse(builder, op, f'"{name}" varies over the axis "{op.row}", which it lacks; {remedy}')
         if lacked := varies[value] - outer_axes(op, name):
-            remedy = 'add it in "axes": only the row\'s axis can be reduced'
-            refuse(builder, op, f'"{name}" varies over the axis "{min(lacked)}", which it lacks; {remedy}')
+            axis = min(lacked)
+            owners = ", ".join(f'"{item.name}"' for item in op.inputs if axis in op.axes_of(item.name))
+            remedy = f'add it in "axes", or correct the axes of {owners}: only the row\'s axis can be reduced'
+            refuse(builder, op, f'"{name}" varies over the axis "{axis}", which it lacks; {remedy}')

@@ -82,7 +82,7 @@ class RecurrenceSpec(OpSpec):
     def _listed(
         self, name: str, value: Any, owners: Sequence[str], may_be_one: bool = True
     ) -> tuple[Any, ...]:
-        if may_be_one and len(owners) == 1:
+        if may_be_one and len(owners) == 1 and not isinstance(value, tuple):
             return (value,)
         if not isinstance(value, (tuple, list)):
             raise TypeError(
