@@ -6,9 +6,15 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import cupy as cp
+import numpy as np
+
+import opkiln as ok
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 DROP_RATE = 0.1
+STEPS = 512  # of a sequence
+
+Drawn = tuple[tuple[int, ...], Callable[[Any], Any]]  # an input's shape, and its values for normal noise
 
 
 class Case(NamedTuple):
@@ -23,6 +29,7 @@ class Case(NamedTuple):
     ours: Callable[..., Any] | None = None  # of the package and the inputs, if not the case's namesake
     backward_moves: int | None = None  # matrices, if not each one's input, its gradient and `grad`
     drops: float = 0.0  # the chance that an element is 0 instead of what `value` or `gradients` gives
+    sequences: Callable[[tuple[int, int], int], list[Drawn]] | None = None  # of (batch, steps) and the width
 
 
 def unit(width: int) -> int:
@@ -171,6 +178,85 @@ def group_norm() -> Case:
     )
 
 
+def recurrence(
+    name: str, inputs: str, peer: Callable[..., Any], sequences: Callable[..., list[Drawn]], **options: Any
+) -> Case:
+    """The matrix's rows are tokens, in sequences. Its definition is the CPU's kernel, in float64."""
+
+    def ours(library: Any, *arrays: Any) -> Any:
+        time = {"axis" if library is ok else "dim": 1} if name == "linear_recurrence" else {}
+        return getattr(library, name)(*arrays, **options, **time)
+
+    def value(*arrays: Any) -> Any:
+        return cp.asarray(ours(ok, *map(cp.asnumpy, arrays)))
+
+    def gradients(*arrays: Any) -> Sequence[Any]:
+        *sources, grad = (ok.Tensor(array.get(), requires_grad=True) for array in arrays)
+        with ok.GradientTape() as tape:
+            result = ours(ok, *sources)
+        return [cp.asarray(each.numpy()) for each in tape.gradient(result, sources, grad.numpy())]
+
+    return Case(inputs, peer, value, gradients, ours, sequences=sequences)
+
+
+def looped_linear(f: Any, x: Any, decay: Any) -> Any:
+    states = [0]
+    for now, kept in zip(x.unbind(1), decay.unbind(1), strict=True):
+        states.append(kept * states[-1] + now)
+    return f.torch.stack(states[1:], 1)
+
+
+def causal_conv(f: Any, x: Any, weight: Any) -> Any:
+    return f.silu(f.conv1d(f.pad(x.mT, (weight.shape[1] - 1, 0)), weight[:, None], groups=len(weight))).mT
+
+
+def looped_mamba(f: Any, x: Any, dt: Any, A: Any, B: Any, C: Any) -> Any:
+    """Mamba's, or Mamba-2's, whose heads are a further batch axis."""
+    if x.ndim == 4:
+        dt, A = dt[..., None], A[:, None, None]
+    h, ys = 0, []
+    for now, size, b, c in zip(*(part.unbind(1) for part in (x, dt, B, C)), strict=True):
+        h = (size[..., None] * A).exp() * h + (size * now)[..., None] * b[..., None, :]
+        ys.append((h @ c[..., None]).squeeze(-1))
+    return f.torch.stack(ys, 1)
+
+
+def looped_delta_rule(f: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+    q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    s, ys = v.new_zeros(k.shape[-1], v.shape[-1]), []
+    parts = (part.unsqueeze(-2).unbind(1) for part in (q, k, v, g.exp(), beta[..., None]))
+    for query, key, value, decay, rate in zip(*parts, strict=True):
+        s = s * decay
+        s = s + key.mT @ (rate * (value - key @ s))
+        ys.append((query @ s).squeeze(-2))
+    return f.torch.stack(ys, 1)
+
+
+def small(noise: Any) -> Any:
+    return np.exp(noise / 2 - 3)
+
+
+def negative(noise: Any) -> Any:
+    return -np.exp(noise / 2)
+
+
+def mamba_inputs(tokens: tuple[int, int], width: int) -> list[Drawn]:
+    x, shared = (*tokens, width), ((*tokens, 16), np.positive)
+    return [(x, np.positive), (x, small), ((width, 16), negative), shared, shared]
+
+
+def mamba2_inputs(tokens: tuple[int, int], width: int) -> list[Drawn]:
+    size = math.gcd(width, 64)
+    heads, shared = (*tokens, width // size), ((*tokens, 1, 2 * size), np.positive)
+    return [((*heads, size), np.positive), (heads, small), (heads[-1:], negative), shared, shared]
+
+
+def delta_rule_inputs(tokens: tuple[int, int], width: int) -> list[Drawn]:
+    heads = (*tokens, width // unit(width))
+    qkv = [((*heads, unit(width)), np.positive)] * 3
+    return [*qkv, ((*heads, 1), lambda noise: -small(noise)), (heads, lambda noise: np.tanh(abs(noise)))]
+
+
 CASES = {
     "relu": activation("relu", lambda x: cp.maximum(x, 0), lambda x: x > 0),
     "sigmoid": activation("sigmoid", sigmoid, lambda x: (s := sigmoid(x)) * (1 - s)),
@@ -272,4 +358,22 @@ CASES = {
         drops=DROP_RATE,
     ),
     "group_norm": group_norm(),
+    "linear_recurrence": recurrence(
+        "linear_recurrence",
+        "xx",
+        looped_linear,
+        lambda tokens, width: [((*tokens, width), np.positive), ((*tokens, width), np.tanh)],
+    ),
+    "causal_conv": recurrence(
+        "causal_conv",
+        "xw",
+        causal_conv,
+        lambda tokens, width: [((*tokens, width), np.positive), ((width, 4), np.positive)],
+        activation="silu",
+    ),
+    "selective_scan": recurrence("selective_scan", "xxwxx", looped_mamba, mamba_inputs),
+    "mamba2_scan": recurrence("mamba2_scan", "xxwxx", looped_mamba, mamba2_inputs),
+    "gated_delta_rule": recurrence(
+        "gated_delta_rule", "xxxxx", looped_delta_rule, delta_rule_inputs, normalize=True
+    ),
 }

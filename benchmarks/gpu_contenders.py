@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import cupy as cp
 import numpy as np
-from gpu_cases import CASES, unit
+from gpu_cases import CASES, STEPS, unit
 from gpu_tasks import Task
 
 import opkiln as ok
@@ -35,17 +35,39 @@ def _normal_values(seed: int) -> Array:
     return np.random.default_rng(seed).standard_normal(_PERIOD, np.float32)
 
 
-def normal(shape: Sequence[int], dtype: str, seed: int) -> Array:
+def normal(
+    shape: Sequence[int], dtype: str, seed: int, values: Callable[[Array], Array] = np.positive
+) -> Array:
     """Random values that repeat, since the host would take seconds to draw a full array."""
     if dtype == "bfloat16":
         import ml_dtypes  # noqa: F401, which gives NumPy the name
     result = cp.empty(tuple(shape), dtype)
     flat, filled = result.reshape(-1), min(result.size, _PERIOD)
-    flat[:filled].set(_normal_values(seed)[:filled].astype(dtype))
+    flat[:filled].set(values(_normal_values(seed)[:filled]).astype(dtype))
     while count := min(filled, flat.size - filled):
         flat[filled:].data.copy_from_device_async(flat.data, count * flat.itemsize)
         filled += count
     return result
+
+
+def _inputs(task: Task) -> list[Array]:
+    case, length = CASES[task.op], unit(task.width)
+    if case.sequences:
+        steps = min(task.rows, STEPS)
+        drawn = case.sequences((task.rows // steps, steps), task.width)
+        return [normal(shape, task.dtype, seed, values) for seed, (shape, values) in enumerate(drawn)]
+    shapes = {
+        "x": (task.rows, task.width),
+        "w": (task.width,),
+        "c": (length,),
+        "a": (task.rows, 1, length // 2),
+    }
+    return [
+        cp.asarray(np.random.default_rng(seed).integers(task.width, size=task.rows))
+        if letter == "t"
+        else normal(shapes[letter], task.dtype, seed)
+        for seed, letter in enumerate(case.inputs)
+    ]
 
 
 def pose(task: Task) -> Problem:
@@ -54,14 +76,7 @@ def pose(task: Task) -> Problem:
         params, grads = (cp.array_split(normal(shape, task.dtype, seed), task.tensors) for seed in (0, 1))
         moved = sum(3 * param.nbytes + 4 * 4 * param.size for param in params)  # the state is float32
         return Problem(task, params, grads, {"step": moved})
-    case, length = CASES[task.op], unit(task.width)
-    shapes = {"x": shape, "w": shape[1:], "c": (length,), "a": (task.rows, 1, length // 2)}
-    inputs = [
-        cp.asarray(np.random.default_rng(seed).integers(task.width, size=task.rows))
-        if letter == "t"
-        else normal(shapes[letter], task.dtype, seed)
-        for seed, letter in enumerate(case.inputs)
-    ]
+    case, inputs = CASES[task.op], _inputs(task)
     results = listed(_our_op(ok, task.op)(*inputs))
     grad = normal(results[0].shape, results[0].dtype.name, len(inputs))
     read = sum(array.nbytes for array in inputs)
@@ -71,7 +86,9 @@ def pose(task: Task) -> Problem:
 
 
 def can_run(who: str, op: str) -> bool:
-    """Random numbers from CuPy need cuRAND, which opkiln's extras do not install."""
+    if op in CASES and CASES[op].sequences:  # a compiler would unroll a peer's loop, for many minutes
+        return who != "CuPy" and (who != "torch.compile" or op == "causal_conv")
+    # Random numbers from CuPy need cuRAND, which opkiln's extras do not install.
     return not (who == "CuPy" and op in CASES and CASES[op].drops)
 
 

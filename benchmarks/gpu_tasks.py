@@ -19,6 +19,7 @@ OPS = (
     *("selu", "log_sigmoid", "softsign", "hardswish", "hardsigmoid", "relu6", "prelu", "swiglu", "geglu"),
     *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "add_rms_norm", "cross_entropy"),
     *("rope", "rope_interleaved", "packed_glu", "dropout", "group_norm"),
+    *("linear_recurrence", "causal_conv", "selective_scan", "mamba2_scan", "gated_delta_rule"),
     "AdamW",
 )
 
@@ -49,5 +50,7 @@ def quick_tasks(half: str) -> list[Task]:
         *(Task(op, 16384, width, half) for op in norms for width in (768, 4096, 8192)),
         *(Task("softmax", 4096, width, half) for width in (128, 4096, 131072)),
         *(Task("cross_entropy", rows, width, half) for rows, width in losses),
+        *(Task(op, 4096, 6144, half) for op in ("linear_recurrence", "causal_conv")),
+        *(Task(op, 4096, 1536, half) for op in ("selective_scan", "mamba2_scan", "gated_delta_rule")),
         Task("AdamW", 300 * 512, 768, "float32", tensors=300),
     ]

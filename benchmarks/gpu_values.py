@@ -46,11 +46,12 @@ def _values_and_gradients(
     problem: Problem, values: Sequence[Array], gradients: Sequence[Array]
 ) -> Iterator[tuple[Array, Array]]:
     task, (grad,) = problem.task, problem.grads
-    case, step = CASES[task.op], max(1, CHUNK // task.width)
+    case, count = CASES[task.op], len(problem.inputs[0])  # of rows, or of sequences
+    step = max(1, CHUNK // problem.inputs[0][0].size)
     results = [*values, *gradients]
     is_summed = [value.ndim == 0 for value in values] + [of in "wc" for of in case.inputs if of not in "ta"]
     sums = {place: 0.0 for place, summed in enumerate(is_summed) if summed}
-    for start in range(0, task.rows, step):
+    for start in range(0, count, step):
         rows = slice(start, start + step)
         inputs = [
             _wide(x if of in "wc" else x[rows]) for of, x in zip(case.inputs, problem.inputs, strict=True)
@@ -59,7 +60,7 @@ def _values_and_gradients(
         if grad.ndim:
             expected += case.gradients(*inputs, _wide(grad[rows]))
         else:  # a loss is the mean over all the rows
-            share = len(inputs[0]) / task.rows
+            share = len(inputs[0]) / count
             expected = [share * each for each in (*expected, *case.gradients(*inputs, _wide(grad)))]
         for place, (got, part) in enumerate(zip(results, expected, strict=True)):
             if place in sums:

@@ -61,7 +61,11 @@ def test_every_element_is_right_at_full_size(script, cupy, task, who):
 
 
 @pytest.mark.parametrize(
-    "op", [op if op in ("cross_entropy", "AdamW") else pytest.param(op, marks=pytest.mark.slow) for op in OPS]
+    "op",
+    [
+        op if op in ("cross_entropy", "selective_scan", "AdamW") else pytest.param(op, marks=pytest.mark.slow)
+        for op in OPS
+    ],
 )
 def test_the_contenders_agree_with_float64_taken_in_chunks(script, monkeypatch, op):
     pytest.importorskip("torch")

@@ -229,5 +229,5 @@ def test_every_stage_runs_through_on_the_stand_in(tmp_path):
     limits = ["--benchmark-seconds", "600", "--training-seconds", "600"]
     verdict = on_a_bare_machine(tmp_path, *limits, absent=absent)
     assert "| tests | passed |" in verdict and "| sanitizer | incomplete | not run" in verdict
-    assert "| benchmark | incomplete | 43 of 43 rows right" in verdict
+    assert "| benchmark | incomplete | 53 of 53 rows right" in verdict
     assert "| training | incomplete | 5 of 5 rows right" in verdict
