@@ -15,7 +15,16 @@ HERE = Path(__file__).parent
 SAVED = report.ROOT / "build/benchmark"
 SIZES = ["1K", "256K", "16M"]
 # Each of these prints a table, and with --write puts it in the docs.
-SCRIPTS = ["extras", "bridge", "numpy_code", "linear_head", "fused_layers", "training_step", "families"]
+SCRIPTS = [
+    "extras",
+    "bridge",
+    "numpy_code",
+    "linear_head",
+    "fused_layers",
+    "recurrences",
+    "training_step",
+    "families",
+]
 
 
 def parse() -> argparse.Namespace:
@@ -40,7 +49,7 @@ def parse() -> argparse.Namespace:
 
 def run_script(name: str, write: bool) -> bool:
     command = [sys.executable, str(HERE / f"{name}.py"), *["--write"] * write]
-    environment = os.environ | (KEEP_MEMORY if name == "extras" else {})
+    environment = os.environ | (KEEP_MEMORY if name in ("extras", "recurrences") else {})
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     print(done.stdout, flush=True)
     if not done.returncode:
