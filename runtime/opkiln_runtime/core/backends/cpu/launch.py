@@ -16,6 +16,8 @@ from . import compiler, native, structs
 from .processor import instruction_set
 from .tiling import TiledLoop, round_up, tile
 
+_SCRATCH_GAP = 4096
+
 
 def prepare(job: Job, on_tensors: bool = False) -> Executable:
     if native.loaded is None:  # with an empty cache, the launcher and the first kernel compile side by side
@@ -53,9 +55,15 @@ def plan(job: Job, stager: Callable[[str, str, bool], int]) -> list[TiledLoop]:
     return [step for loop in job.loops for step in tile(job, loop, vector_bytes)]
 
 
+def _with_gap(step: TiledLoop) -> TiledLoop:
+    """A core prefetches past the end of its thread's scratch memory, and would contend for the next one's."""
+    gap = _SCRATCH_GAP if step.head.scratch_bytes and step.head.threads > 1 else 0
+    return step._replace(head=step.head._replace(scratch_bytes=step.head.scratch_bytes + gap))
+
+
 def _pack(job: Job) -> bytes:
     """The job as `jobs::Job` in launcher/jobs.h has it."""
-    steps = plan(job, _stager)
+    steps = [*map(_with_gap, plan(job, _stager))]
     offsets = list(accumulate((round_up(layout.bytes, 64) for layout in job.temporaries), initial=0))
     head = structs.Job(
         reads=len(job.defaults),

@@ -49,7 +49,6 @@ OK_FN F join_pairs(F* vectors) {
 // Lane i is the `whole_row` of the vector `rows[i]`, bit for bit. The rows share their shuffles.
 template <class Reducer>
 OK_CALLED __attribute__((pure)) F whole_rows(const F* rows, int count) {
-  if (count == 1) return whole_row(Reducer{}, rows[0]);
   F vectors[LANES];
 #pragma GCC unroll 16
   for (int row = 0; row < LANES; row++) vectors[row] = rows[row < count ? row : 0];

@@ -95,7 +95,7 @@ class Row : public RowValues {
         if constexpr (!HAS_SEGMENTS) block = reduce_runs<Totals>(body);
         Totals::put(found + row, LANES, block);
       }
-      block = Totals::by_rows(found, LANES, cursor.rows);
+      block = cursor.rows == 1 ? Totals::by_row(block) : Totals::by_rows(found, LANES, cursor.rows);
     }
     passes++;
     return block;
