@@ -16,6 +16,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .movement import (
+    any_of,
     any_onto,
     anywhere,
     fold,
@@ -284,7 +285,7 @@ def _add(flows: Iterable[Flow]) -> Flow:
     for live, value in flows:
         if live is not FALSE:
             by_condition[live] = by_condition.get(live, ZERO) + value
-    live = reduce(Node.__or__, by_condition, FALSE)
+    live = any_of(by_condition)
     terms = (value if when is live else masked(value, when) for when, value in by_condition.items())
     return Flow(live, sum(terms, ZERO))
 

@@ -12,7 +12,7 @@ A scatter skips an index that is out of range. A gather gives any value for one,
 Lengths and bounds are nodes too. They are known once a call's shapes are, and the runtime computes them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple, cast
 
@@ -255,6 +255,16 @@ def anywhere(condition: Node) -> Node:
     return (
         reduction(Opcode.MAX, where(condition, 1, 0), condition.length) > 0 if condition.length else condition
     )
+
+
+def any_of(conditions: Collection[Node]) -> Node:
+    """Leaves out a scatter's mask where the whole row is live because of it. That saves the scatter."""
+
+    def is_implied(condition: Node) -> bool:
+        inside = _inside(condition)
+        return bool(inside and inside[1].op == Opcode.SCATTER) and anywhere(condition) in conditions
+
+    return reduce(Node.__or__, (condition for condition in conditions if not is_implied(condition)), FALSE)
 
 
 def any_onto(conditions: Iterable[Node], target: Node | None) -> Node:
