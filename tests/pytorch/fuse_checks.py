@@ -23,9 +23,8 @@ def agree(function, *args, fused=None, also=(), **tolerances):
     torch.testing.assert_close(ours, theirs, **tolerances)
     pairs = [*zip(tensors_in(ours), tensors_in(theirs), strict=True)]
     assert all(our.is_contiguous() for our, their in pairs if their.is_contiguous())
-    pairs = [(our, their) for our, their in pairs if their.requires_grad]
-    if not pairs:
-        assert not any(our.requires_grad for our in tensors_in(ours))
+    assert [our.requires_grad for our, _ in pairs] == [their.requires_grad for _, their in pairs]
+    if not (pairs := [(our, their) for our, their in pairs if their.requires_grad]):
         return
     inputs = [tensor for tensor in tensors_in((args, also)) if tensor.requires_grad]
     grads = [torch.randn_like(their) for _, their in pairs]

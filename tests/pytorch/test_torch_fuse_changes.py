@@ -200,6 +200,22 @@ def test_side_effects_happen_on_every_call():
     assert state["calls"] == 3 and all(a is b for a, b in zip(log, results, strict=True))
 
 
+def test_a_buffer_that_is_replaced_stays_out_of_the_graph():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(8, dtype=torch.float64))
+
+        def forward(self, x):
+            self.centre = 0.9 * self.centre + 0.1 * x.detach().mean(0)
+            return x - self.centre
+
+    module, fused = Centred(), fuse(Centred())
+    for _ in range(2):
+        agree(module, normal(3, 8), fused=fused)
+        assert not fused.centre.requires_grad
+
+
 def test_an_input_with_no_gradient_gets_none():
     agree(lambda x, y: x * y.detach(), normal(8), normal(8))
     agree(lambda x, y: (x * y).detach(), normal(8), normal(8))

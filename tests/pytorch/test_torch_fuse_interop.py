@@ -130,6 +130,18 @@ def test_torch_compile_keeps_the_op_and_follows_changes(dynamic):
     assert all(name.startswith("opkiln.") for name in calls_in(graphs[0].graph))
 
 
+def test_a_side_effect_breaks_the_graph_of_torch_compile_and_still_happens():
+    def logged(x, weight):
+        log.append(x.size(0))
+        return gated(x, weight)
+
+    log, fused = [], fuse(logged)
+    compiled = torch.compile(lambda *args: fused(*args), backend="eager")
+    for rows in (3, 5):
+        agree(gated, normal(rows, 8), normal(8), fused=compiled)
+    assert log == [3, 5]
+
+
 def test_a_size_in_the_arithmetic_stays_dynamic_under_torch_compile():
     from torch._dynamo.testing import CompileCounterWithBackend
 

@@ -52,7 +52,13 @@ class Fused(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._name = name = _name_of(function)
         self._call: Callable[..., R] = private.disable_dynamo(Traces.of(function).call)
-        self._inside_a_graph = lambda graph: inside_a_graph(name, function, graph)
+
+        def traced(graph: Any) -> Callable[..., Any]:
+            if isinstance(graph, fx.GraphModule):
+                return inside_a_graph(name, function, graph)
+            return lambda *args, **kwargs: self._call(name, function, args, kwargs)  # the graph broke here
+
+        self._inside_a_graph = traced
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_dynamo_compiling():

@@ -154,7 +154,8 @@ def _source(name: str, function: Any, inputs: Sequence[str], graph: fx.GraphModu
     literals = {item for item in private.leaves(constants) if type(item) in (int, float)}
     own = getattr(function, "__code__", None)
     parameters = own.co_varnames[: own.co_argcount + own.co_kwonlyargcount] if own else ()
-    return Source(name, inputs, parameters, literals, {local for code in codes for local in code.co_varnames})
+    variables = {local for code in codes for local in code.co_varnames}
+    return Source(name, inputs, parameters, literals, variables, private.is_transformed())
 
 
 def _input_name(origin: str, function: Any) -> str:
@@ -187,11 +188,10 @@ def inside_a_graph(name: str, function: Any, graph: fx.GraphModule) -> Callable[
         last = graph.meta.setdefault("opkiln", {}) if is_real else {}
         key = [(item.shape, item.stride()) if isinstance(item, Tensor) else item for item in inputs], floats
         if last.get("key") != key:
-            names = [
-                re.sub(r"^[lg]_|^s\d+$", "", node.name) for node in graph.graph.find_nodes(op="placeholder")
-            ]
+            placeholders = graph.graph.find_nodes(op="placeholder")
+            names = [re.sub(r"^[lg]_|^s\d+$", "", node.name) for node in placeholders]
+            source = _source(name, function, names, graph)._replace(is_compiled=True)
             with _refusing(name), private.unobserved():
-                source = _source(name, function, names, graph)._replace(is_compiled=True)
                 program = function_of(translate(graph, inputs, floats, source))
             last.update(key=key, program=program)
         return last["program"](*inputs)

@@ -123,9 +123,7 @@ class Entry:
         """The arrays that no gradient reaches. PyTorch gives those None, where an op would give zeros."""
         reached = {self._key(leaf.array) for leaf in _differentiated(self._roots)}
         arrays = (operand.leaf.array for operand in self.operands.values())
-        return {
-            array for array in arrays if array.dtype.is_floating_point and self._key(array) not in reached
-        }
+        return {array for array in arrays if _requires_grad(array) and self._key(array) not in reached}
 
     # Operands
 
@@ -249,7 +247,7 @@ class Entry:
                 self._names.new(value.node.name, "y") if len(dtypes) > 1 else "",
                 () if self._call.reduction else self._result_dims(value),
                 dtype if dtype in _STORED else torch.float32,
-                bool(_differentiated([value.node])),
+                _requires_grad(value.node),
             )
             for value, dtype in zip(self._layout.values, dtypes, strict=False)
         ]
@@ -330,8 +328,16 @@ def _differentiated(roots: Iterable[Node]) -> list[Leaf]:
     def is_cut(node: Node) -> bool:
         return not node.dtype.is_floating_point or node.form.startswith("stop_gradient(")
 
-    leaves = (node for node in walk(roots, is_cut) if isinstance(node, Leaf) and not is_cut(node))
-    return [leaf for leaf in leaves if leaf.array.function is not torch.rand]
+    return [node for node in walk(roots, is_cut) if isinstance(node, Leaf) and not is_cut(node)]
+
+
+def _requires_grad(item: Node | Array) -> bool:
+    if isinstance(item, Node):
+        return any(_requires_grad(leaf.array) for leaf in _differentiated([item]))
+    sources = [item.stage[item.index].node] if item.stage else private.leaves(item.args)
+    return item.requires_grad or any(
+        _requires_grad(source) for source in sources if isinstance(source, Node | Array)
+    )
 
 
 def _literal(value: float) -> str:

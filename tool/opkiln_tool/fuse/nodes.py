@@ -27,6 +27,7 @@ class Array:
     stage: Sequence[Value] = ()  # the values that are computed together, of which it is one
     index: int = 0  # in its stage
     position: float = math.inf  # among the function's inputs
+    requires_grad: bool = False  # of an input
     is_in_order: bool = False  # of an input: its dims lie in memory as those of a contiguous tensor do
     constant: torch.Tensor | None = None
 

@@ -49,6 +49,7 @@ class Source(NamedTuple):
     parameters: Sequence[str]  # of the function
     literals: Container[float]  # the numbers in its text
     variables: Container[str]  # the names of its locals
+    is_transformed: bool  # so any input may be differentiated
     is_compiled: bool = False  # by `torch.compile`, as part of a larger graph
 
 
@@ -115,6 +116,7 @@ class _Translator(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     def memory(self, tensor: Tensor) -> Memory:
         if id(tensor) not in self._memories:
             array = Array([*tensor.shape], tensor.dtype, tensor.device, "constant", constant=tensor)
+            array.requires_grad = tensor.is_floating_point()
             self.bind(tensor, Memory(array, is_argument=True))
         return self._memories[id(tensor)][1]
 
@@ -373,6 +375,7 @@ def translate(
                 fake = torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device=item.device)
                 item = Array([*fake.shape], fake.dtype, fake.device, name)
                 item.position = [*source.parameters, *source.inputs].index(name)
+                item.requires_grad = example.requires_grad or source.is_transformed
                 item.is_in_order = [*(order := private.memory_order(fake) or ())] == sorted(order)
                 translator.bind(fake, Memory(item, is_argument=True))
             inputs.append((name, item))
