@@ -39,7 +39,7 @@ VIEWS = [
     "{a}.flatten({d}, {e})",
     "{a}.unflatten({d}, (2, -1))",
     "{a}[None].expand(2, *{a}.shape)",
-    "{a}.chunk(2, {d})[{k}]",
+    "{a}.chunk(2, {d})[{k:d}]",
     "{a}.narrow({d}, 1, {a}.size({d}) - 1)",
     "{a}.select({d}, -1)",
     "{a}[..., ::2]",

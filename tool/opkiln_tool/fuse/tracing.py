@@ -345,7 +345,7 @@ class _Interpreter(fx.Interpreter):
         )
 
     def _number_name(self, node: Any) -> str:
-        given = self._inputs.get(node.args[0] if node.target == "item" else node)
+        given = self._inputs.get(node.args[0] if node.target == "item" and node.args else node)
         return given or (node.name if node.name in self._source.variables else "")
 
     def _name(self, result: Any, name: str) -> None:
