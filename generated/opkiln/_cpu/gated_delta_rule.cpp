@@ -40,6 +40,8 @@ OK_KERNEL forward(Forward& step) {
   const F reset_ = step.input<4>();
   const F scale_ = step.param<0>();
   const B t1 = reset_ != num(0.0);
+  const F t2 = where(scale_ == num(0.0), num(1.0), num(INF));
+  const F t3 = -t2;
   const auto pass1 = step.reduce<1, Sum>([&](At at) {
     const F s_ = step.state<0>(at);
     const F shared_ = step.input<5>(at);
@@ -47,22 +49,22 @@ OK_KERNEL forward(Forward& step) {
     const F s2_ = where(t1, num(0.0), s_) * shared_;
     return terms(s2_ * k_);
   });
-  const F t2 = pass1[0];
-  const F t3 = beta_ * (v_ - t2);
+  const F t4 = pass1[0];
+  const F t5 = beta_ * (v_ - t4);
   const auto pass2 = step.reduce<1, Sum>([&](At at) {
     const F k_ = step.input<1>(at);
     const F s_ = step.state<0>(at);
     const F shared_ = step.input<5>(at);
     const F q_ = step.input<0>(at);
     const F s2_ = where(t1, num(0.0), s_) * shared_;
-    const F s3_ = fma(k_, t3, s2_);
+    const F s3_ = fma(k_, t5, s2_);
     step.set_state<0>(at, s3_);
     return terms(s3_ * q_);
   });
-  const F t4 = pass2[0];
-  const F t5 = zero_where_zero(t4, scale_) * scale_;
-  step.set_result<0>(t5);
-  step.keep<0>(t2);
+  const F t6 = pass2[0];
+  const F t7 = maximum(minimum(t6, t2), t3) * scale_;
+  step.set_result<0>(t7);
+  step.keep<0>(t4);
 }
 
 OK_KERNEL backward(Backward& step) {
@@ -201,6 +203,8 @@ OK_KERNEL forward(Forward& step) {
   const F reset_ = step.input<2>();
   const F scale_ = step.param<0>();
   const B t1 = reset_ != num(0.0);
+  const F t2 = where(scale_ == num(0.0), num(1.0), num(INF));
+  const F t3 = -t2;
   const auto pass1 = step.reduce<1, Sum>([&](At at) {
     const F s_ = step.state<0>(at);
     const F shared_ = step.input<3>(at);
@@ -208,22 +212,22 @@ OK_KERNEL forward(Forward& step) {
     const F s2_ = where(t1, num(0.0), s_) * shared_;
     return terms(s2_ * k_);
   });
-  const F t2 = pass1[0];
-  const F t3 = beta_ * (v_ - t2);
+  const F t4 = pass1[0];
+  const F t5 = beta_ * (v_ - t4);
   const auto pass2 = step.reduce<1, Sum>([&](At at) {
     const F k_ = step.input<4>(at);
     const F s_ = step.state<0>(at);
     const F shared_ = step.input<3>(at);
     const F q_ = step.input<5>(at);
     const F s2_ = where(t1, num(0.0), s_) * shared_;
-    const F s3_ = fma(k_, t3, s2_);
+    const F s3_ = fma(k_, t5, s2_);
     step.set_state<0>(at, s3_);
     return terms(s3_ * q_);
   });
-  const F t4 = pass2[0];
-  const F t5 = zero_where_zero(t4, scale_) * scale_;
-  step.set_result<0>(t5);
-  step.keep<0>(t2);
+  const F t6 = pass2[0];
+  const F t7 = maximum(minimum(t6, t2), t3) * scale_;
+  step.set_result<0>(t7);
+  step.keep<0>(t4);
 }
 
 OK_KERNEL backward(Backward& step) {

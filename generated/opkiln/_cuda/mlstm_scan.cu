@@ -29,24 +29,26 @@ OK_KERNEL forward(Forward& step) {
   const F m2_ = maximum(old_, i_);
   const F t5 = step.remember<3>(exp(i_ - m2_));
   const F t6 = step.remember<1>(exp(old_ - m2_));
-  const F t7 = step.remember<2>(exp(-m2_));
+  const F t7 = where(scale_ == num(0.0), num(1.0), num(INF));
+  const F t8 = -t7;
+  const F t9 = step.remember<2>(exp(-m2_));
   const auto pass1 = step.reduce<1, Sum>([&](At at) {
     const F k_ = step.input<1>(at);
     const F n_ = step.state<0>(at);
     const F q_ = step.input<0>(at);
-    const F t8 = step.remember<1>(t6) * where(t1, num(0.0), n_);
-    const F n2_ = fma(step.remember<3>(t5), k_, t8);
+    const F t10 = step.remember<1>(t6) * where(t1, num(0.0), n_);
+    const F n2_ = fma(step.remember<3>(t5), k_, t10);
     step.set_state<0>(at, n2_);
     return terms(n2_ * q_);
   });
-  const F t9 = pass1[0];
-  const F t10 = maximum(abs(scale_ * zero_where_zero(t9, scale_)), step.remember<2>(t7));
-  const F t11 = t10 + eps_;
+  const F t11 = pass1[0];
+  const F t12 = maximum(abs(scale_ * maximum(minimum(t11, t7), t8)), step.remember<2>(t9));
+  const F t13 = t12 + eps_;
   step.set_result<0>(t6);
   step.set_result<1>(t5);
-  step.set_result<2>(t11);
+  step.set_result<2>(t13);
   step.set_state<1>(m2_);
-  step.keep<0>(t9);
+  step.keep<0>(t11);
 }
 
 OK_KERNEL backward(Backward& step) {
@@ -61,59 +63,64 @@ OK_KERNEL backward(Backward& step) {
   const F dm_ = step.state_grad<1>();
   const F d_1_ = step.grad<0>();
   const B t2 = reset_ != num(0.0);
-  const F t3 = scale_ * zero_where_zero(t1, scale_);
-  const F t4 = abs(t3);
-  const F t5 = -f_;
-  const B t6 = t5 > num(40.0);
-  const B t7 = t5 < num(0.0);
-  const F t8 = step.recall<0>(exp_negative(-abs(f_)));
-  const F t9 = where(t6, t5, where(t7, num(0.0), t5) + log1p_unit(t8));
-  const F old_ = where(t2, num(0.0), m_) - t9;
+  const F t3 = where(scale_ == num(0.0), num(1.0), num(INF));
+  const F t4 = scale_ * maximum(minimum(t1, t3), -t3);
+  const F t5 = abs(t4);
+  const F t6 = -f_;
+  const B t7 = t6 > num(40.0);
+  const B t8 = t6 < num(0.0);
+  const F t9 = step.recall<0>(exp_negative(-abs(f_)));
+  const F t10 = where(t7, t6, where(t8, num(0.0), t6) + log1p_unit(t9));
+  const F old_ = where(t2, num(0.0), m_) - t10;
   const F m2_ = maximum(old_, i_);
-  const F t10 = step.recall<2>(exp(-m2_));
-  const B t11 = d_3_ != num(0.0);
-  const B t12 = !(t4 < t10) & t11;
-  const F t13 = step.recall<3>(exp(i_ - m2_));
-  const F t14 = step.recall<1>(exp(old_ - m2_));
-  const B t15 = t4 == t10;
-  const F t16 = scale_ * sign(t3);
-  const F t17 = where(t15, num(0.5) * t16, t16) * d_3_;
-  const F t18 = where(d_2_ != num(0.0), d_2_, num(0.0));
-  const B t19 = old_ > i_;
-  const F t20 = where(old_ == i_, num(0.5), num(1.0));
-  const F t21 = where(!(t4 > t10) & t11, where(t15, -(num(0.5) * t10), -t10) * d_3_, num(0.0));
-  const F t22 = where(d_1_ != num(0.0), d_1_, num(0.0));
-  const F t23 = div_normal(num(1.0), num(1.0) + t8);
-  const F t24 = where(t6, num(-1.0), -where(t7, t8 * t23, t23));
-  const B t25 = old_ < i_;
+  const F t11 = step.recall<2>(exp(-m2_));
+  const B t12 = d_3_ != num(0.0);
+  const B t13 = !(t5 < t11) & t12;
+  const F t14 = step.recall<3>(exp(i_ - m2_));
+  const F t15 = step.recall<1>(exp(old_ - m2_));
+  const B t16 = t5 == t11;
+  const F t17 = scale_ * sign(t4);
+  const F t18 = where(t16, num(0.5) * t17, t17) * d_3_;
+  const F t19 = where(d_2_ != num(0.0), d_2_, num(0.0));
+  const F t20 = where(t14 == num(0.0), num(1.0), num(INF));
+  const F t21 = -t20;
+  const B t22 = old_ > i_;
+  const F t23 = where(old_ == i_, num(0.5), num(1.0));
+  const F t24 = where(!(t5 > t11) & t12, where(t16, -(num(0.5) * t11), -t11) * d_3_, num(0.0));
+  const F t25 = where(d_1_ != num(0.0), d_1_, num(0.0));
+  const F t26 = where(t15 == num(0.0), num(1.0), num(INF));
+  const F t27 = -t26;
+  const F t28 = div_normal(num(1.0), num(1.0) + t9);
+  const F t29 = where(t7, num(-1.0), -where(t8, t9 * t28, t28));
+  const B t30 = old_ < i_;
+  const F t31 = where(t29 == num(0.0), num(1.0), num(INF));
+  const F t32 = -t31;
   const auto pass1 = step.reduce<1, Sum, Sum>([&](At at) {
     const F k_ = step.input<1>(at);
     const F dn_ = step.state_grad<0>(at);
     const F q_ = step.input<0>(at);
     const F n_ = step.state<0>(at);
-    const F t26 = dn_ + where(t12, q_ * t17, num(0.0));
-    const F t27 = where(t2, num(0.0), n_);
-    const F n2_ = fma(step.recall<3>(t13), k_, step.recall<1>(t14) * t27);
-    step.add_input_grad<0>(at, where(t12, n2_ * t17, num(0.0)));
-    step.add_input_grad<1>(at, step.recall<3>(t13) * t26);
-    step.set_state_grad<0>(at, where(t2, num(0.0), step.recall<1>(t14) * t26));
-    return terms(k_ * t26, t27 * t26);
+    const F t33 = dn_ + where(t13, q_ * t18, num(0.0));
+    const F t34 = where(t2, num(0.0), n_);
+    const F n2_ = fma(step.recall<3>(t14), k_, step.recall<1>(t15) * t34);
+    step.add_input_grad<0>(at, where(t13, n2_ * t18, num(0.0)));
+    step.add_input_grad<1>(at, step.recall<3>(t14) * t33);
+    step.set_state_grad<0>(at, where(t2, num(0.0), step.recall<1>(t15) * t33));
+    return terms(k_ * t33, t34 * t33);
   });
-  const F t28 = pass1[0];
-  const F t29 = pass1[1];
-  const F t30 = zero_where_zero(t18 + t28, step.recall<3>(t13));
-  const F t31 = step.recall<3>(t13) * t30;
-  const F t32 = zero_where_zero(t22 + t29, step.recall<1>(t14));
-  const F t33 = step.recall<1>(t14) * t32;
-  const F t34 = t20 * (t21 + (dm_ - t31 - t33));
-  const F t35 = t31 + where(t19, num(0.0), t34);
-  const F t36 = t33 + where(t25, num(0.0), t34);
-  const F t37 = -(t24 * zero_where_zero(t36, t24));
-  const F t38 = where(t2, num(0.0), t36);
-  step.add_input_grad<2>(t35);
-  step.add_input_grad<3>(t37);
+  const F t35 = pass1[0];
+  const F t36 = pass1[1];
+  const F t37 = step.recall<3>(t14) * maximum(minimum(t19 + t35, t20), t21);
+  const F t38 = step.recall<1>(t15) * maximum(minimum(t25 + t36, t26), t27);
+  const F t39 = t23 * (t24 + (dm_ - t37 - t38));
+  const F t40 = t37 + where(t22, num(0.0), t39);
+  const F t41 = t38 + where(t30, num(0.0), t39);
+  const F t42 = -(t29 * maximum(minimum(t41, t31), t32));
+  const F t43 = where(t2, num(0.0), t41);
+  step.add_input_grad<2>(t40);
+  step.add_input_grad<3>(t42);
   step.add_input_grad<4>(num(0.0));
-  step.set_state_grad<1>(t38);
+  step.set_state_grad<1>(t43);
 }
 #endif
 
@@ -128,6 +135,8 @@ OK_KERNEL forward(Forward& step) {
   const F shared3_ = step.input<6>();
   const F t1 = shared_ * v_;
   const B t2 = reset_ != num(0.0);
+  const F t3 = where(scale_ == num(0.0), num(1.0), num(INF));
+  const F t4 = -t3;
   const auto pass1 = step.reduce<1, Sum>([&](At at) {
     const F k_ = step.input<1>(at);
     const F c_ = step.state<0>(at);
@@ -136,10 +145,10 @@ OK_KERNEL forward(Forward& step) {
     step.set_state<0>(at, c2_);
     return terms(c2_ * q_);
   });
-  const F t3 = pass1[0];
-  const F t4 = step.remember<0>(div(scale_ * zero_where_zero(t3, scale_), shared3_));
-  step.set_result<0>(t4);
-  step.keep<0>(t3);
+  const F t5 = pass1[0];
+  const F t6 = step.remember<0>(div(scale_ * maximum(minimum(t5, t3), t4), shared3_));
+  step.set_result<0>(t6);
+  step.keep<0>(t5);
 }
 
 OK_KERNEL backward(Backward& step) {
@@ -154,30 +163,31 @@ OK_KERNEL backward(Backward& step) {
   const F t2 = shared_ * v_;
   const B t3 = reset_ != num(0.0);
   const F t4 = div(scale_, shared3_) * dresult_;
-  const F t5 = step.recall<0>(div(scale_ * zero_where_zero(t1, scale_), shared3_));
-  const F t6 = -(div(t5, shared3_) * dresult_);
+  const F t5 = where(scale_ == num(0.0), num(1.0), num(INF));
+  const F t6 = step.recall<0>(div(scale_ * maximum(minimum(t1, t5), -t5), shared3_));
+  const F t7 = -(div(t6, shared3_) * dresult_);
   const auto pass1 = step.reduce<1, Sum, Sum>([&](At at) {
     const F k_ = step.input<1>(at);
     const F q_ = step.input<0>(at);
     const F dc_ = step.state_grad<0>(at);
     const F c_ = step.state<0>(at);
-    const F t7 = fma(zero_where_zero(q_, t4), t4, dc_);
-    const F t8 = where(t3, num(0.0), c_);
-    const F c2_ = fma(t2, k_, shared2_ * t8);
+    const F t8 = fma(zero_where_zero(q_, t4), t4, dc_);
+    const F t9 = where(t3, num(0.0), c_);
+    const F c2_ = fma(t2, k_, shared2_ * t9);
     step.add_input_grad<0>(at, c2_ * t4);
-    step.add_input_grad<1>(at, t2 * t7);
-    step.set_state_grad<0>(at, where(t3, num(0.0), shared2_ * t7));
-    return terms(k_ * t7, t8 * t7);
+    step.add_input_grad<1>(at, t2 * t8);
+    step.set_state_grad<0>(at, where(t3, num(0.0), shared2_ * t8));
+    return terms(k_ * t8, t9 * t8);
   });
-  const F t9 = pass1[0];
-  const F t10 = pass1[1];
-  const F t11 = shared_ * t9;
-  const F t12 = v_ * t9;
-  step.add_input_grad<2>(t11);
+  const F t10 = pass1[0];
+  const F t11 = pass1[1];
+  const F t12 = shared_ * t10;
+  const F t13 = v_ * t10;
+  step.add_input_grad<2>(t12);
   step.add_input_grad<3>(num(0.0));
-  step.add_input_grad<4>(t10);
-  step.add_input_grad<5>(t12);
-  step.add_input_grad<6>(t6);
+  step.add_input_grad<4>(t11);
+  step.add_input_grad<5>(t13);
+  step.add_input_grad<6>(t7);
 }
 #endif
 

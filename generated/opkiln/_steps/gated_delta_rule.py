@@ -14,7 +14,7 @@ def _measure_False(_rows: _rt.Rows, _row: _rt.Size) -> _rt.Measures:
 def _build_False(op: _rt.RecurrenceSpec) -> _rt.Op:
     stages = [
         _rt.Stage("stage1_False", inputs=["g"], results=["_1"], cost=14, recalled=(0, 1), spans_row=False),
-        _rt.Stage("stage2_False", inputs=["q", "k", "v", "beta", "reset", "_1"], results=["result"], cost=25, states=["s"], kept=1),
+        _rt.Stage("stage2_False", inputs=["q", "k", "v", "beta", "reset", "_1"], results=["result"], cost=31, states=["s"], kept=1),
     ]
     return _recurrence.in_stages(op, _rt.Stages(stages, temporaries={"_1": "head time key"}, measure=_measure_False))
 
@@ -28,7 +28,7 @@ def _build_True(op: _rt.RecurrenceSpec) -> _rt.Op:
     stages = [
         _rt.Stage("stage1_True", inputs=["q", "k"], results=["_2", "_3"], cost=15, kept=2, recalled=(2, 0)),
         _rt.Stage("stage2_True", inputs=["g"], results=["_1"], cost=14, recalled=(0, 1), spans_row=False),
-        _rt.Stage("stage3_True", inputs=["v", "beta", "reset", "_1", "_2", "_3"], results=["result"], cost=25, states=["s"], kept=1),
+        _rt.Stage("stage3_True", inputs=["v", "beta", "reset", "_1", "_2", "_3"], results=["result"], cost=31, states=["s"], kept=1),
     ]
     return _recurrence.in_stages(op, _rt.Stages(stages, temporaries={"_2": "head time key", "_3": "head time key", "_1": "head time key"}, measure=_measure_True))
 

@@ -13,7 +13,7 @@ def _measure(_rows: _rt.Rows, _row: _rt.Size) -> _rt.Measures:
 
 def build(op: _rt.RecurrenceSpec) -> _rt.Op:
     stages = [
-        _rt.Stage("stage1", inputs=["q", "k", "i", "f", "reset"], results=["_1", "_2", "_3"], cost=88, states=["n", "m"], kept=1, recalled=(4, 0)),
-        _rt.Stage("stage2", inputs=["q", "k", "v", "reset", "_1", "_2", "_3"], results=["result"], cost=23, states=["c"], kept=1, recalled=(1, 0)),
+        _rt.Stage("stage1", inputs=["q", "k", "i", "f", "reset"], results=["_1", "_2", "_3"], cost=94, states=["n", "m"], kept=1, recalled=(4, 0)),
+        _rt.Stage("stage2", inputs=["q", "k", "v", "reset", "_1", "_2", "_3"], results=["result"], cost=29, states=["c"], kept=1, recalled=(1, 0)),
     ]
     return _recurrence.in_stages(op, _rt.Stages(stages, temporaries={"_1": "head time", "_2": "head time", "_3": "head time"}, measure=_measure))

@@ -4,7 +4,8 @@ One step is a row op from the inputs and the old states to the results and the n
 differentiated as one. The headers' loops run it forward through time, and its gradient backward.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..schema.model import Choice, InputKind, Op
@@ -30,9 +31,12 @@ from .nodes import (
     leaf,
     make,
     position,
+    remake,
+    rewrite,
     size,
     substitute,
     walk,
+    where,
 )
 from .opcodes import Opcode
 from .passes import COSTLY_STEPS, schedule
@@ -192,11 +196,17 @@ def _from_replay(values: Sequence[Node], derived: Sequence[Node]) -> tuple[list[
 
 def _forks(values: Sequence[Node]) -> list[Node]:
     """The values with several uses that depend on a state. To add their gradients first saves most work."""
-    uses, carried = count_uses(values), set[Node]()
-    for node in walk(values):
-        if node.op == Opcode.STATE or not carried.isdisjoint(node.args):
-            carried.add(node)
-    return [node for node in carried if uses[node] > 1 and node.args and not node.is_condition]
+    uses = count_uses(values)
+    return [node for node in _carried(values) if uses[node] > 1 and node.args and not node.is_condition]
+
+
+def _carried(roots: Iterable[Node]) -> set[Node]:
+    """The nodes that depend on a state, or on its gradient."""
+    found: set[Node] = set()
+    for node in walk(roots):
+        if node.op == Opcode.STATE or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
 
 
 def _lowered(roots: Sequence[Node]) -> dict[Node, Node]:
@@ -209,4 +219,14 @@ def _lowered(roots: Sequence[Node]) -> dict[Node, Node]:
 
     drawn = substitute(roots, {node: draw(node) for node in walk(roots) if node.op == Opcode.RANDOM})
     _, final = lower_for_kernels(list(dict.fromkeys(drawn[root] for root in roots)), has_parts=True)
-    return {node: final[image] for node, image in drawn.items() if image in final}
+    carried = _carried(final.values())
+
+    def with_short_guard(node: Node, args: list[Node]) -> Node:
+        """Each step waits for what depends on the state, and a clamp takes half as long as a test for NaN."""
+        if node.op != Opcode.ZERO_WHERE_ZERO or node.args[0] not in carried:
+            return remake(node, args)
+        limit = where(make(Opcode.EQ, args[1], 0), 1, math.inf)
+        return make(Opcode.MAXIMUM, make(Opcode.MINIMUM, args[0], limit), -limit)
+
+    guarded = rewrite(final.values(), with_short_guard)
+    return {node: guarded[final[image]] for node, image in drawn.items() if image in final}

@@ -9,7 +9,7 @@ from ...jobs.scans import Mode, Operand, Scan, Variant
 from ...spec.dtypes import c_name
 from ...spec.recurrence import CHUNK
 from . import structs
-from .tiling import NANOSECONDS_A_STEP, NANOSECONDS_A_THREAD, TiledLoop, round_up, tile
+from .tiling import NANOSECONDS_A_STEP, NANOSECONDS_A_THREAD, STREAM_BYTES, TiledLoop, round_up, tile
 
 _TASKS = 16  # as many as there should be, whatever the number of threads
 _NARROWEST, _WIDEST = 16, 512  # slabs: a cache line of float32, and what is read as fast as any longer run
@@ -63,12 +63,14 @@ def _step(scan: Scan, vector_bytes: int, stager: Stagers) -> TiledLoop:
     macros["SEED"], numbers, operands = "double", scan.numbers(), []
     for slot, (mode, _, _, array, _) in enumerate(scan.operands):
         if array is None or mode is Mode.NUMBERING:
-            numbers.append(0)
+            numbers += 0, False
             operands.append(structs.Operand())
             continue
         if mode is Mode.SCALAR:
             macros["SEED"] = c_name(array.dtype)
-        numbers.append(stager(c_name(array.dtype), c_name(scan.real), scan.is_written(slot)))
+        is_written = scan.is_written(slot)
+        streams = is_written and math.prod(array.shape) * array.dtype.itemsize >= STREAM_BYTES
+        numbers += stager(c_name(array.dtype), c_name(scan.real), is_written), streams
         operands.append(structs.Operand(array.slot, item_size=1))
     nanoseconds = math.prod(scan.rows.shape) * scan.source.entry.cost * NANOSECONDS_A_STEP
     head = structs.Step(

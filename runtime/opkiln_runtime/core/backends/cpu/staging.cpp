@@ -29,12 +29,21 @@ OK_FN void store_some(char* to, F values, int count) {
 // Calls `move` with each vector, the address of its first element, and how many elements it has.
 template <class Move>
 OK_FN void each_vector(const Block block, const Move& move) {
-  for (int line = 0; line < block.lines; line++) {
-    F* vector = block.vectors + line * block.line_pitch;
-    char* array = block.array + line * block.line;
-    for (int left = block.items; left > 0; left -= LANES, vector += block.vector_pitch, array += LANES * block.item) {
-      move(*vector, array, lanes_of(left));
+  constexpr int WAYS = 4;
+  const int grouped = block.items / (WAYS * LANES) * WAYS;
+  for (int line = 0; line < block.lines && grouped; line++) {
+    for (int first = 0; first < grouped; first += WAYS) {
+      F* vector = block.vectors + line * block.line_pitch + first * block.vector_pitch;
+      char* array = block.array + line * block.line + first * LANES * block.item;
+#pragma GCC unroll 4
+      for (int way = 0; way < WAYS; way++) move(vector[way * block.vector_pitch], array + way * LANES * block.item, LANES);
     }
+  }
+  for (int nth = grouped; nth * LANES < block.items; nth++) {
+    F* vector = block.vectors + nth * block.vector_pitch;
+    char* array = block.array + nth * LANES * block.item;
+    const int count = lanes_of(block.items - nth * LANES);
+    for (int line = 0; line < block.lines; line++) move(vector[line * block.line_pitch], array + line * block.line, count);
   }
 }
 
@@ -86,7 +95,10 @@ extern "C" __attribute__((visibility("default"), flatten)) void opkiln_gather(co
 
 extern "C" __attribute__((visibility("default"), flatten)) void opkiln_scatter(const Block& block) {
   const i64 item = block.item, pitch = block.line_pitch;
-  if (item == SIZE) {
+  const bool fills_lines = (u64(block.array) | block.line | block.items * SIZE) % 64 == 0 && block.items % LANES == 0;
+  if (item == SIZE && block.streams && fills_lines && !IS_WHOLE<Element>) {
+    each_vector(block, [](F& from, char* to, int) { stream((Element*)to, from); });
+  } else if (item == SIZE) {
     each_vector(block, [](F& from, char* to, int count) { store_some(to, from, count); });
   } else if (is_transposed(block)) {
     each_square(block, [=](const F* from, char* to, int lines, int items) {

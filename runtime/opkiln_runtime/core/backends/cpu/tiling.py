@@ -25,7 +25,7 @@ _FEW_ROWS = 8  # up to this many, threads share each long row
 _LONG_SWEEPS = 512  # in rows this long, include/cpu/sweeps.h keeps more vectors in flight
 _MOST_ADDED = 64  # rows whose weight gradients are added up one by one
 _STAGE_BYTES = 1 << 21
-_STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
+STREAM_BYTES = 16 << 20  # results this large would only push everything else out of the cache
 
 # A rough time for one element, which decides only how many threads share a loop.
 NANOSECONDS_A_STEP, NANOSECONDS_A_BYTE = 0.02, 0.015
@@ -186,7 +186,7 @@ def _streams(
             for sweep in loop.sweeps.sweeps if loop.sweeps else ():
                 firsts = (stream for stream, spacing in sweep.streams.items() if spacing is not Spacing.ODD)
                 starts += [stream.offset * placed.item_size for stream in firsts if stream.slot == slot]
-    return min(sizes, default=0) >= _STREAM_BYTES and not any(start % 64 for start in starts)
+    return min(sizes, default=0) >= STREAM_BYTES and not any(start % 64 for start in starts)
 
 
 def _shares_rows(loop: Loop) -> bool:

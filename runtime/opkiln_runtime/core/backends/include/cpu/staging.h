@@ -14,6 +14,7 @@ struct Block {
   F* vectors;
   i64 line_pitch, vector_pitch;
   int lines, items;
+  bool streams;  // the array is too large to be worth caching
 };
 
 using Stager = void(const Block&);

@@ -38,22 +38,31 @@ constexpr int SHORT_ROW = 8;  // up to here, a row stays in registers, and its l
 template <int slot>
 constexpr bool IS_HELD = WIDTH_OF<slot> <= SHORT_ROW;
 
-// The cache lines that the next staging of a block will touch. Each step asks for one, so memory is never idle.
+template <int slot>
+constexpr bool IS_PREFETCHED = MODE<slot> == EACH ? WIDTH_OF<slot> == 1 : MODE<slot> == SHARED && WIDTH_OF<slot> > 1;
+
+// The cache lines of an operand that will be staged next, in their order in memory. Each step of each block asks for
+// one, so memory is never idle.
 struct Ahead {
-  const char* first;
-  i64 pair, second;  // from one pair of lines to the next, and within a pair
-  i64 block;
+  const char *next, *end;  // in the present run of neighbouring lines
+  i64 length, pitch;       // of a run, and from one to the next
+
+  OK_METHOD void prefetch() {
+    __builtin_prefetch(next, 0, 2);
+    if ((next += 64) >= end) end += pitch, next = end - length;
+  }
 };
 
 // What is the same for all the steps of a block of LANES rows in one chunk.
 struct Context {
-  F *block, *shared, *records;
+  F *block, *staged;  // the block's own memory, and that in which its EACH operands are staged
+  F *shared, *records;
   int first_lane, lanes;
   char* const* arrays;
   const Launch& launch;
   const double* params;
   Chunk chunk;
-  const Ahead* ahead;  // for each slot; null if there is one step in all
+  Ahead* ahead;  // for each slot
 };
 
 template <int count, class Action>
@@ -132,12 +141,8 @@ class Step {
   }
 
   template <int slot>
-  OK_METHOD void prefetch(int nth) const {
-    if constexpr (MODE<slot> == EACH ? WIDTH_OF<slot> == 1 : MODE<slot> == SHARED && WIDTH_OF<slot> > 1) {
-      if (!context.ahead) return;
-      const Ahead& ahead = context.ahead[slot];
-      __builtin_prefetch(ahead.first + context.first_lane / LANES * ahead.block + nth / 2u * ahead.pair + nth % 2u * ahead.second, 0, 2);
-    }
+  OK_METHOD void prefetch() const {
+    if constexpr (IS_PREFETCHED<slot>) context.ahead[slot].prefetch();
   }
 
   // Short rows move between their memory and their registers.
@@ -184,7 +189,7 @@ class Step {
   template <int slot>
   OK_METHOD F* staged_row() const {
     if constexpr (MODE<slot> == SHARED) return context.shared + OFFSET<slot> + time * PITCH<slot>;
-    return context.block + OFFSET<slot> + (MODE<slot> == EACH ? time * WIDTH_OF<slot> : 0);
+    return MODE<slot> == EACH ? context.staged + OFFSET<slot> + time * WIDTH_OF<slot> : context.block + OFFSET<slot>;
   }
 
   template <int slot>
