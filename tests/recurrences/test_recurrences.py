@@ -387,3 +387,13 @@ def test_a_new_length_of_sequence_compiles_nothing(device, tmp_path, monkeypatch
     monkeypatch.setattr(store, "fetch", None)
     for steps in (1, 2, 31, 64, 100):
         assert train(steps)[0].shape[1] == steps
+
+
+def test_a_gate_of_zero_shuts_out_an_infinity_and_not_a_nan(device):
+    z, candidate = device.put([0, -200, -200], np.float32), device.put([2, np.inf, np.nan], np.float32)
+    assert_array_equal(host(mine().min_gru(z, candidate)), [1, 1, np.nan])
+
+
+def test_results_too_large_for_the_cache_are_whole():
+    x = np.ones((65, 65536 + 48), np.float32)
+    assert (ok.linear_recurrence(x, 1.0, axis=0) == np.arange(1, 66)[:, None]).all()

@@ -152,8 +152,8 @@ class Slab {
 
   // What each lane has for itself is staged for a few blocks at a time, in memory that stays in the first cache.
   void run_chunk(const Chunk& chunk) {
-    Ahead ahead[SLOTS];
-    OK_EACH(SLOTS, 0, slot, if constexpr (IS_PREFETCHED<slot>) ahead[slot] = look_ahead<slot>(chunk));
+    Ahead lines[SLOTS], *const ahead = launch.steps > CHUNK ? lines : nullptr;
+    OK_EACH(SLOTS, 0, slot, if (IS_PREFETCHED<slot> && ahead) ahead[slot] = look_ahead<slot>(chunk));
     OK_EACH(WRITTEN, 0, slot, if constexpr (MODE<slot> == SHARED) move_shared<slot>(chunk));
     OK_EACH(SLOTS - WRITTEN, WRITTEN, slot, if constexpr (MODE<slot> == SHARED) {
       for (int nth = 0; nth < chunk.steps * PITCH<slot>; nth++) shared[OFFSET<slot> + nth] = num(0);
@@ -176,7 +176,7 @@ class Slab {
   template <int slot>
   Ahead look_ahead(const Chunk& chunk) const {
     const Strides& strides = launch.strides[slot];
-    if (!is_given(slot) || movers[slot].streams || launch.steps <= CHUNK) return {(const char*)shared, (const char*)shared + 64, 64, 0};
+    if (!is_given(slot) || movers[slot].streams) return {(const char*)shared, (const char*)shared + 64, 64, 0};
     const i64 other = MODE<slot> == SHARED ? strides.row : strides.lane, count = MODE<slot> == SHARED ? WIDTH_OF<slot> : lanes;
     const char* first = arrays[slot] + (chunk.start + (chunk.reverse != IS_BACKWARD ? -CHUNK : CHUNK)) * strides.time;
     const i64 length = strides.time < other ? CHUNK * strides.time : count * other;

@@ -62,7 +62,7 @@ struct Context {
   const Launch& launch;
   const double* params;
   Chunk chunk;
-  Ahead* ahead;  // for each slot
+  Ahead* ahead;  // for each slot; null if the sequence is one chunk
 };
 
 template <int count, class Action>
@@ -142,7 +142,7 @@ class Step {
 
   template <int slot>
   OK_METHOD void prefetch() const {
-    if constexpr (IS_PREFETCHED<slot>) context.ahead[slot].prefetch();
+    if (IS_PREFETCHED<slot> && context.ahead) context.ahead[slot].prefetch();
   }
 
   // Short rows move between their memory and their registers.
