@@ -33,12 +33,11 @@ myops = load(Path(__file__).with_suffix(".yaml"))
 
 
 def scan(case: Case, stride: int, *inputs: jax.Array) -> jax.Array:
-    """Time is the first axis. The state is float32, as ours is."""
+    """Time is the first axis."""
 
     def step(state: jax.Array, now: Sequence[jax.Array | None]) -> tuple[jax.Array, jax.Array]:
         values = [whole if part is None else part for part, whole in zip(now, inputs, strict=True)]
-        state, result = case.step(jnp, state, *(value.astype(jnp.float32) for value in values))
-        return state, result.astype(inputs[0].dtype)
+        return case.step(jnp, state, *values)
 
     first = jnp.zeros(case.batch + case.state)
     series = [array if spec.has_time else None for spec, array in zip(case.inputs, inputs, strict=True)]
@@ -133,9 +132,13 @@ class Contest:
         return lambda: [result := function(*leaves), *torch.autograd.grad(result, leaves, grad)]
 
     def _in_jax(self, stride: int) -> Callable[[], list[Any]]:
+        def in_float32(*inputs: jax.Array) -> jax.Array:
+            """As our state is. XLA is several times slower if each step converts its own values."""
+            return scan(self.case, stride, *(x.astype(jnp.float32) for x in inputs)).astype(inputs[0].dtype)
+
         @jax.jit
         def both(grad: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-            result, pull = jax.vjp(partial(scan, self.case, stride), *inputs)
+            result, pull = jax.vjp(in_float32, *inputs)
             return [result, *pull(grad)]
 
         arrays = jax.device_put(self._arranged(time_axis=0))
