@@ -299,19 +299,20 @@ class Row : public RowValues {
   // one stream, which the processor foresees.
   template <int... places>
   OK_METHOD void prefetch(i64 index, Places<places...>) const {
-    const bool pays = OK_PASSES > 1 ? cursor.row_width <= 2 * detail::SEGMENT : OK_READS > 1;
-    if (!detail::ACROSS && pays) (prefetch_operand<places>(index), ...);
+    if (!detail::ACROSS && (OK_PASSES > 1 || OK_READS > 1)) (prefetch_operand<places>(index), ...);
   }
 
   template <int slot>
   OK_METHOD void prefetch_operand(i64 index) const {
     using namespace detail;
     if constexpr (slot < OK_READS && MODE<slot> == VECTOR && HAS_MEMORY<Element<slot>>) {
-      constexpr u64 size = sizeof(Element<slot>), parts = OK_PASSES + !OK_PASSES;
-      const u64 done = (passes * cursor.length + index) * size / parts;
-      const char* ahead = cursor.data[slot] + (parts > 1 ? cursor.step[slot] * (BUNDLED ? cursor.rows : 1) : 1024) + done;
+      constexpr u64 size = sizeof(Element<slot>), parts = OK_PASSES + !OK_PASSES, bytes = WAYS * LANES * size / parts;
+      const u64 moves = parts == 1 || cursor.row_width <= 2 * SEGMENT;  // a factor costs less here than a branch
+      const u64 next = parts > 1 ? cursor.step[slot] * (BUNDLED ? cursor.rows : 1) : 1024;
+      const char* const start = cursor.data[slot] + moves * (next + passes * cursor.length * size / parts);
+      const char* const ahead = start + u64(index) / (WAYS * LANES) * (moves * bytes);
 #pragma GCC unroll 8
-      for (unsigned byte = 0; byte < WAYS * LANES * size / parts; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+      for (unsigned byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
     }
   }
 };
