@@ -36,8 +36,9 @@ def _error(got: Array, expected: Array, dtype: str) -> float:
         return np.inf
     relative, absolute = _TOLERANCES[dtype]
     size = cp.atleast_1d(abs(expected))
-    # The row's mean allows for a result that is the difference of larger terms.
-    limit = relative * (size + size.mean(-1, keepdims=True)) + absolute + np.finfo(np.float64).tiny
+    # The row's mean allows for a result that is the difference of larger terms. A last axis of 1 is no row.
+    row = (-2, -1) if size.ndim > 1 and size.shape[-1] == 1 else -1
+    limit = relative * (size + size.mean(row, keepdims=True)) + absolute + np.finfo(np.float64).tiny
     worst = float((abs(_wide(got) - expected) / limit).max())
     return np.inf if np.isnan(worst) else worst
 

@@ -98,6 +98,12 @@ def test_a_dropout_that_drops_too_few_is_found(script, monkeypatch):
     assert error(script, Task("dropout", 6, 128, "float32")) > 1
 
 
+@pytest.mark.parametrize("shape", [(1, 2), (1, 2, 1)])
+def test_a_sum_that_cancels_is_judged_beside_its_neighbours(script, cupy, shape):
+    got, expected = (cupy.asarray(np.reshape(values, shape)) for values in ([1, 1e-7], [1, 1e-9]))
+    assert script.values._error(got, expected, "float32") <= 1
+
+
 def test_bytes_are_those_that_must_move(script):
     matrix = 6 * 16 * 4
     for op in ("relu", "softmax"):
