@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ..schema.model import TIME, Op
+from ..schema.problems import Problem, SchemaError
 from .choices import refuse
 from .expressions import Builder
 from .nodes import Node, walk
@@ -35,13 +36,18 @@ def check_fit(builder: Builder, op: Op, values: Mapping[str, Node]) -> None:
         refuse(builder, op, f"the formula runs along a row; {needs}")
     if builder.products:
         refuse(builder, op, 'an op with "axes" or "state" cannot call linear; pass the product in')
-    varies = variation(op, values.values())
+    varies, problems = variation(op, values.values()), []
     for name, value in values.items():
         if op.row and value.length and op.row not in op.axes_of(name):
-            remedy = 'add it in "axes", or reduce it, as with sum(...)'
-            refuse(builder, op, f'"{name}" varies over the axis "{op.row}", which it lacks; {remedy}')
-        if lacked := varies[value] - outer_axes(op, name):
-            axis = min(lacked)
-            owners = ", ".join(f'"{item.name}"' for item in op.inputs if axis in op.axes_of(item.name))
+            lacked, remedy = op.row, 'add it in "axes", or reduce it, as with sum(...)'
+        elif others := varies[value] - outer_axes(op, name):
+            lacked = min(others)
+            owners = ", ".join(f'"{item.name}"' for item in op.inputs if lacked in op.axes_of(item.name))
             remedy = f'add it in "axes", or correct the axes of {owners}: only the row\'s axis can be reduced'
-            refuse(builder, op, f'"{name}" varies over the axis "{axis}", which it lacks; {remedy}')
+        else:
+            continue
+        line = next((line for line in reversed(op.formula) if name in line.targets), op.formula[-1])
+        message = f'"{name}" varies over the axis "{lacked}", which it lacks; {remedy}'
+        problems.append(Problem(line.location, op.subject, message))
+    if problems:
+        raise SchemaError(problems)

@@ -11,16 +11,17 @@ from itertools import accumulate
 import numpy as np
 
 from ..spec.buffers import Layout, dense_strides
-from ..spec.description import InputKind, OutputKind
+from ..spec.description import OutputKind
 from ..spec.dtypes import FLOAT64
 from ..spec.hints import Shape
 from ..spec.recurrence import Stage
 from .axes import RecurrenceSpace
 from .job import FOLD, Job, Loop, View, make_loop
-from .scans import Mode, Operand, Placed, Rows, Scan, Slots, lay_out
+from .scans import Mode, Operand, Scan, ScanAxes, Slots, StridedArray, lay_out
 from .space import AxisMap, Output, broadcast, with_size
 
-Arrays = Mapping[str, Placed | None]
+Arrays = Mapping[str, StridedArray | None]
+SlabOf = Callable[[Scan], int]
 
 _SEED = Mode.SCALAR, Mode.SCALAR, Mode.NUMBERING
 
@@ -38,18 +39,15 @@ class RecurrenceJob(Job):
             self._placed(slot, output.placed, layout) if output and layout else None
             for slot, (output, layout) in enumerate(zip(outputs, layouts, strict=True), len(self._reads))
         ]
+        reads = iter(self._reads)
+        self._arrays = {read.name: next(reads) for read in self._op.inputs}  # and the temporaries, in time
+        self._seed = [next(reads), next(reads), self._numbering()] if self._op.seed else []
 
-    def schedule(self, slab_of: Callable[[Scan], int]) -> list[Loop | Scan]:
+    def schedule(self, slab_of: SlabOf) -> list[Loop | Scan]:
         """What to run in order, for a target whose tasks take that many lanes."""
-        op, reads = self._op, iter(self._reads)
-        self._slab_of = slab_of
-        self._arrays = {read.name: next(reads) for read in op.inputs}
-        self._seed = [
-            self._numbering() if read.kind is InputKind.NUMBERING else half
-            for read, half in zip(op.seed, reads, strict=False)
-        ]
+        op = self._op
         # In a backward these are the gradients of the results and of the last states.
-        given = reads if self._is_backward else iter(self._writes)
+        given = iter(self._reads[len(op.inputs) + len(op.seed) :] if self._is_backward else self._writes)
         has_ends = self.space.kernel.writes[0].kind is not OutputKind.STATISTIC
         ends: Arrays = {name: next(given) if has_ends else None for name in (*op.outputs, *op.states)}
         checkpoints: Arrays = {name: next(given, None) for name in op.states}
@@ -58,11 +56,11 @@ class RecurrenceJob(Job):
             temporaries = self._temporaries(stage)
             self._arrays |= temporaries
             written = (temporaries, {}) if self._is_backward else ({**temporaries, **ends}, checkpoints)
-            scans.append(self._scan(stage, *written))
-        backward = self._backward(ends, checkpoints) if self._is_backward else []
+            scans.append(self._scan(stage, slab_of, *written))
+        backward = self._backward(slab_of, ends, checkpoints) if self._is_backward else []
         return [*(scan for scan in scans if scan.writes), *backward]
 
-    def _backward(self, ends: Arrays, checkpoints: Arrays) -> list[Loop | Scan]:
+    def _backward(self, slab_of: SlabOf, ends: Arrays, checkpoints: Arrays) -> list[Loop | Scan]:
         names = [self._op.inputs[slot].name for slot in self.space.kernel.differentiated]
         grads = {name: grad for name, grad in zip(names, self._writes, strict=True) if grad}
         stages: list[Stage] = []
@@ -70,14 +68,14 @@ class RecurrenceJob(Job):
             if not grads.keys().isdisjoint([*stage.inputs, *stage.states]):
                 stages.insert(0, stage)
                 grads |= self._temporaries(stage)
-        scans = [self._scan(stage, {**grads, **ends}, checkpoints, grads) for stage in stages]
+        scans = [self._scan(stage, slab_of, {**grads, **ends}, checkpoints, grads) for stage in stages]
         folds = {name: self._fold(name, grad, scans) for name, grad in grads.items()}
         loops: list[Loop | Scan | None] = []
         for scan in scans:  # a temporary's gradient is whole before the stage that wrote it reads that
             loops += [*(folds.pop(name, None) for name in scan.stage.results), scan]
         return [loop for loop in (*loops, *folds.values()) if loop]
 
-    def _fold(self, name: str, grad: Placed, scans: Sequence[Scan]) -> Loop | None:
+    def _fold(self, name: str, grad: StridedArray, scans: Sequence[Scan]) -> Loop | None:
         """Unless one task writes a gradient, points the scans at copies and gives the loop to sum them."""
         writers = [scan for scan in scans if name in scan.slots.grads]
         counts, real = [math.prod(scan.copies(name)) for scan in writers], self.space.real
@@ -86,7 +84,7 @@ class RecurrenceJob(Job):
         order = sorted(range(len(grad.shape)), key=lambda axis: -abs(grad.strides[axis]))
         dense, pitch = dense_strides(grad.shape, real.itemsize, order), math.prod(grad.shape) * real.itemsize
         slot = self.temporary(Layout((total, *grad.shape), (pitch, *dense), real))
-        copy = Placed(slot, real, grad.shape, _broadcasting(grad.shape, dense))
+        copy = StridedArray(slot, real, grad.shape, _broadcasting(grad.shape, dense))
         for scan, first in zip(writers, accumulate(counts, initial=0), strict=False):
             scan.write_copies(name, copy, first, pitch)
         views = [
@@ -96,7 +94,9 @@ class RecurrenceJob(Job):
         ]
         return make_loop(FOLD, real, (*grad.shape, total), views, order, [len(order)])
 
-    def _scan(self, stage: Stage, ends: Arrays, checkpoints: Arrays, grads: Arrays | None = None) -> Scan:
+    def _scan(
+        self, stage: Stage, slab_of: SlabOf, ends: Arrays, checkpoints: Arrays, grads: Arrays | None = None
+    ) -> Scan:
         """With `grads` it is a backward, and `ends` are the gradients of the results and the last states."""
         space, source, states = self.space, self.space.kernel.source, stage.states
         own = [*stage.inputs, *states]
@@ -106,7 +106,11 @@ class RecurrenceJob(Job):
         rows = lay_out(self._shape(stage), time, space.row, apart, [*filter(None, arrays)])
 
         def operands(names: Sequence[str], found: Arrays, mode: Mode = Mode.FIXED) -> list[Operand]:
-            return [self._operand(rows, name, found.get(name), mode) for name in names]
+            is_written = grads is None and found is not self._arrays
+            return [
+                self._operand(rows, name, found.get(name), mode)._replace(is_written=is_written)
+                for name in names
+            ]
 
         inputs = [self._input(rows, name) for name in stage.inputs]
         seed = [
@@ -121,10 +125,11 @@ class RecurrenceJob(Job):
             slots = slots._replace(
                 results=[grad if grad.array else Operand() for grad in results],
                 grads={
-                    name: read._replace(array=grads[name]) for name, read in reads.items() if name in grads
+                    name: read._replace(array=grads[name], is_written=True)
+                    for name, read in reads.items()
+                    if name in grads
                 },
             )
-        defaults = {read.name: read.default or 0.0 for read in self._op.inputs}
         lengths, windows = space.measures
         cost = stage.cost if grads is None else 3 * stage.cost  # the replay, and a step of twice the work
         scan = Scan(
@@ -133,16 +138,15 @@ class RecurrenceJob(Job):
             space.real,
             rows,
             (lengths, windows) if stage.spans_row else ([rows.width] * len(lengths), []),
-            [defaults.get(name, 0.0) for name in (*stage.inputs, *[""] * len(seed), *states)],
             space.reverse,
             slots,
         )
-        return scan._replace(slab=self._slab_of(scan))
+        return scan._replace(slab=slab_of(scan))
 
-    def _input(self, rows: Rows, name: str) -> Operand:
+    def _input(self, rows: ScanAxes, name: str) -> Operand:
         array, time = self._arrays[name], rows.time
         if array is None:
-            return Operand()
+            return Operand(default=self._default_of(name))
         is_timeless = time is not None and not (
             time in self.space.axes_of(name) and rows.fills(array, [time])
         )
@@ -152,9 +156,12 @@ class RecurrenceJob(Job):
         operand = self._operand(rows, name, array, mode)
         return operand if rows.fills(array, [rows.row]) else operand._replace(width=1)
 
-    def _operand(self, rows: Rows, name: str, array: Placed | None, mode: Mode) -> Operand:
+    def _operand(self, rows: ScanAxes, name: str, array: StridedArray | None, mode: Mode) -> Operand:
         has_row = rows.row in self.space.axes_of(name)
-        return Operand(mode, rows.width if has_row else 1, has_row, array)
+        return Operand(mode, rows.width if has_row else 1, has_row, array, default=self._default_of(name))
+
+    def _default_of(self, name: str) -> float:
+        return next((read.default or 0.0 for read in self._op.inputs if read.name == name), 0.0)
 
     def _shape(self, stage: Stage) -> Shape:
         """A stage that writes only temporaries is no larger than its inputs make it."""
@@ -167,7 +174,7 @@ class RecurrenceJob(Job):
         shape = broadcast((1,) * len(space.shape), *given) or ()
         return with_size(shape, row, space.shape[row]) if row is not None and stage.spans_row else shape
 
-    def _temporaries(self, stage: Stage) -> dict[str, Placed]:
+    def _temporaries(self, stage: Stage) -> dict[str, StridedArray]:
         """New memory for those that a stage writes, or for their gradients."""
         shape, real, found = self._shape(stage), self.space.real, {}
         for name in (name for name in stage.results if name not in self._op.outputs):
@@ -177,20 +184,22 @@ class RecurrenceJob(Job):
             found[name] = self._placed(self.temporary(layout), AxisMap(own, axes), layout)
         return found
 
-    def _numbering(self) -> Placed:
+    def _numbering(self) -> StridedArray:
         row, shape = self.space.row, self.space.shape
         shape = shape if row is None else with_size(shape, row, 1)
-        return Placed(-1, np.dtype(np.uint8), shape, _broadcasting(shape, dense_strides(shape, 1)))
+        return StridedArray(-1, np.dtype(np.uint8), shape, _broadcasting(shape, dense_strides(shape, 1)))
 
-    def _operand_at(self, slot: int) -> Placed | None:
+    def _operand_at(self, slot: int) -> StridedArray | None:
         value, rank = self.space.operands[slot], len(self.space.shape)
         if isinstance(value, Layout):
             return self._placed(slot, self.space.places[slot], value)
-        return None if value is None else Placed(slot, FLOAT64, (1,) * rank, (0,) * rank, is_number=True)
+        return (
+            None if value is None else StridedArray(slot, FLOAT64, (1,) * rank, (0,) * rank, is_number=True)
+        )
 
-    def _placed(self, slot: int, placed: AxisMap, layout: Layout) -> Placed:
+    def _placed(self, slot: int, placed: AxisMap, layout: Layout) -> StridedArray:
         space = self.space
-        return Placed(slot, layout.dtype, space.aligned(placed), space.spread(placed, layout.strides))
+        return StridedArray(slot, layout.dtype, space.aligned(placed), space.spread(placed, layout.strides))
 
 
 def _broadcasting(shape: Shape, strides: Shape) -> Shape:

@@ -31,7 +31,7 @@ class Mode(StrEnum):
     NUMBERING = "NUMBERING"
 
 
-class Placed(NamedTuple):
+class StridedArray(NamedTuple):
     """An array along all the axes of a call's space. Its stride is 0 wherever its length is 1."""
 
     slot: int
@@ -56,11 +56,13 @@ class Operand(NamedTuple):
     mode: Mode = Mode.ABSENT
     width: int = 1
     has_row: bool = False
-    array: Placed | None = None
+    array: StridedArray | None = None
     strides: Strides | None = None  # if they are not the array's own
+    default: float = 0.0  # of an input or a first state
+    is_written: bool = False
 
 
-class Rows(NamedTuple):
+class ScanAxes(NamedTuple):
     """The axes of a stage. Neighbours that all its arrays step through evenly count as one."""
 
     shape: Shape  # along the space's axes
@@ -88,11 +90,11 @@ class Rows(NamedTuple):
     def length(self, axes: Sequence[int]) -> int:
         return math.prod(self.shape[axis] for axis in axes)
 
-    def fills(self, array: Placed, axes: Sequence[int | None]) -> bool:
+    def fills(self, array: StridedArray, axes: Sequence[int | None]) -> bool:
         """Whether the array is not broadcast along those axes."""
         return all(axis is None or array.shape[axis] == self.shape[axis] for axis in axes)
 
-    def strides(self, array: Placed, slab: int) -> Strides:
+    def strides(self, array: StridedArray, slab: int) -> Strides:
         def along(axes: Sequence[int | None]) -> int:
             return array.strides[axes[-1]] if axes and axes[-1] is not None else 0
 
@@ -101,8 +103,8 @@ class Rows(NamedTuple):
 
 
 def lay_out(
-    shape: Shape, time: int | None, row: int | None, apart: int | None, arrays: Sequence[Placed]
-) -> Rows:
+    shape: Shape, time: int | None, row: int | None, apart: int | None, arrays: Sequence[StridedArray]
+) -> ScanAxes:
     """The axis `apart` is never the lanes', so that its length does not change what is compiled."""
 
     def continues(before: int, axis: int) -> bool:
@@ -129,7 +131,7 @@ def lay_out(
         return work * -(-count // _LANES) / max(count, 1)
 
     lanes = min((group for group in reversed(groups) if apart not in group), key=cost, default=[])
-    return Rows(shape, time, row, lanes, [group for group in groups if group is not lanes])
+    return ScanAxes(shape, time, row, lanes, [group for group in groups if group is not lanes])
 
 
 class Slots(NamedTuple):
@@ -149,9 +151,8 @@ class Scan(NamedTuple):
     source: Source
     stage: Stage
     real: DType
-    rows: Rows
+    rows: ScanAxes
     measures: Measures
-    defaults: Sequence[float]  # of its inputs and states
     reverse: bool
     slots: Slots
     slab: int = 0  # lanes for each task; the target chooses
@@ -170,11 +171,9 @@ class Scan(NamedTuple):
 
     @property
     def input_grads(self) -> list[Operand]:
-        names = [
-            *self.stage.inputs,
-            *[""] * (len(self.slots.inputs) - len(self.stage.inputs)),
-        ]  # and the seed
-        return [self.slots.grads.get(name, Operand()) for name in names] if self.is_backward else []
+        grads = [self.slots.grads.get(name, Operand()) for name in self.stage.inputs]
+        of_seed = [Operand()] * (len(self.slots.inputs) - len(grads))
+        return grads + of_seed if self.is_backward else []
 
     @property
     def operands(self) -> list[Operand]:
@@ -186,13 +185,13 @@ class Scan(NamedTuple):
 
     def copies(self, name: str) -> Shape:
         """How many copies of a gradient it writes: along each outer axis, the lanes and the row."""
-        rows, (mode, width, _, array, _) = self.rows, self.slots.grads[name]
+        rows, (mode, width, _, array, *_) = self.rows, self.slots.grads[name]
         assert array
         along: list[tuple[Sequence[int | None], int]] = [*zip(rows.outer_axes, rows.outer, strict=True)]
         along += (rows.lane_axes, rows.lanes if mode is Mode.FIXED else self.slabs), ([rows.row], width)
         return tuple(1 if rows.fills(array, axes) else count for axes, count in along)
 
-    def write_copies(self, name: str, copy: Placed, first: int, pitch: int) -> None:
+    def write_copies(self, name: str, copy: StridedArray, first: int, pitch: int) -> None:
         """Has it write those copies `pitch` bytes apart, from the one numbered `first` on."""
         grad, counts = self.slots.grads[name], self.copies(name)
         *outer, lane, row = (
@@ -208,11 +207,7 @@ class Scan(NamedTuple):
 
     @property
     def writes(self) -> bool:
-        return any(operand.array for slot, operand in enumerate(self.operands) if self.is_written(slot))
-
-    def is_written(self, slot: int) -> bool:
-        inputs, states, results = map(len, self.slots[:3])
-        return slot >= inputs + states + (results + 2 * states if self.is_backward else 0)
+        return any(operand.array and operand.is_written for operand in self.operands)
 
     def macros(self) -> dict[str, object]:
         """What the kernel is compiled for. No length of the sequence is among it."""
@@ -225,7 +220,9 @@ class Scan(NamedTuple):
             "RESULTS": len(self.stage.results),
             "KEPT": self.stage.kept,
             "OPERANDS": [f"{{{o.mode},{o.width},{o.has_row:d}}}" for o in self.operands],
-            "DEFAULTS": [repr(value).replace("inf", "INF") for value in self.defaults],
+            "DEFAULTS": [
+                repr(o.default).replace("inf", "INF") for o in (*self.slots.inputs, *self.slots.firsts)
+            ],
             "WIDTH": self.rows.width,
             "LENGTHS": lengths,
             "WINDOWS": ["{{{},{},{},{}}}".format(*window) for window in windows],
@@ -238,7 +235,7 @@ class Scan(NamedTuple):
         padding = max(_FEWEST_AXES - len(self.rows.outer_axes), 0)
         numbers = [self.rows.steps, self.reverse, self.rows.lanes, self.slab, self.slabs]
         numbers += [*reversed(self.rows.outer), *[1] * padding]
-        nowhere = Placed(-1, self.real, self.rows.shape, (0,) * len(self.rows.shape))
+        nowhere = StridedArray(-1, self.real, self.rows.shape, (0,) * len(self.rows.shape))
         for operand in self.operands:
             *inner, outer = operand.strides or self.rows.strides(operand.array or nowhere, self.slab)
             numbers += [*inner, *reversed(outer), *[0] * padding]

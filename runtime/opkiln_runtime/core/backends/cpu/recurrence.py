@@ -40,14 +40,10 @@ def _slab(scan: Scan) -> int:
 def _scratch(scan: Scan, lanes: int) -> tuple[dict[str, object], int]:
     """The macros that say where everything lies, and the vectors that a task needs."""
     offsets, used = [], {False: 0, True: 0}  # in a block's memory, and in that of what is shared
-    input_grads = sum(map(len, scan.slots[:-1]))
-    for slot, operand in enumerate(scan.operands):
-        is_shared, is_input_grad = (
-            operand.mode is Mode.SHARED,
-            0 <= slot - input_grads < len(scan.slots.inputs),
-        )
+    for operand in scan.operands:
+        is_shared = operand.mode is Mode.SHARED
         offsets.append(used[is_shared])
-        used[is_shared] += _vectors(operand, is_input_grad, lanes)
+        used[is_shared] += _vectors(operand, scan.is_backward and operand.is_written, lanes)
     block = used[False] | 1  # an odd pitch keeps the blocks out of each other's cache sets
     singles, rows = scan.stage.recalled
     record = (
@@ -61,14 +57,14 @@ def _scratch(scan: Scan, lanes: int) -> tuple[dict[str, object], int]:
 def _step(scan: Scan, vector_bytes: int, stager: Stagers) -> TiledLoop:
     macros, vectors = _scratch(scan, vector_bytes // scan.real.itemsize)
     macros["SEED"], numbers, operands = "double", scan.numbers(), []
-    for slot, (mode, _, _, array, _) in enumerate(scan.operands):
+    for operand in scan.operands:
+        mode, array, is_written = operand.mode, operand.array, operand.is_written
         if array is None or mode is Mode.NUMBERING:
             numbers += 0, False
             operands.append(structs.Operand())
             continue
         if mode is Mode.SCALAR:
             macros["SEED"] = c_name(array.dtype)
-        is_written = scan.is_written(slot)
         streams = is_written and math.prod(array.shape) * array.dtype.itemsize >= STREAM_BYTES
         numbers += stager(c_name(array.dtype), c_name(scan.real), is_written), streams
         operands.append(structs.Operand(array.slot, item_size=1))
@@ -94,13 +90,13 @@ def _step(scan: Scan, vector_bytes: int, stager: Stagers) -> TiledLoop:
     return TiledLoop(scan.source, variant, head, operands, grids, numbers, nanoseconds > NANOSECONDS_A_THREAD)
 
 
-def _vectors(operand: Operand, is_input_grad: bool, lanes: int) -> int:
+def _vectors(operand: Operand, is_gradient: bool, lanes: int) -> int:
     """An operand's scratch memory."""
     match operand.mode:
         case Mode.EACH:
             return CHUNK * operand.width
         case Mode.SHARED:  # a gradient also has a vector for each element, until the lanes are summed
-            return CHUNK * -(-operand.width // lanes) + operand.width * is_input_grad
+            return CHUNK * -(-operand.width // lanes) + operand.width * is_gradient
         case Mode.FIXED:  # a sum over time has a chunk's, the total, and its rounding error
-            return operand.width * (3 if is_input_grad else 1)
+            return operand.width * (3 if is_gradient else 1)
     return 0

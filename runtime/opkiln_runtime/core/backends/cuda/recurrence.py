@@ -46,7 +46,7 @@ def step(job: Job, scan: Scan) -> Step | None:
     views = tuple(
         array
         and View(array.slot, array.dtype, (), number=array.is_number, is_numbering=mode is Mode.NUMBERING)
-        for mode, _, _, array, _ in scan.operands
+        for mode, _, _, array, *_ in scan.operands
     )
     # plans.py only compiles the one and packs the other, so they need not be those of a loop.
     variant: Any = Variant.of(scan.macros() | _macros(scan, team))
@@ -60,7 +60,7 @@ def _macros(scan: Scan, team: int) -> dict[str, object]:
     fetched = {
         slot: operand
         for slot, operand in enumerate(operands)
-        if operand.mode in (Mode.EACH, Mode.SHARED) and not scan.is_written(slot)
+        if operand.mode in (Mode.EACH, Mode.SHARED) and not operand.is_written
     }
     loads = _record(scan, team) + sum(ceil_div(operand.width, team) for operand in fetched.values())
     ahead = min(_LOADS_IN_FLIGHT // max(loads, 1), _MOST_UNROLLED // max(scan.stage.cost, 1), _MOST_AHEAD)
