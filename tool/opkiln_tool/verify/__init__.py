@@ -1,4 +1,5 @@
 """Compares compiled kernels with their formulas in high precision.
 
-subjects (what to check) -> samples, batches (where) -> point_check, batch_check (run, and judge) -> report
+subjects (what to check) -> samples, batches, loop_calls (where)
+-> point_check, batch_check, loop_check (run, and judge) -> report
 """

@@ -23,6 +23,7 @@ from .subjects import Subject
 
 _WIDTHS = (7, 31, 32, 33, 200, 4099)  # kernels change their method at a warp's 32 lanes, and for wide rows
 _ELEMENTS = 4096  # in a batch
+NO_LENGTHS = "found no lengths of rows that its slices and joins accept, with every index in range"
 
 
 class NoCallError(Exception):
@@ -88,9 +89,7 @@ class Batch:
 def batches(subject: Subject, dtype: DType) -> Iterator[Batch]:
     found = [batch for recipe in _recipes(subject, dtype) if (batch := make_batch(subject, dtype, recipe))]
     if subject.axis and not found:
-        raise NoCallError(
-            "found no lengths of rows that its slices and joins accept, with every index in range"
-        )
+        raise NoCallError(NO_LENGTHS)
     yield from found
 
 
@@ -147,7 +146,9 @@ def make_batch(subject: Subject, dtype: DType, recipe: Recipe) -> Batch | None:
     for item in subject.inputs:
         own = row_shape if item.kind.is_per_row else _shape_of(subject, item, full(lengths[item.name]))
         if item.kind.is_integer:
-            inputs[item.name] = _indices(random, subject, item, math.prod(own), known, settings).reshape(own)
+            inputs[item.name] = draw_indices(random, subject, item, math.prod(own), known, settings).reshape(
+                own
+            )
         else:
             inputs[item.name] = None if item in absent else _floats(random, subject, item, own, dtype, recipe)
     grads = []
@@ -203,7 +204,7 @@ def _floats(
     return domain.fitted(values) if domain else stored(values, dtype)
 
 
-def _indices(
+def draw_indices(
     random: np.random.Generator,
     subject: Subject,
     item: Input,

@@ -12,6 +12,8 @@ from . import samples
 from .batch_check import BatchCheck
 from .batches import batches
 from .domains import domain_of
+from .loop_calls import loop_calls
+from .loop_check import LoopCheck
 from .measure import Finding, Verdict, worst_of
 from .point_check import PointCheck
 from .running import Runner
@@ -38,9 +40,12 @@ def has_values(subject: Subject, dtype: DType) -> bool:
 
 def cases(
     subject: Subject, dtype: DType, density: int = 1, rtol: float = 0
-) -> Iterator[PointCheck | BatchCheck]:
+) -> Iterator[PointCheck | BatchCheck | LoopCheck]:
     """The samples with their references. `density` multiplies the number of elementwise inputs."""
     subject = subject.in_precision(dtype)
+    if subject.has_axes:
+        yield from (LoopCheck(subject, dtype, call, rtol) for call in loop_calls(subject, dtype))
+        return
     if subject.is_elementwise:
         for index, settings in enumerate(subject.settings):
             full = index == 0 and len(subject.inputs) == 1

@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 from opkiln_runtime.core.spec.dtypes import DType
 
 from .arithmetic import Array
-from .batch_check import BatchCheck
-from .batches import batches
+from .check import cases as checks
 from .domains import domain_of
 from .measure import HELD_UP_TO, stored
 from .point_check import PointCheck
@@ -79,7 +78,7 @@ def _along_input(runner: Runner, values: Any, gradients: Any, errors: Any) -> No
 def _by_width(runner: Runner, values: Any, gradients: Any, errors: Any) -> None:
     """Results against the first input in one batch, and the worst error of each batch."""
     subject = runner.subject
-    cases = [BatchCheck(subject, runner.dtype, batch) for batch in batches(subject, runner.dtype)]
+    cases = [case for case in checks(subject, runner.dtype) if not isinstance(case, PointCheck)]
     name = subject.first.name
     x: Array = cases[0].batch.inputs[name]
     for index, got in enumerate(cases[0].run(runner)[""]):

@@ -11,6 +11,7 @@ from ..graph.movement import Window, source_length, windows_of
 from ..graph.nodes import BY_INDEX, COMPARISONS, MOVEMENTS, REDUCTIONS, WIDTH, DType, Node, walk
 from ..graph.opcodes import Opcode
 from ..graph.primitives import PRIMITIVES
+from ..graph.recurrence import ROW
 from .arithmetic import Arithmetic, Array
 from .draws import draws
 from .lengths import Lengths
@@ -36,8 +37,8 @@ def sum_to(values: Array, shape: Sequence[int]) -> Array:
 class Evaluation:
     """One pass over a graph. `leaves` has each input and param by name; rows lie along the last axis.
 
-    An op that takes parts of rows needs its `lengths`. `indices` are those of the elements in their call,
-    if these are only some of them.
+    An op that takes parts of rows needs its `lengths`. `indices` are those of the elements, or of the
+    rows, in their call, if these are only some of them.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class Evaluation:
     ) -> None:
         self.m, self._leaves, self._shape, self._indices = m, leaves, shape, indices
         self._given = lengths
-        self._lengths = Lengths({WIDTH.value: shape[-1], **(lengths or {})})
+        self._lengths = Lengths({WIDTH.value: shape[-1], ROW.value: shape[-1], **(lengths or {})})
         self._values: dict[Node, Array] = {}
         self._derivatives: dict[Node, Sequence[Array]] = {}
         self.indeterminate: Array = np.False_  # where some step was 0 times infinity
@@ -81,7 +82,9 @@ class Evaluation:
                 return self.widened(cast(np.arange(float(self._lengths[node.length]))), node.length)
             case Opcode.RANDOM:
                 shape = self.shape(node.length)
-                indices = np.arange(math.prod(shape)) if self._indices is None else self._indices
+                starts = np.zeros((1, 1), int) if self._indices is None else self._indices.reshape(-1, 1)
+                count = math.prod(shape) // len(starts)
+                indices = starts * count + np.arange(count)
                 return cast(draws(indices, node.value).reshape(shape))
         values = cast(self._leaves[node.value])
         return values.reshape(ones) if node.is_uniform else self.widened(values, node.length)

@@ -13,6 +13,11 @@ from .stability import advice
 from .subjects import Subject
 
 _LARGEST_RTOL = 1e-2  # that is worth suggesting
+_EXTREME = (
+    "inexact at extreme inputs",
+    f"a formula is held to the limits for inputs up to {HELD_UP_TO:g} in size",
+)
+_MAGNIFIED = "its steps magnify rounding errors", "the same loop in NumPy, at that precision, is as far off"
 
 
 def _ulps(value: float) -> str:
@@ -65,9 +70,10 @@ def notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
     if cancelling := dict.fromkeys(f.quantity for _, f in pairs if f.cancels and f.binding):
         yield f"{start}: note: the limit allows for digits that its steps lose in {', '.join(cancelling)}"
     if warnings := [pair for pair in pairs if pair[1].warned]:
-        yield f"{start}: warning: inexact at extreme inputs"
+        kind, reason = _MAGNIFIED if subject.states else _EXTREME
+        yield f"{start}: warning: {kind}"
         yield f"  {_example(*_examples(warnings)[0])}"
-        yield from hints or [f"  a formula is held to the limits for inputs up to {HELD_UP_TO:g} in size"]
+        yield from hints or [f"  {reason}"]
 
 
 def _examples(faults: Sequence[tuple[Outcome, Finding]]) -> list[tuple[Outcome, Finding]]:

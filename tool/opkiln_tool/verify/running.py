@@ -1,7 +1,7 @@
 """Calls the compiled kernels as a user would, on one device."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,8 @@ from ..schema.model import Optimizer
 from .arithmetic import Array
 from .draws import SEED
 from .subjects import Subject
+
+Function = Callable[..., Any]
 
 
 def find_device(name: str) -> ModuleType:
@@ -43,6 +45,27 @@ def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
+def _flat(forward: Function, backward: Function, count: int) -> tuple[Function, Function]:
+    """A recurrence's functions, with its `count` states after the inputs and after the results."""
+
+    def packed(arrays: Sequence[Any]) -> Any:
+        return None if all(x is None for x in arrays) else tuple(arrays) if len(arrays) > 1 else arrays[0]
+
+    def flat_forward(*arrays: Any, **options: Any) -> tuple[Any, ...]:
+        results, lasts = forward(
+            *arrays[:-count], state=packed(arrays[-count:]), return_state=True, **options
+        )
+        return *_listed(results), *_listed(lasts)
+
+    def flat_backward(*arguments: Any, **options: Any) -> Any:
+        *arrays, grads = arguments
+        states = {"state": packed(arrays[-count:]), "grad_state": packed(grads[-count:])}
+        grad = grads[:-count] if len(grads) > count + 1 else grads[0]
+        return backward(*arrays[:-count], grad, **states, **options)
+
+    return flat_forward, flat_backward
+
+
 @dataclass(frozen=True)
 class Runner:
     package: ModuleType
@@ -63,7 +86,12 @@ class Runner:
         subject, name = self.subject, self.subject.entry.name
         options = {**settings, **subject.choices, **({"seed": SEED} if subject.is_random else {})}
         forward, backward = getattr(self.package, name), getattr(self.package, f"{name}_backward")
-        arrays = {key: self._put(values, self.dtype) for key, values in inputs.items()}
+        if subject.states:
+            forward, backward = _flat(forward, backward, len(subject.states))
+        real = subject.arithmetic(self.dtype)
+        arrays = {
+            key: self._put(x, real if key in subject.states else self.dtype) for key, x in inputs.items()
+        }
         direct = _listed(forward(*arrays.values(), **options))
         if not subject.differentiated:
             return {"": list(map(_host, direct))}

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import cycle
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from ..graph.nodes import (
     REDUCTIONS,
     UNIFORM,
     WIDTH,
+    Axes,
     Node,
     const,
     leaf,
@@ -32,6 +34,7 @@ from ..graph.nodes import (
     where,
 )
 from ..graph.opcodes import Opcode
+from ..graph.recurrence import ROW
 from ..row_lengths import accepted_lengths
 from ..schema import load
 from ..schema.model import Axis, Choice, Input, InputKind, Op, Optimizer
@@ -60,6 +63,9 @@ class Subject:
     ignored: Node = FALSE
     written: Mapping[str, Node] = field(default_factory=dict)  # the written backward, by input
     surrogates: tuple[str, ...] = ()  # inputs whose written backward stands in for a flat formula's
+    states: tuple[
+        str, ...
+    ] = ()  # a recurrence's. They end both `inputs` and `results`, which are one step's.
 
     @property
     def label(self) -> str:
@@ -72,14 +78,15 @@ class Subject:
     @property
     def first(self) -> Input:
         """The input whose row is the op's."""
-        return next(item for item in self.inputs if item.kind is InputKind.PLAIN)
+        return min(self.inputs, key=lambda i: (not self.leaves[i.name].length, i.kind is not InputKind.PLAIN))
 
     @property
     def differentiable(self) -> list[bool]:
         """Whether each result has a gradient."""
         if isinstance(self.entry, Optimizer):
             return [False] * len(self.results)
-        return [dtype is None or dtype.has_gradient for dtype in self.entry.result_dtypes]
+        flags = [dtype is None or dtype.has_gradient for dtype in self.entry.result_dtypes]
+        return [*flags, *[True] * len(self.states)]
 
     @property
     def differentiated(self) -> list[Input]:
@@ -96,18 +103,24 @@ class Subject:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.axis is None and not self.is_loss
+        return self.axis is None and not (self.is_loss or self.has_axes)
+
+    @property
+    def has_axes(self) -> bool:
+        """Named ones, or time."""
+        return isinstance(self.entry, Op) and bool(self.entry.axes or self.entry.state)
 
     @cached_property
     def nodes(self) -> list[Node]:
         return walk([*self.results.values(), *self.written.values()])
 
     def dtypes(self, dtype: DType) -> list[DType]:
-        """The dtype of each quantity, for inputs of this one. An optimiser's state is never 16-bit."""
+        """The dtype of each quantity, for inputs of this one. A state is never 16-bit."""
         if isinstance(self.entry, Optimizer):
             return [dtype, *[dtypes.arithmetic(dtype)] * len(self.entry.state)]
         results = [named_dtype(own) if own else dtype for own in self.entry.result_dtypes]
-        return [*results, *[dtype] * len(self.differentiated)]
+        states = [dtypes.arithmetic(dtype, *results)] * len(self.states)
+        return [*results, *states, *[dtype] * (len(self.differentiated) - len(states)), *states]
 
     def arithmetic(self, dtype: DType) -> DType:
         return dtypes.arithmetic(dtype, *self.dtypes(dtype))
@@ -133,7 +146,7 @@ class Subject:
         absent: Collection[str] = (),
     ) -> dict[str, int] | None:
         """The length of each input that has rows. With parts they are near `width`, if any are accepted."""
-        others = [item for item in self.inputs if not item.kind.is_per_row and item is not self.first]
+        others = [item for item in self.inputs if self.leaves[item.name].length and item is not self.first]
         names = [item.name for item in (self.first, *others)]
         if not self.has_parts:
             return dict.fromkeys(names, width)
@@ -141,14 +154,16 @@ class Subject:
         filled = [*(grad.length for grad in self.grads), *(n.value for n in self.nodes if n.op in REDUCTIONS)]
 
         def measure(rows: Rows, given: Sequence[int]) -> list[int]:
-            rows.meet(
-                given[0], *(n for n, i in zip(given[1:], others, strict=True) if i.kind is InputKind.CHANNEL)
-            )
-            lengths = Lengths({**settings, **dict(zip(names, given, strict=True))}, rows)
+            named = {ROW.value: given[0], **dict(zip(names, cycle(given)))}
+            rows.meet(given[0], *(named[item.name] for item in others if item.kind is InputKind.CHANNEL))
+            lengths = Lengths({**settings, **named}, rows)
+            if isinstance(self.entry, Op) and self.entry.runs_in_stages:
+                rows.meet(given[0], *(lengths[result.length] for result in self.results.values()))
             return [lengths[length] for length in (*needed, *filled)][len(needed) :]
 
-        found = accepted_lengths(measure, len(names), width, is_partial, [*map(names.index, absent)])
-        return dict(zip(names, found, strict=True)) if found else None
+        count = 1 if self.has_axes else len(names)  # a named axis has one length
+        found = accepted_lengths(measure, count, width, is_partial, [*map(names.index, absent)])
+        return dict(zip(names, cycle(found))) if found else None
 
     def evaluation(
         self, m: Arithmetic, leaves: Mapping[str, Array], shape: tuple[int, ...], indices: Array = None
@@ -182,8 +197,6 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
     builtin = schema.package == BUILTIN_PACKAGE
     entry = schema.ops[name] if name in schema.ops else schema.optimizers[name]
     builder = Builder(schema, schema if builtin else load.builtin(), entry.subject)
-    if isinstance(entry, Op) and (entry.axes or entry.state):
-        return
     if isinstance(entry, Op):
         analysis = analysed.ops[name]
         ranges = [node for case in analysis.cases for node in walk(case.results) if node.op == Opcode.IN_ROW]
@@ -199,19 +212,27 @@ def subjects(analysed: Analysed, name: str) -> Iterator[Subject]:
 
 def _op(analysis: Analysis, case: Case, builtin: bool, settings: tuple[Mapping[str, float], ...]) -> Subject:
     op, forward = analysis.op, case.forward
+    states = tuple(state.name for state in op.state)
+    firsts = (Input(state.name, InputKind.PLAIN, state.default, state.location) for state in op.state)
+    names = [*(op.outputs or ["value"]), *(f"last {name}" for name in states)]
+    grads = forward.grads
+    if op.runs_in_stages:  # a result has the row's axis if its `axes` say so, whatever its formula
+        lengths = {name: ROW if op.row in op.axes_of(name) else None for name in (*op.result_names, *states)}
+        grads = tuple(leaf(Opcode.GRAD, f"_d{name}", Axes(True, length)) for name, length in lengths.items())
     subject = Subject(
         op,
         builtin,
         case.choices,
         settings,
-        op.inputs,
+        (*op.inputs, *firsts),
         forward.inputs,
-        results=dict(zip(op.outputs or ["value"], forward.results, strict=True)),
+        results=dict(zip(names, forward.results, strict=True)),
+        states=states,
         axis=analysis.axis,
         has_parts=analysis.has_parts,
         is_random=analysis.is_random,
         is_linear=analysis.linear is not None,
-        grads=forward.grads,
+        grads=grads,
         ignored=forward.ignored,
         written={name: where(forward.ignored, 0, node) for name, node in forward.written.items()},
     )
