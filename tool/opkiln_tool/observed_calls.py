@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from opkiln_runtime.core.dispatch.launcher import Launcher
 from opkiln_runtime.core.dispatch.size_classes import classify, has_free_rows
 from opkiln_runtime.core.jobs.job import Job
+from opkiln_runtime.core.jobs.space import Space
 
 from .ordinary_calls import PrecompileError
 
@@ -20,6 +21,9 @@ class ObservedCall(NamedTuple):
     outs: Sequence[Any]
     options: Mapping[str, Any]
     misaligned: frozenset[int]  # the slots whose address was no multiple of 16
+
+    def space(self) -> Space:
+        return self.launcher.space(self.operands, self.options)
 
     def job(self) -> Job:
         return self.launcher.job(self.operands, self.outs, self.options)

@@ -34,6 +34,7 @@ from opkiln_runtime.core.spec.kernel import Step
 from opkiln_runtime.core.spec.parts import Rows
 from opkiln_runtime.optim.rule import Rule, Update
 
+from .named_calls import AxisLengths, axis_names, named_inputs
 from .row_lengths import accepted_lengths
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
@@ -78,12 +79,18 @@ class _Reach(NamedTuple):
 
 
 def ordinary_calls(
-    package: str, names: Sequence[str] | None, dtype: DType, with_rare: bool = False
+    package: str,
+    names: Sequence[str] | None,
+    dtype: DType,
+    with_rare: bool = False,
+    lengths: AxisLengths | None = None,
 ) -> Iterator[PlannedCall]:
     """Calls on contiguous operands of one dtype. With no `names`, the tape's own calls are among them.
 
-    Variants multiply, so rare calls are left out unless `with_rare`: see `_step_calls`.
+    Variants multiply, so rare calls are left out unless `with_rare`: see `_step_calls`. An op with a named
+    row is left out unless `lengths` has that axis.
     """
+    lengths, unused = lengths or {}, {*(lengths or ())}
     for name in _chosen(package, names):
         module = importlib.import_module(f"{package}._ops.{name}")
         for value in vars(module).values():
@@ -92,11 +99,19 @@ def ordinary_calls(
                     yield from _update_calls(update, dtype)
         built = vars(module).get("_OP")  # an optimiser has none
         for op in built.table.values() if isinstance(built, Choices) else filter(None, [built]):
-            if op.spec.inputs[0].axes is not None:
+            options, step, row = _options(module, op.spec), op.steps[-1], op.spec.row
+            unused -= {*axis_names(op.spec)}
+            if row and row not in lengths:
                 if names:
-                    raise PrecompileError(f"the kernels of {name} depend on its named axes; use --run")
+                    raise PrecompileError(
+                        f"{name} is compiled for the length of its row; give --length {row}=N"
+                    )
                 continue
-            options, step = _options(module, op.spec), op.steps[-1]
+            if op.spec.inputs[0].axes is not None:
+                reach = _Reach(True, with_rare, recomputes=with_rare)
+                for each, inputs in itertools.product(options, named_inputs(op.spec, dtype, lengths)):
+                    yield from _step_calls(op, inputs, each, reach)
+                continue
             if isinstance(step, LinearStep):
                 # A chunk's rows are not reduced, and its results are at least float32.
                 each_row = {"reduction": Reduction.NONE, "dtype": dtypes.arithmetic(dtype)}
@@ -106,6 +121,8 @@ def ordinary_calls(
                 reach = _Reach(is_odd, with_rare, recomputes=with_rare or isinstance(step, LinearStep))
                 for inputs in _inputs(op.steps[-1], dtype, each, is_odd):
                     yield from _step_calls(op, inputs, each, reach)
+    if unused:
+        raise PrecompileError(f'--length: no chosen op has the axis "{min(unused)}"')
     if not names:
         yield from _plumbing_calls(dtype)
 
@@ -161,7 +178,7 @@ def _options(module: ModuleType, op: OpSpec) -> list[dict[str, Any]]:
         tuple(size if default is inspect.Parameter.empty else int(default) for default in defaults)
         for size in (_GROUPS if op.axis is Axis.GROUPS else _BOUNDS)
     )
-    axes: list[int | None] = [-1, None] if op.axis is Axis.ANY else [-1]
+    axes: list[int | None] = [-1, None] if op.axis is Axis.ANY else [-2 if op.axis is Axis.TIME else -1]
     reductions = list(Reduction) if op.loss else [Reduction.NONE]
     choices = itertools.product(axes, reductions, all_sizes)
     return [{"axis": axis, "reduction": reduction, "sizes": sizes} for axis, reduction, sizes in choices]

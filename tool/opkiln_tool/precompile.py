@@ -21,6 +21,7 @@ from opkiln_runtime.core.spec.dtypes import DType
 from opkiln_runtime.core.spec.kernel import Source
 from opkiln_runtime.tape.array_ops import gpu_scatter as scatter
 
+from .named_calls import AxisLengths, at_other_lengths
 from .observed_calls import ObservedCall, observed_calls
 from .ordinary_calls import FLOATS, PlannedCall, PrecompileError, ordinary_calls
 
@@ -34,12 +35,22 @@ _ANY_GPU = [*itertools.product((4, 24, 64, 132, 256), (kilobytes << 10 for kilob
 
 
 def for_package(
-    package: str, names: Sequence[str] | None, arch: str, floats: Sequence[str] | None, with_rare: bool
+    package: str,
+    names: Sequence[str] | None,
+    arch: str,
+    floats: Sequence[str] | None,
+    with_rare: bool,
+    lengths: AxisLengths,
 ) -> list[Build]:
     """With no `names`, for the whole package and the tape. NVRTC is slow, so a GPU has fewer dtypes."""
     number = _gpu_number(arch)
     chosen = _dtypes(floats or (FLOATS[:2] if number and not with_rare else FLOATS))
-    calls = [call for dtype in chosen for call in ordinary_calls(package, names, dtype, with_rare)]
+    try:
+        calls = _at_any_length(
+            c for dtype in chosen for c in ordinary_calls(package, names, dtype, with_rare, lengths)
+        )
+    except ValueError as error:  # an op refuses those lengths
+        raise PrecompileError(str(error)) from None
     return (
         _for_gpu(cuda_variants(calls, number), number, [] if names else chosen) if number else _for_cpu(calls)
     )
@@ -49,9 +60,19 @@ def for_program(command: Sequence[str], arch: str) -> list[Build]:
     number = _gpu_number(arch)
     calls = observed_calls(command)
     if not number:
-        return _for_cpu(calls)
-    variants = cuda_variants([call.on_gpu() for call in calls], number, _ANY_GPU)
+        return _for_cpu(_at_any_length(calls))
+    variants = cuda_variants(_at_any_length(call.on_gpu() for call in calls), number, _ANY_GPU)
     return _for_gpu(variants, number, _dtypes(FLOATS))
+
+
+def _at_any_length(calls: Iterable[Call]) -> list[Call]:
+    """The calls, and those of recurrences with other numbers of steps."""
+    found: list[Call] = []
+    for call in calls:
+        space = call.space()
+        others = (PlannedCall(space.kernel, each, call.options) for each in at_other_lengths(space))
+        found += [call, *others]
+    return found
 
 
 def _dtypes(names: Iterable[str]) -> list[DType]:

@@ -28,6 +28,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16", "float64"],
         help="only this dtype; may be repeated (default: all on the CPU, and the first two on a GPU)",
     )
+    parser.add_argument(
+        "--length",
+        action="append",
+        type=_length,
+        default=[],
+        metavar="AXIS=N",
+        help="the length of a named axis, which an op needs for its row; may be repeated",
+    )
     parser.add_argument("--thorough", action="store_true", help="also rare calls, and every dtype on a GPU")
     parser.add_argument(
         "--run",
@@ -35,6 +43,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
         nargs=argparse.REMAINDER,
         help="compile what a program calls: a Python file, or -m and a module, and then its arguments",
     )
+
+
+def _length(text: str) -> tuple[str, int]:
+    if found := re.fullmatch(r"(\w+)=([1-9]\d{0,8})", text):
+        return found[1], int(found[2])
+    raise argparse.ArgumentTypeError(f"must be an axis and a positive length, such as n=16, got {text!r}")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -47,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not re.fullmatch(r"cpu|sm_\d{1,4}", arguments.arch):
         raise CommandError(f"precompile: --arch must be cpu or such as sm_90, got {arguments.arch!r}")
     if arguments.run_command is not None and (
-        arguments.package or arguments.op or arguments.dtype or arguments.thorough
+        arguments.package or arguments.op or arguments.dtype or arguments.length or arguments.thorough
     ):
         raise CommandError(
             "precompile: --run compiles what the program calls, so it takes no option but --arch"
@@ -55,8 +69,11 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         if arguments.run_command is None:
             subject = arguments.package or "opkiln"
+            lengths: dict[str, list[int]] = {}
+            for axis, length in arguments.length:
+                lengths.setdefault(axis, []).append(length)
             builds = precompile.for_package(
-                subject, arguments.op, arguments.arch, arguments.dtype, arguments.thorough
+                subject, arguments.op, arguments.arch, arguments.dtype, arguments.thorough, lengths
             )
         else:
             subject = " ".join(arguments.run_command)
