@@ -93,7 +93,7 @@ def loop(op, arrays, states=(), *, reverse=False, **more):
         scope = {
             name: v.narrow(time, min(index, v.shape[time] - 1), 1) for name, v in values.items()
         } | carried
-        steps.append([_tensor(y) + torch.zeros([1] * len(shape)) for y in step(scope)])
+        steps.append([_tensor(y) + torch.zeros([1] * len(shape)).double() for y in step(scope)])
         carried = {name: _tensor(scope[name]) for name in carried}
     each = zip(*steps[:: -1 if reverse else 1], strict=True)
     joined = [torch.cat(torch.broadcast_tensors(*parts), time) for parts in each]

@@ -3,19 +3,25 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from opkiln_runtime.core.spec import dtypes
+from opkiln_runtime.core.spec.recurrence import CHUNK, LONGEST_ROW
 
 from .formula_text import formula_text
 from .graph.analysis import Analysis, Case
 from .graph.build import ARITIES
-from .graph.nodes import PER_ROW, Node, walk
+from .graph.derive import Flow, gradients
+from .graph.nodes import PER_ROW, TRUE, Node, walk
 from .graph.opcodes import Opcode
 from .graph.programs import OutputSpec, Program, Role
+from .graph.recurrence import ROW, forks
+from .graph.stages import cut
 from .graph.updates import UpdateAnalysis
-from .schema.model import Choice, InputKind, Op, ResultDType
+from .schema.model import TIME, Choice, InputKind, Op, ResultDType
 
 _FLOAT32, _INDEX = 4, 8  # bytes
 _BYTES_NOTE = "Bytes are for float32, with all gradients wanted, weights left out and each array moved once."
 _PARTS_NOTE = "This is with all gradients wanted and weights left out. No part of a row is copied."
+_BROADCAST_NOTE = "# The gradient of an input that was broadcast is summed back to its shape."
+_NO_GRADIENT = "nothing, since no result has a gradient"
 _KERNELS = {
     Role.COUNT: "count",
     Role.FORWARD: "forward",
@@ -26,11 +32,18 @@ _KERNELS = {
 
 def explain_op(analysis: Analysis) -> Iterator[str]:
     op = analysis.op
-    yield from _section("Formula", [*map(str, op.formula)])
+    yield from _section("One step" if op.state else "Formula", [*map(str, op.formula)])
+    if op.axes:
+        yield from _section("Last axes", _axes(op))
     if inlined := [other.name for other in analysis.inlined if other.name not in ARITIES]:
         yield from _section("Inlines", [", ".join(inlined)])
-    for case in () if op.runs_in_stages else analysis.cases:
+    for case in analysis.cases:
         title = _title(case.choices)
+        if case.stages:
+            yield from _section(f"Backward{' of one step' * bool(op.state)}{title}", _step_backward(op, case))
+            yield from _section(f"The tape saves{title}", _saved_by_stages(analysis))
+            yield from _section(f"Kernels{title}", _stages(op, case))
+            continue
         yield from _section(f"Backward{title}", _backward(analysis, case))
         yield from _section(f"The tape saves{title}", _saved(analysis, case))
         rows = [_kernel(role, case.programs[role], analysis) for role in _KERNELS if role in case.programs]
@@ -68,16 +81,21 @@ def _count(number: int, one: str, many: str) -> str:
     return f"{number} {one if number == 1 else many}"
 
 
+def _arguments(op: Op) -> set[str]:
+    return {op.grad_name, *(item.name for item in (*op.inputs, *op.params, *op.state))}
+
+
+def _fresh(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
 def _backward(analysis: Analysis, case: Case) -> list[str]:
     op = analysis.op
-    taken = {op.grad_name, *(item.name for item in op.inputs), *(param.name for param in op.params)}
-    results = []
-    for item in analysis.float_inputs:
-        name = f"d{item.name}"
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        results.append(name)
+    taken = _arguments(op)
+    results = [_fresh(f"d{item.name}", taken) for item in analysis.float_inputs]
     lines, texts = formula_text(case.gradients, case.names, taken, _incoming(op, case))
     for item, name, text in zip(analysis.float_inputs, results, texts, strict=True):
         lines.append(f"{name} = {text}  # written" if item.name in op.backward else f"{name} = {text}")
@@ -86,7 +104,7 @@ def _backward(analysis: Analysis, case: Case) -> list[str]:
             f'# With reduction="mean", {op.grad_name} is first divided by the number of results counted.'
         )
     if len(analysis.float_inputs) > 1:
-        lines.append("# The gradient of an input that was broadcast is summed back to its shape.")
+        lines.append(_BROADCAST_NOTE)
     return lines
 
 
@@ -97,7 +115,7 @@ def _incoming(op: Op, case: Case) -> dict[Node, str]:
 
 def _saved(analysis: Analysis, case: Case) -> list[str]:
     if analysis.is_detached:
-        return ["nothing, since no result has a gradient"]
+        return [_NO_GRADIENT]
     if analysis.linear:
         return ["the inputs, never the logits; a mean or a sum keeps its finished gradients too"]
     floats, lines = analysis.float_inputs, []
@@ -116,6 +134,61 @@ def _saved(analysis: Analysis, case: Case) -> list[str]:
         lines.append(
             f"The gradient in {' and '.join(passed)} is handed on with no kernel, unless it was broadcast."
         )
+    return lines
+
+
+def _axes(op: Op) -> list[str]:
+    arrays = [*(item.name for item in (*op.inputs, *op.state)), *op.result_names]
+    lines = [f"{name}: {', '.join(op.axes_of(name)) or 'none'}" for name in arrays]
+    limit = f", which is at most {LONGEST_ROW} long" if op.runs_in_stages else ""
+    return [*lines, f"Rows run along {op.row}{limit}."] if op.row else lines
+
+
+def _step_backward(op: Op, case: Case) -> list[str]:
+    step, taken = case.forward, _arguments(op)
+    sources = [node for node in step.inputs.values() if node.op != Opcode.INDEX]
+    results = [_fresh(f"d{node.value}", taken) for node in sources]
+    firsts = step.grads[len(op.result_names) :]
+    incoming = _incoming(op, case) | {grad: _fresh(f"grad_{grad.value}", taken) for grad in firsts}
+    flows = [Flow(TRUE, grad) for grad in step.grads]
+    derived = gradients(step.values, flows, [grad.length for grad in step.grads], sources, forks(step.values))
+    lines, texts = formula_text(derived, case.names, taken, incoming | {ROW: "width"})
+    lines += [f"{name} = {text}" for name, text in zip(results, texts, strict=True)]
+    for grad, name in zip(firsts, results[len(results) - len(firsts) :], strict=True):
+        lines.append(
+            f"# {grad.value} is the state before the step. {incoming[grad]} is the next step's {name}."
+        )
+    return [*lines, _BROADCAST_NOTE]
+
+
+def _saved_by_stages(analysis: Analysis) -> list[str]:
+    op, states = analysis.op, ", ".join(state.name for state in analysis.op.state)
+    if analysis.is_detached:
+        return [_NO_GRADIENT]
+    lines = [", ".join(item.name for item in op.inputs), *["the seed"] * analysis.is_random]
+    if states:
+        lines.append(
+            f"{states} at the start and after every {CHUNK} steps; the backward replays those between"
+        )
+    return lines
+
+
+def _stages(op: Op, case: Case) -> list[str]:
+    """Each kernel's axes and arrays, with the formulas of its temporaries."""
+    values = dict(zip((grad.value for grad in case.forward.grads), case.forward.values, strict=True))
+    updates = {state.name: values.pop(state.name) for state in op.state}
+    order = [*dict.fromkeys([TIME, *(axis for item in op.inputs for axis in op.axes_of(item.name))])]
+    lines, taken = [], _arguments(op)
+    for number, (stage, part) in enumerate(zip(case.stages, cut(op, values, updates, ROW), strict=True), 1):
+        axes = ", ".join(axis for axis in order if axis in stage.axes)
+        words = [f"for each {axes}" if axes else "once", _moved(stage.inputs, stage.results)]
+        words += [f"carries {', '.join(stage.states)}"] if stage.states else []
+        lines.append(f"stage {number}: {'; '.join(words) if op.axes else '; '.join(words[1:])}")
+        temporaries = {name: node for name, node in part.results.items() if name not in op.result_names}
+        steps, texts = formula_text([*temporaries.values()], {}, taken, {ROW: "width"})
+        lines += [f"  {line}" for line in (*steps, *map("{} = {}".format, temporaries, texts))]
+    if len(case.stages) > 1:
+        lines.append("The backward computes the temporaries again, and takes the stages in reverse.")
     return lines
 
 

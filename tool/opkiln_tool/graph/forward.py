@@ -9,8 +9,8 @@ from .axes import check_fit
 from .build import scope_of
 from .choices import param_values, refuse
 from .expressions import Builder
-from .movement import input_length
-from .nodes import PER_ROW, WIDTH, Axes, DType, Node, leaf, meet, where
+from .movement import Window, input_length, take
+from .nodes import PER_ROW, WIDTH, ZERO, Axes, DType, Node, leaf, meet, where
 from .opcodes import Opcode
 from .whole_numbers import rounded
 
@@ -41,7 +41,9 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
     )
     params, arguments = param_values(builder, op.params, choices)
     factors = {name: leaf(Opcode.INPUT, name, first.axes) for name in builder.factors}
-    scope = scope_of(builder, op, arguments | factors | inputs, first.length or WIDTH)
+    arrays = _along_one_row(inputs) if op.row and has_parts else inputs
+    first = arrays[first.value]
+    scope = scope_of(builder, op, arguments | factors | arrays, first.length or WIDTH)
     values = list(map(rounded, raw := scope.run(op.formula, op.outputs), op.result_dtypes))
     ignored = scope.ignored(op)
     lengths = [
@@ -64,6 +66,15 @@ def build_forward(builder: Builder, op: Op, choices: Mapping[str, Choice], has_p
     if ignored.length and not lengths[0]:
         refuse(builder, op, "the result is one value per row, so loss.ignore must be one too")
     return Forward(inputs, tuple(params), tuple(values), ignored, tuple(grads), written)
+
+
+def _along_one_row(inputs: Mapping[str, Node]) -> dict[str, Node]:
+    """A named axis has one length, so a row of length 1 is broadcast before it is sliced or reduced."""
+    row = meet(*(node.length for node in inputs.values()))
+    return {
+        name: take(node, Window(ZERO, 1, row, row)) if row and node.length not in (None, row) else node
+        for name, node in inputs.items()
+    }
 
 
 def _leaf(op: Op, item: Input, length: Node) -> Node:

@@ -115,7 +115,7 @@ def _stage(op: Op, step: Forward, part: Cut, locals_: Mapping[Node, str], entry:
     states = [step.inputs[name] for name in part.updates]
     floats = [node for node in walk(values) if node.op == Opcode.INPUT]
     grads, flows = _incoming(op, part)
-    derived = gradients(values, flows, [grad.length for grad in grads], [*floats, *states], _forks(values))
+    derived = gradients(values, flows, [grad.length for grad in grads], [*floats, *states], forks(values))
     checks = index_checks(values, [*step.inputs.values()])
     final = _lowered([*values, *derived, *checks.values()])
 
@@ -194,7 +194,7 @@ def _from_replay(values: Sequence[Node], derived: Sequence[Node]) -> tuple[list[
     )
 
 
-def _forks(values: Sequence[Node]) -> list[Node]:
+def forks(values: Sequence[Node]) -> list[Node]:
     """The values with several uses that depend on a state. To add their gradients first saves most work."""
     uses = count_uses(values)
     return [node for node in _carried(values) if uses[node] > 1 and node.args and not node.is_condition]
