@@ -9,7 +9,7 @@ import numpy as np
 
 import opkiln as ok
 from opkiln_tool.schema.load import builtin
-from opkiln_tool.schema.model import Formula
+from opkiln_tool.schema.model import Formula, Op
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -26,6 +26,15 @@ Each op `f` takes NumPy arrays, CuPy arrays or Tensors, and an `out=`. It comes 
 """
 
 
+def described(op: Op) -> str:
+    """Its own text, with its named axes and what a step carries."""
+    arrays = [*(item.name for item in (*op.inputs, *op.state)), *op.result_names] if op.axes else []
+    axes = "; ".join(f"`{name}` ({', '.join(op.axes_of(name))})" for name in arrays)
+    states = ", ".join(f"`{state.name}`" for state in op.state)
+    notes = [axes and f"Last axes: {axes}.", states and f"One step, with the state {states}:"]
+    return "\n\n".join([op.doc, *filter(None, notes)])
+
+
 def entry(name: str, function: Callable[..., Any], doc: str, formula: Formula) -> str:
     signature = inspect.signature(function)
     shown = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "out"]
@@ -35,7 +44,7 @@ def entry(name: str, function: Callable[..., Any], doc: str, formula: Formula) -
 
 def sections() -> list[str]:
     schema = builtin()
-    ops = [entry(name, getattr(ok, name), op.doc, op.formula) for name, op in schema.ops.items()]
+    ops = [entry(name, getattr(ok, name), described(op), op.formula) for name, op in schema.ops.items()]
     rules = [entry(name, getattr(ok.optim, name), o.doc, o.update) for name, o in schema.optimizers.items()]
     return [INTRODUCTION, "## Ops\n", *ops, "## Optimisers, in `opkiln.optim`\n", *rules]
 

@@ -142,9 +142,10 @@ def test_a_run_on_the_cpu_precompiles_its_calls_for_a_gpu(
 def test_the_whole_package_includes_the_runtimes_own_kernels_and_every_op(command):
     from opkiln_tool import precompile
 
-    variants = precompile.cuda_variants(precompile.ordinary_calls("opkiln", None, np.dtype(np.float16)))
+    lengths = {"tap": [4], "n": [16], "key": [16]}
+    calls = precompile.ordinary_calls("opkiln", None, np.dtype(np.float16), lengths=lengths)
+    variants = precompile.cuda_variants(calls)
     sources = (Path(ok.__file__).parent / "_cuda").glob("*.cu")
-    sources = (path for path in sources if "cuda/kernel.h" in path.read_text())
     assert {source.stem for source, _ in variants} == {"plumbing", *(path.stem for path in sources)}
     own = {source.entry.name for source, _ in variants if source.stem == "plumbing"}
     assert own == {"copy", "add", "fold", "square"}
@@ -159,7 +160,9 @@ def test_the_whole_package_includes_the_runtimes_own_kernels_and_every_op(comman
         (["--run", "-m", "opkiln_tool", "--no-such-option"], "--no-such-option exited with 2"),
         (["--run", "-m", "opkiln_tool", "--version"], "called no op in its own process"),
         (["--op", "relu", "--run", "train.py"], "it takes no option but --arch"),
-        (["--op", "linear_recurrence"], "depend on its named axes; use --run"),
+        (["--op", "causal_conv"], "is compiled for the length of its row; give --length tap=N"),
+        (["--op", "relu", "--length", "tap=4"], 'no chosen op has the axis "tap"'),
+        (["--op", "causal_conv", "--length", "tap=2000"], "may be at most 1024 long, got 2000"),
         (["--arch", "hopper"], "--arch must be cpu or such as sm_90, got 'hopper'"),
         (["--arch", "sm_60", "--op", "relu"], "sm_120"),
     ],

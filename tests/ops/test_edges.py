@@ -13,7 +13,7 @@ from op_arguments import arguments
 from opkiln_tool.schema import load
 from sampling import each_variant
 
-OPS = {name: op for name, op in load.builtin().ops.items() if not op.state}
+OPS = load.builtin().ops
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 # The value and the gradient at minus infinity, then at plus infinity.
 LIMITS = {
@@ -128,10 +128,12 @@ def test_empty_input_gives_an_empty_result_and_zero_weight_gradients(device, nam
     inputs, keywords = arguments(op, (0, 6))
     inputs, options = [*map(device.put, inputs)], keywords | unreduced(op)
     results = getattr(ok, name)(*inputs, **options)
-    assert all(y.shape in ((0, 6), (0, 3), (0,)) for y in (results if op.outputs else [results]))
+    shapes = (0, 6), (0, 3), (0,), (0, 2), (0, 2, 2)
+    assert all(y.shape in shapes for y in (results if op.outputs else [results]))
     floats = [array for array in inputs if array.dtype.kind == "f"]
     found = getattr(ok, f"{name}_backward")(*inputs, results, **options)
-    for array, gradient in zip(floats, found if len(floats) > 1 else [found], strict=True):
+    found = [gradient for gradient in found if gradient is not None] if isinstance(found, tuple) else [found]
+    for array, gradient in zip(floats, found, strict=True):
         assert_array_equal(host(gradient), np.zeros(array.shape, np.float32), strict=True)
 
 

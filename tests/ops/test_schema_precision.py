@@ -28,6 +28,8 @@ def variants():
         pairs = sorted(sample(name))
         for number, subject in enumerate(subjects(SCHEMA, name)):
             quick = [pairs[number % len(pairs)]] if number else pairs
+            if subject.states and subject.entry.row:  # a dozen kernels each; tests/recurrences has a sample
+                quick = []
             for dtype, device in itertools.product(FLOAT_NAMES, DEVICES):
                 marks = slow_unless((dtype, device) in quick)
                 # A GPU's machine has many cores, and only a GPU has the real errors of exp and division.

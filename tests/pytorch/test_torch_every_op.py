@@ -5,6 +5,8 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_cases import KINDS, as_tuple, cases, close, floats, torch
 
+from sampling import RECURRENCES
+
 
 @cases(*KINDS)
 def test_values_and_gradients_are_those_of_the_numpy_op(case):
@@ -20,12 +22,18 @@ def test_values_and_gradients_are_those_of_the_numpy_op(case):
     grads = tuple(torch.full_like(result, 0.75) for result in results)
     given = tuple(grad.numpy() for grad in grads) if len(grads) > 1 else grads[0].numpy()
     expected = as_tuple(getattr(case.package, f"{case.name}_backward")(*arrays, given, **keywords))
-    close(torch.autograd.grad(results, floats(inputs), grads), tuple(map(torch.tensor, expected)))
+    expected = tuple(torch.tensor(grad) for grad in expected if grad is not None)
+    close(torch.autograd.grad(results, floats(inputs), grads), expected)
 
 
 @cases("gelu", "prelu", "layer_norm", "cross_entropy", "max", "ramped_cube")
 def test_first_and_second_derivatives_match_finite_differences(case):
     inputs = case.inputs(shape=(3, 4))
+    if case.name in RECURRENCES:
+        assert torch.autograd.gradcheck(case.function, inputs, check_batched_grad=True)
+        with pytest.raises(NotImplementedError, match=case.name):
+            torch.autograd.gradgradcheck(case.function, inputs)
+        return
     if case.name == "stop_gradient":
         assert not torch.autograd.grad(case.total(*inputs), inputs)[0].any()
     else:
@@ -92,7 +100,7 @@ def test_vmap_gives_each_samples_value_and_gradient(case, shared):
         close(tuple(grad[number] for grad in grads), torch.autograd.grad(total, floats(sample)))
 
 
-@cases("gelu", "layer_norm", "cross_entropy", "ramped_cube")
+@cases("gelu", "layer_norm", "cross_entropy", "ramped_cube", recurrences=False)
 def test_a_hessian_by_torch_func_is_that_of_double_backward(case):
     x, *rest = case.inputs(shape=(3, 4))
 
@@ -103,7 +111,7 @@ def test_a_hessian_by_torch_func_is_that_of_double_backward(case):
 
 
 @pytest.mark.slow
-@cases()
+@cases(recurrences=False)
 def test_forward_over_reverse_matches_finite_differences(case):
     checks = {"check_fwd_over_rev": True, "check_rev_over_rev": False, "check_undefined_grad": False}
     assert torch.autograd.gradgradcheck(case.function, case.inputs(shape=(3, 4)), **checks)

@@ -73,7 +73,7 @@ class Case(NamedTuple):
             tensor = torch.tensor(array, device=device)
             if tensor.is_floating_point():
                 tensor = tensor.to(dtype).requires_grad_()
-            else:
+            elif tensor.dtype != torch.bool:
                 tensor[seed % 2 :: 3] = -100
             tensors.append(tensor)
         return tensors
@@ -93,10 +93,10 @@ def floats(tensors):
     return [tensor for tensor in tensors if tensor.is_floating_point()]
 
 
-def cases(*quick):
-    """Every op but recurrences and those over `linear`. Those that are not named are slow."""
+def cases(*quick, recurrences=True):
+    """Every op but those over `linear`. Those that are not named are slow."""
     ops = load.builtin().ops
-    every = [Case(name) for name, op in ops.items() if not (op.state or name.startswith("linear_"))]
+    every = [Case(n) for n, op in ops.items() if (recurrences if op.state else not n.startswith("linear_"))]
     every += [Case(name, False) for name in ("bias_gelu", "z_loss", "add_layer_norm", "cube", "ramped_cube")]
     assert set(quick) <= {case.name for case in every}
     marked = [

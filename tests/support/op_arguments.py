@@ -9,10 +9,11 @@ POSITIVE = {"log", "log1p", "log2", "log10", "xlogy", "pow", "rsqrt", "sqrt", "d
 INTO_DOMAIN = {
     **dict.fromkeys(POSITIVE, lambda x: np.abs(x) + 0.5),
     **dict.fromkeys(["asin", "acos", "atanh", "tan"], lambda x: np.sin(x) * 0.9),
+    **dict.fromkeys(["selective_scan", "mamba2_scan", "gated_delta_rule"], lambda x: np.sin(x) / 4),
     "acosh": lambda x: np.abs(x) + 1.5,
 }
 # The backward requires a seed, and so does a test that calls an op twice.
-KEYWORDS = {"dropout": {"seed": 7}, "group_norm": {"groups": 2}}
+KEYWORDS = {"dropout": {"seed": 7}, "group_norm": {"groups": 2}, "linear_recurrence": {"axis": 0}}
 
 
 class Arguments(NamedTuple):
@@ -21,6 +22,9 @@ class Arguments(NamedTuple):
 
 
 def input_shape(op, item, shape):
+    if op.row:  # time has the first length, the row has the last, and any other named axis has 2
+        names = item.axes.split() if hasattr(item, "axes") else op.axes_of(item.name)
+        return tuple({"time": shape[0], op.row: shape[-1]}.get(axis, 2) for axis in names)
     if op.name == "rope" and item.kind == "weight":
         return (shape[-1] // 2,)
     if op.name.startswith("linear_") and item.name in ("hidden", "weight"):
@@ -32,10 +36,12 @@ def input_shape(op, item, shape):
 def arguments(op, shape=(3, 6), dtype=np.float32, seed=0):
     """`op` is the schema's entry, and `shape` that of its plain inputs. Axes 1 and -1 need even lengths."""
     rng, inputs = np.random.default_rng(seed), []
-    for item in op.inputs:
+    for item in (item for item in op.inputs if item.kind != "first"):
         own = input_shape(op, item, shape)
         if item.kind == "index":
             inputs.append(rng.integers(shape[-1], size=own))
+        elif item.name == "reset":
+            inputs.append(rng.random(own) < 0.25)
         else:
             values = 2 * rng.standard_normal(own)
             inputs.append(np.asarray(INTO_DOMAIN.get(op.name, np.asarray)(values)).astype(dtype))

@@ -21,6 +21,7 @@ ONCE |= {"log2", "log10", "logaddexp", "xlogy", "lgamma", "digamma", "log_ndtr",
 ONCE |= {"softmax_backward_from_output", "log_softmax_backward_from_output", "min", "geglu", "Adam"}
 ONCE |= {"log_softmax", "logsumexp", "kl_divergence", "rms_norm", "add_rms_norm", "group_norm", "packed_glu"}
 ONCE |= {"gated_rms_norm", "linear_log_probs", "linear_cross_entropy"}
+RECURRENCES = {"linear_recurrence", "causal_conv", "selective_scan", "mamba2_scan", "gated_delta_rule"}
 # Plain arithmetic, or functions that an op with a CUDA sample has too. Both targets get the same kernel text.
 CPU_ONLY = {"leaky_relu", "celu", "selu", "log_sigmoid", "softsign", "hardsigmoid", "relu6", "silu", "ndtr"}
 CPU_ONLY |= {"add", "sub", "neg", "abs", "minimum", "clip", "sign", "stop_gradient", "mean", "exp", "cos"}
@@ -34,7 +35,7 @@ def sample(op):
         return set(itertools.product(FLOAT_NAMES, DEVICES))
     if op in ONCE:
         return {("float32", DEVICES[number % 2])}
-    if op in CPU_ONLY:
+    if op in CPU_ONLY or op in RECURRENCES:
         return {("float32", "cpu")}
     pairs = {("float32", "cpu"), (FLOAT_NAMES[number % 4], "cuda")}
     if op in ACTIVATIONS or op == "softmax":
