@@ -28,7 +28,7 @@ def variants():
         pairs = sorted(sample(name))
         for number, subject in enumerate(subjects(SCHEMA, name)):
             quick = [pairs[number % len(pairs)]] if number else pairs
-            if subject.states and subject.entry.row:  # a dozen kernels each; tests/recurrences has a sample
+            if subject.states:  # seconds each; tests/recurrences has a sample
                 quick = []
             for dtype, device in itertools.product(FLOAT_NAMES, DEVICES):
                 marks = slow_unless((dtype, device) in quick)

@@ -5,13 +5,14 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch_cases import KINDS, as_tuple, cases, close, floats, torch
 
+from op_arguments import KEYWORDS
 from sampling import RECURRENCES
 
 
 @cases(*KINDS)
 def test_values_and_gradients_are_those_of_the_numpy_op(case):
     inputs = case.inputs()
-    keywords = case.function.keywords
+    keywords = KEYWORDS.get(case.name, {})
     arrays = [tensor.detach().clone().numpy() for tensor in inputs]
     results = as_tuple(case.function(*inputs))
     for result, expected in zip(
@@ -62,6 +63,9 @@ def test_every_registered_op_passes_opcheck(case):
         torch.func.grad(case.total)(*inputs)
     for op, arguments in [*calls.seen, *plain.seen]:
         has_derivative = any(arguments is other for _, other in plain.seen)
+        has_derivative &= (
+            case.name not in RECURRENCES or arguments is plain.seen[0][1]
+        )  # its backward has none
         fresh = [
             a.detach().requires_grad_(has_derivative and a.is_floating_point()) if torch.is_tensor(a) else a
             for a in arguments

@@ -61,7 +61,8 @@ class Case(NamedTuple):
 
     @property
     def function(self):
-        return partial(getattr(self.package.torch, self.name), **KEYWORDS.get(self.name, {}))
+        keywords = {"dim" if key == "axis" else key: v for key, v in KEYWORDS.get(self.name, {}).items()}
+        return partial(getattr(self.package.torch, self.name), **keywords)
 
     @property
     def spec(self):

@@ -7,7 +7,7 @@ import numpy as np
 POSITIVE = {"log", "log1p", "log2", "log10", "xlogy", "pow", "rsqrt", "sqrt", "div", "lgamma", "digamma"}
 # What brings any number into an op's domain, away from its poles.
 INTO_DOMAIN = {
-    **dict.fromkeys(POSITIVE, lambda x: np.abs(x) + 0.5),
+    **dict.fromkeys([*POSITIVE, "rg_lru"], lambda x: np.abs(x) + 0.5),
     **dict.fromkeys(["asin", "acos", "atanh", "tan"], lambda x: np.sin(x) * 0.9),
     **dict.fromkeys(["selective_scan", "mamba2_scan", "gated_delta_rule"], lambda x: np.sin(x) / 4),
     "acosh": lambda x: np.abs(x) + 1.5,
@@ -22,8 +22,8 @@ class Arguments(NamedTuple):
 
 
 def input_shape(op, item, shape):
-    if op.row:  # time has the first length, the row has the last, and any other named axis has 2
-        names = item.axes.split() if hasattr(item, "axes") else op.axes_of(item.name)
+    names = (item.axes or "").split() if hasattr(item, "axes") else op.axes_of(item.name)
+    if names and op.axis != "time":  # time has the first length, the row the last, and any other axis 2
         return tuple({"time": shape[0], op.row: shape[-1]}.get(axis, 2) for axis in names)
     if op.name == "rope" and item.kind == "weight":
         return (shape[-1] // 2,)

@@ -22,6 +22,7 @@ ONCE |= {"softmax_backward_from_output", "log_softmax_backward_from_output", "mi
 ONCE |= {"log_softmax", "logsumexp", "kl_divergence", "rms_norm", "add_rms_norm", "group_norm", "packed_glu"}
 ONCE |= {"gated_rms_norm", "linear_log_probs", "linear_cross_entropy"}
 RECURRENCES = {"linear_recurrence", "causal_conv", "selective_scan", "mamba2_scan", "gated_delta_rule"}
+RECURRENCES |= {"mlstm_scan", "wkv", "rg_lru"}
 # Plain arithmetic, or functions that an op with a CUDA sample has too. Both targets get the same kernel text.
 CPU_ONLY = {"leaky_relu", "celu", "selu", "log_sigmoid", "softsign", "hardsigmoid", "relu6", "silu", "ndtr"}
 CPU_ONLY |= {"add", "sub", "neg", "abs", "minimum", "clip", "sign", "stop_gradient", "mean", "exp", "cos"}
