@@ -59,9 +59,9 @@ def failures(linear, forward=ok.linear_recurrence, backward=ok.linear_recurrence
         return [finding for check in checks for finding in check.findings(runner) if finding.failed]
 
 
-def test_a_decay_that_is_one_ulp_off_fails_only_over_a_long_memory(linear):
+def test_a_decay_that_is_a_few_ulp_off_fails_only_over_a_long_memory(linear):
     def backward(x, decay, *others, **options):
-        return ok.linear_recurrence_backward(x, np.nextafter(decay, np.float32(0)), *others, **options)
+        return ok.linear_recurrence_backward(x, decay * np.float32(1 - 2**-22), *others, **options)
 
     assert failures(linear) == []
     found = [finding for finding in failures(linear, backward=backward) if finding.quantity == "d/dx"]

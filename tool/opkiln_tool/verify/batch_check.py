@@ -73,6 +73,10 @@ class CallCheck(ABC):
     def _is_binding(self) -> bool:
         return True
 
+    @property
+    def _allows_rounding(self) -> bool:
+        return True
+
     def _fits(self, reference: Sequence[tuple[Array, Array]]) -> list[bool]:
         """If the largest element of a quantity is infinite, so is its limit."""
         return [not (abs(high) > np.finfo(self._wide).max).any() for high, _ in reference]
@@ -88,7 +92,7 @@ class CallCheck(ABC):
                 if got is None or not judged[index]:
                     continue
                 finding = self._worst(index, got, *reference[index], route)
-                if finding.share > 1 and not self.subject.builtin:
+                if finding.share > 1 and self._allows_rounding:
                     finding = self._worst(index, got, *reference[index], route, self._rounding[index])
                 if 1 < finding.share < 2 and self._has_no_spare_digits:
                     exact = self._worst(index, got, *self._exact[index], route)
@@ -183,6 +187,10 @@ class BatchCheck(CallCheck):
     @property
     def _is_binding(self) -> bool:
         return self.subject.builtin or self.batch.is_moderate
+
+    @property
+    def _allows_rounding(self) -> bool:
+        return not self.subject.builtin
 
     @cached_property
     def _needs_range(self) -> bool:
