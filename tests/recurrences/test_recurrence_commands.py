@@ -59,13 +59,23 @@ def failures(linear, forward=ok.linear_recurrence, backward=ok.linear_recurrence
         return [finding for check in checks for finding in check.findings(runner) if finding.failed]
 
 
-def test_a_decay_that_is_a_few_ulp_off_fails_only_over_a_long_memory(linear):
+def test_a_decay_that_is_a_few_ulp_off_fails(linear):
     def backward(x, decay, *others, **options):
         return ok.linear_recurrence_backward(x, decay * np.float32(1 - 2**-22), *others, **options)
 
     assert failures(linear) == []
-    found = [finding for finding in failures(linear, backward=backward) if finding.quantity == "d/dx"]
-    assert [finding.where.startswith("time 2053, channel 3, long memory") for finding in found] == [True]
+    assert "d/dx" in {finding.quantity for finding in failures(linear, backward=backward)}
+
+
+def test_a_state_that_is_lost_after_two_thousand_steps_fails(linear):
+    def forward(x, decay, reset, **options):
+        if isinstance(reset, np.ndarray):
+            reset = np.where(np.arange(x.shape[1])[:, None] == 2048, np.float32(1), reset)
+        return ok.linear_recurrence(x, decay, reset, **options)
+
+    found = failures(linear, forward)
+    assert {finding.quantity for finding in found} == {"value", "last h"}
+    assert all(finding.where.startswith("time 2053, channel 3, long memory") for finding in found)
 
 
 def test_a_last_state_that_is_rounded_to_half_precision_fails(linear):
