@@ -54,7 +54,7 @@ CASES = [
     Case("Mamba-2", "130M", "mamba2", 512, MAMBA2),
     Case("RWKV", "169M", "rwkv", 512, {"hidden_size": 768}),
     Case("Qwen3.5", "0.8B", "qwen3_5_text", 512, QWEN | LINEAR),
-    Case("RecurrentGemma", "2B", "recurrent_gemma", 256, {}),
+    Case("RecurrentGemma", "2B", "recurrent_gemma", 512, {}),
     Case("xLSTM", "width 768", "xlstm", 512, {"hidden_size": 768, "num_heads": 4, "num_blocks": 2}),
     Case("Mixtral", "8x7B, 2 experts", "mixtral", 64, EXPERTS),
     Case("gpt-oss", "20B, 4 experts", "gpt_oss", 128, {"num_local_experts": 4}),

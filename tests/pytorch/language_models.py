@@ -39,6 +39,13 @@ _FAMILIES = {
     "nemotron_h": {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2},
     "recurrent_gemma": {"lru_width": 32, "block_types": ["recurrent", "attention"]},
     "xlstm": {"hidden_size": 128, "num_heads": 8, "num_blocks": 2, "qk_dim_factor": 0.5},
+    "zamba": {
+        "num_hidden_layers": 6,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "tie_word_embeddings": False,
+    },
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     **dict.fromkeys(["granitemoehybrid", "qwen3_next", "kimi_linear"], _HYBRID),
     "qwen3_5_text": {"linear_num_value_heads": 4, **_HYBRID},

@@ -279,11 +279,22 @@ def test_llamas_norm_still_rounds_float64_to_float32(transformers):
     behaves_as_before(LlamaRMSNorm(6).double(), torch.randn(5, 6).double(), fused=False)
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu_python", "gelu_pytorch_tanh", "gelu_new", "silu"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gelu",
+        "gelu_python",
+        "gelu_pytorch_tanh",
+        "gelu_new",
+        "silu",
+        "quick_gelu",
+        pytest.param("xielu", marks=pytest.mark.slow),
+    ],
+)
 def test_an_activation_of_transformers_keeps_its_values_and_gradients(transformers, name):
     from transformers.activations import ACT2FN
 
-    behaves_as_before(ACT2FN[name], 2 * torch.randn(5, 6))
+    behaves_as_before(ACT2FN[name].float(), 2 * torch.randn(5, 6))
 
 
 @pytest.mark.slow

@@ -25,8 +25,8 @@ from opkiln_runtime.torch import products
 ot = ok.torch
 MAMBA, MAMBA2, DELTA = (["causal_conv", op] for op in ("selective_scan", "mamba2_scan", "gated_delta_rule"))
 OPS = {
-    **dict.fromkeys(["mamba", "jamba"], MAMBA),
-    **dict.fromkeys(["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1"], MAMBA2),
+    **dict.fromkeys(["mamba", "falcon_mamba", "jamba", "zamba"], MAMBA),
+    **dict.fromkeys(["mamba2", "bamba", "granitemoehybrid", "nemotron_h", "falcon_h1", "zamba2"], MAMBA2),
     **dict.fromkeys(["qwen3_5_text", "qwen3_next", "olmo_hybrid", "kimi_linear"], DELTA),
     "rwkv": ["wkv"],
     "recurrent_gemma": ["causal_conv", "rg_lru"],
@@ -186,6 +186,12 @@ def test_a_function_is_swapped_for_what_it_computes(change, outcome):
     ot.patch(module)
     assert_near(module(x), expected, 1e-5)
     assert outcome in ot.patch_report(module)
+
+
+def test_the_report_lists_the_recurrences_that_are_left():
+    model = torch.nn.Sequential(torch.nn.GRU(4, 4), type("LightningAttention", (torch.nn.Module,), {})())
+    assert ot.patch(model) == {}
+    assert "left: 2" in ot.patch_report(model)
 
 
 def test_a_function_with_an_argument_that_the_op_lacks_is_left():

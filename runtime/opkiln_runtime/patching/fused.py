@@ -50,7 +50,7 @@ def fused_method(base: type[Module], name: str, fuse: Op) -> Op:
         ]
         if current is not original:
             count(fallbacks, module, f"its class's {name} was replaced")
-        elif not all(map(is_plain_float, tensors)):
+        elif not all(map(_is_plain, tensors)):
             count(fallbacks, module, f"an input or a param is {NOT_PLAIN}")
         elif module not in refusals:
             thread.is_fusing = True
@@ -65,6 +65,10 @@ def fused_method(base: type[Module], name: str, fuse: Op) -> Op:
         return current(module, *args, **keywords)
 
     return method
+
+
+def _is_plain(x: Tensor) -> bool:
+    return is_plain_float(x) or (type(x) is Tensor and x.dtype in (torch.bool, torch.int32, torch.int64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +88,7 @@ def recognise(module: Module, ops: Ops) -> Fused | None:
         return None
     require_own_forward(module)
     if any(next(child.parameters(), None) is not None for child in module.children()):
-        raise Unrecognised("it holds other layers")
+        return None
     if _ONE_KERNEL.intersection(getattr(getattr(forward, "__code__", None), "co_names", ())):
         raise Unrecognised("it leaves the work to a kernel of PyTorch's")
     if not (is_norm or next(module.parameters(), None) is not None or _saves_its_input(module)):

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -120,7 +121,8 @@ def recognise(module: Module, ops: Ops) -> Norm | None:
             known.append(_probe(module, ops, tuple(params), width))
         return known[-1]
     except Unrecognised:
-        if "norm" in type(module).__name__.lower():  # the name only decides what is worth reporting
+        pattern = "(?i)norm(?!ed)" if is_leaf else "Norm(Gated)?$"
+        if re.search(pattern, type(module).__name__):  # the name only decides what is worth reporting
             raise
         return None
 

@@ -49,6 +49,9 @@ _TUNING = {"chunk_size": 4, "use_mambapy": False, "use_associative_scan": False}
 # Mamba's kernels for a whole layer. Where none is installed such a function returns None, and the layer then
 # calls its parts. But first it refuses packed sequences.
 _WHOLE_LAYER = "mamba_inner_fn|mamba2_split_conv1d_scan_combined"
+# These only decide what is worth reporting.
+_OTHER_FUNCTIONS = "(conv1d_fn|_scan|_delta_rule)$"
+_OTHER_CLASSES = "(Mamba.*Mixer|DeltaNet|(Lightning|Linear|Delta)Attention)$"
 _PACKING = "seq_idx", "cu_seqlens"
 _NO_FIRST_BACKWARD = "a recurrence has no derivatives under torch.func or in forward mode"
 
@@ -105,6 +108,8 @@ def _starts() -> Tensor | None:
 def recognise_function(name: str, function: Function, ops: Ops) -> Swap | None:
     mixer = next((mixer for mixer in FUNCTIONS if re.fullmatch(mixer.name, name)), None)
     if mixer is None and not re.fullmatch(_WHOLE_LAYER, name):
+        if re.search(_OTHER_FUNCTIONS, name):
+            raise Unrecognised(f"no op computes {name}")
         return None
     own_devices: Container[str] = ()
     if function.__globals__.get("__name__") == "transformers.integrations.hub_kernels":
@@ -216,4 +221,6 @@ def recognise(module: Module, ops: Ops) -> Form | None:
             swap = _probe("its forward", cls.forward, mixer, ops, module, ())
             form = Redirected(stand_in({"forward": cls.forward}, "forward", swap), (swap,))
             return _known.setdefault((cls.forward, id(ops)), form)
+    if re.search(_OTHER_CLASSES, cls.__name__):
+        raise Unrecognised("its recurrence is no function that patch knows")
     return None

@@ -115,9 +115,9 @@ def recognise(module: Module, ops: Ops) -> Form | None:
             if form := recogniser(module, ops):
                 return form
         except Unrecognised as reason:
-            reasons.append(reason)
+            reasons.append(str(reason))
     if reasons:
-        raise reasons[0]
+        raise Unrecognised("; ".join(dict.fromkeys(reasons)))
     return None
 
 
