@@ -278,9 +278,9 @@ def test_tables_that_rope_cannot_take_go_to_the_original(llama):
     cos.requires_grad_()
     check("the tables are trained")
     with torch.inference_mode():
-        cos, sin = torch.randn(2, 1, 5, 8).repeat(1, 1, 1, 2)
+        x, (cos, sin) = torch.randn(128, 8, 32), torch.randn(2, 1, 8, 8).repeat(1, 1, 1, 2)
         check("rope, 2 calls")
-        cos = torch.randn(1, 5, 16)
+        cos = torch.randn(1, 8, 16)
         check("2 (the model) (LlamaAttention): apply_rotary_pos_emb: the two elements")
 
 
@@ -297,7 +297,6 @@ def test_generate(llama, mode):
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
     with mode():
         assert torch.equal(*(model.generate(batch()["input_ids"], **options) for model in (patched, llama)))
-    assert calls_of(patched, "rope") == 10
     assert not has_fallen_back(patched)
 
 

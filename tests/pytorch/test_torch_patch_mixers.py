@@ -87,7 +87,7 @@ def test_prefill_and_cached_decoding(family):
     with torch.inference_mode():
         found, expected = (m.generate(batch()["input_ids"], **padded(), **options) for m in (patched, model))
     assert_near(torch.stack(found.logits), torch.stack(expected.logits), 1e-4)
-    check_ops_ran(patched, family)
+    assert calls_of(patched, OPS[family][-1]) >= 4 and not has_fallen_back(patched)
 
 
 @families(["bamba", "granitemoehybrid", "qwen3_5_text", "olmo_hybrid", "kimi_linear", "lfm2"], quick=["lfm2"])

@@ -18,6 +18,7 @@ from .forms import (
     Op,
     Ops,
     UnaryForm,
+    Unfit,
     Unrecognised,
     is_autocast,
     is_plain_float,
@@ -96,12 +97,11 @@ _OTHER_FUNCTION = "it works in place, or its settings make it another function"
 class Activation(UnaryForm):
     entry: _Entry
 
-    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
-        if not self.entry.matches(module):
-            return _OTHER_FUNCTION
-        return None if self.entry.accepts(module, x) else OTHER_DTYPES
-
     def run(self, module: Module, x: Tensor) -> Tensor:
+        if not self.entry.matches(module):
+            raise Unfit(_OTHER_FUNCTION)
+        if not self.entry.accepts(module, x):
+            raise Unfit(OTHER_DTYPES)
         return self.op(x, **self.entry.arguments(module))
 
 

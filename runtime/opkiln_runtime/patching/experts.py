@@ -15,7 +15,18 @@ from torch.nn import Dropout, Module
 from ..torch import products
 from ..torch.private import is_eager
 from . import fused, projection
-from .forms import Call, Form, Ops, Unrecognised, calls, count, is_plain_float, require_own_forward, thread
+from .forms import (
+    Call,
+    Form,
+    Ops,
+    Unrecognised,
+    calls,
+    count,
+    is_plain_float,
+    is_small_inference,
+    require_own_forward,
+    thread,
+)
 from .functions import Function, Swap, redirect
 from .probing import agree, gradients_agree, probing, sample
 
@@ -39,7 +50,7 @@ class Experts(Form):
 
         @functools.wraps(original)
         def forward(module: Any, /, *args: Any, **keywords: Any) -> Any:
-            is_ours = is_eager() and base.forward is original
+            is_ours = is_eager() and base.forward is original and not (args and is_small_inference(args[0]))
             copy = is_ours and self.copies.get(implementations.get(module.config._experts_implementation))
             if not copy:
                 return base.forward(module, *args, **keywords)

@@ -52,6 +52,10 @@ class Unrecognised(Exception):
     """A module resembles a form but cannot be swapped. The message says why."""
 
 
+class Unfit(Exception):
+    """This call must go to the original code. The message says why."""
+
+
 @dataclass(frozen=True, eq=False)
 class Form:
     """How to run a recognised module with an op. Modules that compute the same thing share one."""
@@ -73,36 +77,35 @@ class UnaryForm(Form):
 
     attributes: Attributes
 
-    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
-        """Why this call must go to the original `forward`, or None."""
-        raise NotImplementedError
-
     def run(self, module: Module, x: Tensor) -> Tensor:
+        """May raise `Unfit`, before it has any effect."""
         raise NotImplementedError
 
-    def speeds_small_calls(self, base: type[Module]) -> bool:
-        """Whether the original makes so many calls of PyTorch that the op is faster at any size."""
+    def saves_launches(self, base: type[Module]) -> bool:
+        """Whether the original takes so many kernels that on a GPU the op is faster at any size."""
         return False
 
     def members(self, base: type[Module]) -> dict[str, object]:
-        original, (name,), is_always_faster = base.forward, self.op_names, self.speeds_small_calls(base)
+        original, (name,), saves_launches = base.forward, self.op_names, self.saves_launches(base)
 
         @functools.wraps(original)
         def forward(module: Module, /, *args: Any, **keywords: Any) -> Any:
-            if thread.is_fusing or (not is_always_faster and args and is_small_inference(args[0])):
+            if (args and is_small_inference(args[0], saves_launches)) or thread.is_fusing:
                 return base.forward(module, *args, **keywords)
-            if len(args) != 1 or keywords:
-                reason: str | None = "not called with one positional argument"
-            elif not is_plain_float(args[0]):
-                reason = f"the input is {NOT_PLAIN}"
-            elif base.forward is not original:
-                reason = "its class's forward was replaced"
-            else:
-                reason = changed_attribute(module, self.attributes) or self.fallback_reason(module, args[0])
-            if reason is None:
+            try:
+                if len(args) != 1 or keywords:
+                    raise Unfit("not called with one positional argument")
+                if not is_plain_float(args[0]):
+                    raise Unfit(f"the input is {NOT_PLAIN}")
+                if base.forward is not original:
+                    raise Unfit("its class's forward was replaced")
+                if reason := changed_attribute(module, self.attributes):
+                    raise Unfit(reason)
+                result = self.run(module, args[0])
                 count(calls, module, name)
-                return self.run(module, args[0])
-            count(fallbacks, module, reason)
+                return result
+            except Unfit as error:
+                count(fallbacks, module, error.args[0])
             return base.forward(module, *args, **keywords)
 
         return {"forward": forward}
@@ -119,11 +122,12 @@ def count(table: WeakKeyDictionary[Module, Counter[str]], module: Module, key: s
         counts[key] += 1
 
 
-def is_small_inference(x: object) -> bool:
+def is_small_inference(x: object, saves_launches: bool = False) -> bool:
     return (
         not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         and type(x) is Tensor
         and x.numel() < _FEWEST_ELEMENTS
+        and (x.is_cpu or not saves_launches)
     )
 
 

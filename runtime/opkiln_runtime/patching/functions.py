@@ -15,13 +15,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from .forms import Call, Form, Ops, Unrecognised, calls, count, fallbacks, is_hooked, thread
+from .forms import (
+    Call,
+    Form,
+    Ops,
+    Unfit,
+    Unrecognised,
+    calls,
+    count,
+    fallbacks,
+    is_hooked,
+    is_small_inference,
+    thread,
+)
 
 Function = Callable[..., Any]
-
-
-class Unfit(Exception):
-    """This call must go to the original function. The message says why."""
 
 
 class Swap(NamedTuple):
@@ -29,7 +37,7 @@ class Swap(NamedTuple):
 
     op_name: str  # empty if it calls no op
     run: Function  # takes the function's arguments, and may raise `Unfit`
-    helps_compiler: bool = False  # else `torch.compile` does as well with the original
+    is_always_faster: bool = False  # else the original does as well under `torch.compile`, and in decoding
 
 
 # Given a global's name and function: its swap, or None. May raise `Unrecognised`.
@@ -47,11 +55,13 @@ class Redirected(Form):
         return tuple(dict.fromkeys(swap.op_name for swap in self.swaps if swap.op_name))
 
     def members(self, base: type[Module]) -> dict[str, object]:
-        original, helps_compiler = base.forward, any(swap.helps_compiler for swap in self.swaps)
+        original, is_always_faster = base.forward, any(swap.is_always_faster for swap in self.swaps)
 
         @functools.wraps(original)
         def forward(module: Module, /, *args: Any, **keywords: Any) -> Any:
-            if base.forward is not original or (torch.compiler.is_compiling() and not helps_compiler):
+            x = args[0] if args else keywords.get("hidden_states")
+            gains = is_always_faster or not (is_small_inference(x, True) or torch.compiler.is_compiling())
+            if not gains or base.forward is not original:
                 return base.forward(module, *args, **keywords)
             outer, thread.call = thread.call, Call(module, args, keywords)
             try:
@@ -85,8 +95,10 @@ def _is_kernelized(module: Module, stock: Function) -> bool:
     """The `kernels` package makes a module of a function, and later gives that a `forward` of its own."""
     if not isinstance(stock, Module):
         return False
-    own = [other for other in getattr(module, "_kernel_funcs", {}).values() if type(other) is type(stock)]
-    return any(is_hooked(other) for other in (stock, *own))
+    for own in module.__dict__.get("_kernel_funcs", {}).values():
+        if type(own) is type(stock) and "forward" in own.__dict__:
+            return True
+    return is_hooked(stock)
 
 
 def _plain(function: Function) -> Any:

@@ -21,6 +21,7 @@ from .forms import (
     Attributes,
     Ops,
     UnaryForm,
+    Unfit,
     Unrecognised,
     count,
     fallbacks,
@@ -54,20 +55,18 @@ class Gated(UnaryForm):
     skipped: tuple[tuple[str, str], ...]  # the activations that the op replaces: (child, function)
     inspected: tuple[str, ...]  # the children whose weight's dtype the forward reads, as T5's does to cast
 
-    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
+    def run(self, module: Module, x: Tensor) -> Tensor:
         for name, function in self.skipped:
             child = getattr(module, name)
             if _function_of(child, form_of(child)) != function:
-                return f"its {name} has changed since patch"
+                raise Unfit(f"its {name} has changed since patch")
             if is_hooked(child):
-                return f"its {name} has hooks"
+                raise Unfit(f"its {name} has hooks")
         for name in self.inspected:
             dtype = getattr(getattr(getattr(module, name), "weight", None), "dtype", None)
             if dtype not in ((x.dtype, torch.float32) if is_autocast(x) else (x.dtype,)):
-                return f"its {name} has another dtype than the input"
-        return None
+                raise Unfit(f"its {name} has another dtype than the input")
 
-    def run(self, module: Module, x: Tensor) -> Tensor:
         parts = [getattr(module, name)(x) for name in self.wiring.before]
         if not self.wiring.is_gate_first:
             parts.reverse()

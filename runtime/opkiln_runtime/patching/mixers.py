@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from .forms import Ops
-from .functions import Function, Unfit
+from .forms import Ops, Unfit
+from .functions import Function
 from .probing import sample
 
 

@@ -17,6 +17,7 @@ from .forms import (
     OTHER_DTYPES,
     Ops,
     UnaryForm,
+    Unfit,
     Unrecognised,
     call_in_layout,
     changed_attribute,
@@ -50,8 +51,9 @@ class _Variant(NamedTuple):
     eps: float | None  # None is a machine epsilon, as in `nn.RMSNorm`
 
     def eps_for(self, x: Tensor) -> float:
-        widest = torch.float64 if x.dtype == torch.float64 else torch.float32
-        return torch.finfo(widest).eps if self.eps is None else self.eps
+        if self.eps is not None:
+            return self.eps
+        return torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
 
     def reference(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         y = x.double()
@@ -71,20 +73,18 @@ class Norm(UnaryForm):
     dtypes: Mapping[_Case, torch.dtype]  # the result's, wherever the module agreed with the reference
     is_contiguous: bool  # whether the result is, whatever the input's layout
 
-    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
-        params = [getattr(module, name) for name in self.params]
-        if x.ndim == 0 or (self.width is not None and x.shape[-1] != self.width):
-            return "the input has another width"
-        for param in params:
-            if not is_plain_float(param):
-                return f"a param is {NOT_PLAIN}"
-            if param.shape != (self.width,) or param.dtype != params[0].dtype:
-                return "a param has another shape or dtype"
-        return None if _case(x, params) in self.dtypes else OTHER_DTYPES
-
     def run(self, module: Module, x: Tensor) -> Tensor:
         params = [getattr(module, name) for name in self.params]
-        dtype, eps = self.dtypes[_case(x, params)], self.variant.eps_for(x)
+        if x.ndim == 0 or (self.width is not None and x.shape[-1] != self.width):
+            raise Unfit("the input has another width")
+        for param in params:
+            if not is_plain_float(param):
+                raise Unfit(f"a param is {NOT_PLAIN}")
+            if param.shape != (self.width,) or param.dtype != params[0].dtype:
+                raise Unfit("a param has another shape or dtype")
+        dtype, eps = self.dtypes.get(_case(x, params)), self.variant.eps_for(x)
+        if dtype is None:
+            raise Unfit(OTHER_DTYPES)
         if self.variant.adds_one:
             params[0] = 1 + params[0].to(torch.promote_types(params[0].dtype, torch.float32))
         if dtype != x.dtype and not (params and params[0].dtype == dtype):
@@ -92,7 +92,7 @@ class Norm(UnaryForm):
         y = call_in_layout(self.op, self.is_contiguous, x, *params, eps=eps)
         return y if y.dtype == dtype else y.to(dtype)
 
-    def speeds_small_calls(self, base: type[Module]) -> bool:
+    def saves_launches(self, base: type[Module]) -> bool:
         return not issubclass(base, torch.nn.LayerNorm)
 
 

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Linear, Module
-from torch.nn.utils.parametrize import is_parametrized
 
 from ..torch import private, products
 from .forms import Form, Ops, calls, count, form_of, is_autocast, is_hooked, is_plain_float
@@ -32,13 +31,12 @@ class Projection(Form):
 
         @functools.wraps(original)
         def forward(layer: Any, /, *args: Any, **keywords: Any) -> Any:
-            x = args[0] if len(args) == 1 and private.is_eager() else None
-            is_large = type(x) is Tensor and not x.is_nested and products.has_many_rows(x)
-            if is_large and is_plain_float(x) and base.forward is original and _has_plain_weight(layer):
-                weight = layer.weight.T if is_transposed else layer.weight
-                if products.suits_onednn(x, weight) and not is_autocast(x):
+            x, weight = args[0] if len(args) == 1 else None, _weight(layer)
+            if private.is_eager() and is_plain_float(x) and is_plain_float(weight):
+                weight = weight.T if is_transposed else weight
+                if products.suits_onednn(x, weight) and not is_autocast(x) and base.forward is original:
                     count(calls, layer, ONEDNN)
-                    return multiply(x, weight, layer.bias)
+                    return (multiply if torch.is_grad_enabled() else products.linear)(x, weight, layer.bias)
             return base.forward(layer, *args, **keywords)
 
         return {"forward": forward}
@@ -59,15 +57,16 @@ def is_linear(layer: Module) -> TypeGuard[Linear]:
     return (Linear if is_swapped else type(layer)).forward is _LINEAR_FORWARD
 
 
-def _has_plain_weight(layer: Module) -> bool:
-    return not is_parametrized(layer) and is_plain_float(layer.weight)
+def _weight(layer: Module) -> Tensor | None:
+    """None if it is parametrized, since reading it would then compute it a second time."""
+    return layer._parameters.get("weight")
 
 
 def project_product(layer: Module, gate: Callable[..., Tensor], *parts: Tensor) -> Tensor:
     """`layer(gate(*parts))`. The backward recomputes the gate's result, a third of what an MLP saves."""
     x = gate(*parts)
-    is_unobserved = private.is_eager() and not is_hooked(layer)
-    if not (torch.is_grad_enabled() and is_unobserved and is_linear(layer) and _has_plain_weight(layer)):
+    is_plain = is_linear(layer) and is_plain_float(_weight(layer)) and not is_hooked(layer)
+    if not (torch.is_grad_enabled() and private.is_eager() and is_plain):
         return layer(x)
     weight: Tensor = layer.weight
     bias: Tensor | None = layer.bias

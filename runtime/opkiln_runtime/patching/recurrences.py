@@ -19,6 +19,7 @@ from .forms import (
     Form,
     Ops,
     UnaryForm,
+    Unfit,
     Unrecognised,
     form_of,
     is_autocast,
@@ -26,7 +27,7 @@ from .forms import (
     require_own_forward,
     thread,
 )
-from .functions import Function, Redirected, Swap, Unfit, stand_in
+from .functions import Function, Redirected, Swap, stand_in
 from .mixers import FORWARDS, FUNCTIONS, Mixer
 from .probing import AllBut, AllowOnly, probing, tensors_in
 
@@ -53,7 +54,6 @@ _WHOLE_LAYER = "mamba_inner_fn|mamba2_split_conv1d_scan_combined"
 _OTHER_FUNCTIONS = "(conv1d_fn|_scan|_delta_rule)$"
 _OTHER_CLASSES = "(Mamba.*Mixer|DeltaNet|(Lightning|Linear|Delta)Attention)$"
 _PACKING = "seq_idx", "cu_seqlens"
-_NO_FIRST_BACKWARD = "a recurrence has no derivatives under torch.func or in forward mode"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ class _Recurrence:
 
 def _require_plain(tensors: list[Tensor]) -> None:
     if functorch_is_active() or forward_mode_is_active():
-        raise Unfit(_NO_FIRST_BACKWARD)
+        raise Unfit("a recurrence has no derivatives under torch.func or in forward mode")
     if not all(is_plain_float(tensor) for tensor in tensors):
         raise Unfit(f"an input is {NOT_PLAIN}")
     if any(tensor.dtype == torch.float64 for tensor in tensors):
@@ -173,18 +173,13 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 class Convolution(UnaryForm):
     """A depthwise `nn.Conv1d` that is padded so that its first results are causal."""
 
-    def fallback_reason(self, module: Module, x: Tensor) -> str | None:
-        if not _is_causal(module) or x.ndim != 3 or x.shape[1] != module.groups:
-            return "its settings or its input make it another convolution"
-        if functorch_is_active() or forward_mode_is_active():
-            return _NO_FIRST_BACKWARD
-        dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else module.weight.dtype
-        return None if is_plain_float(module.weight) and x.dtype == dtype else OTHER_DTYPES
-
-    def speeds_small_calls(self, base: type[Module]) -> bool:
-        return True
-
     def run(self, module: Any, x: Tensor) -> Tensor:
+        if not _is_causal(module) or x.ndim != 3 or x.shape[1] != module.groups:
+            raise Unfit("its settings or its input make it another convolution")
+        _require_plain([x, module.weight])
+        dtype = torch.get_autocast_dtype(x.device.type) if is_autocast(x) else module.weight.dtype
+        if x.dtype != dtype:
+            raise Unfit(OTHER_DTYPES)
         return self.op(F.pad(x.mT, (0, 0, 0, module.padding[0])), module.weight[:, 0], module.bias).mT
 
 

@@ -14,8 +14,16 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..torch.layout import FLOATS
 from ..torch.private import is_eager, version_of
-from .forms import NOT_PLAIN, Op, Ops, Unrecognised, call_in_layout, is_plain_float
-from .functions import Function, Swap, Unfit
+from .forms import (
+    NOT_PLAIN,
+    Op,
+    Ops,
+    Unfit,
+    Unrecognised,
+    call_in_layout,
+    is_plain_float,
+)
+from .functions import Function, Swap
 from .probing import ARITHMETIC, CASTS, AllowOnly, agree, attempt, gradients_agree, probing, sample
 
 _ALLOWED = ARITHMETIC | CASTS | {"shape", "getitem", "chunk", "split", "cat", "stack", "flatten", "unsqueeze"}
@@ -74,14 +82,17 @@ class _Result(NamedTuple):
 _repeats: Any = WeakTensorKeyDictionary()
 
 
+def _version(table: Tensor) -> int | None:
+    return None if table.is_inference() else version_of(table)
+
+
 def _require_repeated_angles(variant: _Variant, table: Tensor) -> None:
     """Checks that both elements of a pair have one angle. That waits for a GPU, so it is cached."""
     if table.requires_grad:
         raise Unfit("the tables are trained")
     if not is_eager() or (table.is_cuda and torch.cuda.is_current_stream_capturing()):
         raise Unfit("the tables cannot be checked in a trace or a transform")
-    version = None if table.is_inference() else version_of(table)
-    known, key = _repeats.setdefault(table, {}), (version, variant.is_interleaved)
+    known, key = _repeats.setdefault(table, {}), (_version(table), variant.is_interleaved)
     if key not in known:
         known[key] = torch.equal(*variant.angles(table))
     if not known[key]:
@@ -103,29 +114,30 @@ class _Rotation:
         if not all(map(is_plain_float, args)):
             raise Unfit(f"an input is {NOT_PLAIN}")
         *xs, cos, sin = args
-        span = self.variant.span(cos.shape[-1])
-        if (
-            cos.shape != sin.shape
-            or span % 2
-            or any(x.shape[-1] < span or x.ndim != cos.ndim + 1 for x in xs)
-        ):
-            raise Unfit("the tables have other shapes")
+        span, *tables = self._tables(cos, sin, self.default_dim if unsqueeze_dim is None else unsqueeze_dim)
         cases = [(x.dtype, cos.dtype, x.shape[-1] > span) for x in xs]
-        if cos.dtype != sin.dtype or any(case not in self.results for case in cases):
-            raise Unfit("the original treats these dtypes or widths differently")
-        if self.variant.tables is _Tables.PER_ELEMENT:
-            _require_repeated_angles(self.variant, cos)
-            _require_repeated_angles(self.variant, sin)
-
-        dim = self.default_dim if unsqueeze_dim is None else unsqueeze_dim
-        first = self.variant.entries(cos.shape[-1])[0]
-        tables = cos[..., first].unsqueeze(dim), sin[..., first].unsqueeze(dim)
+        for x, case in zip(xs, cases, strict=True):
+            if x.shape[-1] < span or x.ndim != cos.ndim + 1:
+                raise Unfit("the tables have other shapes")
+            if case not in self.results:
+                raise Unfit("the original treats these dtypes or widths differently")
         ys = []
         for x, case in zip(xs, cases, strict=True):
             dtype, is_contiguous = self.results[case]
             y = call_in_layout(self.op, is_contiguous, x, *tables, interleaved=self.variant.is_interleaved)
             ys.append(y if y.dtype == dtype else y.to(dtype))
         return ys[0] if self.count == 1 else tuple(ys)
+
+    def _tables(self, cos: Tensor, sin: Tensor, dim: int) -> tuple[int, Tensor, Tensor]:
+        """How many elements they rotate, and the tables as the op takes them."""
+        span = self.variant.span(cos.shape[-1])
+        if cos.shape != sin.shape or cos.dtype != sin.dtype or span % 2:
+            raise Unfit("the tables have other shapes or dtypes")
+        if self.variant.tables is _Tables.PER_ELEMENT:
+            _require_repeated_angles(self.variant, cos)
+            _require_repeated_angles(self.variant, sin)
+        first = self.variant.entries(cos.shape[-1])[0]
+        return span, cos[..., first].unsqueeze(dim), sin[..., first].unsqueeze(dim)
 
 
 def recognise(name: str, function: Function, ops: Ops) -> Swap | None:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import private
 
-_FEWEST_FOR_ONEDNN = 64  # rows and columns. Below this, its set-up costs more than it saves.
+# Below these, its set-up costs more than it saves: rows and columns, and with fewer rows a weight's elements.
+_FEWEST_FOR_ONEDNN, _LARGE_WEIGHT = 64, 1 << 18
 BLOCK = 1024  # rows or columns. oneDNN has no `out`, so it makes a large result in blocks.
 
 
@@ -23,17 +24,13 @@ def onednn_is_faster() -> bool:
     )
 
 
-def has_many_rows(x: Tensor) -> bool:
-    """The quickest part of `suits_onednn`."""
-    return x.ndim > 1 and x.numel() >= _FEWEST_FOR_ONEDNN * max(x.shape[-1], 1)
-
-
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
-        x.is_cpu
-        and private.is_eager()
+        private.is_eager()
+        and x.is_cpu
+        and x.ndim > 1
+        and x.shape[:-1].numel() >= (1 if weight.numel() >= _LARGE_WEIGHT else _FEWEST_FOR_ONEDNN)
         and onednn_is_faster()
-        and has_many_rows(x)
         and bool(torch.backends.mkldnn.enabled)
         and x.dtype == weight.dtype == torch.float32
         and x.shape[-1] == weight.shape[1]
