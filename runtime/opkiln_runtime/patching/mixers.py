@@ -136,7 +136,7 @@ def _mamba_step(
 
 def _by_group(x: Tensor, groups: int) -> Tensor:
     """(batch, time, head, ...) as (batch, group, time, head in its group, ...), so that groups broadcast."""
-    return x.unflatten(2, (groups, -1)).transpose(1, 2)
+    return torch.unflatten(x, 2, (groups, -1)).transpose(1, 2)
 
 
 def _grouped_scan(op: Function, groups: int, *operands: Any, starts: Any, state: Any, **params: Any) -> Any:
