@@ -83,14 +83,16 @@ def first_call(name: str) -> float:
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
 
 
-def layers_table(titles: list[str]) -> str:
+def layers_table(titles: list[str]) -> tuple[str, float]:
+    """The table, and its geometric mean."""
     times = {title: layer_times(title) for title in titles}
     ratios = {title: found["compile"] / found["fuse"] for title, found in times.items()}
     rows = [
         [title, *(f"{seconds * 1e3:.2f} ms" for seconds in found.values()), f"{ratios[title]:.2f}"]
         for title, found in times.items()
     ]
-    rows.append(["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios.values()):.2f}"])
+    mean = statistics.geometric_mean(ratios.values())
+    rows.append(["geometric mean", "", "", "", f"{mean:.2f}"])
     head = [
         "forward and backward, 1M float32 elements",
         "eager",
@@ -98,7 +100,7 @@ def layers_table(titles: list[str]) -> str:
         "`fuse`",
         "times as fast",
     ]
-    return report.table(head, rows)
+    return report.table(head, rows), mean
 
 
 def calls_table(first: dict[str, float]) -> str:
@@ -124,15 +126,22 @@ def main() -> None:
     if options.first_call:
         return time_first_call(options.first_call)
     if options.only is not None:
-        return print(layers_table([title for title in LARGE if options.only.lower() in title.lower()]))
+        return print(layers_table([title for title in LARGE if options.only.lower() in title.lower()])[0])
     with tempfile.TemporaryDirectory() as folder:
         # Inductor keeps its precompiled headers in the temporary folder. The layers then reuse these caches.
         os.environ.update(TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=folder, OPKILN_CACHE_DIR=f"{folder}/opkiln")
         tempfile.tempdir = folder
         first = {name: first_call(name) for name in COMPILERS}
-        print(text := f"{report.machine('PyTorch')}\n\n{layers_table([*LARGE])}\n\n{calls_table(first)}")
+        layers, mean = layers_table([*LARGE])
+        print(text := f"{report.machine('PyTorch')}\n\n{layers}\n\n{calls_table(first)}")
     if options.write:
         report.fill("docs/fuse.md", layers=text)
+        headline = (
+            f"Over {len(LARGE)} layers from papers, that is **{mean:.1f} times as fast** as "
+            f"`torch.compile`, forward plus backward, in the geometric mean. The first call takes "
+            f"{first['fuse']:.1f} s against {first['compile']:.1f} s ([method](docs/fuse.md#speed))."
+        )
+        report.fill("README.md", layers=headline)
     return None
 
 

@@ -205,13 +205,20 @@ def main() -> None:
     names, dtypes = options.only or list(CASES), options.dtype or list(DTYPES)
     ours = [*(f"opkiln, {who}" for who in OURS), *(f"speed-up, {who}" for who in OURS)]
     head = ["forward and backward, in ms", "dtype", "`lax.scan`", "with checkpoints", "PyTorch", *ours]
-    speeds = report.table(head, [speed_row(name, dtype) for dtype in dtypes for name in names])
+    rows = {(name, dtype): speed_row(name, dtype) for dtype in dtypes for name in names}
+    speeds = report.table(head, rows.values())
     head = ["float32", "time for ten times the steps", "saved for the backward", "all the states"]
     lengths = report.table(head, map(length_row, names))
     decoding = report.table(["one step in float32, in µs", "PyTorch eager", *ours], map(decoding_row, names))
     print(text := "\n\n".join([report.machine(), speeds, lengths, decoding]))
     if options.write:
         report.fill("docs/recurrences.md", recurrences=text)
+        gain = min(map(float, rows["mamba", "float32"][-len(OURS) :]))
+        headline = (
+            f"Forward plus backward, that is **{gain:.1f} times as fast** as the best of `jax.lax.scan` and "
+            "`transformers` ([method](docs/recurrences.md#speed-and-memory))."
+        )
+        report.fill("README.md", recurrence=headline)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,10 @@ def length(contender: Contender, options: argparse.Namespace) -> int:
     return int(options.length // 16 if is_slow else options.length)
 
 
-def make_step(contender: Contender, options: argparse.Namespace) -> Callable[[], float]:
+def make_step(
+    contender: Contender, options: argparse.Namespace
+) -> tuple[Callable[[], float], Callable[[], float]]:
+    """What takes a step, and what gives the megabytes of the weights and the optimiser's state."""
     torch.manual_seed(0)
     dtype = torch.bfloat16 if contender.is_lora else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).train()
@@ -84,14 +87,20 @@ def make_step(contender: Contender, options: argparse.Namespace) -> Callable[[],
         optimizer.zero_grad()
         return loss.item()
 
-    return step
+    def held() -> float:
+        state = [
+            value for own in optimizer.state.values() for value in own.values() if torch.is_tensor(value)
+        ]
+        return sum(tensor.nbytes for tensor in (*model.parameters(), *state)) / 1e6
+
+    return step, held
 
 
 def measure(contender: Contender, options: argparse.Namespace) -> Result:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(ok.get_num_threads())
     torch.backends.mkldnn.enabled = contender.has_onednn
-    step = make_step(contender, options)
+    step, held = make_step(contender, options)
     losses, times = [step()], []  # this one compiles, and makes the optimiser's state
 
     def timed_step() -> None:
@@ -99,10 +108,10 @@ def measure(contender: Contender, options: argparse.Namespace) -> Result:
         losses.append(step())
         times.append(time.perf_counter() - start)
 
-    extra = peak_megabytes(timed_step)
+    megabytes = held() + peak_megabytes(timed_step)
     while len(times) < 5 and sum(times) < options.seconds:
         timed_step()
-    return Result(min(times), extra, losses[:2])
+    return Result(min(times), megabytes, losses[:2])
 
 
 def work(contender: Contender, options: argparse.Namespace) -> str:
@@ -125,7 +134,8 @@ def table(results: dict[Contender, Result], options: argparse.Namespace) -> str:
 def headline(results: dict[Contender, Result]) -> str:
     stock, ours = results[CONTENDERS["stock"]], results[CONTENDERS["opkiln"]]
     speed, share = stock.seconds / ours.seconds, ours.megabytes / stock.megabytes
-    text = f"**{speed:.2f} times as fast, in {share:.0%} of the memory.**"
+    text = f"**{speed:.2f} times as fast, in {share:.0%} of the peak memory**"
+    text += ", counting the weights, the optimiser's state, the gradients and the activations."
     if fused := results.get(CONTENDERS["no-onednn"]):
         text += f" Fusion alone gives {stock.seconds / fused.seconds:.2f}, and a faster BLAS the rest."
     return text
@@ -137,7 +147,7 @@ def plot(results: dict[Contender, Result], options: argparse.Namespace, path: Pa
     full = {contender: result for contender, result in results.items() if not contender.is_lora}
     figure = Figure(figsize=(9, 2.5), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    titles = ["time of a step", "peak memory beyond weights and optimiser state"]
+    titles = ["time of a step", "peak memory, with weights and optimiser state"]
     for field, (panel, title, label) in enumerate(
         zip(panels, titles, ["{:.1f} s", "{:,.0f} MB"], strict=True)
     ):
