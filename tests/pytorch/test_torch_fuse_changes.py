@@ -113,6 +113,14 @@ def test_closures_globals_and_defaults_are_followed(monkeypatch):
     agree(reading, x, fused=fused, also=weight)
 
 
+def test_the_globals_of_code_that_exec_ran_are_its_own():
+    names = {"__name__": __name__, "FACTOR": 7.0}
+    exec("def scaled(x): return x * FACTOR", names)
+    fused = fuse(names["scaled"])
+    for names["FACTOR"] in (7.0, 9.0):
+        agree(names["scaled"], normal(8), fused=fused)
+
+
 def test_a_module_shares_its_state_with_the_fused_one(made):
     module, x = Norm(), normal(3, 8)
     fused = fuse(module)
@@ -265,6 +273,15 @@ def test_a_draw_that_is_broadcast_is_shared():
 
     y = fuse(drop_path)(torch.ones(200, 8, dtype=torch.float64))
     assert (y == y[:, :1]).all() and 60 < y[:, 0].sum() < 140
+
+
+def test_a_mask_that_is_returned_is_the_one_that_was_used():
+    def masked(x):
+        mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(0.5)
+        return x * mask, mask
+
+    y, mask = fuse(masked)(torch.ones(200, dtype=torch.float64))
+    assert torch.equal(y != 0, mask) and 60 < mask.sum() < 140
 
 
 class Rounding(torch.autograd.Function):

@@ -110,7 +110,9 @@ def _trace(name: str, frame: dict[str, Any], finish: Callable[[Graph], Any]) -> 
         return finish(translate(graph, [*map(private.example, placeholders)], floats, source))
 
     with _refusing(name):
-        run, guards = private.trace(_enter.__code__, frame, backend)
+        run, guards = private.trace(
+            _enter.__code__, frame, getattr(frame["function"], "__globals__", {}), backend
+        )
     return Trace(guards.checker(), guards, run)
 
 

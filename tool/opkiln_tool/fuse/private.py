@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import re
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -63,7 +64,8 @@ def is_view(function: Any) -> bool:
 
 
 def is_random(function: Any) -> bool:
-    return "rand" in function.__name__
+    tags = getattr(function, "tags", ())
+    return torch.Tag.nondeterministic_seeded in tags or function.__name__.startswith("rand")
 
 
 def writes(function: Any) -> bool:
@@ -284,13 +286,21 @@ class _TorchWithPlainFloats(types.ModuleType):
 
 
 def trace(
-    code: types.CodeType, frame: dict[str, Any], backend: Callable[[fx.GraphModule], Any]
+    code: types.CodeType,
+    frame: dict[str, Any],
+    names: dict[str, Any],
+    backend: Callable[[fx.GraphModule], Any],
 ) -> tuple[Callable[..., Any], Guards]:
     """Dynamo's trace of a function with these locals. It calls what `backend` makes of the graph, if any.
 
     `torch.compile` would run the function unfused after eight traces, under a mode, or if it is turned off.
+    `names` are the globals of the function that it calls.
     """
-    scope: dict[str, Any] = {"__builtins__": vars(builtins), "__name__": __name__}
+    # Dynamo finds those by their module's name, unless they are the traced frame's own. Code that `exec` or
+    # `doctest` ran has such a name, and yet other globals.
+    is_detached = names and getattr(sys.modules.get(names.get("__name__", "")), "__dict__", None) is not names
+    scope = names if is_detached else {"__builtins__": vars(builtins), "__name__": __name__}
+    before = {*scope}
     stand_ins, wrapped = {}, list[fx.Node]()
 
     def compile_graph(graph: fx.GraphModule, inputs: Any) -> Any:
@@ -328,13 +338,9 @@ def trace(
         guards = Guards(code, output.tracer_output.output_graph)
     scope.update(stand_ins)  # without Dynamo's wrappers, which cost microseconds
     if wrapped and all(_is_read_as_float(node) for node in wrapped):
-        scope.update(
-            {
-                name: _TorchWithPlainFloats("torch")
-                for name in scope
-                if name.startswith("___module_torch_") and scope[name] is torch
-            }
-        )
+        for name in scope.keys() - before:
+            if name.startswith("___module_torch_") and scope[name] is torch:
+                scope[name] = _TorchWithPlainFloats("torch")
     return types.FunctionType(output.bytecode, scope), guards
 
 

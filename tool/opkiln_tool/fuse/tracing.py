@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor, fx
 
 from . import origins, private
 from .axes import holds
+from .memory import Memory
 from .nodes import Array, Leaf, Number, Value
 from .origins import Frame, FuseError, Origin, users_frame
 from .program import Graph
 from .rules import RULES, decomposition
 from .rules.elementwise import COMPARISONS, cast
-from .rules.views import written_through
-from .values import called, filled, fits_float32, leaf, step
+from .values import called, filled, fits_float32, step
 
 ADVICE = {
     "_local_scalar_dense": "it reads a tensor's value into Python; keep the value a tensor",
@@ -35,7 +35,6 @@ _WITH_OLD_GRADIENT = "stop_gradient(a) + where(abs(b) < inf, b - stop_gradient(b
 _UNKNOWN = "no formula can say it; compute it outside the fused function"
 # PyTorch makes these, and a kernel reads them.
 _SOURCES = ("arange", "linspace", "eye", "randn", "randn_like", "randint", "randint_like")
-# These give an argument's numbers as they are, so PyTorch can run them if their result is wanted in memory.
 _COPIES = ("clone", "_to_copy")
 
 _FACTORY = re.compile(r"\w+_like|new_\w+|empty\w*|zeros|ones|full|rand\w*|arange|scalar_tensor")
@@ -51,53 +50,6 @@ class Source(NamedTuple):
     variables: Container[str]  # the names of its locals
     is_transformed: bool  # so any input may be differentiated
     is_compiled: bool = False  # by `torch.compile`, as part of a larger graph
-
-
-@dataclass(eq=False)
-class Memory:
-    """What a traced tensor holds. A view has a `base`, and is worked out again whenever it is read."""
-
-    value: Value | Array | None = None
-    base: Memory | None = None
-    function: Any = None
-    args: Sequence[Any] = ()
-    origin: Origin = field(default_factory=origins.current.get)
-    like: Any = None  # a fake tensor
-    name: str = ""
-    is_argument: bool = False
-    is_untracked: bool = False  # it was made inside `no_grad`
-
-    @property
-    def root(self) -> Memory:
-        return self.base.root if self.base else self
-
-    def read(self) -> Value:
-        if not self.base:
-            assert self.value
-            return leaf(self.value) if isinstance(self.value, Array) else self.value
-        base = self.base.read()
-        with origins.at(self.origin):
-            value: Value = RULES[private.name_of(self.function)](self.like, base, *self.args)
-            if value.node is not base.node:
-                value.node.name = value.node.name or self.name
-            if self.is_untracked:
-                return step("stop_gradient(a)", value)
-        return replace(value, array=self.viewed(base.array)) if base.array else value
-
-    def viewed(self, array: Array) -> Array:
-        return array.view([*self.like.shape], self.function, *private.positional(self.function, self.args))
-
-    def write(self, value: Value) -> None:
-        if self.is_argument:
-            raise FuseError(
-                "it writes to an argument, a parameter or a buffer; compute a new tensor, and return it"
-            )
-        if not self.base:
-            self.value = value
-        else:
-            self.base.write(
-                written_through(private.name_of(self.function), self.base.read(), value, *self.args)
-            )
 
 
 class _Translator(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -116,7 +68,7 @@ class _Translator(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     def memory(self, tensor: Tensor) -> Memory:
         if id(tensor) not in self._memories:
             array = Array([*tensor.shape], tensor.dtype, tensor.device, "constant", constant=tensor)
-            array.requires_grad = tensor.is_floating_point()
+            array.requires_grad = tensor.requires_grad
             self.bind(tensor, Memory(array, is_argument=True))
         return self._memories[id(tensor)][1]
 
@@ -178,38 +130,22 @@ class _Translator(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
         name = private.name_of(function)
         args, kwargs = private.map_only(Tensor, lambda tensor: self.memory(tensor).read(), (args, kwargs))
         values = [item for item in private.leaves((args, kwargs)) if isinstance(item, Value)]
-        if name in _SOURCES:
-            if values:  # only its shape counts
-                options = {"dtype": result.dtype, "device": result.device}
-                return [
-                    called(
-                        result,
-                        getattr(torch, name.removesuffix("_like")),
-                        *args[1:],
-                        [*result.shape],
-                        **options,
-                    )
-                ]
-            return [called(result, function, *args, **kwargs)]
+        if name in _SOURCES and values:  # only its shape counts
+            source, options = getattr(torch, name.removesuffix("_like")), {"dtype": result.dtype}
+            return [called(result, source, *args[1:], [*result.shape], device=result.device, **options)]
         is_ready = isinstance(result, Tensor) and all(value.array for value in values)
-        if (
-            is_ready
-            and values
-            and not private.is_view(function)
-            and _is_for_pytorch(name, result, args, values)
-        ):
+        if name in _SOURCES or (is_ready and _is_for_pytorch(function, result, args, values)):
             return [called(result, function, *args, **kwargs)]
-        is_exact = is_ready and _is_on_integers([result, *values])
         if name not in RULES:
-            if is_exact and values and not private.is_view(function):
-                return [called(result, function, *args, **kwargs)]
             raise FuseError(_UNKNOWN)
         found = RULES[name](result, *private.in_order(function, args, kwargs))
         if not isinstance(result, Tensor):
             return [value and replace(value, array=None) for value in found]
-        is_copy = name in _COPIES and result.is_floating_point()
-        is_copy = is_exact or (is_ready and (is_copy or isinstance(found.node, Number)))
-        return [replace(found, array=called(result, function, *args, **kwargs) if is_copy else None)]
+        # PyTorch can make these too, for a result, an index or a factor that has to be in memory.
+        is_simple = isinstance(found.node, Number) or (name in _COPIES and result.is_floating_point())
+        is_simple |= _is_on_integers([result, *values]) and not private.is_random(function)
+        array = called(result, function, *args, **kwargs) if is_ready and is_simple else None
+        return [replace(found, array=array)]
 
     def _picks_from_rows(self, x: Tensor, indices: Sequence[Tensor | None]) -> bool:
         *rows, index = indices
@@ -258,8 +194,8 @@ class _Translator(private.TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _outside_autograd(self, memory: Memory) -> Memory:
         self.stops_gradients = True
-        if isinstance(memory.value, Value) and memory.value.dtype.is_floating_point:
-            memory = Memory(step("stop_gradient(a)", memory.value))
+        if memory.value and memory.value.dtype.is_floating_point:
+            memory = Memory(step("stop_gradient(a)", memory.read()))
         return replace(memory, is_untracked=True)
 
 
@@ -275,18 +211,22 @@ def _is_on_integers(args: Any) -> bool:
     return bool(dtypes) and not any(dtype.is_floating_point for dtype in dtypes)
 
 
-def _is_for_pytorch(name: str, result: Tensor, args: Any, values: Sequence[Value]) -> bool:
+def _is_for_pytorch(function: Any, result: Tensor, args: Any, values: Sequence[Value]) -> bool:
     """Whether a call on arguments alone is left to PyTorch: a move, or integer arithmetic, such as on labels.
 
     A kernel's arithmetic is in floats, which neither hold every integer nor wrap around.
     """
+    name = private.name_of(function)
+    if not values or private.is_view(function):
+        return False
     if name in _COPIES and result.device != values[0].device:
         return True
     if not _is_on_integers([result, *values]):
         return False
     if name in COMPARISONS:
         return not any(map(fits_float32, args))
-    return result.dtype != torch.bool and not (name in _COPIES and values[0].dtype == torch.bool)
+    is_mask = result.dtype == torch.bool or (name in _COPIES and values[0].dtype == torch.bool)
+    return name not in RULES or not is_mask
 
 
 class _Interpreter(fx.Interpreter):
