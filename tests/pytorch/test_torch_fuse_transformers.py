@@ -25,6 +25,7 @@ OTHER_ARGUMENTS = [
     {"num_groups": 2, "num_channels": WIDTH},
     {"num_channels": WIDTH, "feature_dims": (WIDTH,)},
     {"normalized_shape": WIDTH},
+    {"in_features": WIDTH},
 ]
 
 
