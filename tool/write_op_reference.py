@@ -28,7 +28,7 @@ Each op `f` takes NumPy arrays, CuPy arrays or Tensors, and an `out=`. It comes 
 
 def described(op: Op) -> str:
     """Its own text, with its named axes and what a step carries."""
-    arrays = [*(item.name for item in (*op.inputs, *op.state)), *op.result_names] if op.axes else []
+    arrays = op.array_names if op.axes else ()
     axes = "; ".join(f"`{name}` ({', '.join(op.axes_of(name))})" for name in arrays)
     states = ", ".join(f"`{state.name}`" for state in op.state)
     notes = [axes and f"Last axes: {axes}.", states and f"One step, with the state {states}:"]

@@ -12,7 +12,7 @@ from recurrence_cases import listed
 import opkiln as ok
 from devices import host
 from opkiln_runtime.core.spec.recurrence import CHUNK
-from opkiln_tool import load
+from opkiln_tool import load, op
 
 torch = pytest.importorskip("torch")
 from loop_reference import loop  # noqa: E402
@@ -153,3 +153,10 @@ def test_a_random_entry_follows_the_plain_loop(device, seed):
     print(drawn.entry, call.dtype, [x.shape for x in (*call.inputs, *call.firsts)], call.wanted, call.reverse)
     package = load({"schema_version": 1, "package": "drawn", "ops": {"f": drawn.entry}})
     check(device, package.f, call, at=random.Random(seed).randint(0, call.lengths["time"]))
+
+
+def test_a_row_of_length_one_is_broadcast_before_it_is_sliced():
+    axes = {"x": "n", "y": "n", "result": ""}
+    f = op("sum(x[1:]) + sum(y)", inputs=["x", "y"], axes=axes, row="n")
+    total, pull = ok.vjp(f, np.array([2.0]), np.ones(5))
+    assert (total, pull(np.array(1.0))[0].tolist()) == (13, [4])

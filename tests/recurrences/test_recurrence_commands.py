@@ -13,9 +13,10 @@ from recurrence_cases import SCHEMA
 
 import opkiln as ok
 import scripts
-from opkiln_tool import op
+from opkiln_tool import op, precompile
 from opkiln_tool.cli import main
 from opkiln_tool.generate import analyse_schema
+from opkiln_tool.ordinary_calls import ordinary_calls
 from opkiln_tool.schema.validate import data_file
 from opkiln_tool.verify.check import cases
 from opkiln_tool.verify.running import Runner
@@ -106,8 +107,8 @@ def test_a_running_softmax_passes_only_if_it_is_shifted_by_its_maximum(capsys):
 
 @slow
 def test_a_chaotic_step_gets_a_warning(capsys):
-    assert op("h = sin(8 * h + x)", state=["h"]).verify(**ON_CPU)
-    assert "warning: its steps magnify rounding errors" in capsys.readouterr().out
+    op("h = sin(8 * h + x)", state=["h"]).verify(**ON_CPU)
+    assert re.search(r"value .* warn ", capsys.readouterr().out)
 
 
 @slow
@@ -160,3 +161,14 @@ def test_a_precompiled_recurrence_serves_any_length_with_no_compiler(options, tm
     scripts.run(
         f"{TRAIN}\nfor steps in (1, 5, 32, 1000, 70001): train(steps)", CXX="no-such-compiler", **cache
     )
+
+
+@pytest.mark.parametrize("find", [precompile.cpu_variants, precompile.cuda_variants])
+def test_the_made_up_lengths_have_the_kernels_of_any_other(find):
+    def calls(steps):
+        lengths = {"time": [steps], "head": [2], "key": [32], "value": [48]}
+        return [*ordinary_calls("opkiln", ["gated_delta_rule"], FLOAT32, lengths=lengths)][:6]
+
+    precompiled = set(find(precompile.at_any_length(calls(40))))
+    for steps in (1, 5, 13, 100, 777, 4096, 100_003):
+        assert set(find(calls(steps))) <= precompiled

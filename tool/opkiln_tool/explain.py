@@ -82,7 +82,7 @@ def _count(number: int, one: str, many: str) -> str:
 
 
 def _arguments(op: Op) -> set[str]:
-    return {op.grad_name, *(item.name for item in (*op.inputs, *op.params, *op.state))}
+    return {op.grad_name, *op.array_names[: -len(op.result_names)], *(param.name for param in op.params)}
 
 
 def _fresh(name: str, taken: set[str]) -> str:
@@ -138,8 +138,7 @@ def _saved(analysis: Analysis, case: Case) -> list[str]:
 
 
 def _axes(op: Op) -> list[str]:
-    arrays = [*(item.name for item in (*op.inputs, *op.state)), *op.result_names]
-    lines = [f"{name}: {', '.join(op.axes_of(name)) or 'none'}" for name in arrays]
+    lines = [f"{name}: {', '.join(op.axes_of(name)) or 'none'}" for name in op.array_names]
     limit = f", which is at most {LONGEST_ROW} long" if op.runs_in_stages else ""
     return [*lines, f"Rows run along {op.row}{limit}."] if op.row else lines
 

@@ -46,7 +46,7 @@ def for_package(
     number = _gpu_number(arch)
     chosen = _dtypes(floats or (FLOATS[:2] if number and not with_rare else FLOATS))
     try:
-        calls = _at_any_length(
+        calls = at_any_length(
             c for dtype in chosen for c in ordinary_calls(package, names, dtype, with_rare, lengths)
         )
     except ValueError as error:  # an op refuses those lengths
@@ -60,12 +60,12 @@ def for_program(command: Sequence[str], arch: str) -> list[Build]:
     number = _gpu_number(arch)
     calls = observed_calls(command)
     if not number:
-        return _for_cpu(_at_any_length(calls))
-    variants = cuda_variants(_at_any_length(call.on_gpu() for call in calls), number, _ANY_GPU)
+        return _for_cpu(at_any_length(calls))
+    variants = cuda_variants(at_any_length(call.on_gpu() for call in calls), number, _ANY_GPU)
     return _for_gpu(variants, number, _dtypes(FLOATS))
 
 
-def _at_any_length(calls: Iterable[Call]) -> list[Call]:
+def at_any_length(calls: Iterable[Call]) -> list[Call]:
     """The calls, and those of recurrences with other numbers of steps."""
     found: list[Call] = []
     for call in calls:

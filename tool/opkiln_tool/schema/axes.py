@@ -64,8 +64,7 @@ def _kind_fault(op: Op, item: Input) -> str:
 
 
 def _check_entries(op: Op, node: DataNode, report: Report) -> None:
-    inputs, states = [item.name for item in op.inputs], [state.name for state in op.state]
-    arrays = [*inputs, *states, *op.result_names]
+    arrays = op.array_names
     if arrays.count("result") > 1 and not op.outputs:
         report(node.key_location, 'in "axes", "result" is the op\'s result; rename the input or the state')
         return

@@ -168,6 +168,11 @@ class Op:
         return self.outputs or ("result",)
 
     @property
+    def array_names(self) -> tuple[str, ...]:
+        """Of the inputs, the states and the results."""
+        return *(item.name for item in self.inputs), *(state.name for state in self.state), *self.result_names
+
+    @property
     def result_dtypes(self) -> tuple[ResultDType | None, ...]:
         return self.dtypes or (None,) * max(len(self.outputs), 1)
 

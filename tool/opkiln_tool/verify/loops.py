@@ -35,7 +35,7 @@ class Axes:
     @cached_property
     def order(self) -> list[str]:
         """That in which the op numbers its random draws."""
-        arrays = [*self.op.result_names, *(item.name for item in (*self.op.state, *self.op.inputs))]
+        arrays = [*self.op.result_names, *(state.name for state in self.op.state), *self.op.array_names]
         return [*{axis: None for name in arrays for axis in self.of(name) if axis != self.row}, self.row]
 
     def aligned(self, array: str, values: Array) -> Array:
