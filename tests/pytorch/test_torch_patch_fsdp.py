@@ -33,7 +33,7 @@ def take_step(model, optimizer, rows=slice(None), ranks=1):
     inputs = batch()
     count = (inputs["labels"][:, 1:] != -100).sum() / ranks
     output = model(inputs["input_ids"][rows], labels=inputs["labels"][rows], num_items_in_batch=count)
-    output.loss.backward()
+    (output.loss + output.logits[:, 1:].square().mean() / 10).backward()
     gradients = [param.grad for param in model.parameters()]
     optimizer.step()
     optimizer.zero_grad()
@@ -67,7 +67,8 @@ def check(rank, folder, tied, patch_first, head_apart):
             set_state_dict(model, optimizer, **state)
         output, gradients = take_step(model, optimizer, slice(rank, rank + 1), ranks=2)
         expected, stock_gradients = take_step(stock, stock_optimizer)
-        assert (output.logits is not None) == has_fallen_back(model) == head_apart
+        assert has_fallen_back(model) == head_apart
+        assert_near(output.logits, expected.logits[rank : rank + 1], 1e-3)
         dist.all_reduce(loss := output.loss.detach() / 2)
         assert_near(loss, expected.loss, 1e-5)
         pairs = zip([*gradients, *model.parameters()], [*stock_gradients, *stock.parameters()], strict=True)

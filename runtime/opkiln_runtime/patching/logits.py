@@ -201,6 +201,8 @@ def _after_arithmetic(old: Expression, func: Any, operand: Any) -> Expression | 
 def defer(head: Module, op: Op, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> DeferredLogits:
     """What a linear head would return."""
     dtype = torch.get_autocast_dtype(hidden.device.type) if is_autocast(hidden) else hidden.dtype
+    if getattr(head, "_is_fsdp_managed_module", False):
+        weight = weight.clone()  # FSDP may free it as soon as the forward ends
     source = Source(head, op, hidden, weight, dtype, _versions(hidden, weight), weight.detach()[:, 0].clone())
     bias = None if bias is None else bias.clone()  # it may change before the logits are read
     return _defer(Expression(source, hidden, bias, dtype, torch.is_grad_enabled()))
