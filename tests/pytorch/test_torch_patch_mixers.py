@@ -3,6 +3,7 @@
 import functools
 import pickle
 import sys
+import types
 
 import pytest
 from language_models import (
@@ -207,13 +208,34 @@ def test_a_familys_own_kernel_is_left_where_it_would_run(monkeypatch, devices, r
         return convolution(hidden_states, weight, bias, activation)
 
     hub = transformers.integrations.hub_kernels
-    monkeypatch.setitem(sys.modules, "own_kernels", package := type(sys)("own_kernels"))
+    monkeypatch.setitem(sys.modules, "own_kernels", package := types.ModuleType("own_kernels"))
     monkeypatch.setitem(hub._PACKAGE_SUPPORTED_DEVICES, "own_kernels", devices)
     package.convolve = functools.partial(function)
     module = convolving(hub.use_kernel_func_from_hub_with_fallback("convolve", "own_kernels")(function))
     ot.patch(module)
     module(torch.randn(2, 6, 5))
     assert runs in ot.patch_report(module)
+
+
+def test_a_function_that_kernelize_has_replaced_is_left():
+    pytest.importorskip("kernels")
+    stock, x = tiny_model("lfm2").model.layers[0].conv, torch.randn(1, 5, 32)
+    patched, _ = patched_copy(stock)
+    for mixer in (patched, stock):  # as `kernelize` does
+        function = mixer._kernel_funcs["causal_conv1d_fn"]
+        function.forward = types.MethodType(lambda _, x, *others, **keywords: 2 * x, function)
+    assert_near(patched(x), stock(x), 1e-6)
+    assert "causal_conv1d_fn: it was replaced" in ot.patch_report(patched)
+
+
+@pytest.mark.slow
+def test_experts_and_a_recurrence_compile_and_export():
+    model, tokens = tiny_model("jamba"), batch()["input_ids"]
+    patched, _ = patched_copy(model, fuse_head=True)
+    exported = torch.export.export(patched, (tokens,), {"use_cache": False}).module()
+    assert_near(exported(tokens, use_cache=False).logits, model(tokens).logits, 1e-4)
+    patched.compile(backend="aot_eager")
+    assert_same_step(step(patched), step(model), 1e-3)
 
 
 @pytest.mark.parametrize("onednn", [False, True])
