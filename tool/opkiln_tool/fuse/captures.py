@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.overrides import has_torch_function
+
+from opkiln_runtime.patching.logits import DeferredLogits, compute
 
 from . import private
 from .origins import Frame, FuseError, Origin, users_frame
@@ -40,8 +43,8 @@ def _enter(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> A
 
 class Traces:
     def __init__(self) -> None:
-        # Without forward mode and with it, on which Dynamo has no guard.
-        self._kept: list[tuple[Trace, ...]] = [(), ()]
+        # By what Dynamo has no guard on: forward mode, and hooks on every module.
+        self._kept: dict[tuple[bool, bool], tuple[Trace, ...]] = {}
 
     @staticmethod
     def of(function: Callable[..., Any]) -> "Traces":
@@ -50,6 +53,8 @@ class Traces:
         return _traces.setdefault(function.__code__, {}).setdefault(id(function.__globals__), Traces())
 
     def call(self, name: str, function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        if has_torch_function((*args, *kwargs.values())):  # a patched model's logits may be unread
+            args, kwargs = private.map_only(DeferredLogits, lambda x: compute(x, name), (args, kwargs))
         frame = {"function": function, "args": args, "kwargs": kwargs}
         try:
             found = self._find(name, frame) if private.is_eager() else self._find_unobserved(name, frame)
@@ -70,7 +75,8 @@ class Traces:
         return found
 
     def _find(self, name: str, frame: dict[str, Any], is_forward_mode: bool = False) -> Trace:
-        kept = self._kept[is_forward_mode]
+        key = is_forward_mode, private.has_global_hooks()
+        kept = self._kept.get(key, ())
         for found in kept:
             if found.check(frame) and not found.guards.is_stale:
                 if found is kept[0]:
@@ -78,10 +84,7 @@ class Traces:
                 break
         else:
             found = _trace(name, frame, function_of)
-        self._kept[is_forward_mode] = (
-            found,
-            *[other for other in kept if other is not found][: _MOST_TRACES - 1],
-        )
+        self._kept[key] = found, *[other for other in kept if other is not found][: _MOST_TRACES - 1]
         return found
 
 

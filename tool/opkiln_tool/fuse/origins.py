@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-# The folders of PyTorch, of a generated package's functions for it, and of opkiln.
-_NOT_THE_USERS = (f"{torch.__path__[0]}/", "/torch/_ops/", "/opkiln_runtime/", "/opkiln_tool/")
+# The folders of a generated package's functions for PyTorch, and of opkiln.
+_OPKILNS = ("/torch/_ops/", "/opkiln_runtime/", "/opkiln_tool/")
 
 
 class Frame(NamedTuple):
@@ -56,7 +56,7 @@ class FuseError(Exception):
 
 
 def users_frame(stack: Iterable[Frame]) -> Frame | None:
-    """The innermost frame that is not a library's, or for a module of PyTorch's own the innermost of all."""
-    frames = [*stack]
-    own = [frame for frame in frames if not any(folder in frame.file for folder in _NOT_THE_USERS)]
+    """The user's innermost frame, or for a module of PyTorch's own PyTorch's innermost."""
+    frames = [frame for frame in stack if not any(folder in frame.file for folder in _OPKILNS)]
+    own = [frame for frame in frames if not frame.file.startswith(f"{torch.__path__[0]}/")]
     return next(reversed(own or frames), None)

@@ -7,6 +7,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -17,6 +18,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, exc
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext, TracingContext, compile_context
@@ -25,6 +27,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx import _symbolic_trace
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental import symbolic_shapes
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -198,6 +201,10 @@ def unobserved() -> Iterator[None]:
         _set_tracing_state(tracer)
 
 
+def has_global_hooks() -> bool:
+    return bool(_has_any_global_hook())  # type: ignore[no-untyped-call]
+
+
 def is_fx_tracing() -> bool:
     return bool(_symbolic_trace._is_fx_tracing_flag)
 
@@ -250,7 +257,15 @@ _FUNCTION_MODES: Any = torch_function_mode_stack_state_mgr
 if "torch_function_mode_stack_state_mgr" in convert_frame.trace_frame.__code__.co_names:
     _FUNCTION_MODES = contextlib.nullcontext()
 _compile_frame: Callable[..., Any] = convert_frame.compile_frame
+_look_up = ConstDictVariable.getitem_const_raise_exception_if_absent
 TracingError = exc.TorchDynamoException
+
+
+def _guarded_look_up(table: Any, translator: Any, key: Any) -> Any:
+    """Dynamo leaves a key unguarded if it is missing and `KeyError` is caught, as in `os.environ.get`."""
+    if key not in table:
+        table.install_dict_contains_guard(translator, [key])
+    return _look_up(table, translator, key)
 
 
 class Guards(CheckFunctionManager):
@@ -316,6 +331,7 @@ def trace(
     with (
         convert_frame.compile_lock,
         torch._dynamo.config.patch(settings),
+        mock.patch.object(ConstDictVariable, _look_up.__name__, _guarded_look_up),
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         dynamo_utils.get_metrics_context(),
         compile_context(CompileContext(convert_frame.get_compile_id({}))),

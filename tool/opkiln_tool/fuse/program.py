@@ -8,7 +8,7 @@ import re
 import threading
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -72,6 +72,7 @@ class _Program:
         self._texts: dict[Array | Value, str] = {}
         self._symbols: dict[Any, str] = {}
         self._assigned: dict[str, str] = {}  # the variable that holds each expression
+        self._returned = {array for output in graph.outputs for array in _bases(output)}
         self._lines: list[str] = []
         self.constants: dict[str, Any] = {}
         self.entries: list[Entry] = []
@@ -132,7 +133,7 @@ class _Program:
             return name
         arguments = [*map(self._text, array.args), *(f"{k}={self._text(v)}" for k, v in array.kwargs.items())]
         text = f"{private.path_of(array.function)}({', '.join(arguments)})"
-        if private.is_random(array.function) or text not in self._assigned:
+        if array in self._returned or private.is_random(array.function) or text not in self._assigned:
             self._assigned[text] = name
             self._lines.append(f"{name} = {text}")
         return self._assigned[text]
@@ -208,6 +209,13 @@ class _Program:
                 if not dim and shorter == longer[:at] + longer[at + 1 :]:
                     return f"{text}.{method}({at})"
         return text if old == new else f"{text}.reshape({self._text([*map(size_of, new)])})"
+
+
+def _bases(item: Any) -> Iterator[Array]:
+    """An array, and those whose memory it may share. Two results that are only equal must not share any."""
+    if isinstance(item, Array):
+        yield item
+        yield from _bases(item.args[0] if item.args else None)
 
 
 def _identities(dim: Sequence[object]) -> list[int]:

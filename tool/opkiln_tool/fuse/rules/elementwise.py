@@ -23,7 +23,6 @@ _TRUNCATED = "where(a < 0, ceil(a), floor(a))"
 FORMS = {
     **{name: f"{name}(a)" for name in _SAME_NAME.split()},
     **{name: f"{name}(a, b)" for name in ("atan2", "logaddexp", "maximum", "minimum", "xlogy")},
-    **{name: f"a {sign} b" for name, sign in COMPARISONS.items()},
     **dict.fromkeys(["sign", "sgn"], "where(a == a, sign(a), 0)"),
     "neg": "-a",
     "mul": "a * b",
@@ -75,6 +74,19 @@ def pointwise(form: str, like: torch.Tensor, *operands: Any) -> Value:
 def _is(operand: Any, constant: float) -> bool:
     """Whether it is that literal, so that a form may leave it out."""
     return isinstance(operand, int | float) and operand == constant and not number(operand).is_param
+
+
+def _compare(form: str, like: torch.Tensor, a: Value, b: Any) -> Value:
+    """PyTorch first rounds a number to the tensor's dtype, so a bfloat16 mask of -1e4 equals -1e4.
+
+    A computed value is not rounded here, and so neither is the number that it meets.
+    """
+    is_stored_half = a.array and a.node.dtype == a.dtype and a.dtype in (torch.float16, torch.bfloat16)
+    if is_stored_half and not isinstance(b, Value) and not _is(b, 0):
+        wide = Array([], torch.float64, a.device, "c", torch.full, [[], b], {"dtype": torch.float64})
+        rounded = wide.view([], torch.ops.aten.to.device, a.device, a.dtype)
+        b = leaf(replace(rounded, dtype=a.dtype))
+    return pointwise(form, like, a, b)
 
 
 def _add(like: torch.Tensor, a: Any, b: Any, alpha: Any = 1, *, sign: str = "+") -> Value:
@@ -207,6 +219,7 @@ def _constant(value: int, like: torch.Tensor, *args: Any) -> Value:
 RULES: dict[str, Callable[..., Any]] = {
     **{name: partial(pointwise, form) for name, form in FORMS.items()},
     **{name: partial(_bitwise, FORMS[logical]) for name, logical in _BITWISE.items()},
+    **{name: partial(_compare, f"a {sign} b") for name, sign in COMPARISONS.items()},
     "add": _add,
     "sub": partial(_add, sign="-"),
     "rsub": lambda like, a, b, alpha: _add(like, b, a, alpha, sign="-"),

@@ -32,7 +32,11 @@ _NO_REDUCTION, _MEAN = 0, 1  # ATen's codes
 
 def _dims(x: Value, dims: int | Sequence[int] | None) -> list[int]:
     listed = [dims] if isinstance(dims, int) else dims or range(len(x.dims))
-    return [index % len(x.dims) for index in listed if x.dims]
+    rank = max(len(x.dims), 1)
+    for index in listed:
+        if not -rank <= index < rank:  # a softmax of fake tensors does not check
+            raise IndexError(f"dim must be from {-rank} to {rank - 1}, got {index}")
+    return [index % rank for index in listed if x.dims]
 
 
 def _row_step(
