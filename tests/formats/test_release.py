@@ -5,6 +5,7 @@ import pickle
 import pickletools
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 from operator import attrgetter
@@ -16,7 +17,7 @@ from numpy.testing import assert_allclose
 
 import opkiln as ok
 
-RELEASE, SECOND = (Path(__file__).with_name(f"release_0_{number}") for number in (1, 2))
+RELEASE, SECOND, THIRD = (Path(__file__).with_name(f"release_0_{number}") for number in (1, 2, 3))
 FLAGS = {
     "cache": [],
     "doctor": [],
@@ -69,7 +70,7 @@ def test_a_signature_may_only_gain_optional_arguments(new, accepted):
 )
 def test_public_signatures_take_every_released_call(prefix, needs):
     pytest.importorskip(needs)
-    text = "".join((folder / "signatures.txt").read_text() for folder in (RELEASE, SECOND))
+    text = "".join((folder / "signatures.txt").read_text() for folder in (RELEASE, SECOND, THIRD))
     text = text.replace("stochastic_rounding=False", "stochastic_rounding=None")  # see CHANGELOG.md
     lines = [line for line in text.splitlines() if line.startswith(prefix)]
     lines = [line for line in lines if not line.startswith(f"{prefix}torch.")]
@@ -96,8 +97,9 @@ def after_second_step(first, grads):
     return first - 0.125 * sign * (1 + (0.25 / (1 - 0.5**2)) / np.sqrt(0.1875 / (1 - 0.75**2)))
 
 
-def test_a_pickled_tensor_and_its_optimiser_train_on():
-    stored = pickle.loads((RELEASE / "arrays.pickle").read_bytes())
+@pytest.mark.parametrize("folder", [RELEASE, THIRD], ids=["0.1", "0.3"])
+def test_a_pickled_tensor_and_its_optimiser_train_on(folder):
+    stored = pickle.loads((folder / "arrays.pickle").read_bytes())
     tensor, array, optimizer = stored["tensor"], stored["array"], stored["optimizer"]
     assert stored["functions"] == [ok.gelu, ok.gelu_backward]
     assert type(tensor) is ok.Tensor and tensor.requires_grad
@@ -123,8 +125,9 @@ def torch():
 
 
 @pytest.mark.parametrize("source", ["optimizer", "state_dict"])
-def test_a_stored_pytorch_optimiser_trains_on(torch, source):
-    stored = torch.load(RELEASE / "pytorch.pt", weights_only=False)
+@pytest.mark.parametrize("folder", [RELEASE, THIRD], ids=["0.1", "0.3"])
+def test_a_stored_pytorch_optimiser_trains_on(torch, folder, source):
+    stored = torch.load(folder / "pytorch.pt", weights_only=False)
     param, optimizer = stored["param"], stored["optimizer"]
     if source == "state_dict":
         optimizer = ok.torch.optim.AdamW([param])
@@ -143,7 +146,8 @@ def test_stored_master_weights_train_on(torch):
 
 
 @pytest.mark.parametrize(
-    ("folder", "norm", "gate"), [(RELEASE, "LayerNorm", "GELU"), (SECOND, "RMSNorm", "SiLU")]
+    ("folder", "norm", "gate"),
+    [(RELEASE, "LayerNorm", "GELU"), (SECOND, "RMSNorm", "SiLU"), (THIRD, "RMSNorm", "SiLU")],
 )
 def test_a_pickled_patched_model_stays_patched(torch, folder, norm, gate):
     model, nn = torch.load(folder / "pytorch.pt", weights_only=False)["model"], torch.nn
@@ -230,6 +234,30 @@ def test_programs_with_a_users_ops_run_on_the_regenerated_package(torch, tmp_pat
     assert main(["generate", str(RELEASE.with_name("v1") / "ops.yaml"), "--out", str(tmp_path)]) == 0
     files = [folder / "user_program.pt2" for folder in (RELEASE, SECOND)]
     subprocess.run([sys.executable, "-c", USER_PROGRAMS, *files], cwd=tmp_path, check=True)
+
+
+SHIPPED = """
+import sys, torch, opkiln.torch, frozen_v3.torch
+
+x = torch.linspace(-1, 2, 12).reshape(3, 4).requires_grad_()
+decay, places = torch.linspace(0.25, 1, 8).reshape(4, 2), torch.tensor([[0, 3], [1, 1], [2, 0]])
+h, steps = 1, []
+for row in torch.nn.functional.gelu(x, approximate="tanh").flip(0):
+    h = decay * h + row[:, None]
+    steps.insert(0, h.sum(1))
+y = torch.stack([steps[0], steps[0] / 2 + steps[1], steps[0] / 4 + steps[1] / 2 + steps[2]])
+expected = (3 * y.gather(1, places) + y.var(1, correction=0, keepdim=True) - 1).square().sum() + h.sum()
+loss = torch.export.load(sys.argv[1]).module()(x, decay, places)
+torch.testing.assert_close(*[(y, torch.autograd.grad(y, x)) for y in (loss, expected)], rtol=1e-5, atol=1e-3)
+"""
+
+
+def test_a_package_and_a_program_of_0_3_run_under_another_generator(torch, tmp_path):
+    """Of the package only the two files that other versions read are kept."""
+    shutil.unpack_archive(THIRD / "package.zip", tmp_path)
+    start = tmp_path / "frozen_v3" / "__init__.py"
+    start.write_text(start.read_text().replace("version=3)", "version=0)"))
+    subprocess.run([sys.executable, "-c", SHIPPED, THIRD / "program.pt2"], cwd=tmp_path, check=True)
 
 
 def test_new_pickles_name_only_public_modules(torch):
