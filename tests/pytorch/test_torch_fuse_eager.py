@@ -2,6 +2,7 @@
 
 import operator
 import os
+import types
 
 import pytest
 from fuse_checks import agree, fuse, normal, torch
@@ -39,6 +40,40 @@ def test_a_key_that_was_missing_is_followed(monkeypatch):
     agree(scaled, normal(8), fused=(fused := fuse(scaled)))
     monkeypatch.setenv("FUSE_TEST_FLIP", "1")
     agree(scaled, normal(8), fused=fused)
+
+
+@pytest.mark.parametrize("make", [lambda: types.ModuleType("settings"), type("Settings", (), {}), nn.Module])
+def test_an_attribute_that_was_missing_is_followed(make):
+    def with_default(x):
+        return x[getattr(settings, "rows", 0)]
+
+    def catching(x):
+        try:
+            return x[settings.rows]
+        except AttributeError:
+            return x
+
+    for function in (with_default, catching):
+        settings, fused = make(), fuse(function)
+        agree(function, normal(8), fused=fused)
+        settings.rows = 1
+        agree(function, normal(8), fused=fused)
+
+
+@pytest.mark.parametrize(("base", "name"), [(object, "part"), (nn.Module, "part"), (nn.Module, "forward")])
+def test_a_method_that_its_class_replaces_is_followed(base, name):
+    class Layer(base):
+        def part(self, x):
+            return x[0]
+
+        def forward(self, x):
+            return self.part(x)
+
+    layer = Layer()
+    function = layer if base is nn.Module else layer.forward
+    agree(function, normal(8), fused=(fused := fuse(function)))
+    setattr(Layer, name, lambda self, x: x[1])
+    agree(function, normal(8), fused=fused)
 
 
 def test_a_hook_on_every_module_is_followed():

@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import fx, nn
@@ -107,10 +107,9 @@ class _FusedModule:
 
     __slots__ = ()
     _original: nn.Module
-    _fused: ClassVar[Fused[..., Any]]
 
     def schema(self, /, *args: Any, **kwargs: Any) -> str:
-        return str(type(self)._fused.schema(self, *args, **kwargs))
+        return str(Fused(type(self._original).forward).schema(self, *args, **kwargs))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return fuse, (self._original,)
@@ -122,9 +121,10 @@ def _fused_class(base: Any) -> Any:
 
     @functools.wraps(base.forward)  # `Trainer` and `torch.export` read its signature
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return fused(self, *args, **kwargs)
+        current = fused if base.forward is fused.__wrapped__ else Fused(base.forward)
+        return current(self, *args, **kwargs)
 
-    members = {"__slots__": ("_original",), "__module__": __name__, "_fused": fused, "forward": forward}
+    members = {"__slots__": ("_original",), "__module__": __name__, "forward": forward}
     return type(base)(f"Fused{base.__name__}", (_FusedModule, base), members)
 
 

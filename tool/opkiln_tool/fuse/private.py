@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that `fuse` uses, for PyTorch 2.11 to 2.13."""
+"""The private names of PyTorch's that `fuse` uses, bar those in guards.py, for PyTorch 2.11 to 2.13."""
 
 import builtins
 import contextlib
@@ -7,7 +7,6 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -18,7 +17,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import convert_frame, exc
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.guards import CheckFunctionManager
-from torch._dynamo.variables.dicts import ConstDictVariable
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._guards import CompileContext, TracingContext, compile_context
@@ -34,6 +32,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from opkiln_runtime.torch.private import forward_mode_is_active, is_eager
+
+from .guards import with_missing_guards
 
 __all__ = ["TorchDispatchMode", "forward_mode_is_active", "is_eager"]
 
@@ -257,15 +257,7 @@ _FUNCTION_MODES: Any = torch_function_mode_stack_state_mgr
 if "torch_function_mode_stack_state_mgr" in convert_frame.trace_frame.__code__.co_names:
     _FUNCTION_MODES = contextlib.nullcontext()
 _compile_frame: Callable[..., Any] = convert_frame.compile_frame
-_look_up = ConstDictVariable.getitem_const_raise_exception_if_absent
 TracingError = exc.TorchDynamoException
-
-
-def _guarded_look_up(table: Any, translator: Any, key: Any) -> Any:
-    """Dynamo leaves a key unguarded if it is missing and `KeyError` is caught, as in `os.environ.get`."""
-    if key not in table:
-        table.install_dict_contains_guard(translator, [key])
-    return _look_up(table, translator, key)
 
 
 class Guards(CheckFunctionManager):
@@ -331,7 +323,7 @@ def trace(
     with (
         convert_frame.compile_lock,
         torch._dynamo.config.patch(settings),
-        mock.patch.object(ConstDictVariable, _look_up.__name__, _guarded_look_up),
+        with_missing_guards(),
         shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         dynamo_utils.get_metrics_context(),
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
