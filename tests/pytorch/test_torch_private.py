@@ -16,7 +16,7 @@ def test_no_other_file_has_a_private_name(package):
     pattern = re.compile(r"\b(torch|forward_ad)(\.\w+)*\._[A-Za-z]|\._is_zerotensor")
     folder = Path(importlib.util.find_spec(package).origin).parent
     files = [path for path in folder.rglob("*.py") if pattern.search(path.read_text())]
-    assert [path.name for path in files] == ["private.py"]
+    assert {path.name for path in files} - {"private_guards.py"} == {"private.py"}
 
 
 def test_the_bridge_works_without_the_names_that_only_save_time():

@@ -1,4 +1,4 @@
-"""The private names of PyTorch's that `fuse` uses, bar those in guards.py, for PyTorch 2.11 to 2.13."""
+"""The private names of PyTorch's that `fuse` uses, bar private_guards.py's, for PyTorch 2.11 to 2.13."""
 
 import builtins
 import contextlib
@@ -33,7 +33,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from opkiln_runtime.torch.private import forward_mode_is_active, is_eager
 
-from .guards import with_missing_guards
+from .private_guards import with_missing_guards
 
 __all__ = ["TorchDispatchMode", "forward_mode_is_active", "is_eager"]
 
