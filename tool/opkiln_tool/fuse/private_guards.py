@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 
 Method = Callable[..., Any]
 
@@ -33,8 +35,12 @@ def _missing_attribute(owner: Any, original: Method, translator: Any, name: str)
 
 
 def _guard_presence(owner: Any, name: str) -> None:
-    if owner.source:
+    if not owner.source:
+        return
+    if "attr" in inspect.signature(GuardBuilder.HASATTR).parameters:
         install_guard(owner.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+    else:  # PyTorch 2.11
+        install_guard(AttrSource(owner.source, name).make_guard(GuardBuilder.HASATTR))
 
 
 def _method(method: Any, original: Method, *args: Any, **keywords: Any) -> Any:
