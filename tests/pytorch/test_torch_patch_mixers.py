@@ -253,6 +253,11 @@ def test_experts_fuse_their_gate_and_save_only_its_input(family, settings, onedn
     assert saved_bytes(patched_copy(wide)[0]) - saved_bytes(patched) == 2 * 14 * 2 * (2 * 16 * 4)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "kimi_linear"])
+def test_the_report_lists_no_gate_or_recurrence_that_a_module_lacks(family):
+    assert "\nleft: none\n" in ot.patch_report(patched_copy(tiny_model(family), fuse_head=True)[0])
+
+
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
 def test_experts_keep_their_other_implementations(implementation):
     model = tiny_model("mixtral", experts_implementation=implementation)

@@ -124,7 +124,8 @@ def recognise(module: Module, ops: Ops) -> Gated | None:
             require_one_input(module)
             wiring, attributes, inspected = _probe(module, skipped)
     except Unrecognised:
-        if re.search("mlp|feedforward|ffn|gated.*dense", type(module).__name__.lower()):  # worth reporting
+        is_mlp = re.search("mlp|feedforward|ffn|gated.*dense", type(module).__name__.lower())
+        if is_mlp and "experts" not in children:  # worth reporting; the gate of a mixture is its experts'
             raise
         return None
     name = "packed_glu" if len(wiring.before) == 1 else "swiglu" if wiring.activation == "silu" else "geglu"
@@ -189,4 +190,4 @@ def _wiring(x: Tensor, calls: list[_Call], result: object) -> _Wiring:
                 if agree(product, expected) and gradients_agree([product], [expected], outputs):
                     names = [tuple(call.child for call in part) for part in (before, after)]
                     return _Wiring(activation, names[0], is_gate_first, names[1])
-    raise Unrecognised("it is not gated by SiLU or GELU")
+    raise Unrecognised("it is not gated as down(act(gate(x)) * up(x)), with SiLU or GELU")

@@ -216,6 +216,7 @@ def recognise(module: Module, ops: Ops) -> Form | None:
             swap = _probe("its forward", cls.forward, mixer, ops, module, ())
             form = Redirected(stand_in({"forward": cls.forward}, "forward", swap), (swap,))
             return _known.setdefault((cls.forward, id(ops)), form)
-    if re.search(_OTHER_CLASSES, cls.__name__):
+    is_attention = hasattr(module, "is_causal")  # Kimi Linear's has the family's name, but no recurrence
+    if re.search(_OTHER_CLASSES, cls.__name__) and not is_attention:
         raise Unrecognised("its recurrence is no function that patch knows")
     return None
