@@ -62,7 +62,7 @@ def _weight(layer: Module) -> Tensor | None:
     return layer._parameters.get("weight")
 
 
-def project_product(layer: Module, gate: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+def project_product(layer: Any, gate: Callable[..., Tensor], *parts: Tensor) -> Tensor:
     """`layer(gate(*parts))`. The backward recomputes the gate's result, a third of what an MLP saves."""
     x = gate(*parts)
     is_plain = is_linear(layer) and is_plain_float(_weight(layer)) and not is_hooked(layer)
