@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from opkiln_runtime.core.backends.cpu import compiler, launch, native, processor
+from opkiln_runtime.core.backends.cpu import compiler, launch, native, processor, tiling
 from opkiln_tool import load, precompile
 
 pytestmark = pytest.mark.skipif(
@@ -71,7 +71,7 @@ def sample_kernel(name, real, elements):
     calls = list(precompile.ordinary_calls("opkiln", [name], np.dtype(np.float32)))
     source, _ = next(pair for pair in precompile.cpu_variants(calls) if "forward" in pair[0].entry.name)
     operands = tuple((element, "VECTOR") for element in elements)
-    return launch.library(source, launch.Variant(real, False, operands))
+    return launch.library(source, tiling.Variant(real, False, operands))
 
 
 @pytest.mark.parametrize("vectors", SETS, ids=lambda vectors: vectors.name)

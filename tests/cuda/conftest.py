@@ -1,10 +1,10 @@
-import sys
-from functools import lru_cache
+from weakref import WeakSet
 
 import pytest
 from cuda_checks import SMALL_GPU, all_kernels
 
 from opkiln_runtime.core.backends.cuda import planning as launches
+from opkiln_runtime.core.dispatch.launcher import Launcher
 
 
 @pytest.fixture(scope="session")
@@ -14,14 +14,20 @@ def cupy(cuda):
 
 @pytest.fixture(scope="session")
 def forget_plans():
-    # Searching is slow, and only an import brings new launchers.
-    kernels = lru_cache(maxsize=1)(lambda _modules: all_kernels())
+    # Searching is slow, so it is done once, and later launchers are noted as they are made.
+    launchers, initialise = WeakSet(all_kernels()), Launcher.__init__
+
+    def noted(self, *args, **kwargs):
+        initialise(self, *args, **kwargs)
+        launchers.add(self)
 
     def forget():
-        for kernel in kernels(len(sys.modules)):
-            kernel.plans.clear()
+        for launcher in launchers:
+            launcher.plans.clear()
 
-    return forget
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Launcher, "__init__", noted)
+        yield forget
 
 
 class Planning:

@@ -193,7 +193,10 @@ def test_with_no_gpu_nothing_runs_and_nothing_passes(tmp_path):
 # Their references are written in mpmath, or they test YAML itself.
 NEED_MORE = {"test_formula_language", "test_random_formulas", "test_special_functions", "test_textbook"}
 NEED_MORE |= {"test_draws", "test_parts", "test_positions", "test_random_parts", "test_result_dtypes"}
-NEED_MORE |= {"test_generated_text", "test_verify_language"}
+NEED_MORE |= {"test_gather", "test_generated_text", "test_torch_fuse_interop", "test_verify_language"}
+# Their schemas are in YAML. transformers brings that.
+NEED_MORE |= {"test_recurrences", "test_random_recurrences"}
+NEED_MORE |= {"test_recurrence_commands", "test_recurrence_targets"}
 NEED_MORE |= {"test_numpy_functions"}  # SciPy's are among them
 # They need transformers.
 NEED_MORE |= {

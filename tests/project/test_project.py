@@ -40,7 +40,10 @@ def test_imports_run_one_way():
     importers = [
         path.name for path in (ROOT / "generated").rglob("*.py") if "opkiln_tool" in path.read_text()
     ]
-    assert importers == ["_schema.py"]  # when it has something to generate
+    assert sorted(importers) == [
+        "__init__.py",
+        "_schema.py",
+    ]  # when `fuse` or `load` has something to generate
 
 
 def test_generating_needs_neither_the_generated_package_nor_the_runtime():

@@ -81,9 +81,8 @@ def calls(monkeypatch):
         return tuple(layout and np.zeros(layout.shape, layout.dtype) for layout in seen[-1].job().results)
 
     monkeypatch.setattr(Launcher, "launch", launch)
-    monkeypatch.setattr(
-        ArrayLauncher, "run", property(lambda self: self.check_and_run, lambda *_: None), False
-    )
+    unplanned = property(lambda self: self.check_and_run, lambda self, run: vars(self).update(run=run))
+    monkeypatch.setattr(ArrayLauncher, "run", unplanned, raising=False)
     return seen
 
 
