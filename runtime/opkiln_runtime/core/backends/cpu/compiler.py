@@ -87,7 +87,9 @@ def require() -> Compiler:
 
 @cache
 def version() -> str:
-    return _call([*require().command, "--version"], "ask the compiler for its version").partition("\n")[0]
+    # Without -E, zig for macOS also writes an empty a.o in the current folder, over any that is there.
+    command = [*require().command, "--version", "-E"]
+    return _call(command, "ask the compiler for its version").partition("\n")[0]
 
 
 def library(
