@@ -84,11 +84,12 @@ def ordinary_calls(
     dtype: DType,
     with_rare: bool = False,
     lengths: AxisLengths | None = None,
+    left_out: dict[str, str] | None = None,
 ) -> Iterator[PlannedCall]:
     """Calls on contiguous operands of one dtype. With no `names`, the tape's own calls are among them.
 
     Variants multiply, so rare calls are left out unless `with_rare`: see `_step_calls`. An op with a named
-    row is left out unless `lengths` has that axis.
+    row is left out unless `lengths` has that axis, and `left_out` then gains its name and the axis.
     """
     lengths, unused = lengths or {}, {*(lengths or ())}
     for name in _chosen(package, names):
@@ -106,6 +107,8 @@ def ordinary_calls(
                     raise PrecompileError(
                         f"{name} is compiled for the length of its row; give --length {row}=N"
                     )
+                if left_out is not None:
+                    left_out[name] = row
                 continue
             if op.spec.inputs[0].axes is not None:
                 reach = _Reach(True, with_rare, recomputes=with_rare)

@@ -41,13 +41,14 @@ def for_package(
     floats: Sequence[str] | None,
     with_rare: bool,
     lengths: AxisLengths,
+    left_out: dict[str, str],
 ) -> list[Build]:
     """With no `names`, for the whole package and the tape. NVRTC is slow, so a GPU has fewer dtypes."""
     number = _gpu_number(arch)
     chosen = _dtypes(floats or (FLOATS[:2] if number and not with_rare else FLOATS))
     try:
         calls = at_any_length(
-            c for dtype in chosen for c in ordinary_calls(package, names, dtype, with_rare, lengths)
+            c for dtype in chosen for c in ordinary_calls(package, names, dtype, with_rare, lengths, left_out)
         )
     except ValueError as error:  # an op refuses those lengths
         raise PrecompileError(str(error)) from None

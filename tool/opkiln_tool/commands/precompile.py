@@ -26,7 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         action="append",
         choices=["float32", "bfloat16", "float16", "float64"],
-        help="only this dtype; may be repeated (default: all on the CPU, and the first two on a GPU)",
+        help="only this dtype; may be repeated (default: all on the CPU, and float32 and bfloat16 on a GPU)",
     )
     parser.add_argument(
         "--length",
@@ -41,7 +41,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--run",
         dest="run_command",  # `run` is the subcommand
         nargs=argparse.REMAINDER,
-        help="compile what a program calls: a Python file, or -m and a module, and then its arguments",
+        help="compile what a program calls: a Python file, or -m and a module, and then its arguments; "
+        "all that follows goes to the program, so give --arch first",
     )
 
 
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(
             "precompile: --run compiles what the program calls, so it takes no option but --arch"
         )
+    left_out: dict[str, str] = {}
     try:
         if arguments.run_command is None:
             subject = arguments.package or "opkiln"
@@ -73,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
             for axis, length in arguments.length:
                 lengths.setdefault(axis, []).append(length)
             builds = precompile.for_package(
-                subject, arguments.op, arguments.arch, arguments.dtype, arguments.thorough, lengths
+                subject, arguments.op, arguments.arch, arguments.dtype, arguments.thorough, lengths, left_out
             )
         else:
             subject = " ".join(arguments.run_command)
@@ -87,4 +89,6 @@ def run(arguments: argparse.Namespace) -> int:
     except (PrecompileError, cache.CompileError) as error:
         raise CommandError(f"precompile: {error}") from None
     print(f"{len(builds)} kernels of {subject} for {arguments.arch} are in {cache_folder.folder()}")
+    for name, axis in left_out.items():
+        print(f"{name} was left out; give --length {axis}=N, the length of its row", file=sys.stderr)
     return OK
