@@ -21,7 +21,7 @@ class At {
     using namespace detail;
     if (filling) return key;  // what goes into a table reads no other operand
     if constexpr (MODE<slot> == VECTOR) {
-      if constexpr (INTERLEAVED) __builtin_prefetch(row.address<slot>(index + AHEAD));
+      if constexpr (INTERLEAVED) __builtin_prefetch(row.address<slot>(index + AHEAD<slot>));
       return load_some(row.address<slot>(index), count);
     } else if constexpr (MODE<slot> == SPLAT) {
       return ACROSS && !INTERLEAVED ? load_one(row.address<slot>(index)) : row.splat[slot];

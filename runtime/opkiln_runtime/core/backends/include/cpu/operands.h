@@ -54,8 +54,11 @@ constexpr bool INTERLEAVED = ACROSS && RUN_AXES;
 constexpr int STRIDE = ACROSS ? 1 : LANES;  // positions in a row that one vector covers
 constexpr int WAYS = 4;                     // vectors in flight: one polynomial is a chain of dependent steps
 constexpr int BLOCK = 8 * WAYS * STRIDE;    // positions that are summed plainly
-constexpr int AHEAD = BLOCK / 2;            // how far ahead interleaved runs are fetched
 constexpr int MOST_KEPT = 2;
+
+// How many positions ahead interleaved runs are fetched. Narrower elements need more to hide memory's latency.
+template <int slot>
+constexpr int AHEAD = BLOCK * 4 / sizeof(Element<slot>);
 
 #ifdef OK_SWEEPS
 constexpr bool IS_ALONG = false;

@@ -51,7 +51,7 @@ class Results<Places<places...>> : Total<places>... {
   template <int slot>
   OK_METHOD void put_interleaved(const At& at) const {
     if (at.row.stream) return stream(at.row.address<slot>(at.index), at.results[slot]);
-    __builtin_prefetch(at.row.address<slot>(at.index + AHEAD));
+    __builtin_prefetch(at.row.address<slot>(at.index + AHEAD<slot>));
     store(at.row.address<slot>(at.index), at.results[slot]);
   }
 
