@@ -1,6 +1,7 @@
 """Times single ops against the peers. workers.py runs these functions in processes of their own."""
 
-from collections.abc import Iterator, Sequence
+import resource
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +80,8 @@ def measure(fields: tuple[Any, ...]) -> list[dict[str, Any]]:
     for direction, calls in _prepared.pop(work).items() if work in _prepared else _directions(work):
         with torch.set_grad_enabled(direction == "both"):
             contenders.check_agreement(calls, work.dtype, CASES.get(work.op))
+            for call in calls.values():
+                _grow_heap_for(call)
             times = race(calls, pause=PAUSE_SECONDS * (work.size != "1K"))
         if "jax recomputing" in times:
             times["jax"] = min(times["jax"], times.pop("jax recomputing"))
@@ -87,6 +90,15 @@ def measure(fields: tuple[Any, ...]) -> list[dict[str, Any]]:
             {"op": work.op, "shape": label, "dtype": work.dtype, "direction": direction, "times": times}
         )
     return results
+
+
+def _grow_heap_for(call: Callable[[], object]) -> None:
+    """Repeats a call until it meets few page faults. glibc is slow to reuse an aligned block."""
+    for _ in range(20):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        call()
+        if resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 16:
+            return
 
 
 def _directions(work: Work) -> Iterator[tuple[str, contenders.Calls]]:
