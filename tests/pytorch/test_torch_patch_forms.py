@@ -327,6 +327,18 @@ def test_a_gated_mlps_projections_take_any_shape_and_layout(onednn, shape):
     stock(x).add_(1).sum().backward()
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(("rows", "terms", "columns"), [((2, 515), 385, 1030), ((9,), 4096, 70)])
+def test_a_long_product_keeps_its_digits(onednn, rows, terms, columns, is_transposed):
+    layer, x = nn.Linear(terms, columns), torch.randn(*rows, terms)
+    if is_transposed:
+        layer.weight.data = layer.weight.data.T.contiguous().T
+    with torch.no_grad():
+        exact, stock = F.linear(x.double(), layer.weight.double(), layer.bias.double()), layer(x)
+        ot.patch(net := nn.Sequential(layer))
+        assert (net(x) - exact).norm() <= max((stock - exact).norm(), 4.5e-7 * exact.norm())
+
+
 def test_a_parametrized_weight_is_computed_once_in_a_call(onednn):
     stock, x = mlp(separate), torch.randn(5, 6)
     for layer in (stock.a, stock.out):

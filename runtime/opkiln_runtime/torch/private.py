@@ -62,7 +62,7 @@ autocast_may_be_on = _find("_C._is_any_autocast_enabled") or (lambda: True)
 is_tracing = _find("_C._is_tracing") or _find("jit.is_tracing")
 cpu_multiplies_bfloat16 = _find("ops.mkldnn._is_mkldnn_bf16_supported") or (lambda: False)
 cpu_capabilities: Callable[[], Mapping[str, Any]] = _find("cpu.get_capabilities") or dict
-onednn_linear = _find("ops.mkldnn._linear_pointwise.default")  # without it, `F.linear`
+onednn_linear = _find("ops.mkldnn._linear_pointwise")  # without it, `F.linear`
 
 
 def _dispatch_check() -> Callable[[], bool]:

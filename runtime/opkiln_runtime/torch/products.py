@@ -8,8 +8,9 @@ from torch import Tensor
 
 from . import private
 
-# Below these, its set-up costs more than it saves: rows and columns, and with fewer rows a weight's elements.
+# Below these, its set-up costs more than it saves: rows and columns, and a weight's elements.
 _FEWEST_FOR_ONEDNN, _LARGE_WEIGHT = 64, 1 << 18
+_MOST_TERMS = 384  # oneDNN adds longer runs of terms one by one than MKL does, which doubles the error
 BLOCK = 1024  # rows or columns. oneDNN has no `out`, so it makes a large result in blocks.
 
 
@@ -29,7 +30,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
         private.is_eager()
         and x.is_cpu
         and x.ndim > 1
-        and x.shape[:-1].numel() >= (1 if weight.numel() >= _LARGE_WEIGHT else _FEWEST_FOR_ONEDNN)
+        and _has_enough_rows(x.shape[:-1].numel(), weight)
         and onednn_is_faster()
         and bool(torch.backends.mkldnn.enabled)
         and x.dtype == weight.dtype == torch.float32
@@ -39,8 +40,35 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _has_enough_rows(rows: int, weight: Tensor) -> bool:
+    """Several rows must also repay the copies of the weight's parts, and a call for each."""
+    if rows == 1:
+        return weight.numel() >= _LARGE_WEIGHT
+    return rows >= _FEWEST_FOR_ONEDNN * (1 if weight.numel() >= 16 * _LARGE_WEIGHT else 2)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. oneDNN has no gradient, so it is used only where none is recorded."""
-    if not torch.is_grad_enabled() and suits_onednn(x, weight):
-        return private.onednn_linear(x, weight, None if bias is None else bias.contiguous(), "none", [], "")
-    return F.linear(x, weight, bias)
+    if torch.is_grad_enabled() or not suits_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    bias, (columns, terms) = None if bias is None else bias.contiguous(), weight.shape
+    if terms <= _MOST_TERMS or (x.numel() == terms and weight.is_contiguous()):  # one row is summed in lanes
+        return private.onednn_linear.default(x, weight, bias, "none", [], "")
+    rows, result = x.reshape(-1, terms), x.new_empty(*x.shape[:-1], columns)
+    for block, results in zip(rows.split(BLOCK), result.view(-1, columns).split(BLOCK), strict=True):
+        parts = [part.contiguous() for part in block.chunk(-(-terms // _MOST_TERMS), 1)]
+        for start in range(0, columns, BLOCK):
+            own = slice(start, start + BLOCK)
+            results[:, own] = _sum_of_products(parts, weight[own], None if bias is None else bias[own])
+    return result
+
+
+def _sum_of_products(parts: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+    weights = (
+        part.contiguous() if part.stride(1) == 1 else part.T.contiguous().T
+        for part in weight.split(parts[0].shape[1], 1)
+    )
+    total: Tensor = private.onednn_linear.default(parts[0], next(weights), bias, "none", [], "")
+    for part, own in zip(parts[1:], weights, strict=True):
+        total = private.onednn_linear.binary(part, total, own, None, "add")
+    return total
