@@ -54,7 +54,12 @@ def make_model(options: argparse.Namespace) -> nn.Module:
         import peft
 
         config = peft.LoraConfig(
-            task_type="CAUSAL_LM", r=options.lora, lora_alpha=2 * options.lora, target_modules="all-linear"
+            task_type="CAUSAL_LM",
+            r=options.lora,
+            lora_alpha=2 * options.lora,
+            target_modules="all-linear",
+            # Mamba's code reads these layers' weights itself, and would go round an adapter.
+            exclude_modules=r".*\.(mixer|mamba)\.(out_proj|dt_proj)",
         )
         model = peft.get_peft_model(model, config)
     if not options.stock:
