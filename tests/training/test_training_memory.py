@@ -77,15 +77,16 @@ def test_memory_is_flat_over_a_thousand_steps():
     scripts.run(code)
 
 
+# `ru_maxrss` would start from the peak of the process that runs the tests.
 PEAK = """
-    import resource
+    peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     {setup}
     logits = np.random.default_rng(0).standard_normal((2048, 50257), np.float32)
     target = np.arange(2048)
     step(logits[:8].copy(), target[:8])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak()
     step(logits, target)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    print(peak() - before)
 """
 OURS = "step = ok.grad(ok.cross_entropy)"
 THEIRS = """import torch

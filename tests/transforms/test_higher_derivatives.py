@@ -96,10 +96,10 @@ def with_zeros_between(array):
 # Ours, PyTorch's, and the inputs.
 CASES = {
     "rope": (lambda w, *xs: w.ops.rope(*xs), rope, [normal(3, 7), normal(3, 2), normal(2)]),
-    "rope of pairs, with one sine for all": (
+    "rope of pairs, with one row of sines for all": (
         lambda w, *xs: w.ops.rope(*xs, interleaved=True),
         functools.partial(rope, interleaved=True),
-        [normal(2, 3, 6), normal(3, 3), normal(1)],
+        [normal(2, 3, 6), normal(3, 3), normal(1, 3)],
     ),
     "packed_glu": (
         lambda w, x: w.ops.packed_glu(x, **{w.axis: 0}),
