@@ -1,6 +1,7 @@
 """Which of PyTorch's two BLAS libraries multiplies float32 matrices on the CPU."""
 
 from functools import cache
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -55,20 +56,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if terms <= _MOST_TERMS or (x.numel() == terms and weight.is_contiguous()):  # one row is summed in lanes
         return private.onednn_linear.default(x, weight, bias, "none", [], "")
     rows, result = x.reshape(-1, terms), x.new_empty(*x.shape[:-1], columns)
-    for block, results in zip(rows.split(BLOCK), result.view(-1, columns).split(BLOCK), strict=True):
-        parts = [part.contiguous() for part in block.chunk(-(-terms // _MOST_TERMS), 1)]
-        for start in range(0, columns, BLOCK):
-            own = slice(start, start + BLOCK)
-            results[:, own] = _sum_of_products(parts, weight[own], None if bias is None else bias[own])
+    for top, left in product(range(0, len(rows), BLOCK), range(0, columns, BLOCK)):
+        down, across = slice(top, top + BLOCK), slice(left, left + BLOCK)
+        own_bias = None if bias is None else bias[across]
+        result.view(-1, columns)[down, across] = _in_parts(rows[down], weight[across], own_bias)
     return result
 
 
-def _sum_of_products(parts: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
-    weights = (
-        part.contiguous() if part.stride(1) == 1 else part.T.contiguous().T
-        for part in weight.split(parts[0].shape[1], 1)
+def _in_parts(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    count = -(-x.shape[1] // _MOST_TERMS)
+    pairs = (
+        (a.contiguous(), b.contiguous() if b.stride(1) == 1 else b.T.contiguous().T)
+        for a, b in zip(x.chunk(count, 1), weight.chunk(count, 1), strict=True)
     )
-    total: Tensor = private.onednn_linear.default(parts[0], next(weights), bias, "none", [], "")
-    for part, own in zip(parts[1:], weights, strict=True):
-        total = private.onednn_linear.binary(part, total, own, None, "add")
+    total: Tensor = private.onednn_linear.default(*next(pairs), bias, "none", [], "")
+    for a, b in pairs:
+        total = private.onednn_linear.binary(a, total, b, None, "add")
     return total
